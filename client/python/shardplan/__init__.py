@@ -1,0 +1,1 @@
+"""The Python client of shardplan, which places tensors on a mesh of processes."""
