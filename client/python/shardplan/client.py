@@ -1,0 +1,170 @@
+"""The client: one method per RPC."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import SupportsIndex
+
+from shardplan import _checks, _decode, _encode
+from shardplan._batching import send_in_batches
+from shardplan._cache import AnswerCache, cache_key
+from shardplan._transport import Deadline, call, checked_timeout, open_channel
+from shardplan.catalog import Rule, ServerInfo
+from shardplan.errors import InvalidArgumentError, ShardplanError
+from shardplan.inference import Answer, CustomRule, Query
+from shardplan.placement import Mesh, Tensor
+from shardplan.shards import ShardLayout
+from shardplan.v1.catalog_pb2 import GetServerInfoRequest, ListRulesRequest
+from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
+from shardplan.v1.service_pb2_grpc import ShardPlannerStub
+
+
+class Client:
+    """A connection to a shardplan server. Threads may share it; forked processes may not.
+
+    Every method raises ShardplanError on failure, and takes a `timeout_seconds` that overrides
+    the client's own.
+
+    Args:
+        address: "host:port", or any other gRPC target. The first call connects.
+        timeout_seconds: How long a method may take, retries included; `math.inf` for no limit.
+        cache_size: How many answers of `infer` and `infer_batch` are kept; 0 for none.
+    """
+
+    def __init__(
+        self, address: str, *, timeout_seconds: float = 30.0, cache_size: int = 4096
+    ) -> None:
+        if _checks.integer("cache_size", cache_size) < 0:
+            raise _checks.mismatch("cache_size", cache_size, "0 or more")
+        self._timeout_seconds = checked_timeout(timeout_seconds)
+        self._cache = AnswerCache(cache_size)
+        self._limits: Mapping[str, int] | None = None
+        self._channel = open_channel(address)
+        self._stub = ShardPlannerStub(self._channel)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels calls in flight and disconnects. Later calls raise ValueError."""
+        self._channel.close()
+        self._cache.clear()
+
+    def wait_until_ready(self, *, timeout_seconds: float | None = None) -> ServerInfo:
+        """Waits for a server that is still starting, where other methods would soon give up."""
+        return self._server_info(self._deadline(timeout_seconds), wait_for_ready=True)
+
+    def infer(
+        self,
+        op: str,
+        mesh: Mesh,
+        inputs: Sequence[Tensor | None],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        outputs: Sequence[Tensor | None] = (),
+        reverse: bool = False,
+        custom_rules: Sequence[CustomRule] = (),
+        timeout_seconds: float | None = None,
+    ) -> Answer:
+        """Places the inputs and outputs of one operator.
+
+        Args:
+            op: The operator, by its PaddlePaddle name.
+            mesh: The mesh that every operand lives on.
+            inputs: In the rule's order, with list operands flat and None for absent ones.
+            attrs: The operator's attributes by name.
+            outputs: Every output, for `reverse` and for rules that cannot infer output shapes.
+            reverse: Whether the outputs' placements lead, and not the inputs'.
+            custom_rules: Rules for ops that are not built in.
+        """
+        deadline = self._deadline(timeout_seconds)
+        request = _encode.infer_request(
+            Query(
+                op, mesh, inputs, attrs, outputs=outputs, reverse=reverse, custom_rules=custom_rules
+            )
+        )
+        key = cache_key(request)
+        answer = self._cache.get(key)
+        if answer is None:
+            answer = self._remember(key, call(self._stub.InferSpmd, request, deadline), mesh)
+        return answer
+
+    def infer_batch(
+        self, queries: Iterable[Query], *, timeout_seconds: float | None = None
+    ) -> list[Answer | ShardplanError]:
+        """Answers any number of queries, in order, and under one deadline.
+
+        A bad query gets its error in place of an answer. Only a failed call raises.
+        """
+        deadline = self._deadline(timeout_seconds)
+        checked = _checks.each("queries", queries, lambda at, q: _checks.instance(at, q, Query))
+        results: dict[bytes | int, Answer | ShardplanError] = {}
+        # A query that cannot be encoded has no cache key, and goes by its position.
+        keys: list[bytes | int] = []
+        unanswered: dict[bytes, tuple[InferSpmdRequest, Mesh]] = {}
+        for position, query in enumerate(checked):
+            try:
+                request = _encode.infer_request(query)
+            except InvalidArgumentError as error:
+                keys.append(position)
+                results[position] = error
+                continue
+            keys.append(key := cache_key(request))
+            if (answer := self._cache.get(key)) is not None:
+                results[key] = answer
+            else:
+                unanswered[key] = (request, query.mesh)
+        if unanswered:
+            results.update(self._ask_in_batches(unanswered, deadline))
+        return [results[key] for key in keys]
+
+    def locate_shards(
+        self,
+        mesh: Mesh,
+        tensor: Tensor,
+        process_ids: Iterable[SupportsIndex] = (),
+        *,
+        timeout_seconds: float | None = None,
+    ) -> ShardLayout:
+        """Says which block of the tensor each listed process holds. None listed means all."""
+        deadline = self._deadline(timeout_seconds)
+        request = _encode.locate_request(mesh, tensor, process_ids)
+        return _decode.shard_layout(call(self._stub.LocateShards, request, deadline))
+
+    def list_rules(self, *, timeout_seconds: float | None = None) -> dict[str, Rule]:
+        """The built-in rules by op."""
+        deadline = self._deadline(timeout_seconds)
+        return _decode.rules(call(self._stub.ListRules, ListRulesRequest(), deadline))
+
+    def server_info(self, *, timeout_seconds: float | None = None) -> ServerInfo:
+        """The server's version and limits."""
+        return self._server_info(self._deadline(timeout_seconds))
+
+    def _deadline(self, timeout_seconds: float | None) -> Deadline:
+        return Deadline(self._timeout_seconds if timeout_seconds is None else timeout_seconds)
+
+    def _server_info(self, deadline: Deadline, wait_for_ready: bool = False) -> ServerInfo:
+        response = call(self._stub.GetServerInfo, GetServerInfoRequest(), deadline, wait_for_ready)
+        return _decode.server_info(response)
+
+    def _remember(self, key: bytes, response: InferSpmdResponse, mesh: Mesh) -> Answer:
+        answer = _decode.answer(response, mesh)
+        self._cache.put(key, answer)
+        return answer
+
+    def _ask_in_batches(
+        self, unanswered: Mapping[bytes, tuple[InferSpmdRequest, Mesh]], deadline: Deadline
+    ) -> Iterator[tuple[bytes, Answer | ShardplanError]]:
+        if self._limits is None:
+            self._limits = self._server_info(deadline).limits
+        outcomes = send_in_batches(
+            (request for request, _ in unanswered.values()),
+            self._limits,
+            lambda batch: call(self._stub.BatchInferSpmd, batch, deadline),
+        )
+        for (key, (_, mesh)), outcome in zip(unanswered.items(), outcomes, strict=True):
+            if isinstance(outcome, ShardplanError):
+                yield key, outcome
+            else:
+                yield key, self._remember(key, outcome, mesh)
