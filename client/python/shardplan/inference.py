@@ -36,7 +36,7 @@ class CustomRule:
         op: str,
         signature: str,
         *,
-        sizes: Mapping[str, SupportsIndex] | Iterable[tuple[str, SupportsIndex]] = (),
+        sizes: Mapping[str, SupportsIndex] | Sequence[tuple[str, SupportsIndex]] = (),
         whole: Iterable[str] = (),
         summed: Iterable[str] = (),
     ) -> None:

@@ -1,6 +1,6 @@
 """Meshes, and tensors placed on them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, get_args
 
@@ -12,12 +12,8 @@ MeshDim = str | int
 Reduce = Literal["sum", "avg", "max", "min", "prod", "any", "all"]
 """How the values of a partial tensor combine."""
 
-_Partials = (
-    Mapping[str, Reduce]
-    | Mapping[int, Reduce]
-    | Mapping[MeshDim, Reduce]
-    | Iterable[tuple[MeshDim, Reduce]]
-)
+# The keys are mesh dims. Mapping is invariant in them, so MeshDim would refuse a dict[str, Reduce].
+_Partials = Mapping[Any, Reduce] | Sequence[tuple[MeshDim, Reduce]]
 
 
 @dataclass(frozen=True, init=False)
