@@ -1,0 +1,163 @@
+// The shardplan command: checks the command line and runs one Command.
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "absl/flags/commandlineflag.h"
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/command.h"
+#include "client/cli/flags.h"
+#include "client/cli/notation.h"
+#include "client/cli/status_macros.h"
+#include "client/cli/terminal.h"
+
+namespace shardplan::cli {
+namespace {
+
+using Commands = std::vector<Command>;
+
+Commands AllCommands() {
+  return {InferCommand(), LocateCommand(), RulesCommand(), InfoCommand()};
+}
+
+const Command* FindCommand(const Commands& commands, absl::string_view name) {
+  for (const Command& command : commands) {
+    if (command.name == name) return &command;
+  }
+  return nullptr;
+}
+
+std::string FlagsHelp(std::vector<absl::string_view> names) {
+  names.insert(names.end(), {"json", "server", "timeout"});
+  Table rows;
+  for (const absl::string_view name : names) {
+    const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
+    std::string help = flag.Help();
+    if (!flag.IsOfType<bool>() && !flag.DefaultValue().empty()) {
+      absl::StrAppend(&help, " (default ", flag.DefaultValue(), ")");
+    }
+    rows.push_back({absl::StrCat("--", name), help});
+  }
+  return absl::StrCat("\nFlags:\n", FormatTable(rows, "  "));
+}
+
+// The help of the first command among `words`, or else the overview.
+std::string Help(const Commands& commands,
+                 absl::Span<const std::string> words) {
+  for (const std::string& word : words) {
+    if (const Command* command = FindCommand(commands, word)) {
+      return absl::StrCat("shardplan ", command->name, ": ", command->summary,
+                          "\n\n", command->help, FlagsHelp(command->flags));
+    }
+  }
+  Table rows;
+  for (const Command& command : commands) {
+    rows.push_back({std::string(command.name), std::string(command.summary)});
+  }
+  return absl::StrCat(
+      "shardplan asks a shardplan-server where tensors belong on a process "
+      "mesh.\n\nUsage:\n  shardplan COMMAND [ARGUMENT...] [FLAG...]\n"
+      "  shardplan COMMAND --help\n  shardplan --version\n\nCommands:\n",
+      FormatTable(rows, "  "), FlagsHelp({}));
+}
+
+// Abseil's own --help lists every flag by source file, and exits with 1.
+bool WantsHelp(absl::Span<const std::string> words) {
+  return (!words.empty() && words[0] == "help") ||
+         absl::c_linear_search(words, "--help") ||
+         absl::c_linear_search(words, "-h");
+}
+
+// Runs before abseil, which echoes a bad flag as it is, and Protobuf, whose
+// strings must be UTF-8.
+absl::Status CheckPrintable(absl::Span<const std::string> words) {
+  for (const std::string& word : words) {
+    const size_t bytes = PrintablePrefixBytes(word);
+    if (bytes == word.size()) continue;
+    return At(ArgumentPosition(word, bytes),
+              absl::InvalidArgumentError(
+                  "expected UTF-8 text without control characters"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFlags(const Commands& commands, const Command& command) {
+  for (const Command& other : commands) {
+    for (const absl::string_view name : other.flags) {
+      const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
+      if (flag.CurrentValue() != flag.DefaultValue() &&
+          !absl::c_linear_search(command.flags, name)) {
+        return absl::InvalidArgumentError(
+            absl::StrCat(command.name, " does not take --", name));
+      }
+    }
+  }
+  if (absl::GetFlag(FLAGS_server).empty()) {
+    return absl::InvalidArgumentError("--server needs HOST:PORT");
+  }
+  if (absl::GetFlag(FLAGS_timeout) <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("--timeout must be positive");
+  }
+  return absl::OkStatus();
+}
+
+// The arguments that are not flags. Exits on a flag that abseil refuses.
+std::vector<std::string> ParseFlags(int argc, char** argv) {
+  absl::SetProgramUsageMessage("see `shardplan --help`");
+  absl::SetFlagsUsageConfig(
+      {.version_string = [] { return "shardplan " SHARDPLAN_VERSION "\n"; }});
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  return {rest.begin() + 1, rest.end()};
+}
+
+absl::Status Run(int argc, char** argv) {
+  const Commands commands = AllCommands();
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  RETURN_IF_ERROR(CheckPrintable(words));
+  if (WantsHelp(words)) {
+    std::cout << Help(commands, words);
+    return absl::OkStatus();
+  }
+
+  const std::vector<std::string> arguments = ParseFlags(argc, argv);
+  if (arguments.empty()) {
+    std::cerr << Help(commands, {}) << "\n";
+    return absl::InvalidArgumentError("no command given");
+  }
+  const Command* command = FindCommand(commands, arguments[0]);
+  if (command == nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "unknown command '", arguments[0], "'; see `shardplan --help`"));
+  }
+  RETURN_IF_ERROR(CheckFlags(commands, *command));
+
+  const std::string server = absl::GetFlag(FLAGS_server);
+  const Client client(server, {.timeout = absl::GetFlag(FLAGS_timeout)});
+  absl::Status status =
+      command->run({.client = client,
+                    .arguments = absl::MakeConstSpan(arguments).subspan(1),
+                    .json = absl::GetFlag(FLAGS_json)});
+  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
+    return At(absl::StrCat("no answer from --server=", server), status);
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace shardplan::cli
+
+int main(int argc, char** argv) {
+  absl::Status status = shardplan::cli::Run(argc, argv);
+  if (!std::cout.flush()) {
+    status.Update(absl::DataLossError("cannot write to standard output"));
+  }
+  if (status.ok()) return 0;
+  shardplan::cli::ReportError(status);
+  return 1;
+}

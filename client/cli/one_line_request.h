@@ -1,0 +1,34 @@
+// An InferSpmd request written as command-line arguments.
+#ifndef SHARDPLAN_CLIENT_CLI_ONE_LINE_REQUEST_H_
+#define SHARDPLAN_CLIENT_CLI_ONE_LINE_REQUEST_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "shardplan/v1/inference.pb.h"
+
+namespace shardplan::cli {
+
+struct OneLineRequest {
+  v1::InferSpmdRequest request;
+  // The arguments that the operands came from.
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+};
+
+// Parses OP INPUT... [outputs OUTPUT...], with NAME=VALUE attributes anywhere
+// after OP. `arguments` is not empty.
+absl::StatusOr<OneLineRequest> ParseOneLineRequest(
+    absl::Span<const std::string> arguments, const v1::ProcessMesh& mesh);
+
+// Puts the argument before a server error that starts with an operand's field,
+// as "inputs[1].shape: ..." does.
+absl::Status BlameArgument(const OneLineRequest& line,
+                           const absl::Status& error);
+
+}  // namespace shardplan::cli
+
+#endif  // SHARDPLAN_CLIENT_CLI_ONE_LINE_REQUEST_H_

@@ -1,0 +1,103 @@
+#include "client/cli/request_file.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "client/cli/json.h"
+#include "client/cli/terminal.h"
+
+namespace shardplan::cli {
+namespace {
+
+absl::StatusOr<std::string> ReadBytes(const std::string& path) {
+  std::FILE* file = path == "-" ? stdin : std::fopen(path.c_str(), "rb");
+  if (file == nullptr) return absl::InvalidArgumentError(std::strerror(errno));
+  const absl::Cleanup close = [file] { std::fclose(file); };
+  std::string bytes;
+  char buffer[1 << 16];
+  while (const size_t count = std::fread(buffer, 1, sizeof buffer, file)) {
+    bytes.append(buffer, count);
+  }
+  if (std::ferror(file))
+    return absl::InvalidArgumentError(std::strerror(errno));
+  return bytes;
+}
+
+// JSON starts with an ASCII character, so a wide encoding shows at once.
+bool IsWideEncoding(absl::string_view bytes) {
+  return absl::StartsWith(bytes, "\xff\xfe") ||
+         absl::StartsWith(bytes, "\xfe\xff") ||
+         absl::StrContains(bytes.substr(0, 2), '\0');
+}
+
+}  // namespace
+
+absl::StatusOr<RequestFile> RequestFile::Read(const std::string& path) {
+  const std::string name = path == "-" ? "<stdin>" : path;
+  absl::StatusOr<std::string> bytes = ReadBytes(path);
+  if (!bytes.ok()) return At(name, bytes.status());
+  if (IsWideEncoding(*bytes)) {
+    return At(name, absl::InvalidArgumentError(
+                        "the text is UTF-16 or UTF-32; save it as UTF-8"));
+  }
+  RequestFile file(name, *std::move(bytes));
+  if (file.size() == 0) {
+    return At(name, absl::InvalidArgumentError("holds no request"));
+  }
+  return file;
+}
+
+RequestFile::RequestFile(std::string name, std::string text)
+    : name_(std::move(name)), text_(std::move(text)) {
+  size_t number = 0;
+  for (absl::string_view line : absl::StrSplit(text_, '\n')) {
+    ++number;
+    // Joining files leaves byte-order marks on later lines too.
+    line = absl::StripPrefix(line, "\xef\xbb\xbf");
+    line = absl::StripTrailingAsciiWhitespace(line);
+    if (line.empty()) continue;
+    const size_t offset = line.data() - text_.data();
+    requests_.push_back({number, offset, line.size()});
+  }
+  // A request that spans lines neither starts nor ends with a line that is a
+  // whole object. Trying both ends lets JSON Lines start with a broken one.
+  if (requests_.size() > 1 && !IsJsonObject(Text(requests_.front())) &&
+      !IsJsonObject(Text(requests_.back()))) {
+    const size_t end = requests_.back().offset + requests_.back().bytes;
+    requests_.resize(1);
+    requests_[0].bytes = end - requests_[0].offset;
+  }
+}
+
+absl::string_view RequestFile::Text(const Extent& extent) const {
+  return absl::string_view(text_).substr(extent.offset, extent.bytes);
+}
+
+std::string RequestFile::Where(size_t index) const {
+  return absl::StrCat(name_, ":", requests_[index].line);
+}
+
+absl::Status RequestFile::Parse(size_t index,
+                                google::protobuf::Message& request) const {
+  const absl::string_view text = Text(requests_[index]);
+  const auto where = [&](size_t offset) {
+    if (offset == 0) return Where(index);
+    const absl::string_view before = text.substr(0, offset);
+    const size_t line =
+        requests_[index].line + std::count(before.begin(), before.end(), '\n');
+    const size_t column = Columns(before.substr(before.rfind('\n') + 1)) + 1;
+    return absl::StrCat(name_, ":", line, ":", column);
+  };
+  return ParseJson(text, where, request);
+}
+
+}  // namespace shardplan::cli

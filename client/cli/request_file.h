@@ -1,0 +1,46 @@
+// Files of JSON requests: one in any layout, or many as JSON Lines.
+#ifndef SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
+#define SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "google/protobuf/message.h"
+
+namespace shardplan::cli {
+
+class RequestFile {
+ public:
+  // Reads `path`, or standard input for "-". It is UTF-8, with or without a
+  // byte-order mark, and holds at least one request.
+  static absl::StatusOr<RequestFile> Read(const std::string& path);
+
+  size_t size() const { return requests_.size(); }
+
+  // "FILE:LINE" of the start of a request.
+  std::string Where(size_t index) const;
+
+  // An error starts with "FILE:LINE", and the column of a syntax error.
+  absl::Status Parse(size_t index, google::protobuf::Message& request) const;
+
+ private:
+  struct Extent {
+    size_t line;
+    size_t offset;
+    size_t bytes;
+  };
+
+  RequestFile(std::string name, std::string text);
+
+  absl::string_view Text(const Extent& extent) const;
+
+  std::string name_;
+  std::string text_;
+  std::vector<Extent> requests_;
+};
+
+}  // namespace shardplan::cli
+
+#endif  // SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_

@@ -1,0 +1,95 @@
+#include "client/cli/terminal.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+
+namespace shardplan::cli {
+namespace {
+
+bool IsContinuationByte(char byte) { return (byte & 0xc0) == 0x80; }
+
+// The length of the printable character that starts `text`, or 0.
+size_t PrintableCharacterBytes(absl::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return absl::ascii_isprint(lead) ? 1 : 0;
+  const size_t bytes = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
+  if (lead < 0xc0 || lead > 0xf4 || text.size() < bytes) return 0;
+  char32_t code = lead & (0x7f >> bytes);
+  for (const char byte : text.substr(1, bytes - 1)) {
+    if (!IsContinuationByte(byte)) return 0;
+    code = code << 6 | (byte & 0x3f);
+  }
+  // Below these lie overlong forms and, for two bytes, the C1 controls.
+  constexpr char32_t kFirstCode[] = {0xa0, 0x800, 0x10000};
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  const bool valid = code >= kFirstCode[bytes - 2] && code <= 0x10ffff;
+  return valid && !surrogate ? bytes : 0;
+}
+
+}  // namespace
+
+size_t PrintablePrefixBytes(absl::string_view text) {
+  size_t end = 0;
+  while (end < text.size()) {
+    const size_t bytes = PrintableCharacterBytes(text.substr(end));
+    if (bytes == 0) break;
+    end += bytes;
+  }
+  return end;
+}
+
+std::string Printable(absl::string_view text) {
+  std::string shown;
+  while (true) {
+    const size_t bytes = PrintablePrefixBytes(text);
+    absl::StrAppend(&shown, text.substr(0, bytes));
+    if (bytes == text.size()) return shown;
+    absl::StrAppend(&shown, "\\x", absl::Hex(text[bytes], absl::kZeroPad2));
+    text.remove_prefix(bytes + 1);
+  }
+}
+
+size_t Columns(absl::string_view text) {
+  return text.size() -
+         std::count_if(text.begin(), text.end(), IsContinuationByte);
+}
+
+std::string FormatTable(const Table& rows, absl::string_view indent) {
+  Table shown = rows;
+  std::vector<size_t> widths;
+  for (std::vector<std::string>& row : shown) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = Printable(row[i]);
+      widths[i] = std::max(widths[i], Columns(row[i]));
+    }
+  }
+  std::string text;
+  for (const std::vector<std::string>& row : shown) {
+    std::string line(indent);
+    for (size_t i = 0; i < row.size(); ++i) {
+      line.append(row[i]).append(widths[i] - Columns(row[i]) + 2, ' ');
+    }
+    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return text;
+}
+
+absl::Status At(absl::string_view where, const absl::Status& error) {
+  return {error.code(), absl::StrCat(where, ": ", error.message())};
+}
+
+void ReportError(const absl::Status& error) {
+  // Most errors are about the input, and say so better than their code does.
+  const std::string code =
+      absl::IsInvalidArgument(error)
+          ? ""
+          : absl::StrCat(" (", absl::StatusCodeToString(error.code()), ")");
+  std::cerr << absl::StrCat("shardplan: ", Printable(error.message()), code,
+                            "\n");
+}
+
+}  // namespace shardplan::cli
