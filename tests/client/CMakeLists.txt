@@ -1,0 +1,23 @@
+add_library(shardplan_client_test_support STATIC mock_server.cc)
+target_link_libraries(shardplan_client_test_support PUBLIC
+  shardplan::client shardplan_test_support)
+
+shardplan_add_test(client_test
+  SOURCES client_test.cc install_test.cc
+  LIBRARIES shardplan_client_test_support absl::cleanup absl::synchronization)
+target_compile_definitions(client_test PRIVATE
+  SHARDPLAN_CMAKE="${CMAKE_COMMAND}"
+  SHARDPLAN_GENERATOR="${CMAKE_GENERATOR}"
+  SHARDPLAN_CXX="${CMAKE_CXX_COMPILER}"
+  SHARDPLAN_CXX_FLAGS="${CMAKE_CXX_FLAGS}"
+  SHARDPLAN_BUILD_DIR="${PROJECT_BINARY_DIR}"
+  SHARDPLAN_OUTSIDE_PROJECT="${CMAKE_CURRENT_SOURCE_DIR}/outside_project")
+add_dependencies(client_test shardplan)  # Installing needs every binary.
+
+shardplan_add_test(cli_test
+  SOURCES cli_file_test.cc cli_test.cc cli_text_test.cc
+  LIBRARIES shardplan_client_test_support shardplan_cli_text)
+target_compile_definitions(cli_test PRIVATE
+  SHARDPLAN_CLI_PATH="$<TARGET_FILE:shardplan>"
+  SHARDPLAN_DEMO_PATH="$<TARGET_FILE:shardplan-demo>")
+add_dependencies(cli_test shardplan shardplan-demo)

@@ -1,0 +1,237 @@
+// The CLI, given files of JSON requests.
+#include <unistd.h>
+
+#include <cstdio>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "shardplan/client.h"
+#include "tests/client/cli_fixture.h"
+#include "tests/client/mock_server.h"
+
+namespace shardplan {
+namespace {
+
+using ::absl::StrCat;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::StartsWith;
+
+const Words kInferJson = {"infer", "-", "--json"};
+
+std::string Elu(absl::string_view fields) {
+  return StrCat(R"({"op":"elu","process_mesh":{"shape":[2]},)", fields, "}");
+}
+
+std::string Request(int size) {
+  return Elu(StrCat(R"("inputs":[{"shape":[)", size,
+                    R"(],"dist_attr":{"dims_mapping":[0]}}])"));
+}
+
+std::string Answer(int size) {
+  const std::string tensor =
+      StrCat(R"([{"shape":[")", size,
+             R"("],"dist_attr":{"dims_mapping":[0]},"dtype":"float32"}])");
+  return StrCat(R"({"inputs":)", tensor, R"(,"outputs":)", tensor, "}");
+}
+
+std::vector<std::string> Lines(absl::string_view text) {
+  return absl::StrSplit(text, '\n', absl::SkipEmpty());
+}
+
+TEST_F(CliTest, ReadsEveryLayout) {
+  const std::string bom = "\xef\xbb\xbf";
+  const std::string pretty =
+      "{\r\n\"op\": \"elu\",\r\n\r\n\"processMesh\": {\"shape\": [2]},\r\n"
+      "\"inputs\": [\r\n"
+      "{\"shape\": [\"4\"], \"distAttr\": {\"dimsMapping\": [0]}}\r\n]}\r\n";
+  const struct {
+    absl::string_view why;
+    std::string given;
+    std::vector<std::string> want;
+  } kCases[] = {
+      {"no final newline", Request(4), {Answer(4)}},
+      {"pretty-printed on Windows", bom + pretty, {Answer(4)}},
+      {"JSON Lines",
+       StrCat(Request(4), "\n", Request(6), "\n"),
+       {Answer(4), Answer(6)}},
+      {"blank lines and CRLF",
+       StrCat("\r\n", Request(4), "\r\n \t\r\n  ", Request(6), "\r\n\r\n"),
+       {Answer(4), Answer(6)}},
+      {"two files joined",
+       StrCat(bom, Request(4), "\n", bom, Request(6)),
+       {Answer(4), Answer(6)}},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    const ProcessResult result = Cli(kInferJson, c.given);
+    EXPECT_EQ(result.exit_code, 0) << result.err;
+    EXPECT_EQ(Lines(result.out), c.want);
+  }
+}
+
+TEST_F(CliTest, RefusesWhatItCouldMisread) {
+  const struct {
+    absl::string_view why;
+    std::string given, want;
+  } kCases[] = {
+      {"nothing", " \n", "<stdin>: holds no request"},
+      {"UTF-16", std::string("\xff\xfe{\0}\0", 6), "UTF-16"},
+      {"UTF-16 without a mark", std::string("\0{\0}", 4), "UTF-16"},
+      {"Latin-1", "{\"op\":\"caf\xe9\"}", "non UTF-8"},
+      {"a list of requests", StrCat("[", Request(4), "]"), "one per line"},
+      {"a missing comma", "\n{\n  \"op\": \"elu\"\n  \"inputs\": []\n}",
+       "<stdin>:4:3: Expected , or }"},
+      {"a file cut short", "{\n  \"op\": \"elu\",\n  \"inputs\": [",
+       "<stdin>:3:"},
+      {"a misspelt field", Elu(R"("inputs":[{"shap":[4]}])"),
+       "shap: Cannot find field"},
+      {"a lower-case enum", Elu(R"("direction":"reverse")"), "direction"},
+      {"nested lists",
+       Elu(R"("inputs":[{"dist_attr":{"dims_mapping":[[0],[]]}}])"),
+       "<stdin>:1: inputs[0].dist_attr.dims_mapping[0]: expected one int32, "
+       "got a list"},
+      {"lists for objects",
+       Elu(R"("inputs":[{"dist_attr":{"multi_dims_mapping":[[0]]}}])"),
+       "multi_dims_mapping[0]: expected an object with any of mesh_dims"},
+      {"a null size", Elu(R"("inputs":[{"shape":[null,4]}])"),
+       "inputs[0].shape[0]: expected one int64, got null"},
+      {"a null operand", Elu(R"("inputs":[null,{"shape":[4]}])"),
+       "inputs[0]: expected an object"},
+      {"a repeated key", Elu(R"("inputs":[{"shape":[4],"shape":[6]}])"),
+       "'shape' is already set"},
+      {"two spellings", Elu(R"("processMesh":{"shape":[2]})"),
+       "process_mesh: given twice"},
+      {"a rounded integer", Elu(R"("attrs":{"alpha":[9007199254740993]})"),
+       "attrs.alpha: 9007199254740993 would be rounded"},
+      {"controls in a key", Elu(R"("\u001b[2J":1)"), R"(\x1b[2J)"},
+      {"controls in an op",
+       R"({"op":"\u001b[2J","process_mesh":{"shape":[2]}})", "NOT_FOUND"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    const ProcessResult result = Cli({"infer", "-"}, c.given);
+    EXPECT_EQ(result.exit_code, 1);
+    EXPECT_EQ(result.out, "");
+    EXPECT_THAT(result.err, StartsWith("shardplan: <stdin>:"));
+    EXPECT_THAT(result.err, HasSubstr(c.want));
+    EXPECT_THAT(result.err, Not(HasSubstr("\x1b")));
+  }
+}
+
+TEST_F(CliTest, AnswersAroundFailedLines) {
+  const std::string input = StrCat(
+      "{\"op\":\n", Request(4), "\n\n",
+      R"({"op":"elo","process_mesh":{"shape":[2]}})", "\n", Request(6), "\n");
+  const ProcessResult result = Cli(kInferJson, input);
+  EXPECT_EQ(result.exit_code, 1);
+  EXPECT_THAT(
+      Lines(result.out),
+      ElementsAre(
+          StartsWith(R"({"error":{"code":3,"message":"\u003cstdin\u003e:1:)"),
+          Answer(4),
+          StartsWith(R"({"error":{"code":5,"message":"\u003cstdin\u003e:4:)"),
+          Answer(6)));
+  EXPECT_THAT(Lines(result.err),
+              ElementsAre(StartsWith("shardplan: <stdin>:1:"),
+                          StartsWith("shardplan: <stdin>:4:"),
+                          "shardplan: 2 of 4 requests failed"));
+}
+
+TEST_F(CliTest, HeadsEachAnswerWithItsFileAndLine) {
+  const std::string path =
+      StrCat(testing::TempDir(), "requests-", getpid(), ".jsonl");
+  std::ofstream(path) << Request(4) << "\n\n" << Request(6) << "\n";
+  const ProcessResult result = Cli({"infer", path});
+  std::remove(path.c_str());
+  EXPECT_EQ(result.exit_code, 0) << result.err;
+  EXPECT_THAT(Lines(result.out),
+              ElementsAre(path + ":1: elu on 2", "  in   x    4[0]",
+                          "  out  out  4[0]", path + ":3: elu on 2",
+                          "  in   x    6[0]", "  out  out  6[0]"));
+}
+
+TEST_F(CliTest, AnswersMoreLinesThanABatchHolds) {
+  const auto info = Client(address()).GetServerInfo();
+  ASSERT_TRUE(info.ok()) << info.status();
+  std::string input;
+  std::vector<std::string> want;
+  for (int i = 0; i <= info->limits().at("max_batch_items"); ++i) {
+    absl::StrAppend(&input, Request(i + 2), "\n");
+    want.push_back(Answer(i + 2));
+  }
+  const ProcessResult result = Cli(kInferJson, input);
+  EXPECT_EQ(result.exit_code, 0) << result.err;
+  EXPECT_EQ(Lines(result.out), want);
+}
+
+TEST_F(CliTest, LocatesOnAMeshWithItsOwnProcessIds) {
+  const ProcessResult result = Cli({"locate", "-"}, R"({
+    "process_mesh": {"shape": [2], "process_ids": [7, 5]},
+    "tensor": {"shape": [3], "dist_attr": {"dims_mapping": [0]}}
+  })");
+  EXPECT_EQ(result.exit_code, 0) << result.err;
+  EXPECT_EQ(result.out,
+            "3[0] on 2\n"
+            "  process  shape  block\n"
+            "  7        2      [0:2]\n"
+            "  5        1      [2:3]\n"
+            "  groups along 0: {7,5}\n");
+}
+
+TEST(CliBatchingTest, FitsBatchesToTheServer) {
+  // Each of the five requests takes 5 bytes of a batch.
+  const std::string input =
+      "{\"op\":\"a\"}\n{\"op\":\"b\"}\n{\"op\":\"c\"}\n{\"op\":\"d\"}\n{\"op\":"
+      "\"e\"}\n";
+  const struct {
+    absl::string_view why;
+    int max_items, max_bytes;
+    absl::StatusCode fault_with_c;
+    std::string want_batches;
+    size_t want_lines;
+    std::string want_error;
+  } kCases[] = {
+      {"by items", 2, 99, absl::StatusCode::kOk, "ab cd e ", 5, ""},
+      {"by bytes", 99, 15, absl::StatusCode::kOk, "abc de ", 5, ""},
+      {"halved until the oversized reply is alone", 99, 99,
+       absl::StatusCode::kResourceExhausted, "abcde ab cde c de ", 5,
+       "<stdin>:3: scripted (RESOURCE_EXHAUSTED)\nshardplan: 1 of 5"},
+      {"an outage ends the run", 2, 99, absl::StatusCode::kDeadlineExceeded,
+       "ab cd ", 2, "<stdin>:3 and later are unanswered"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    v1::GetServerInfoResponse info;
+    (*info.mutable_limits())["max_batch_items"] = c.max_items;
+    (*info.mutable_limits())["max_batch_infer_spmd_request_bytes"] =
+        c.max_bytes;
+    std::string batches;
+    const MockServer server(
+        [&](const auto& batch, v1::BatchInferSpmdResponse& reply) {
+          absl::StatusCode code = absl::StatusCode::kOk;
+          for (const v1::InferSpmdRequest& request : batch.requests()) {
+            batches += request.op();
+            if (request.op() == "c") code = c.fault_with_c;
+            reply.add_results()->mutable_response();
+          }
+          batches += " ";
+          return absl::Status(code, "scripted");
+        },
+        info);
+    const ProcessResult result = RunCliAt(server.address(), kInferJson, input);
+    EXPECT_EQ(batches, c.want_batches);
+    EXPECT_EQ(Lines(result.out).size(), c.want_lines);
+    EXPECT_EQ(result.exit_code, c.want_error.empty() ? 0 : 1);
+    EXPECT_THAT(result.err, HasSubstr(c.want_error));
+  }
+}
+
+}  // namespace
+}  // namespace shardplan

@@ -1,0 +1,176 @@
+#include "shardplan/client.h"
+
+#include <atomic>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/notification.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/client/mock_server.h"
+#include "tests/support/server_process.h"
+
+namespace shardplan {
+namespace {
+
+using ::absl::StatusCode;
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Property;
+
+v1::InferSpmdRequest CutVector(const std::string& op, int64_t size) {
+  v1::InferSpmdRequest request;
+  request.set_op(op);
+  request.mutable_process_mesh()->add_shape(4);
+  request.add_inputs()->add_shape(size);
+  request.mutable_inputs(0)->mutable_dist_attr()->add_dims_mapping(0);
+  return request;
+}
+
+class ClientTest : public testing::Test {
+ protected:
+  void SetUp() override { ASSERT_TRUE(server_.ok()) << server_.status(); }
+  const std::string& address() { return (*server_)->address(); }
+
+  absl::StatusOr<std::unique_ptr<ServerProcess>> server_ =
+      ServerProcess::Start();
+};
+
+TEST_F(ClientTest, CallsEveryRpc) {
+  const Client client(address());
+  const v1::InferSpmdRequest request = CutVector("elu", 10);
+
+  const auto answer = client.InferSpmd(request);
+  ASSERT_TRUE(answer.ok()) << answer.status();
+  EXPECT_THAT(answer->outputs(0).dist_attr().dims_mapping(), ElementsAre(0));
+
+  v1::BatchInferSpmdRequest batch;
+  *batch.add_requests() = CutVector("no_such_op", 10);
+  *batch.add_requests() = request;
+  const auto results = client.BatchInferSpmd(batch);
+  ASSERT_TRUE(results.ok()) << results.status();
+  EXPECT_EQ(results->results(0).error().code(),
+            static_cast<int>(StatusCode::kNotFound));
+  EXPECT_EQ(results->results(1).response().DebugString(),
+            answer->DebugString());
+
+  v1::LocateShardsRequest locate;
+  *locate.mutable_process_mesh() = request.process_mesh();
+  *locate.mutable_tensor() = answer->outputs(0);
+  const auto located = client.LocateShards(locate);
+  ASSERT_TRUE(located.ok()) << located.status();
+  EXPECT_THAT(located->shards(3).offset(), ElementsAre(9));
+
+  const auto rules = client.ListRules();
+  ASSERT_TRUE(rules.ok()) << rules.status();
+  EXPECT_THAT(rules->rules(),
+              Contains(Property(&v1::ListRulesResponse::Rule::op, "matmul")));
+
+  const auto info = client.GetServerInfo();
+  ASSERT_TRUE(info.ok()) << info.status();
+  EXPECT_TRUE(info->limits().contains("max_batch_items"));
+}
+
+TEST_F(ClientTest, KeepsTheCodeAndMessageOfAnError) {
+  const absl::Status status =
+      Client(address()).InferSpmd(CutVector("matmull", 8)).status();
+  EXPECT_EQ(status.code(), StatusCode::kNotFound);
+  EXPECT_THAT(std::string(status.message()), HasSubstr("matmull"));
+}
+
+TEST_F(ClientTest, GivesEachThreadItsOwnAnswers) {
+  const Client client(address());
+  std::vector<std::jthread> threads;
+  threads.reserve(8);
+  for (int64_t first = 1000; first <= 8000; first += 1000) {
+    threads.emplace_back([&client, first] {
+      for (int64_t size = first; size < first + 50; ++size) {
+        const auto answer = client.InferSpmd(CutVector("elu", size));
+        ASSERT_TRUE(answer.ok()) << answer.status();
+        EXPECT_THAT(answer->outputs(0).shape(), ElementsAre(size));
+      }
+    });
+  }
+}
+
+TEST_F(ClientTest, PrefersTheCallsTimeoutToItsOwn) {
+  const absl::Duration past = -absl::Seconds(1);
+  const absl::Duration never = absl::InfiniteDuration();
+  const struct {
+    absl::string_view why;
+    ClientOptions client;
+    CallOptions call;
+    StatusCode want;
+  } kCases[] = {
+      {"the default applies", {past}, {}, StatusCode::kDeadlineExceeded},
+      {"a call extends it", {past}, {never}, StatusCode::kOk},
+      {"a call shortens it", {never}, {past}, StatusCode::kDeadlineExceeded},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    EXPECT_EQ(Client(address(), c.client).ListRules({}, c.call).status().code(),
+              c.want);
+  }
+}
+
+TEST(ClientFaultTest, GivesUpOnASilentServer) {
+  absl::Notification finished;
+  const MockServer server([&](const auto&, auto&) {
+    finished.WaitForNotification();
+    return absl::OkStatus();
+  });
+  const Client client(server.address(), {.timeout = absl::Milliseconds(100)});
+  EXPECT_EQ(client.BatchInferSpmd({}).status().code(),
+            StatusCode::kDeadlineExceeded);
+  finished.Notify();
+}
+
+TEST(ClientFaultTest, RetriesOnlyUnavailable) {
+  const struct {
+    absl::string_view why;
+    size_t request_bytes;
+    StatusCode fault;
+    int faults;
+    int want_attempts;
+    StatusCode want;
+  } kCases[] = {
+      {"a brief outage", 10, StatusCode::kUnavailable, 2, 3, StatusCode::kOk},
+      {"the largest request", 16 << 20, StatusCode::kUnavailable, 2, 3,
+       StatusCode::kOk},
+      {"a lasting outage", 10, StatusCode::kUnavailable, 99, 5,
+       StatusCode::kUnavailable},
+      {"a refusal is final", 10, StatusCode::kResourceExhausted, 1, 1,
+       StatusCode::kResourceExhausted},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    std::atomic<int> attempts = 0;
+    const MockServer server([&](const auto& request, auto&) {
+      EXPECT_EQ(request.requests(0).op().size(), c.request_bytes);
+      return absl::Status(++attempts <= c.faults ? c.fault : StatusCode::kOk,
+                          "scripted");
+    });
+    v1::BatchInferSpmdRequest request;
+    request.add_requests()->mutable_op()->resize(c.request_bytes, 'a');
+    EXPECT_EQ(Client(server.address()).BatchInferSpmd(request).status().code(),
+              c.want);
+    EXPECT_EQ(attempts, c.want_attempts);
+  }
+}
+
+TEST(ClientFaultTest, ReceivesTheLargestReply) {
+  constexpr size_t kBytes = 64 << 20;
+  const MockServer server([](const auto&, v1::BatchInferSpmdResponse& reply) {
+    reply.add_results()->mutable_error()->mutable_message()->resize(kBytes,
+                                                                    'a');
+    return absl::OkStatus();
+  });
+  const auto reply = Client(server.address()).BatchInferSpmd({});
+  ASSERT_TRUE(reply.ok()) << reply.status();
+  EXPECT_EQ(reply->results(0).error().message().size(), kBytes);
+}
+
+}  // namespace
+}  // namespace shardplan
