@@ -1,0 +1,40 @@
+"""A kernel and a generator of calls for every op. Aliases and gradients use their op's row."""
+
+from tests.simulator.op import Op
+from tests.simulator.ops import (
+    attention,
+    convolution,
+    fallback,
+    indexing,
+    losses,
+    matmul,
+    moe,
+    norms,
+    optimizers,
+    pointwise,
+    reductions,
+    sampling,
+    scans,
+    slicing,
+    views,
+)
+
+_FAMILIES = (
+    attention,
+    convolution,
+    fallback,
+    indexing,
+    losses,
+    matmul,
+    moe,
+    norms,
+    optimizers,
+    pointwise,
+    reductions,
+    sampling,
+    scans,
+    slicing,
+    views,
+)
+
+OPS: dict[str, Op] = {name: op for family in _FAMILIES for name, op in family.OPS.items()}
