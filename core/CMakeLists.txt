@@ -1,0 +1,16 @@
+# One target per folder. Each uses only abseil and those above it.
+function(shardplan_core_library folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  add_library(shardplan_${folder} STATIC ${sources})
+  target_include_directories(shardplan_${folder} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(shardplan_${folder} PUBLIC ${ARGN})
+endfunction()
+
+shardplan_core_library(base absl::status absl::statusor absl::strings)
+shardplan_core_library(placement shardplan_base absl::flat_hash_map absl::inlined_vector absl::span)
+shardplan_core_library(rules shardplan_placement absl::int128)
+shardplan_core_library(inference shardplan_rules)
+
+# GCC takes InlinedVector's copying of its spare capacity for a read of uninitialised memory.
+target_compile_options(shardplan_base PUBLIC
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

@@ -1,0 +1,40 @@
+find_package(civetweb CONFIG REQUIRED)
+
+# Everything but main and the transport, so that tests and benchmarks can call handlers directly.
+add_library(shardplan_handlers STATIC
+  codec/inference.cc
+  codec/placement.cc
+  handlers/catalog.cc
+  handlers/inference.cc
+  handlers/reply.cc
+  handlers/shards.cc
+  metrics/metrics.cc)
+target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardplan_handlers PUBLIC
+  shardplan_inference shardplan_proto prometheus-cpp::core)
+
+# gRPC's health service brings no descriptor. With it linked in, reflection can describe Health.
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED
+          PATHS ${CMAKE_SYSTEM_PREFIX_PATH})
+set(health ${CMAKE_CURRENT_BINARY_DIR}/grpc/health/v1/health.pb.cc)
+add_custom_command(
+  OUTPUT ${health}
+  COMMAND protobuf::protoc -I ${GRPC_PROTO_DIR} --cpp_out=${CMAKE_CURRENT_BINARY_DIR}
+          grpc/health/v1/health.proto
+  COMMENT "Generating the health service's descriptor")
+add_library(shardplan_health OBJECT ${health})
+target_include_directories(shardplan_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(shardplan_health PUBLIC protobuf::libprotobuf)
+
+add_executable(shardplan-server
+  main.cc
+  transport/address.cc
+  transport/call.cc
+  transport/grpc_endpoint.cc
+  transport/metrics_endpoint.cc
+  transport/worker_pool.cc)
+target_link_libraries(shardplan-server PRIVATE
+  shardplan_handlers shardplan_health absl::flags absl::flags_parse absl::time
+  gRPC::grpc++_reflection civetweb::civetweb)
+
+install(TARGETS shardplan-server)

@@ -10,7 +10,7 @@ from shardplan.v1 import shards_pb2 as shardplan_dot_v1_dot_shards__pb2
 class ShardPlannerStub(object):
     """Places tensors on a mesh of processes. Every call is stateless and safe to
     retry. A request with a field or enum value that the server does not know is
-    INVALID_ARGUMENT; one past a limit is RESOURCE_EXHAUSTED.
+    INVALID_ARGUMENT. One past a limit is that or RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -49,7 +49,7 @@ class ShardPlannerStub(object):
 class ShardPlannerServicer(object):
     """Places tensors on a mesh of processes. Every call is stateless and safe to
     retry. A request with a field or enum value that the server does not know is
-    INVALID_ARGUMENT; one past a limit is RESOURCE_EXHAUSTED.
+    INVALID_ARGUMENT. One past a limit is that or RESOURCE_EXHAUSTED.
     """
 
     def InferSpmd(self, request, context):
@@ -125,7 +125,7 @@ def add_ShardPlannerServicer_to_server(servicer, server):
 class ShardPlanner(object):
     """Places tensors on a mesh of processes. Every call is stateless and safe to
     retry. A request with a field or enum value that the server does not know is
-    INVALID_ARGUMENT; one past a limit is RESOURCE_EXHAUSTED.
+    INVALID_ARGUMENT. One past a limit is that or RESOURCE_EXHAUSTED.
     """
 
     @staticmethod

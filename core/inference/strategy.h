@@ -1,0 +1,47 @@
+// A strategy gives each mesh dim to one factor, to a pending partial, or to
+// nothing. It fixes the placement of every operand.
+#ifndef SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
+#define SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
+
+#include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
+#include "core/placement/tensor_spec.h"
+#include "core/rules/signature.h"
+
+namespace shardplan {
+
+using FactorCuts = absl::InlinedVector<Cuts, 12>;  // By FactorId.
+
+struct Strategy {
+  // A partial that a linear group keeps, and the outputs inherit.
+  struct KeptPartial {
+    int mesh_dim;
+    int group;
+    Reduce kind;
+  };
+
+  FactorCuts cuts;
+  absl::InlinedVector<KeptPartial, 2> kept;
+};
+
+struct Obligation {
+  Duty duty;
+  MeshDimSet mesh_dims;
+
+  bool operator==(const Obligation&) const = default;
+};
+
+struct Answer {
+  TensorSpecs inputs;
+  TensorSpecs outputs;
+  absl::InlinedVector<Obligation, 2> obligations;  // In the order of Duty.
+};
+
+// Places the `given` inputs and every output as `strategy` says. The strategy
+// must be one that the signature allows.
+Answer Place(const Signature& signature, const Strategy& strategy,
+             absl::Span<const TensorSpec> given);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_INFERENCE_STRATEGY_H_

@@ -1,0 +1,38 @@
+#ifndef SHARDPLAN_CORE_PLACEMENT_TENSOR_SPEC_H_
+#define SHARDPLAN_CORE_PLACEMENT_TENSOR_SPEC_H_
+
+#include "absl/container/inlined_vector.h"
+#include "core/placement/dtype.h"
+#include "core/placement/mesh.h"
+#include "core/placement/partials.h"
+#include "core/placement/shape.h"
+
+namespace shardplan {
+
+// A placement. Each mesh dim cuts one tensor dim, holds a partial, or holds
+// copies.
+struct DistAttr {
+  absl::InlinedVector<Cuts, 6> cuts;  // Per tensor dim.
+  Partials partials;
+
+  bool operator==(const DistAttr&) const = default;
+};
+
+// The core takes only valid ones: the shape passes CheckShape, `cuts` has the
+// shape's rank, each mesh dim exists and is used at most once, and the dtype
+// can hold the partials.
+struct TensorSpec {
+  Shape shape;
+  DistAttr dist_attr;
+  DType dtype = DType::kFloat32;
+  bool absent = false;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  bool operator==(const TensorSpec&) const = default;
+};
+
+using TensorSpecs = absl::InlinedVector<TensorSpec, 4>;
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_PLACEMENT_TENSOR_SPEC_H_

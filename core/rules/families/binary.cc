@@ -1,0 +1,114 @@
+// Ops on each element of several tensors, which broadcast.
+#include "core/rules/families/families.h"
+
+namespace shardplan {
+namespace {
+
+// The inputs in which an op is linear.
+enum class Linear { kNo, kJointly, kInEither, kInDividend };
+
+// Some gradients take Paddle's `axis`: where in the longer operand the shorter
+// one starts. At -1 their ends are aligned.
+absl::StatusOr<Dims> Align(const OpCall& call, SignatureBuilder& op) {
+  if (!call.attrs.Has("axis") || call.attrs.Int("axis") == -1) {
+    return op.BroadcastInputs();
+  }
+  const int longer = call.Rank(0) >= call.Rank(1) ? 0 : 1;
+  const int shorter = 1 - longer;
+  const int slack = call.Rank(longer) - call.Rank(shorter);
+  const int64_t axis = call.attrs.Int("axis");
+  if (axis < 0 || axis > slack) return call.BadInt("axis", "-1 to ", slack);
+  Shape padded(call.ShapeOf(shorter).begin(), call.ShapeOf(shorter).end());
+  padded.resize(call.Rank(longer) - axis, 1);
+  const Dims dims = op.NewDims(BroadcastShape(call.ShapeOf(longer), padded));
+  op.ExpectBroadcast(longer, dims);
+  op.ExpectBroadcast(shorter, dims.Before(axis + call.Rank(shorter)));
+  return dims;
+}
+
+template <Linear kLinear>
+absl::StatusOr<Signature> Binary(const OpCall& call) {
+  SignatureBuilder op(call);
+  ASSIGN_OR_RETURN(const Dims dims, Align(call, op));
+  if (kLinear == Linear::kJointly) op.LinearInAll();
+  if (kLinear == Linear::kInEither) op.LinearIn({0}).LinearIn({1});
+  // Dividing integers rounds each addend.
+  if (kLinear == Linear::kInDividend && IsInexact(call.DTypeOf(0))) {
+    op.LinearIn({0});
+  }
+  return op.Output(dims).Build();
+}
+
+absl::StatusOr<Signature> Compare(const OpCall& call) {
+  return SignatureBuilder(call).Elementwise(DType::kBool).Build();
+}
+
+absl::StatusOr<Signature> Where(const OpCall& call) {
+  return SignatureBuilder(call).Elementwise(call.DTypeOf(1)).Build();
+}
+
+absl::StatusOr<Signature> AddN(const OpCall& call) {
+  SignatureBuilder op(call);
+  const Dims dims = op.Input(0);
+  for (int i = 1; i < call.input_count(); ++i) op.Expect(i, dims);
+  return op.Output(dims).LinearInAll().Build();
+}
+
+// Without y, each result pairs elements from the two halves of x's last dim.
+absl::StatusOr<Signature> Swiglu(const OpCall& call) {
+  SignatureBuilder op(call);
+  if (call.Has(1)) return op.Elementwise().Build();
+  if (call.Rank(0) == 0 || !Divides(2, call.Size(0, -1))) {
+    return call.BadShape(0, "a last dim of even size when y is absent");
+  }
+  const Dims x = op.Input(0);
+  const Dim half = op.WholeDim(DivideSize(call.Size(0, -1), 2));
+  return op.KeepWhole(x[-1]).Output(x.With(-1, half)).Build();
+}
+
+}  // namespace
+
+void AddBinaryRules(RuleRegistry& registry) {
+  const auto binary = [](const char* op, const SignatureFunction& signature) {
+    return Rule{.op = op, .inputs = "x, y", .signature = signature};
+  };
+  const AttrSpecs axis = {Int("axis", -1)};
+  for (const char* op : {"add", "subtract"}) {
+    registry.Add(
+        binary(op, Binary<Linear::kJointly>),
+        {.attrs = axis, .shape_only = "x, y", .lead = Lead::kGradients});
+  }
+  registry.Add(binary("multiply", Binary<Linear::kInEither>),
+               {.attrs = axis, .lead = Lead::kGradients});
+  registry.Add(binary("divide", Binary<Linear::kInDividend>),
+               {.inputs = "x, y, out, out_grad",
+                .attrs = axis,
+                .lead = Lead::kGradients});
+  for (const char* op :
+       {"atan2", "elementwise_binary", "elementwise_pow", "fmax", "fmin",
+        "heaviside", "maximum", "minimum", "remainder"}) {
+    registry.Add(binary(op, Binary<Linear::kNo>), {.lead = Lead::kGradients});
+  }
+  for (const char* op : {"bitwise_and", "bitwise_or", "bitwise_xor",
+                         "floor_divide", "trunc_divide"}) {
+    registry.Add(binary(op, Binary<Linear::kNo>));
+  }
+  for (const char* op :
+       {"equal", "greater_equal", "greater_than", "less_equal", "less_than",
+        "logical_and", "logical_or", "logical_xor", "not_equal"}) {
+    registry.Add(binary(op, Compare));
+  }
+  registry.Add({.op = "add_n", .inputs = "inputs[]", .signature = AddN},
+               {.shape_only = "inputs", .lead = Lead::kGradients});
+  registry.Add({.op = "swiglu", .inputs = "x, y?", .signature = Swiglu},
+               {.outputs = "x_grad, y_grad", .lead = Lead::kGradients});
+  registry.Add({.op = "where", .inputs = "condition, x, y", .signature = Where},
+               {.outputs = "x_grad, y_grad",
+                .shape_only = "x, y",
+                .lead = Lead::kGradients});
+  registry.AddAlias("elementwise_add", "add");
+  registry.AddAlias("elementwise_div", "divide");
+  registry.AddAlias("elementwise_mul", "multiply");
+}
+
+}  // namespace shardplan

@@ -1,0 +1,158 @@
+// Convolutions. Windows cross shard borders, so spatial dims stay whole.
+#include <algorithm>
+
+#include "absl/numeric/int128.h"
+#include "core/rules/families/families.h"
+
+namespace shardplan {
+namespace {
+
+enum class Variant { kPlain, kDepthwise, kTransposed };
+
+// Checks an attribute with a value per spatial dim, or `spare` values.
+absl::Status CheckPerDim(const OpCall& call, absl::string_view name,
+                         size_t dims, size_t spare, int64_t least) {
+  constexpr int64_t kMost = int64_t{1} << 40;  // Keeps the arithmetic in range.
+  const auto values = call.attrs.Ints(name);
+  const auto fits = [least](int64_t v) { return least <= v && v <= kMost; };
+  if ((values.size() == dims || values.size() == spare) &&
+      std::all_of(values.begin(), values.end(), fits)) {
+    return absl::OkStatus();
+  }
+  return call.BadInts(name, "values from ", least, " to 2^40 for ", dims,
+                      " spatial dims");
+}
+
+absl::StatusOr<int64_t> OutputSize(const OpCall& call, bool transposed,
+                                   size_t dims, size_t dim, int64_t size) {
+  if (transposed && !call.attrs.Ints("output_size").empty()) {
+    return call.attrs.Ints("output_size")[dim];
+  }
+  const int64_t kernel = call.Size(1, 2 + dim);
+  if (size == kUnknownSize || kernel == kUnknownSize) return kUnknownSize;
+  const absl::string_view algorithm = call.attrs.Str("padding_algorithm");
+  const auto paddings = call.attrs.Ints("paddings");
+  const absl::int128 stride = call.attrs.Ints("strides")[dim];
+  absl::int128 dilation = call.attrs.Ints("dilations")[dim];
+  absl::int128 padding = 0;
+  if (algorithm == "SAME") {
+    dilation = 1;
+    const absl::int128 steps = (size + stride - 1) / stride;
+    padding = std::max<absl::int128>((steps - 1) * stride + kernel - size, 0);
+  } else if (algorithm == "EXPLICIT") {
+    padding = paddings.size() == dims
+                  ? 2 * paddings[dim]
+                  : paddings[2 * dim] + paddings[2 * dim + 1];
+  }
+  const absl::int128 window = dilation * (kernel - 1) + 1;
+  absl::int128 result = 0;
+  if (transposed) {
+    const auto extra = call.attrs.Ints("output_padding");
+    result = (size - 1) * stride - padding + window +
+             (extra.empty() ? 0 : extra[dim]);
+  } else if (size + padding >= window) {
+    result = (size + padding - window) / stride + 1;
+  }
+  if (result < 1) {
+    return call.BadShape(0, "room for one window along spatial dim ", dim);
+  }
+  return static_cast<int64_t>(std::min<absl::int128>(result, kSaturatedSize));
+}
+
+template <int kSpatialDims, Variant kVariant>
+absl::StatusOr<Signature> Convolution(const OpCall& call) {
+  constexpr bool kTransposed = kVariant == Variant::kTransposed;
+  constexpr size_t kDims = kSpatialDims;
+  RETURN_IF_ERROR(call.CheckRank(0, kSpatialDims + 2));
+  RETURN_IF_ERROR(call.CheckRank(1, kSpatialDims + 2));
+  RETURN_IF_ERROR(CheckPerDim(call, "strides", kDims, kDims, 1));
+  RETURN_IF_ERROR(CheckPerDim(call, "dilations", kDims, kDims, 1));
+  RETURN_IF_ERROR(CheckPerDim(call, "paddings", kDims, 2 * kDims, 0));
+  if (kTransposed) {
+    RETURN_IF_ERROR(CheckPerDim(call, "output_padding", kDims, 0, 0));
+    RETURN_IF_ERROR(CheckPerDim(call, "output_size", kDims, 0, 1));
+  }
+  const bool channels_last = call.attrs.Str("data_format").back() == 'C';
+  const int64_t channels = call.Size(0, channels_last ? -1 : 1);
+  ASSIGN_OR_RETURN(int64_t count, call.IntAtLeast("groups", 1));
+  // A depthwise op has a group per channel, also if `groups` is left at 1.
+  if (kVariant == Variant::kDepthwise && count == 1 && call.Size(1, 1) == 1) {
+    count = channels == 0 ? 1 : channels;
+  }
+  const auto per_group = [count](int64_t size) {
+    return count == kUnknownSize ? kUnknownSize : DivideSize(size, count);
+  };
+  if (count > 1 &&
+      !(Divides(count, channels) && Divides(count, call.Size(1, 0)))) {
+    return call.BadInt("groups", "a divisor of the ", channels,
+                       " channels and the filter's ", call.Size(1, 0), " rows");
+  }
+
+  SignatureBuilder op(call);
+  const Dim batch = op.NewDim(call.Size(0, 0));
+  const Dim groups = op.NewDim(count);
+  const Dim in = op.NewDim(per_group(channels));
+  const Dim out =
+      op.NewDim(kTransposed ? call.Size(1, 1) : per_group(call.Size(1, 0)));
+  op.Avoid(groups).Owe(groups, Duty::kLocalShape).Reduced(in);
+  op.Even({groups, in, out});
+  if (count != 1) op.KeepWhole({in, out});
+  const Dim all_in = op.Product({groups, in});
+  const Dim all_out = op.Product({groups, out});
+
+  const ShapeView sizes = call.ShapeOf(0).subspan(channels_last ? 1 : 2, kDims);
+  const auto layout = [&](Dim channel, const Dims& spatial) {
+    return batch + (channels_last ? spatial + channel : channel + spatial);
+  };
+  op.Expect(0, layout(all_in, op.WholeDims(sizes)));
+  op.Expect(1, (kTransposed ? Dims{all_in, out} : Dims{all_out, in}) +
+                   op.WholeDims(call.ShapeOf(1).subspan(2)));
+  Dims spatial;
+  for (size_t dim = 0; dim < kDims; ++dim) {
+    ASSIGN_OR_RETURN(const int64_t size,
+                     OutputSize(call, kTransposed, kDims, dim, sizes[dim]));
+    spatial.push_back(op.WholeDim(size));
+  }
+  return op.Output(layout(all_out, spatial)).Build();
+}
+
+}  // namespace
+
+void AddConvolutionRules(RuleRegistry& registry) {
+  const AttrSpec strides = Ints("strides", {1, 1});
+  const AttrSpec paddings = Ints("paddings", {0, 0});
+  const AttrSpec dilations = Ints("dilations", {1, 1});
+  const AttrSpec groups = Int("groups", 1);
+  const AttrSpec algorithm =
+      Str("padding_algorithm", "EXPLICIT").OneOf({"EXPLICIT", "SAME", "VALID"});
+  const AttrSpec format = Str("data_format", "NCHW").OneOf({"NCHW", "NHWC"});
+  registry.Add(
+      {.op = "conv2d",
+       .inputs = "input, filter",
+       .attrs = {strides, paddings, algorithm, dilations, groups, format},
+       .signature = Convolution<2, Variant::kPlain>},
+      {});
+  registry.Add(
+      {.op = "depthwise_conv2d",
+       .inputs = "input, filter",
+       .attrs = {strides, paddings, algorithm, groups, dilations, format},
+       .signature = Convolution<2, Variant::kDepthwise>},
+      {});
+  registry.Add(
+      {.op = "conv2d_transpose",
+       .inputs = "x, filter",
+       .attrs = {strides, paddings, Ints("output_padding", {}),
+                 Ints("output_size", {}), algorithm, groups, dilations, format},
+       .signature = Convolution<2, Variant::kTransposed>},
+      {});
+  registry.Add(
+      {.op = "conv3d",
+       .inputs = "input, filter",
+       .attrs = {Ints("strides", {1, 1, 1}), Ints("paddings", {0, 0, 0}),
+                 algorithm, groups, Ints("dilations", {1, 1, 1}),
+                 Str("data_format", "NCDHW").OneOf({"NCDHW", "NDHWC"})},
+       .signature = Convolution<3, Variant::kPlain>},
+      {});
+}
+
+}  // namespace shardplan

@@ -1,0 +1,83 @@
+// Losses over classes. With the classes cut, the kernel exchanges each row's
+// maximum and sums itself, so the loss is not partial.
+#include "core/rules/families/families.h"
+
+namespace shardplan {
+namespace {
+
+absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
+  ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
+  SignatureBuilder op(call);
+  const Dims logits = op.Input(0);
+  const Dims loss = logits.With(axis, op.NewDim(1));
+  op.Avoid(logits[axis]).Owe(logits[axis], Duty::kKernelCommunicates);
+  op.Expect(1, call.attrs.Bool("soft_label") ? logits : loss);
+  return op.Output(logits).Output(loss).Build();
+}
+
+// These kernels are built for cut classes.
+absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
+  RETURN_IF_ERROR(call.CheckMinRank(0, 1));
+  RETURN_IF_ERROR(call.CheckRank(1, call.Rank(0)));
+  const bool multi_label = call.attrs.Has("sum_multi_label_loss");
+  SignatureBuilder op(call);
+  const Dims logits = op.Input(0);
+  const Dims labels =
+      logits.With(-1, op.WholeDim(multi_label ? call.Size(1, -1) : 1));
+  op.Owe(logits[-1], Duty::kKernelCommunicates).Expect(1, labels);
+  if (multi_label) op.Expect(2, labels);
+  const bool summed = call.attrs.Flag("sum_multi_label_loss");
+  return op.Output(logits)
+      .Output(summed ? labels.With(-1, op.NewDim(1)) : labels)
+      .Build();
+}
+
+// Without a prior, the kernel divides by the number of classes.
+absl::StatusOr<Signature> LabelSmooth(const OpCall& call) {
+  RETURN_IF_ERROR(call.CheckMinRank(0, 1));
+  RETURN_IF_ERROR(call.CheckRank(1, 1, 2));
+  SignatureBuilder op(call);
+  const Dims label = op.Input(0);
+  if (!call.Has(1)) op.Owe(label[-1], Duty::kGlobalCount);
+  return op.ExpectBroadcast(1, op.NewDim(1), label[-1]).Output(label).Build();
+}
+
+}  // namespace
+
+void AddLossRules(RuleRegistry& registry) {
+  const AttrSpec ignored = Int("ignore_index", -100);
+  const AttrSpec ring = Int("ring_id", 0);
+  const AttrSpec rank = Int("rank", 0);
+  const AttrSpec ranks = Int("nranks", 0);
+  registry.Add(
+      {.op = "cross_entropy_with_softmax",
+       .inputs = "input, label",
+       .outputs = "softmax, loss",
+       .attrs = {Bool("soft_label", false), Bool("use_softmax", true),
+                 Bool("numeric_stable_mode", true), ignored, Int("axis", -1)},
+       .signature = CrossEntropy},
+      {.inputs = "label, softmax, loss_grad", .outputs = "input_grad"});
+  registry.Add(
+      {.op = "c_softmax_with_cross_entropy",
+       .inputs = "logits, label",
+       .outputs = "softmax, loss",
+       .attrs = {ignored, ring, rank, ranks},
+       .signature = ParallelCrossEntropy},
+      {.inputs = "softmax, label, loss_grad", .outputs = "logits_grad"});
+  registry.Add({.op = "c_softmax_with_multi_label_cross_entropy",
+                .inputs = "logits, label, smooth_weight",
+                .outputs = "softmax, loss",
+                .attrs = {ignored, Bool("sum_multi_label_loss", true), ring,
+                          rank, ranks},
+                .signature = ParallelCrossEntropy},
+               {.inputs = "softmax, label, smooth_weight, loss_grad",
+                .outputs = "logits_grad"});
+  registry.Add({.op = "label_smooth",
+                .inputs = "label, prior_dist?",
+                .attrs = {Float("epsilon", 0)},
+                .signature = LabelSmooth},
+               {.inputs = "out_grad", .outputs = "label_grad"});
+  registry.AddAlias("softmax_with_cross_entropy", "cross_entropy_with_softmax");
+}
+
+}  // namespace shardplan

@@ -1,0 +1,175 @@
+// Ops that combine the elements along some axes.
+#include "core/rules/families/families.h"
+
+namespace shardplan {
+namespace {
+
+AxisSet AllAxes(const OpCall& call) { return AxisSet::Below(call.Rank(0)); }
+
+absl::StatusOr<AxisSet> ListedAxes(const OpCall& call) {
+  const auto axes = call.attrs.Ints("axis");
+  if (axes.empty() || call.attrs.Flag("reduce_all")) return AllAxes(call);
+  return call.Axes("axis", axes, call.Rank(0));
+}
+
+absl::StatusOr<AxisSet> OneAxisUnless(const OpCall& call,
+                                      absl::string_view every_axis) {
+  if (call.attrs.Bool(every_axis)) return AllAxes(call);
+  return call.Axes("axis", {call.attrs.Int("axis")}, call.Rank(0));
+}
+
+// Declares the input and the output, and returns the dims that go.
+Dims Collapse(SignatureBuilder& op, AxisSet axes, bool keep_dims,
+              std::optional<DType> dtype = {}) {
+  const Dims x = op.Input(0);
+  Dims out;
+  Dims removed;
+  for (int axis = 0; axis < x.size(); ++axis) {
+    (axes.contains(axis) ? removed : out).push_back(x[axis]);
+    if (axes.contains(axis) && keep_dims) out.push_back(op.NewDim(1));
+  }
+  op.Output(out, dtype);
+  return removed;
+}
+
+std::optional<DType> ResultType(const OpCall& call, Reduce kind) {
+  if (kind == Reduce::kAny || kind == Reduce::kAll) return DType::kBool;
+  if (call.attrs.Has("dtype") && call.attrs.Type("dtype")) {
+    return call.attrs.Type("dtype");
+  }
+  const bool counts = kind == Reduce::kSum && call.DTypeOf(0) == DType::kBool;
+  return counts ? DType::kInt64 : call.DTypeOf(0);
+}
+
+// Reducing a cut axis leaves a partial of the op's kind, and such a partial
+// passes through. With kNone, shards' results do not combine.
+absl::StatusOr<Signature> ReduceAxes(const OpCall& call, AxisSet axes,
+                                     Reduce kind) {
+  SignatureBuilder op(call);
+  const bool keep = call.attrs.Flag("keepdim") || call.attrs.Flag("keep_dim");
+  op.Reduced(Collapse(op, axes, keep, ResultType(call, kind)), kind);
+  if (kLinearKinds.contains(kind)) {
+    // The mean of integers is rounded.
+    if (kind == Reduce::kSum || IsInexact(call.DTypeOf(0))) op.LinearIn({0});
+  } else if (kind != Reduce::kNone) {
+    op.LinearIn({0}, {kind});
+  }
+  return op.Build();
+}
+
+template <Reduce kKind>
+absl::StatusOr<Signature> Reduction(const OpCall& call) {
+  ASSIGN_OR_RETURN(const AxisSet axes, ListedAxes(call));
+  return ReduceAxes(call, axes, kKind);
+}
+
+absl::StatusOr<Signature> ReduceBase(const OpCall& call) {
+  constexpr Reduce kKinds[] = {Reduce::kSum,  Reduce::kMax, Reduce::kMin,
+                               Reduce::kProd, Reduce::kAvg, Reduce::kAny,
+                               Reduce::kAll};
+  const int64_t type = call.attrs.Int("reduce_type");
+  if (type < 0 || type >= std::ssize(kKinds)) {
+    return call.BadInt("reduce_type", "0 to ", std::size(kKinds) - 1);
+  }
+  ASSIGN_OR_RETURN(const AxisSet axes, ListedAxes(call));
+  return ReduceAxes(call, axes, kKinds[type]);
+}
+
+absl::StatusOr<Signature> MeanAll(const OpCall& call) {
+  return ReduceAxes(call, AllAxes(call), Reduce::kAvg);
+}
+
+absl::StatusOr<Signature> Numel(const OpCall& call) {
+  SignatureBuilder op(call);
+  return op.Reduced(op.Input(0)).ShapeOnly(0).Output({}, DType::kInt64).Build();
+}
+
+absl::StatusOr<Signature> SquaredNorm(const OpCall& call) {
+  SignatureBuilder op(call);
+  return op.Reduced(op.Input(0)).Output(op.NewDim(1)).Build();
+}
+
+// Only without a root do the shards' norms add up.
+absl::StatusOr<Signature> PNorm(const OpCall& call) {
+  ASSIGN_OR_RETURN(const AxisSet axes, OneAxisUnless(call, "asvector"));
+  SignatureBuilder op(call);
+  const Dims removed = Collapse(op, axes, call.attrs.Bool("keepdim"));
+  const double order = call.attrs.Float("porder");
+  const Reduce kind = order == 0 || order == 1 ? Reduce::kSum : Reduce::kNone;
+  return op.Reduced(removed, kind).Avoid(removed).Build();
+}
+
+// A shard would find its own extreme, at a local index.
+absl::StatusOr<Signature> ArgExtreme(const OpCall& call) {
+  ASSIGN_OR_RETURN(const AxisSet axes, OneAxisUnless(call, "flatten"));
+  SignatureBuilder op(call);
+  op.KeepWhole(Collapse(op, axes, call.attrs.Bool("keepdims"),
+                        call.attrs.Type("dtype")));
+  return op.Build();
+}
+
+}  // namespace
+
+void AddReductionRules(RuleRegistry& registry) {
+  const AttrSpecs usual = {Ints("axis", {}), Bool("keepdim", false)};
+  const AttrSpecs with_all = {usual[0], usual[1], Bool("reduce_all", false)};
+  const GradientSpec plain = {.lead = Lead::kGradients};
+  const GradientSpec of_shape = {
+      .attrs = with_all, .shape_only = "x", .lead = Lead::kGradients};
+  const GradientSpec of_result = {.inputs = "x, out, out_grad",
+                                  .attrs = with_all,
+                                  .lead = Lead::kGradients};
+  const auto rule = [](const char* op, const AttrSpecs& attrs,
+                       const SignatureFunction& signature) {
+    return Rule{.op = op, .attrs = attrs, .signature = signature};
+  };
+
+  registry.Add(rule("all", usual, Reduction<Reduce::kAll>));
+  registry.Add(rule("any", usual, Reduction<Reduce::kAny>));
+  registry.Add(rule("amax", usual, Reduction<Reduce::kMax>), plain);
+  registry.Add(rule("amin", usual, Reduction<Reduce::kMin>), plain);
+  registry.Add(rule("max", usual, Reduction<Reduce::kMax>), of_result);
+  registry.Add(rule("min", usual, Reduction<Reduce::kMin>), of_result);
+  registry.Add(rule("mean", usual, Reduction<Reduce::kAvg>), of_shape);
+  registry.Add(rule("mean_all", {}, MeanAll),
+               {.shape_only = "x", .lead = Lead::kGradients});
+  registry.Add(rule("sum", {usual[0], Type("dtype", "undefined"), usual[1]},
+                    Reduction<Reduce::kSum>),
+               of_shape);
+  registry.Add(rule("prod", {Ints("axis"), Bool("keepdim"), Bool("reduce_all")},
+                    Reduction<Reduce::kProd>),
+               plain);
+  registry.Add(
+      rule("reduce_base",
+           {Ints("axis"), Bool("keepdim").Or("keep_dim"), Int("reduce_type")},
+           ReduceBase),
+      plain);
+  registry.Add(rule("logsumexp", with_all, Reduction<Reduce::kNone>),
+               of_result);
+  registry.Add(
+      rule("frobenius_norm",
+           {Ints("axis"), Bool("keep_dim").Or("keepdim"), Bool("reduce_all")},
+           Reduction<Reduce::kNone>),
+      plain);
+  registry.Add(
+      rule("p_norm",
+           {Float("porder", 2), Int("axis", -1), Float("epsilon", 1e-12),
+            Bool("keepdim", false), Bool("asvector", false)},
+           PNorm),
+      {.inputs = "x, out, out_grad", .lead = Lead::kGradients});
+  registry.Add(rule("squared_l2_norm", {}, SquaredNorm), plain);
+  registry.Add({.op = "numel", .outputs = "size", .signature = Numel});
+  for (const char* op : {"argmax", "argmin"}) {
+    registry.Add(rule(op,
+                      {Int("axis"), Bool("keepdims", false),
+                       Bool("flatten", false), Type("dtype", "int64")},
+                      ArgExtreme));
+  }
+  registry.AddAlias("reduce_max", "max",
+                    {{"axis", "dim"}, {"keepdim", "keep_dim"}});
+  registry.AddAlias(
+      "reduce_sum", "sum",
+      {{"axis", "dim"}, {"dtype", "out_dtype"}, {"keepdim", "keep_dim"}});
+}
+
+}  // namespace shardplan

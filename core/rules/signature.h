@@ -1,0 +1,130 @@
+// All that the engine knows of an op. Each tensor dim is a product of factors,
+// and annotations say what cutting each factor does.
+#ifndef SHARDPLAN_CORE_RULES_SIGNATURE_H_
+#define SHARDPLAN_CORE_RULES_SIGNATURE_H_
+
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
+#include "core/base/small_set.h"
+#include "core/placement/dtype.h"
+#include "core/placement/partials.h"
+#include "core/rules/dims.h"
+
+namespace shardplan {
+
+// What a caller must do beyond running the plain kernel. Numbered as on the
+// wire, where each is explained.
+enum class Duty : uint8_t {
+  kMaskLookup = 1,
+  kDistinctSeeds,
+  kKernelCommunicates,
+  kGlobalCount,
+  kLocalShape,
+};
+using DutySet = SmallSet<Duty, uint8_t>;
+
+using FactorId = int32_t;
+
+struct Factor {
+  // Ordered from the most to the least free.
+  enum class Role : uint8_t {
+    kPass,
+    kAvoided,  // May soundly be cut, but propagation keeps it whole.
+    kWhole,
+  };
+
+  int64_t size;
+  Role role = Role::kPass;
+  // What a cut leaves pending in each output that lacks the factor.
+  Reduce reduce = Reduce::kNone;
+  bool even = false;  // Only cuts that divide it are sound.
+  // Results that lack it do not depend on it, so they are never partial for it.
+  bool independent = false;
+  DutySet owes;  // When cut.
+};
+
+// Indices into Signature::linear_kinds.
+using LinearGroups = SmallSet<int, uint8_t>;
+
+struct Operand {
+  Dims dims;
+  DType dtype = DType::kFloat32;
+  bool present = false;
+
+  // Of inputs.
+  bool follows = false;     // Its placement does not lead the others'.
+  bool shape_only = false;  // The kernel reads only its shape.
+  LinearGroups linear_groups;
+
+  // An input that is added to a reduced result, or that input's gradient.
+  bool addend = false;
+
+  // Of outputs: it depends on no factor that it lacks.
+  bool separate = false;
+};
+
+struct Signature {
+  struct DimEntry {
+    int64_t size;
+    int32_t first_factor;  // Into `dim_factors`.
+    int32_t factor_count;
+  };
+
+  absl::InlinedVector<Operand, 4> inputs;
+  absl::InlinedVector<Operand, 2> outputs;
+  absl::InlinedVector<Factor, 10> factors;
+  absl::InlinedVector<DimEntry, 12> dims;
+  absl::InlinedVector<FactorId, 16> dim_factors;
+
+  // Per linear group: the partial kinds that its members may keep together.
+  absl::InlinedVector<ReduceSet, 4> linear_kinds;
+  bool is_gradient = false;
+  bool random = false;          // Owes distinct seeds, even if nothing is cut.
+  bool all_or_nothing = false;  // If a reduced factor would be cut, cut none.
+
+  int64_t SizeOf(Dim dim) const { return dims[static_cast<int>(dim)].size; }
+
+  Shape ShapeOf(const Dims& tensor) const {
+    Shape shape;
+    for (const Dim dim : tensor) shape.push_back(SizeOf(dim));
+    return shape;
+  }
+
+  // Adds a dim made of the last `factor_count` entries of `dim_factors`.
+  Dim AddDim(int64_t size, int32_t factor_count) {
+    const auto end = static_cast<int32_t>(dim_factors.size());
+    dims.push_back({size, end - factor_count, factor_count});
+    return static_cast<Dim>(dims.size() - 1);
+  }
+
+  // Whether `tensor` can have `shape`. If so, unknown sizes are taken from it.
+  bool Settle(const Dims& tensor, ShapeView shape);
+
+  // Major first. A dim of size 1 has none.
+  absl::Span<const FactorId> FactorsOf(Dim dim) const {
+    const DimEntry& entry = dims[static_cast<int>(dim)];
+    return {dim_factors.data() + entry.first_factor,
+            static_cast<size_t>(entry.factor_count)};
+  }
+
+  // What cutting `factor` leaves pending in an output that lacks it.
+  Reduce PendingInOutput(const Operand& output, const Factor& factor) const {
+    if (output.separate || factor.independent) return Reduce::kNone;
+    if (!is_gradient) return factor.reduce;
+    // An addend joins after the reduction, so its gradient is no sum over it.
+    const bool joins_later = output.addend && factor.reduce != Reduce::kNone;
+    return joins_later ? Reduce::kNone : Reduce::kSum;
+  }
+
+  // What cutting `factor` needs pending in an input that lacks it, so that an
+  // addend counts exactly once.
+  Reduce PendingInInput(const Operand& input, const Factor& factor) const {
+    return input.addend ? factor.reduce : Reduce::kNone;
+  }
+};
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_RULES_SIGNATURE_H_

@@ -1,0 +1,207 @@
+#include "server/codec/placement.h"
+
+#include <algorithm>
+
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
+#include "server/codec/wire.h"
+
+namespace shardplan::server {
+namespace {
+
+using Partial = v1::TensorDistAttr::Partial;
+static_assert(static_cast<int>(Reduce::kSum) == Partial::SUM &&
+              static_cast<int>(Reduce::kAll) == Partial::Reduce_MAX);
+
+absl::Status CheckNames(const v1::ProcessMesh& message) {
+  const auto& names = message.dim_names();
+  if (!names.empty() && names.size() != message.shape_size()) {
+    return Invalid("dim_names: got ", names.size(), " names, but the mesh has ",
+                   message.shape_size(), " dims");
+  }
+  for (int i = 0; i < names.size(); ++i) {
+    if (names[i].empty() ||
+        std::count(names.begin(), names.begin() + i, names[i]) > 0) {
+      return Invalid(Indexed("dim_names", i), ": got ", Quote(names[i]),
+                     ", but names must be distinct and not empty");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Reads one tensor's placement, in which each mesh dim may have one use.
+class DistAttrDecoder {
+ public:
+  DistAttrDecoder(const ProcessMesh& mesh, TensorSpec& tensor)
+      : mesh_(mesh), tensor_(tensor) {}
+
+  absl::Status Decode(const v1::TensorDistAttr& message) {
+    RETURN_IF_ERROR(CheckKnownFields(message));
+    RETURN_IF_ERROR(DecodeCuts(message));
+    for (int i = 0; i < message.partial_size(); ++i) {
+      const absl::Status status = DecodePartial(message.partial(i));
+      if (!status.ok()) return Within(Indexed("partial", i), status);
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  bool Use(int mesh_dim) {
+    if (mesh_dim < 0 || mesh_dim >= mesh_.rank() || used_.contains(mesh_dim)) {
+      return false;
+    }
+    used_.insert(mesh_dim);
+    return true;
+  }
+
+  absl::Status CannotUse(absl::string_view field, int mesh_dim) const {
+    if (mesh_dim < 0 || mesh_dim >= mesh_.rank()) {
+      return Invalid(field, ": got mesh dim ", mesh_dim, ", but the mesh has ",
+                     mesh_.rank(), mesh_.rank() == 1 ? " dim" : " dims");
+    }
+    return Invalid(field, ": got mesh dim ", mesh_dim,
+                   " twice, but a tensor may use it once");
+  }
+
+  absl::Status DecodeCuts(const v1::TensorDistAttr& message) {
+    const int single = message.dims_mapping_size();
+    const int multi = message.multi_dims_mapping_size();
+    if (single > 0 && multi > 0) {
+      return Invalid(
+          "multi_dims_mapping: got it beside dims_mapping, but only "
+          "one may be set");
+    }
+    if (single + multi > 0 && single + multi != tensor_.rank()) {
+      return Invalid(single > 0 ? "dims_mapping" : "multi_dims_mapping",
+                     ": got length ", single + multi,
+                     ", but the tensor has rank ", tensor_.rank());
+    }
+    auto& cuts = tensor_.dist_attr.cuts;
+    for (int dim = 0; dim < single; ++dim) {
+      const int mesh_dim = message.dims_mapping(dim);
+      if (mesh_dim == -1) continue;
+      if (!Use(mesh_dim)) {
+        return CannotUse(Indexed("dims_mapping", dim), mesh_dim);
+      }
+      cuts[dim].push_back(mesh_dim);
+    }
+    for (int dim = 0; dim < multi; ++dim) {
+      const absl::Status status =
+          DecodeMeshDims(message.multi_dims_mapping(dim), cuts[dim]);
+      if (!status.ok()) {
+        return Within(Indexed("multi_dims_mapping", dim), status);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status DecodeMeshDims(const v1::TensorDistAttr::MeshDims& message,
+                              Cuts& cuts) {
+    for (const int mesh_dim : message.mesh_dims()) {
+      if (!Use(mesh_dim)) {
+        return CannotUse(Indexed("mesh_dims", cuts.size()), mesh_dim);
+      }
+      cuts.push_back(mesh_dim);
+    }
+    return CheckKnownFields(message);
+  }
+
+  absl::Status DecodePartial(const Partial& message) {
+    RETURN_IF_ERROR(CheckKnownFields(message));
+    if (!Use(message.mesh_dim())) {
+      return CannotUse("mesh_dim", message.mesh_dim());
+    }
+    if (!Partial::Reduce_IsValid(message.reduce())) {
+      return Invalid("reduce: got ", static_cast<int>(message.reduce()),
+                     ", but this server knows 0 to ",
+                     static_cast<int>(Partial::Reduce_MAX));
+    }
+    const Reduce kind =
+        std::max(static_cast<Reduce>(message.reduce()), Reduce::kSum);
+    Partials& partials = tensor_.dist_attr.partials;
+    if (!CanHold(tensor_.dtype, kind)) {
+      return Invalid("reduce: got ", ReduceName(kind), " on ",
+                     DTypeName(tensor_.dtype), ", but it needs a ",
+                     kind == Reduce::kAvg ? "floating or complex" : "bool",
+                     " tensor");
+    }
+    if (!partials.CanMixWith(kind)) {
+      return Invalid("reduce: got ", ReduceName(kind), " beside ",
+                     ReduceName(partials[*partials.mesh_dims().begin()]),
+                     ", but only SUM and AVG may mix");
+    }
+    partials.Add(message.mesh_dim(), kind);
+    return absl::OkStatus();
+  }
+
+  const ProcessMesh& mesh_;
+  TensorSpec& tensor_;
+  MeshDimSet used_;
+};
+
+void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message) {
+  if (std::any_of(dist_attr.cuts.begin(), dist_attr.cuts.end(),
+                  [](Cuts cuts) { return cuts.size() > 1; })) {
+    for (const Cuts cuts : dist_attr.cuts) {
+      auto& entry = *message.add_multi_dims_mapping();
+      for (const int mesh_dim : cuts) entry.add_mesh_dims(mesh_dim);
+    }
+  } else {
+    auto& mapping = *message.mutable_dims_mapping();
+    mapping.Reserve(static_cast<int>(dist_attr.cuts.size()));
+    for (const Cuts cuts : dist_attr.cuts) {
+      mapping.AddAlreadyReserved(cuts.empty() ? -1 : *cuts.begin());
+    }
+  }
+  for (const int mesh_dim : dist_attr.partials.mesh_dims()) {
+    Partial& partial = *message.add_partial();
+    partial.set_mesh_dim(mesh_dim);
+    partial.set_reduce(
+        static_cast<Partial::Reduce>(dist_attr.partials[mesh_dim]));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<ProcessMesh> DecodeMesh(const v1::ProcessMesh& message) {
+  absl::StatusOr<ProcessMesh> mesh =
+      ProcessMesh::Create(message.shape(), message.process_ids());
+  absl::Status status = CheckKnownFields(message);
+  if (status.ok()) status = mesh.ok() ? CheckNames(message) : mesh.status();
+  if (!status.ok()) mesh = Within("process_mesh", status);
+  return mesh;
+}
+
+absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
+                    TensorSpec& tensor) {
+  RETURN_IF_ERROR(CheckKnownFields(message));
+  tensor.absent = message.absent();
+  if (tensor.absent &&
+      (!message.shape().empty() || message.dist_attr().ByteSizeLong() > 0)) {
+    return Invalid("absent: got true, but the tensor has a shape or placement");
+  }
+  RETURN_IF_ERROR(CheckShape(message.shape()));
+  tensor.shape.assign(message.shape().begin(), message.shape().end());
+  tensor.dist_attr.cuts.resize(tensor.shape.size());
+  if (!message.dtype().empty()) {
+    const std::optional<DType> dtype = ParseDType(message.dtype());
+    if (!dtype.has_value()) {
+      return Invalid("dtype: got ", Quote(message.dtype()),
+                     ", but expected one of ", AllDTypeNames());
+    }
+    tensor.dtype = *dtype;
+  }
+  const absl::Status status =
+      DistAttrDecoder(mesh, tensor).Decode(message.dist_attr());
+  return status.ok() ? status : Within("dist_attr", status);
+}
+
+void Encode(const TensorSpec& tensor, v1::TensorSpec& message) {
+  if (tensor.absent) return message.set_absent(true);
+  message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  const absl::string_view dtype = DTypeName(tensor.dtype);
+  message.set_dtype(dtype.data(), dtype.size());
+  Encode(tensor.dist_attr, *message.mutable_dist_attr());
+}
+
+}  // namespace shardplan::server

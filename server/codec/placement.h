@@ -1,0 +1,24 @@
+// Meshes and tensors, between the wire and the core. Decoding establishes all
+// that the core takes for granted. Errors are about the message's own fields.
+#ifndef SHARDPLAN_SERVER_CODEC_PLACEMENT_H_
+#define SHARDPLAN_SERVER_CODEC_PLACEMENT_H_
+
+#include "absl/status/statusor.h"
+#include "core/placement/mesh.h"
+#include "core/placement/tensor_spec.h"
+#include "shardplan/v1/placement.pb.h"
+
+namespace shardplan::server {
+
+// The mesh borrows from `message`. Errors are about "process_mesh".
+absl::StatusOr<ProcessMesh> DecodeMesh(const v1::ProcessMesh& message);
+
+// Fills a new `tensor`.
+absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
+                    TensorSpec& tensor);
+
+void Encode(const TensorSpec& tensor, v1::TensorSpec& message);
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_CODEC_PLACEMENT_H_

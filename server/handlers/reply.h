@@ -1,0 +1,44 @@
+// What a handler produces. Serialized messages that are put end to end parse as
+// one with their repeated fields joined, so a long reply is written in parts,
+// in parallel, and never exists as one tree of objects.
+#ifndef SHARDPLAN_SERVER_HANDLERS_REPLY_H_
+#define SHARDPLAN_SERVER_HANDLERS_REPLY_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace shardplan::server {
+
+// Writes one stretch of a reply.
+class ReplyWriter {
+ public:
+  // `total_bytes` counts the whole reply, across its writers.
+  ReplyWriter(std::string& bytes, std::atomic<int64_t>& total_bytes)
+      : bytes_(bytes), total_bytes_(total_bytes) {}
+
+  // Fails if the reply would pass its limit.
+  absl::Status Append(const google::protobuf::MessageLite& message);
+
+ private:
+  std::string& bytes_;
+  std::atomic<int64_t>& total_bytes_;
+};
+
+// The work that a handler leaves to the worker pool. Parts run in any order and
+// at once; each should be short, since calls take turns between parts.
+struct Parts {
+  int count = 0;
+  std::function<absl::Status(int part, ReplyWriter& writer)> write;
+};
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_HANDLERS_REPLY_H_

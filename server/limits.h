@@ -1,0 +1,33 @@
+// Bounds on calls, beside the core's on their content. Past one of these, a
+// call is RESOURCE_EXHAUSTED.
+#ifndef SHARDPLAN_SERVER_LIMITS_H_
+#define SHARDPLAN_SERVER_LIMITS_H_
+
+#include "core/base/limits.h"
+
+namespace shardplan::server {
+
+inline constexpr int64_t kKiB = 1024;
+inline constexpr int64_t kMiB = 1024 * kKiB;
+
+// Also bounds each item of a batch. Holds the ids of the largest mesh.
+inline constexpr Limit kMaxInferBytes = {"max_infer_spmd_request_bytes",
+                                         4 * kMiB};
+inline constexpr Limit kMaxBatchBytes = {"max_batch_infer_spmd_request_bytes",
+                                         16 * kMiB};
+inline constexpr Limit kMaxLocateBytes = {"max_locate_shards_request_bytes",
+                                          8 * kMiB};
+inline constexpr Limit kMaxListRulesBytes = {"max_list_rules_request_bytes",
+                                             kKiB};
+inline constexpr Limit kMaxServerInfoBytes = {
+    "max_get_server_info_request_bytes", kKiB};
+inline constexpr Limit kMaxBatchItems = {"max_batch_items", 50'000};
+inline constexpr Limit kMaxReplyBytes = {"max_reply_bytes", 64 * kMiB};
+
+inline constexpr Limit kServerLimits[] = {
+    kMaxInferBytes,      kMaxBatchBytes, kMaxLocateBytes, kMaxListRulesBytes,
+    kMaxServerInfoBytes, kMaxBatchItems, kMaxReplyBytes};
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_LIMITS_H_

@@ -1,0 +1,89 @@
+#include "server/metrics/metrics.h"
+
+#include <prometheus/text_serializer.h>
+
+#include "server/version.h"
+
+namespace shardplan::server {
+
+using Code = absl::StatusCode;
+
+CodeCounters::CodeCounters(prometheus::Family<prometheus::Counter>& family,
+                           prometheus::Labels labels,
+                           std::initializer_list<Code> codes) {
+  const auto add = [&](Code code) {
+    labels["code"] = absl::StatusCodeToString(code);
+    counters_[code] = &family.Add(labels);
+  };
+  for (const Code code : codes) add(code);
+  add(Code::kInternal);
+}
+
+void CodeCounters::Count(Code code) const {
+  const auto found = counters_.find(code);
+  (found != counters_.end() ? found->second : counters_.at(Code::kInternal))
+      ->Increment();
+}
+
+Metrics::Metrics(const RuleRegistry& rules)
+    : calls_(prometheus::BuildCounter()
+                 .Name("shardplan_calls_total")
+                 .Help("Finished calls, by method and gRPC status code.")
+                 .Register(registry_)),
+      durations_(prometheus::BuildHistogram()
+                     .Name("shardplan_call_duration_seconds")
+                     .Help("Time from a request's arrival to its reply.")
+                     .Register(registry_)),
+      in_flight_(prometheus::BuildGauge()
+                     .Name("shardplan_calls_in_flight")
+                     .Help("Calls that have arrived and are not answered yet.")
+                     .Register(registry_)),
+      failed_items_(
+          prometheus::BuildCounter()
+              .Name("shardplan_failed_batch_items_total")
+              .Help("Batch items that got an error, by gRPC status code.")
+              .Register(registry_),
+          {},
+          {Code::kInvalidArgument, Code::kNotFound, Code::kResourceExhausted}) {
+  auto& inferences =
+      prometheus::BuildCounter()
+          .Name("shardplan_inferences_total")
+          .Help("Answered inferences, alone or in a batch, by op.")
+          .Register(registry_);
+  for (const Rule* rule : rules.SortedByOp()) {
+    builtin_inferences_[rule] = &inferences.Add({{"op", rule->op}});
+  }
+  custom_inferences_ = &inferences.Add({{"op", "custom"}});
+  prometheus::BuildGauge()
+      .Name("shardplan_build_info")
+      .Help("Always 1. Its label gives the server's version.")
+      .Register(registry_)
+      .Add({{"version", kVersion}})
+      .Set(1);
+}
+
+MethodMetrics Metrics::AddMethod(const std::string& method) {
+  const prometheus::Labels labels = {{"method", method}};
+  const prometheus::Histogram::BucketBoundaries seconds = {
+      5e-6, 1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
+      0.01, 0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};
+  return {
+      .calls = CodeCounters(
+          calls_, labels,
+          {Code::kOk, Code::kCancelled, Code::kInvalidArgument,
+           Code::kDeadlineExceeded, Code::kNotFound, Code::kResourceExhausted}),
+      .duration = durations_.Add(labels, seconds),
+      .in_flight = in_flight_.Add(labels)};
+}
+
+void Metrics::CountInference(const Rule& rule) const {
+  const auto found = builtin_inferences_.find(&rule);
+  (found != builtin_inferences_.end() ? found->second : custom_inferences_)
+      ->Increment();
+}
+
+std::string Metrics::Render() const {
+  return prometheus::TextSerializer().Serialize(registry_.Collect());
+}
+
+}  // namespace shardplan::server

@@ -1,0 +1,136 @@
+#include "server/transport/call.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
+
+namespace shardplan::server {
+namespace {
+
+class Call final : public grpc::ServerUnaryReactor {
+ public:
+  Call(const Method& method, grpc::CallbackServerContext& context,
+       const grpc::ByteBuffer& request, grpc::ByteBuffer& response)
+      : method_(method),
+        context_(context),
+        request_(request),
+        response_(response) {}
+
+  void Begin() {
+    method_.metrics.CallStarted();
+    const auto size = static_cast<int64_t>(request_.Length());
+    if (size > method_.max_request_bytes.value) {
+      End(PastLimit("request", size, "bytes", method_.max_request_bytes,
+                    absl::StatusCode::kResourceExhausted));
+    } else if (size < method_.inline_bytes) {
+      Handle();
+    } else {
+      method_.pool.Post([this] { Handle(); });
+    }
+  }
+
+ private:
+  void OnCancel() override { cancelled_ = true; }
+  void OnDone() override { delete this; }
+
+  absl::Status CheckStillWanted() const {
+    if (!cancelled_) return absl::OkStatus();
+    return context_.deadline() <= std::chrono::system_clock::now()
+               ? absl::DeadlineExceededError("the call's deadline has passed")
+               : absl::CancelledError("the call was cancelled");
+  }
+
+  absl::Status RunHandler() {
+    RETURN_IF_ERROR(CheckStillWanted());
+    if (!request_.TrySingleSlice(&request_bytes_).ok() &&
+        !request_.DumpToSingleSlice(&request_bytes_).ok()) {
+      return Invalid("request: got no readable message");
+    }
+    const absl::string_view request(
+        reinterpret_cast<const char*>(request_bytes_.begin()),
+        request_bytes_.size());
+    ReplyWriter writer(head_, reply_bytes_);
+    ASSIGN_OR_RETURN(parts_,
+                     method_.handler(method_.environment, request, writer));
+    return absl::OkStatus();
+  }
+
+  void Handle() {
+    const absl::Status status = RunHandler();
+    if (!status.ok() || parts_.count == 0) return End(status);
+    part_bytes_.resize(parts_.count);
+    // The last runner may end the call before this loop does.
+    WorkerPool& pool = method_.pool;
+    const int runners = std::min(parts_.count, pool.size());
+    runners_ = runners;
+    for (int i = 0; i < runners; ++i) pool.Post([this] { RunNextPart(); });
+  }
+
+  // After one part, a runner queues again behind every other call's.
+  void RunNextPart() {
+    const int part = next_part_++;
+    if (part < parts_.count && !failed_) {
+      ReplyWriter writer(part_bytes_[part], reply_bytes_);
+      absl::Status status = CheckStillWanted();
+      if (status.ok()) status = parts_.write(part, writer);
+      if (!status.ok() && !failed_.exchange(true)) failure_ = std::move(status);
+      if (next_part_ < parts_.count) {
+        return method_.pool.Post([this] { RunNextPart(); });
+      }
+    }
+    if (--runners_ == 0) End(failure_);
+  }
+
+  void End(const absl::Status& status) {
+    if (status.ok()) {
+      absl::InlinedVector<grpc::Slice, 1> slices = {grpc::Slice(head_)};
+      for (std::string& bytes : part_bytes_) {
+        slices.emplace_back(std::exchange(bytes, {}));
+      }
+      grpc::ByteBuffer(slices.data(), slices.size()).Swap(&response_);
+    }
+    const std::chrono::duration<double> elapsed =
+        std::chrono::steady_clock::now() - start_;
+    method_.metrics.CallEnded(status.code(), elapsed.count());
+    Finish(grpc::Status(static_cast<grpc::StatusCode>(status.code()),
+                        std::string(status.message())));
+  }
+
+  const Method& method_;
+  grpc::CallbackServerContext& context_;
+  const grpc::ByteBuffer& request_;
+  grpc::ByteBuffer& response_;
+  const std::chrono::steady_clock::time_point start_ =
+      std::chrono::steady_clock::now();
+  std::atomic<bool> cancelled_ = false;
+
+  grpc::Slice request_bytes_;
+  std::string head_;
+  Parts parts_;
+  std::vector<std::string> part_bytes_;
+  std::atomic<int64_t> reply_bytes_ = 0;
+
+  std::atomic<int> next_part_ = 0;
+  std::atomic<int> runners_ = 0;
+  std::atomic<bool> failed_ = false;
+  absl::Status failure_;  // Set by the runner that set `failed_`.
+};
+
+}  // namespace
+
+grpc::ServerUnaryReactor* StartCall(const Method& method,
+                                    grpc::CallbackServerContext& context,
+                                    const grpc::ByteBuffer& request,
+                                    grpc::ByteBuffer& response) {
+  auto* call = new Call(method, context, request, response);
+  call->Begin();
+  return call;
+}
+
+}  // namespace shardplan::server

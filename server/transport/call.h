@@ -1,0 +1,38 @@
+// The one adapter between gRPC and the handlers: it checks the request's size,
+// picks a thread, runs the reply's parts, and reports the outcome.
+#ifndef SHARDPLAN_SERVER_TRANSPORT_CALL_H_
+#define SHARDPLAN_SERVER_TRANSPORT_CALL_H_
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/server_callback.h>
+
+#include <cstdint>
+
+#include "core/base/limits.h"
+#include "server/handlers/handlers.h"
+#include "server/metrics/metrics.h"
+#include "server/transport/worker_pool.h"
+
+namespace shardplan::server {
+
+struct Method {
+  Handler* handler;
+  Limit max_request_bytes;
+  // Smaller requests start on gRPC's own thread: a hand-over to the pool would
+  // cost more than they do.
+  int64_t inline_bytes;
+  const Environment& environment;
+  WorkerPool& pool;
+  MethodMetrics metrics;
+};
+
+// Starts one call. The reactor deletes itself when gRPC is done with it.
+grpc::ServerUnaryReactor* StartCall(const Method& method,
+                                    grpc::CallbackServerContext& context,
+                                    const grpc::ByteBuffer& request,
+                                    grpc::ByteBuffer& response);
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_TRANSPORT_CALL_H_

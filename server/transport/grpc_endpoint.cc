@@ -1,0 +1,100 @@
+#include "server/transport/grpc_endpoint.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+
+#include "absl/time/clock.h"
+#include "server/limits.h"
+#include "server/transport/call.h"
+#include "shardplan/v1/service.grpc.pb.h"
+
+namespace shardplan::server {
+namespace {
+
+using Planner = v1::ShardPlanner;
+
+// Raw methods get the request as bytes. So its size is checked before it is
+// parsed, and one that does not parse gets a proper error.
+using RawService = Planner::WithRawCallbackMethod_InferSpmd<
+    Planner::WithRawCallbackMethod_BatchInferSpmd<
+        Planner::WithRawCallbackMethod_ListRules<
+            Planner::WithRawCallbackMethod_GetServerInfo<
+                Planner::WithRawCallbackMethod_LocateShards<
+                    Planner::Service>>>>>;
+
+// Overrides the RPC `name` to run Handle<name>.
+#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes)         \
+  const Method name##_ = {                                              \
+      Handle##name, max_request_bytes,                                  \
+      inline_bytes, environment_,                                       \
+      pool_,        environment_.metrics.AddMethod(#name)};             \
+  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,  \
+                                 const grpc::ByteBuffer* request,       \
+                                 grpc::ByteBuffer* response) override { \
+    return StartCall(name##_, *context, *request, *response);           \
+  }
+
+class PlannerService final : public RawService {
+ public:
+  PlannerService(const Environment& environment, WorkerPool& pool)
+      : environment_(environment), pool_(pool) {}
+
+ private:
+  const Environment& environment_;
+  WorkerPool& pool_;
+
+  // NOLINTBEGIN(readability-identifier-naming): members take the RPC's name.
+  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, 4 * kKiB)
+  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, 64 * kKiB)
+  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kKiB)
+  // A short request to these can ask for a long reply.
+  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, 0)
+  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, 0)
+  // NOLINTEND(readability-identifier-naming)
+};
+
+#undef SHARDPLAN_METHOD
+
+}  // namespace
+
+GrpcEndpoint::GrpcEndpoint() = default;
+GrpcEndpoint::~GrpcEndpoint() = default;
+
+absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
+    const Address& address, const Environment& environment, WorkerPool& pool) {
+  std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
+  endpoint->address_ = address;
+  endpoint->service_ = std::make_unique<PlannerService>(environment, pool);
+
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.RegisterService(endpoint->service_.get());
+  builder.AddListeningPort(address.ToString(),
+                           grpc::InsecureServerCredentials(),
+                           &endpoint->address_.port);
+  // Otherwise two servers silently share a port.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // gRPC applies its size limit only after buffering and inflating a message.
+  // So a quota bounds the buffers, compression is off, and each method applies
+  // its own limit, with an error that names it.
+  builder.SetMaxReceiveMessageSize(-1);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(1024 * kMiB));
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+
+  endpoint->server_ = builder.BuildAndStart();
+  if (endpoint->server_ == nullptr) return CannotListen("--listen", address);
+  endpoint->server_->GetHealthCheckService()->SetServingStatus(
+      Planner::service_full_name(), true);
+  return endpoint;
+}
+
+void GrpcEndpoint::Drain(absl::Duration grace) {
+  server_->GetHealthCheckService()->Shutdown();
+  server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+}
+
+}  // namespace shardplan::server

@@ -1,0 +1,44 @@
+#ifndef SHARDPLAN_SERVER_TRANSPORT_GRPC_ENDPOINT_H_
+#define SHARDPLAN_SERVER_TRANSPORT_GRPC_ENDPOINT_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/handlers/handlers.h"
+#include "server/transport/address.h"
+#include "server/transport/worker_pool.h"
+
+namespace grpc {
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace shardplan::server {
+
+// Serves ShardPlanner, with gRPC's health and reflection services.
+class GrpcEndpoint {
+ public:
+  // `environment` and `pool` must outlive the endpoint.
+  static absl::StatusOr<std::unique_ptr<GrpcEndpoint>> Start(
+      const Address& address, const Environment& environment, WorkerPool& pool);
+  ~GrpcEndpoint();
+
+  // With the port that was bound.
+  const Address& address() const { return address_; }
+
+  // Reports NOT_SERVING, takes no new calls, and waits for those in flight.
+  // Cancels any that are left after `grace`.
+  void Drain(absl::Duration grace);
+
+ private:
+  GrpcEndpoint();
+
+  Address address_;
+  std::unique_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_TRANSPORT_GRPC_ENDPOINT_H_

@@ -1,0 +1,43 @@
+#include "server/transport/metrics_endpoint.h"
+
+#include <civetweb.h>
+
+#include <string>
+#include <utility>
+
+namespace shardplan::server {
+namespace {
+
+int ServeMetrics(mg_connection* connection, void* metrics) {
+  constexpr int kHttpOk = 200;
+  const std::string text = static_cast<const Metrics*>(metrics)->Render();
+  mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8",
+                  std::ssize(text));
+  mg_write(connection, text.data(), text.size());
+  return kHttpOk;
+}
+
+}  // namespace
+
+MetricsEndpoint::MetricsEndpoint(mg_context* context, Address address)
+    : context_(context, mg_stop), address_(std::move(address)) {}
+
+absl::StatusOr<MetricsEndpoint> MetricsEndpoint::Start(const Address& address,
+                                                       Metrics& metrics) {
+  // A plus makes [::] take IPv4 too, as it does for gRPC.
+  const std::string ports = address.host == "[::]"
+                                ? absl::StrCat("+", address.port)
+                                : address.ToString();
+  const char* options[] = {
+      "listening_ports",    ports.c_str(), "num_threads", "4",
+      "request_timeout_ms", "5000",        nullptr};
+  mg_init_library(MG_FEATURES_DEFAULT);
+  mg_context* context = mg_start(nullptr, nullptr, options);
+  if (context == nullptr) return CannotListen("--metrics_listen", address);
+  mg_set_request_handler(context, "/metrics$", ServeMetrics, &metrics);
+  mg_server_port bound;
+  mg_get_server_ports(context, 1, &bound);
+  return MetricsEndpoint(context, {address.host, bound.port});
+}
+
+}  // namespace shardplan::server
