@@ -1,0 +1,31 @@
+find_package(benchmark CONFIG REQUIRED)
+
+# shardplan_add_bench(NAME SOURCES file... LIBRARIES target...)
+function(shardplan_add_bench name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} EXCLUDE_FROM_ALL ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_dependencies(bench ${name})
+endfunction()
+
+add_custom_target(bench)
+
+add_library(shardplan_request_mix STATIC EXCLUDE_FROM_ALL op_calls.cc request_mix.cc)
+target_link_libraries(shardplan_request_mix PUBLIC shardplan_base shardplan_cli_text)
+
+shardplan_add_bench(core_bench
+  SOURCES core_bench.cc
+  LIBRARIES shardplan_handlers shardplan_request_mix benchmark::benchmark)
+
+shardplan_add_bench(echo_server SOURCES echo_server.cc LIBRARIES shardplan::proto)
+
+shardplan_add_bench(service_bench
+  SOURCES comparison.cc dtensor.cc inference_loads.cc load.cc process_usage.cc report.cc
+          service_bench.cc
+  LIBRARIES shardplan_request_mix shardplan_test_support absl::flags absl::flags_parse
+            absl::str_format)
+target_compile_definitions(service_bench PRIVATE
+  SHARDPLAN_ECHO_PATH="$<TARGET_FILE:echo_server>"
+  SHARDPLAN_DTENSOR_SCRIPT="${CMAKE_CURRENT_SOURCE_DIR}/dtensor_propagation.py")
+add_dependencies(service_bench echo_server)

@@ -1,0 +1,88 @@
+#include "tests/bench/op_calls.h"
+
+namespace shardplan::bench {
+namespace {
+
+constexpr OpCallPattern kPatterns[] = {
+    {"unary", "gelu $Bx$Sx$F approximate=true"},
+    {"unary", "silu $Bx$Sx$F"},
+    {"unary", "cast $Bx$Sx$H dtype=float32"},
+    {"unary", "scale $Bx$Nx$Sx$S scale=0.125"},
+    {"unary", "rsqrt float32:$Bx$Sx1"},
+    {"unary", "gelu_grad $Bx$Sx$F $Bx$Sx$F approximate=true"},
+    {"unary", "relu_grad $Bx$Cx$Px$P $Bx$Cx$Px$P"},
+    {"binary", "add $Bx$Sx$H $Bx$Sx$H"},
+    {"binary", "multiply $Bx$Sx$H $H"},
+    {"binary", "swiglu $Bx$Sx$F $Bx$Sx$F"},
+    {"binary", "where bool:$Bx1x$Sx$S $Bx$Nx$Sx$S scalar"},
+    {"binary", "add_grad $Bx$Sx$H $H $Bx$Sx$H"},
+    {"binary", "multiply_grad $Bx$Sx$H $Bx$Sx1 $Bx$Sx$H"},
+    {"matmul", "matmul $Bx$Sx$H $Hx$F"},
+    {"matmul", "matmul $Bx$Nx$Sx$D $Bx$Nx$Sx$D transpose_y=true"},
+    {"matmul", "linear_v2 $Bx$Sx$F $Fx$H $H"},
+    {"matmul", "einsum $Bx$Sx$H $Hx$Nx$D equation=bsh,hnd->bsnd"},
+    {"matmul", "matmul_grad $Bx$Sx$H $Hx$F $Bx$Sx$F"},
+    {"matmul", "bmm_grad $Ex$Sx$H $Ex$Hx$F $Ex$Sx$F"},
+    {"reduction", "sum $Bx$Sx$H axis=[0,1]"},
+    {"reduction", "mean $Bx$Sx$H axis=[-1] keepdim=true"},
+    {"reduction", "argmax $Bx$Sx$V axis=-1"},
+    {"reduction", "sum_grad $Bx$Sx$H $Bx$S axis=[2]"},
+    {"reduction", "max_grad $Tx$V $T $T axis=[1]"},
+    {"norm", "rms_norm $Bx$Sx$H $H epsilon=1e-6"},
+    {"norm", "layer_norm $Bx$Sx$H $H $H begin_norm_axis=2"},
+    {"norm", "softmax $Bx$Nx$Sx$S axis=-1"},
+    {"norm",
+     "batch_norm $Bx$Cx$Px$P float32:$C float32:$C float32:$C float32:$C"},
+    {"norm", "rms_norm_grad $Bx$Sx$H $H float32:$Bx$S $Bx$Sx$H epsilon=1e-6"},
+    {"norm", "softmax_grad $Bx$Nx$Sx$S $Bx$Nx$Sx$S axis=-1"},
+    {"attention", "flash_attn $Bx$Sx$Nx$D $Bx$Sx8x$D $Bx$Sx8x$D causal=true"},
+    {"attention",
+     "fused_rotary_position_embedding $Bx$Sx$Nx$D $Bx$Sx8x$D absent $Sx$D "
+     "$Sx$D"},
+    {"attention",
+     "flash_attn_grad $Bx$Sx$Nx$D $Bx$Sx8x$D $Bx$Sx8x$D $Bx$Sx$Nx$D "
+     "float32:$Bx$Nx$S int64:2 absent $Bx$Sx$Nx$D causal=true"},
+    {"convolution",
+     "conv2d $Bx$Cx$Px$P 256x$Cx3x3 strides=[2,2] paddings=[1,1]"},
+    {"convolution",
+     "conv2d_grad $Bx$Cx$Px$P 256x$Cx3x3 $Bx256x$Px$P paddings=[1,1]"},
+    {"index", "embedding int64:$Bx$S $Vx$H"},
+    {"index", "gather $Tx$H int64:$S axis=0"},
+    {"index", "take_along_axis $Tx$E int64:$Tx2 axis=1"},
+    {"index", "embedding_grad int64:$Bx$S $Vx$H $Bx$Sx$H"},
+    {"view", "reshape $Bx$Sx$H shape=[0,0,$N,$D]"},
+    {"view", "flatten $Bx$Sx$H start_axis=0 stop_axis=1"},
+    {"view", "transpose $Bx$Sx$Nx$D perm=[0,2,1,3]"},
+    {"view", "unsqueeze $Bx$Sx$H axis=[1]"},
+    {"view", "expand $Bx1x$Sx$S shape=[-1,$N,-1,-1]"},
+    {"view", "reshape_grad $Bx$Sx$H $Bx$Sx$Nx$D"},
+    {"view", "transpose_grad $Bx$Nx$Sx$D perm=[0,2,1,3]"},
+    {"slice", "concat $Bx$Sx$H $Bx$Sx$H axis=1"},
+    {"slice", "split_with_num $Bx$Sx$F num=2 axis=-1"},
+    {"slice", "slice $Bx$Sx$H axes=[1] starts=[0] ends=[-1]"},
+    {"slice", "concat_grad $Bx$Sx$Nx64 $Bx$Sx$Nx64 $Bx$Sx$Nx128 axis=3"},
+    {"scan", "cumsum $Tx$E axis=0"},
+    {"scan", "topk $Tx$E k=2"},
+    {"scan", "topk_grad $Tx$E int64:$Tx2 $Tx2 k=2"},
+    {"loss", "cross_entropy_with_softmax $Bx$Sx$V int64:$Bx$Sx1"},
+    {"loss", "cross_entropy_with_softmax_grad int64:$Bx$Sx1 $Bx$Sx$V $Bx$Sx1"},
+    {"random", "dropout $Bx$Sx$H p=0.1 mode=upscale_in_train"},
+    {"random",
+     "dropout_grad uint8:$Bx$Sx$H $Bx$Sx$H p=0.1 mode=upscale_in_train"},
+    {"expert",
+     "moe_gate_dispatch_auto $Tx$H float32:$Tx$E k=2 capacity=$S use_pad=true"},
+    {"expert", "moe_combine_auto $Tx$H $Sx2 int32:$Sx2"},
+    {"expert", "moe_combine_auto_grad $Tx$H $Sx2 int32:$Sx2 $Sx$H"},
+    {"optimizer",
+     "adamw_ $Hx$F $Hx$F float32:1 float32:$Hx$F float32:$Hx$F absent "
+     "float32:1 float32:1 beta2=0.95 with_decay=true"},
+    {"optimizer", "sgd_ $Hx$F float32:1 $Hx$F"},
+    {"opaque", "nonzero bool:$Bx$S"},
+    {"opaque", "default_data_parallel $Bx$Sx$H outputs $Bx$H"},
+};
+
+}  // namespace
+
+absl::Span<const OpCallPattern> OpCallPatterns() { return kPatterns; }
+
+}  // namespace shardplan::bench
