@@ -9,11 +9,12 @@ bool FormsGroups(int64_t query_heads, int64_t key_heads) {
          (key_heads > 0 && Divides(key_heads, query_heads));
 }
 
-// How many query heads share one key head. An unknown count of key heads is
-// never fully cut, so the group is then never cut either.
-int64_t GroupSize(int64_t query_heads, int64_t key_heads) {
-  return key_heads == kUnknownSize ? kUnknownSize
-                                   : DivideSize(query_heads, key_heads);
+// Query heads as key heads times a group, so that cuts keep groups together.
+Dim GroupedHeads(SignatureBuilder& op, int64_t query_heads, Dim key_heads) {
+  const int64_t keys = op.SizeOf(key_heads);
+  const int64_t group =
+      keys == kUnknownSize ? kUnknownSize : DivideSize(query_heads, keys);
+  return op.Product({key_heads, op.NewDim(group)});
 }
 
 struct AttentionDims {
@@ -31,11 +32,10 @@ absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op) {
   const Dim queries = op.NewDim(call.Size(0, 1));
   const Dim keys = op.WholeDim(call.Size(1, 1));
   const Dim key_heads = op.NewDim(call.Size(1, 2));
-  const Dim heads = op.Product(
-      {key_heads, op.NewDim(GroupSize(call.Size(0, 2), call.Size(1, 2)))});
+  const Dim heads = GroupedHeads(op, call.Size(0, 2), key_heads);
   const Dim width = op.WholeDim(call.Size(0, 3));
   const Dim value_width = op.WholeDim(call.Size(2, 3));
-  op.Even(heads).Expect(0, {batch, queries, heads, width});
+  op.Expect(0, {batch, queries, heads, width});
   op.Expect(1, {batch, keys, key_heads, width});
   op.Expect(2, {batch, keys, key_heads, value_width});
   // A causal mask depends on each query's global position.
@@ -114,13 +114,10 @@ absl::StatusOr<Signature> Rotary(const OpCall& call) {
     }
     const int64_t count = heads_of(input);
     Dim heads = key_heads;
-    if (count != heads_of(key)) {
-      const bool grouped = count != kUnknownSize &&
-                           heads_of(key) != kUnknownSize &&
-                           FormsGroups(count, heads_of(key));
-      heads = grouped
-                  ? op.Product({key_heads, op.NewDim(count / heads_of(key))})
-                  : op.NewDim(count);
+    if (input != key) {
+      heads = heads_of(key) != kUnknownSize && FormsGroups(count, heads_of(key))
+                  ? GroupedHeads(op, count, key_heads)
+                  : op.Resized(key_heads, count);
     }
     const Dims dims = leading + heads + width;
     op.Independent(heads).Expect(input, dims).Output(dims, call.DTypeOf(input));

@@ -183,7 +183,7 @@ absl::StatusOr<Signature> RegroupAsResult(const OpCall& call, bool shaped) {
   Extents to = ExtentsOf(call.outputs[0].shape);
   const AxisSet from_unknowns = Total(from).unknowns;
   const AxisSet to_unknowns = Total(to).unknowns;
-  if (to_unknowns.size() <= 1) {
+  if (to_unknowns.size() <= (Total(to).known == 0 ? 0 : 1)) {
     std::optional<size_t> open;
     for (const int axis : to_unknowns) to[*(open = axis)] = {};
     if (!Balance(from, to, open)) {
@@ -205,12 +205,11 @@ absl::StatusOr<Signature> RegroupAsResult(const OpCall& call, bool shaped) {
 }
 
 absl::StatusOr<Signature> Flatten(const OpCall& call) {
-  const int rank = std::max(call.Rank(0), 1);
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
   if (x.empty()) return op.Output(op.NewDim(1)).Moves().Build();
-  ASSIGN_OR_RETURN(const int start, call.Axis("start_axis", rank));
-  ASSIGN_OR_RETURN(const int stop, call.Axis("stop_axis", rank));
+  ASSIGN_OR_RETURN(const int start, call.Axis("start_axis", x.size()));
+  ASSIGN_OR_RETURN(const int stop, call.Axis("stop_axis", x.size()));
   if (stop < start) return call.BadInt("stop_axis", "no less than start_axis");
   const Dim merged = op.Product(x.Before(stop + 1).From(start));
   return op.Output(x.Before(start) + merged + x.From(stop + 1)).Moves().Build();
