@@ -5,6 +5,4 @@ target_link_libraries(shardplan_test_support
   PRIVATE absl::cleanup)
 target_compile_definitions(shardplan_test_support PRIVATE
   SHARDPLAN_SERVER_PATH="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/shardplan-server")
-if(TARGET shardplan-server)
-  add_dependencies(shardplan_test_support shardplan-server)
-endif()
+add_dependencies(shardplan_test_support shardplan-server)
