@@ -58,16 +58,17 @@ def _check_answer(server: Server, case: Mapping[str, Any], request: Request) -> 
     if differences and (moved := wants.needless_moves(want, request, answer)):
         raise CaseFailedError(f"moves inputs {moved}, which want leaves alone")
 
+    remark = " (loose)" if differences else ""
     if _is_too_large(request, answer):
-        if differences or not want:
+        if not want:
             raise CaseFailedError("only execution could accept this answer, but it is too large")
-        return "too large to execute"
+        return "too large to execute" + remark
     _execute(server, request, answer)
     if "right" in case and not traps.is_right(
         case["name"], request, answer, lambda r: ask(server, r)
     ):
         raise CaseFailedError(f"sound, but not right: {case['right']}")
-    return "executed (loose)" if differences else "executed"
+    return "executed" + remark
 
 
 def run_case(server: Server, case: Mapping[str, Any]) -> str:

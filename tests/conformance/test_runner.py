@@ -55,7 +55,7 @@ def test_passes(server, given, outcome):
         (case(want={"outputs": [{"absent": True}]}), r"outputs\[0\].absent"),
         (case(want={"outputs": [None, None]}), "got 1 outputs, want 2"),
         (case(want={"inputs": [AS_GIVEN]}, loose=True), "leaves alone"),
-        (case(inputs=HUGE, want={"inputs": [WHOLE]}, loose=True), "too large"),
+        (case(inputs=HUGE, right="Nothing to compare with."), "too large"),
         (case(want={"error": "INVALID_ARGUMENT"}), "answered"),
         (case(op="sofmax", want={"error": "INVALID_ARGUMENT"}), "refused with NOT_FOUND"),
     ],

@@ -98,7 +98,9 @@ def _typed(d: Draw, target: Target, shapes: list[Any]) -> list[TensorType | None
     for operand, entry in zip(target.kernel_rule.inputs, shapes, strict=True):
         own_dtypes = target.op.values_of(operand.name).dtypes
         dtype = d.choice(own_dtypes) if own_dtypes else d.dtype
-        types.append(each(lambda shape, dtype=dtype: TensorType(shape, dtype), entry))
+        if not isinstance(entry, TensorType):
+            entry = each(lambda shape, dtype=dtype: TensorType(shape, dtype), entry)
+        types.append(entry)
     return flatten(types)
 
 

@@ -53,11 +53,12 @@ def _factor_sizes(
 
 def _local_sizes(factors: Sequence[str], size: int, sizes: Mapping[str, int]) -> list[int]:
     """Splits a shard's dim into factors. A block loses its major factors first."""
-    local = []
-    for factor in reversed(factors[1:]):
-        local.append(min(size, sizes[factor]))
-        size //= local[-1]
-    return [size, *reversed(local)]
+    major = next((n for n, factor in enumerate(factors) if sizes[factor] > 1), 0)
+    minors = []
+    for factor in reversed(factors[major + 1 :]):
+        minors.append(min(size, sizes[factor]) if size else sizes[factor])
+        size //= minors[-1]
+    return [*[1] * major, size, *reversed(minors)]
 
 
 def _on_grid(x: Tensor, term: _Term, grid: list[str], sizes: Mapping[str, int]) -> Tensor:
@@ -152,15 +153,17 @@ def draw_custom_rule(d: Draw, op: str) -> tuple[inference_pb2.CustomRule, list[S
 
     dims = [dim for term in inputs for dim in term]
     read = [factor for factor in sizes if any(factor in dim for dim in dims)]
-    stated = {factor for dim in dims for factor in dim[1:] if [factor] not in dims}
+    # A dim's size settles one of its factors.
+    stated = {f for dim in dims for f in d.sample(dim, len(dim) - 1) if [f] not in dims}
     outputs = []
     for _ in range(d.pick(1, 1, 2)):
-        kept = d.sample(read, d.randint(max(1, len(read) - 2), len(read)))
+        kept = d.sample(read, d.randint(max(d.flag(0.7), len(read) - 2), len(read)))
         if d.flag(0.15):
             sizes.setdefault("new", d.size(3))
             stated.add("new")
             kept.insert(d.randint(0, len(kept)), "new")
-        outputs.append(([[_LEADING]] if leading is not None else []) + _draw_term(d, kept))
+        keeps_leading = leading is not None and d.flag(0.9)
+        outputs.append(([[_LEADING]] if keeps_leading else []) + _draw_term(d, kept))
 
     whole = [factor for factor in read if d.flag(0.15)]
     return inference_pb2.CustomRule(

@@ -17,8 +17,8 @@ from tests.simulator.properties import Tally, check_random_call
 from tests.simulator.server import connect
 from tests.support.server_process import running_server
 
-_REQUESTS_PER_CALL = 20
-_CALLS_PER_TASK = 250
+_REQUESTS_PER_CALL = 12
+_CALLS_PER_TASK = 400
 _PROGRESS_INTERVAL_SECONDS = 15
 # One broken rule fails thousands of requests alike.
 _FAILURES_SHOWN_PER_OP = 3

@@ -15,7 +15,7 @@ from tests.simulator.values import FLOATS, REALS, Values
 # the attributes that it names, and `process` if it can meet an obligation. It returns one output,
 # or a tuple of them. Stand-ins may also name the global `input_shapes` and `output_shapes`.
 Kernel = Callable[..., Any]
-# Each input's shape (a list of them, or None), and the attributes.
+# Each input's shape (a list of them, None, or a TensorType to fix its dtype), and the attributes.
 Drawn = tuple[list[Any], Attrs]
 
 
@@ -42,9 +42,12 @@ class Op:
     values: Values | Mapping[str, Values] = REALS
     # The dtypes to try on the value operands. Gradients take the floating ones.
     dtypes: tuple[str, ...] = FLOATS
-    # By output, a dtype or the input whose dtype it keeps. Others follow the general law: the
-    # dtype attribute, or else the first value operand's.
-    output_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The general law gives an output the dtype attribute, or else the first value operand's dtype.
+    # By output, the exceptions: a dtype, the input whose dtype it keeps, or a function of the
+    # general law's dtype and the attributes.
+    output_dtypes: Mapping[str, str | Callable[[str, Attrs], str]] = dataclasses.field(
+        default_factory=dict
+    )
     gradient: Gradient = Gradient()
     # The (operand, dim) that settles the number or rank of the outputs, so cannot be sent as -1.
     must_know: Callable[[Attrs], Mapping[str, int]] = lambda attrs: {}

@@ -135,5 +135,7 @@ class Process:
 
     def stated_block(self, name: str, item: int = 0) -> tuple[slice, ...]:
         """This process's block of an operand. For stand-ins; no real kernel knows it."""
+        if self._launch.mesh == (1,):
+            return ()
         tensor = self._tensor(name, item)
         return tuple(map(self._span, tensor.shape, tensor.placement.cuts))

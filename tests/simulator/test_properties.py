@@ -44,6 +44,8 @@ def test_every_answer_is_sound_and_stable(tally):
 
 def test_every_op_that_can_be_cut_is(server, tally):
     whole = {op for op in server.rules if not resolve(op, server.rules).op.can_be_cut}
+    # All its dims are averaged over, and propagation avoids cutting those in a gradient.
+    whole.add("mean_all_grad")
     assert {op for op in (*server.rules, *CUSTOM_OPS) if not tally.cut_answers[op]} == whole
 
 

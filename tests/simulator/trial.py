@@ -99,12 +99,13 @@ def output_values(
 
     def dtype_of(name: str) -> str:
         stated = op.output_dtypes.get(name)
-        if stated:
+        if isinstance(stated, str):
             return flatten([inputs[stated]])[0].dtype if stated in inputs else stated
         if attrs.get("dtype", "undefined") != "undefined":
             return attrs["dtype"]
         value_operands = flatten(v for n, v in inputs.items() if not op.values_of(n).dtypes)
-        return next(value.dtype for value in value_operands if value)
+        dtype = next(value.dtype for value in value_operands if value)
+        return stated(dtype, attrs) if stated else dtype
 
     return {
         name: each(lambda tensor, name=name: Value(tensor.detach().numpy(), dtype_of(name)), result)

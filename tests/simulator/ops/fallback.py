@@ -37,7 +37,7 @@ def _mix_each_row(
             if input_shape[0] == shape[0]
         ]
         if not rows:
-            rows = [_ramp(shape[:1])[process.stated_block("outputs", item)[0]]]
+            rows = [_ramp(shape[:1])[process.stated_block("outputs", item)[:1]]]
         digest = torch.stack(rows).sum(0)
         outputs.append((digest[(..., *[None] * (len(shape) - 1))] + _ramp(shape[1:])).sin())
     return outputs

@@ -8,6 +8,7 @@ from tests.simulator.draw import Draw, resized
 from tests.simulator.layout import Shape
 from tests.simulator.op import Drawn, Gradient, Op
 from tests.simulator.process import Process
+from tests.simulator.trial import TensorType
 from tests.simulator.values import DISTRIBUTIONS, INDEX_DTYPES, POSITIVE, REALS, Context, Values
 
 
@@ -114,7 +115,7 @@ def _multi_label_grad(
 def _draw_cross_entropy(d: Draw) -> Drawn:
     shape = d.shape(d.pick(1, 2, 2))
     axis, soft_label = d.pick(-1, d.axis(len(shape))), d.flag(0.4)
-    return [shape, shape if soft_label else resized(shape, axis, 1)], {
+    return [shape, TensorType(shape, d.dtype) if soft_label else resized(shape, axis, 1)], {
         "soft_label": soft_label,
         "use_softmax": d.flag(0.75),
         "numeric_stable_mode": d.flag(),
@@ -160,27 +161,25 @@ def _draw_label_smooth(d: Draw) -> Drawn:
     return [shape, d.optional("prior_dist", (1, shape[-1]))], {"epsilon": d.pick(0.1, 0.3, 0.0)}
 
 
-# Soft labels are floating, so labels keep the default dtype unless they are known to be hard.
-_HARD_LABELS = Values(_labels, INDEX_DTYPES)
-_ANY_LABELS = Values(_labels, ("",))
+_LABELS = Values(_labels, INDEX_DTYPES)
 
 OPS = {
     "c_softmax_with_cross_entropy": Op(
         _c_softmax,
         _draw_c_softmax,
-        {"label": _HARD_LABELS},
+        {"label": _LABELS},
         gradient=Gradient(_c_softmax_grad, like={"logits": "softmax"}),
     ),
     "c_softmax_with_multi_label_cross_entropy": Op(
         _multi_label,
         _draw_multi_label,
-        {"label": _HARD_LABELS, "smooth_weight": POSITIVE},
+        {"label": _LABELS, "smooth_weight": POSITIVE},
         gradient=Gradient(_multi_label_grad, like={"logits": "softmax"}),
     ),
     "cross_entropy_with_softmax": Op(
         _cross_entropy,
         _draw_cross_entropy,
-        {"input": Values(_scores), "label": _ANY_LABELS},
+        {"input": Values(_scores), "label": _LABELS},
         gradient=Gradient(_cross_entropy_grad, like={"input": "softmax"}),
     ),
     "label_smooth": Op(_label_smooth, _draw_label_smooth),

@@ -7,6 +7,7 @@ from torch.nn import functional
 from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
 from tests.simulator.op import Drawn, Op
+from tests.simulator.rules import Attrs
 
 _ACTIVATIONS = {"relu": torch.relu, "gelu": functional.gelu}
 
@@ -107,11 +108,20 @@ def _draw_param_grad_add(d: Draw) -> Drawn:
     return [(*rows, k), (*rows, n), *accumulators], attrs
 
 
+def _accumulator_dtype(dtype: str, attrs: Attrs) -> str:
+    is_half = dtype in ("float16", "bfloat16")
+    return "float32" if is_half and attrs["multi_precision"] else dtype
+
+
 OPS = {
     "bmm": Op(torch.bmm, _draw_bmm),
     "einsum": Op(lambda x, *, equation: torch.einsum(equation, *x), _draw_einsum),
     "fused_gemm_epilogue": Op(_gemm_epilogue, _draw_gemm_epilogue),
-    "fused_linear_param_grad_add": Op(_param_grad_add, _draw_param_grad_add),
+    "fused_linear_param_grad_add": Op(
+        _param_grad_add,
+        _draw_param_grad_add,
+        output_dtypes=dict.fromkeys(("dweight_out", "dbias_out"), _accumulator_dtype),
+    ),
     "linear_v2": Op(_linear, _draw_linear),
     "matmul": Op(_matmul, _draw_matmul),
 }

@@ -25,7 +25,7 @@ def _draw_combine(d: Draw) -> Drawn:
 
 
 def _dispatch(
-    x: Tensor, gates: Tensor, corr_bias: Tensor | None, *, k: int, capacity: int
+    x: Tensor, gates: Tensor, corr_bias: Tensor | None, *, k: int, capacity: int, use_pad: bool
 ) -> tuple[Tensor, ...]:
     """Experts fill with first choices, then second ones; a route past capacity has weight 0."""
     tokens, experts = gates.shape
@@ -34,12 +34,13 @@ def _dispatch(
     arrivals = functional.one_hot(routes, experts)
     slot = (arrivals.cumsum(0) * arrivals).sum(1) - 1
     fits = slot < capacity
-    rows = (routes * capacity + slot) * fits
-    y = x.new_zeros(experts * capacity, x.shape[1]).index_add(
-        0, rows, x.repeat(k, 1) * fits[:, None]
-    )
+    # Padded, every expert has `capacity` rows; otherwise the rows in use are packed together.
+    widths = torch.full((experts,), capacity) if use_pad else arrivals.sum(0).clamp(max=capacity)
+    rows = ((widths.cumsum(0) - widths)[routes] + slot) * fits
+    y = x.new_zeros(experts * capacity if use_pad else tokens * k, x.shape[1])
+    y = y.index_add(0, rows, x.repeat(k, 1) * fits[:, None])
     return (
-        y.unflatten(0, (experts, capacity)),
+        y.unflatten(0, (experts, capacity)) if use_pad else y,
         gates.gather(1, expert_id) * fits.reshape(k, tokens).T,
         rows.reshape(k, tokens),
         arrivals.sum(0).cumsum(0),
@@ -66,7 +67,9 @@ def _before_dispatch(shapes: Mapping[str, Any], _: Attrs) -> dict[str, Shape]:
 def _draw_dispatch(d: Draw) -> Drawn:
     tokens, experts = d.size(8), d.size(4)
     shapes = [(tokens, d.size(6)), (tokens, experts), d.optional("corr_bias", (experts,))]
-    return shapes, {"k": d.size(experts), "capacity": d.size(6), "use_pad": True}
+    # Without padding, no operand of the gradient op tells the number of experts.
+    use_pad = d.is_gradient or d.flag(0.7)
+    return shapes, {"k": d.size(experts), "capacity": d.size(6), "use_pad": use_pad}
 
 
 OPS = {

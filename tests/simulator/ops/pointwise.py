@@ -185,7 +185,7 @@ _UNARY = {
     "log2": _unary(torch.log2, POSITIVE),
     "logical_not": _unary(torch.logical_not, COARSE, ANY_DTYPE, output_dtypes={"out": "bool"}),
     "logit": _unary(
-        lambda x, *, eps: torch.logit(x, eps), PROBABILITIES, attrs={"eps": (1e-6, 0.2)}
+        lambda x, *, eps: x.clamp(eps, 1 - eps).logit(), PROBABILITIES, attrs={"eps": (1e-6, 0.2)}
     ),
     "logsigmoid": _unary(functional.logsigmoid),
     "mish": _unary(

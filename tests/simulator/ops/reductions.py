@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tests.simulator.draw import Draw
+from tests.simulator.layout import Shape
 from tests.simulator.op import Drawn, Gradient, Kernel, Op
 from tests.simulator.ops.pointwise import cast
 from tests.simulator.process import Process
-from tests.simulator.values import ANY_DTYPE, NEAR_UNIT, NUMBERS, SPARSE, Values
+from tests.simulator.rules import Attrs
+from tests.simulator.values import ANY_DTYPE, NEAR_UNIT, NUMBERS, SPARSE, Context, Values
 
 # Takes a tensor, the dims to reduce (none only for a scalar) and whether to keep them.
 _Reducer = Callable[[Tensor, tuple[int, ...], bool], Tensor]
@@ -60,7 +62,7 @@ def _mean(
     return torch.div(x.sum(dims, keepdim), process.count("x", dims), rounding_mode=rounding)
 
 
-_AVG, _ANY = 4, 5
+_SUM, _AVG, _ANY = 0, 4, 5
 _REDUCE_TYPES = {
     0: torch.sum,
     1: torch.amax,
@@ -79,9 +81,14 @@ def _reduce_base(
     return _REDUCE_TYPES[reduce_type](x, _dims(x, axis, False), keepdim)
 
 
-def _reduce_base_values(rng: Any, shape: Any, context: Any) -> Any:
+def _reduce_base_values(rng: np.random.Generator, shape: Shape, context: Context) -> np.ndarray:
     values = SPARSE if context.attrs["reduce_type"] >= _ANY else NEAR_UNIT
     return values.make(rng, shape, context)
+
+
+def _sum_dtype(dtype: str, attrs: Attrs) -> str:
+    """A sum of bools counts them."""
+    return "int64" if dtype == "bool" and attrs.get("reduce_type", _SUM) == _SUM else dtype
 
 
 def _extremum_grad(
@@ -128,6 +135,8 @@ def _arg_extremum(search: Callable[..., Tensor]) -> Op:
 def _draw_axes(d: Draw) -> Drawn:
     shape = d.shape()
     attrs = {"axis": d.axes(len(shape), min(len(shape), d.flag(0.7))), "keepdim": d.flag()}
+    if not shape and d.flag():
+        attrs["axis"] = [d.axis(0)]
     if d.takes("reduce_all"):
         attrs["reduce_all"] = d.flag(0.15)
     if d.takes("dtype") and not d.is_gradient and d.flag(0.3):
@@ -138,7 +147,7 @@ def _draw_axes(d: Draw) -> Drawn:
 def _draw_reduce_base(d: Draw) -> Drawn:
     shapes, attrs = _draw_axes(d)
     reduce_type = d.randrange(_ANY if d.is_gradient else 7)
-    if reduce_type >= _ANY:
+    if reduce_type >= _ANY or (reduce_type == _SUM and not d.is_gradient and d.flag(0.2)):
         d.dtype = "bool"
     return shapes, attrs | {"reduce_type": reduce_type}
 
@@ -187,7 +196,9 @@ OPS = {
     ),
     "p_norm": Op(_p_norm, _draw_p_norm, gradient=Gradient(_p_norm_grad)),
     "prod": Op(_over_axes(_product), _draw_axes, NEAR_UNIT),
-    "reduce_base": Op(_reduce_base, _draw_reduce_base, Values(_reduce_base_values)),
+    "reduce_base": Op(
+        _reduce_base, _draw_reduce_base, Values(_reduce_base_values), NUMBERS, {"out": _sum_dtype}
+    ),
     "squared_l2_norm": Op(lambda x: x.square().sum().reshape(1), _draw_tensor),
-    "sum": Op(_sum, _draw_axes, dtypes=NUMBERS),
+    "sum": Op(_sum, _draw_axes, dtypes=ANY_DTYPE, output_dtypes={"out": _sum_dtype}),
 }
