@@ -9,6 +9,8 @@ from tests.simulator.rules import Rule
 
 # Sizes that small meshes divide, and sizes that leave short and empty shards.
 _SIZES = (1, 1, 2, 2, 2, 3, 3, 4, 4, 4, 4, 5, 6, 6, 7, 8, 8, 12)
+# Some calls use these alone, so that many dims at once take nested cuts or can be sent as -1.
+_EVEN_SIZES = (2, 2, 4, 4, 8)
 _MAX_ELEMENTS = 400
 
 
@@ -18,6 +20,7 @@ class Draw(random.Random):
     def __init__(self, seed: str, rule: Rule) -> None:
         super().__init__(seed)
         self._rule = rule
+        self._sizes = _EVEN_SIZES if self.flag(0.2) else _SIZES
         # The dtype of the call's value operands.
         self.dtype = "float32"
 
@@ -36,9 +39,7 @@ class Draw(random.Random):
         return self.choice(options)
 
     def size(self, largest: int = 12) -> int:
-        while (size := self.choice(_SIZES)) > largest:
-            pass
-        return size
+        return self.choice([size for size in self._sizes if size <= largest] or [1])
 
     def shape(self, min_rank: int = 0, max_rank: int = 4, elements: int = _MAX_ELEMENTS) -> Shape:
         rank = self.randint(min_rank, max_rank)

@@ -8,12 +8,15 @@ import math
 import multiprocessing
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import grpc
+
 from tests.simulator.calls import CUSTOM_OPS, NoKernelError, resolve
 from tests.simulator.features import ALL_FEATURES
-from tests.simulator.properties import Tally, check_random_call
+from tests.simulator.properties import Tally, call_name, check_random_call
 from tests.simulator.server import connect
 from tests.support.server_process import running_server
 
@@ -41,7 +44,16 @@ def _run_task(task: _Task) -> tuple[Tally, float]:
         for call in task.calls:
             number, turn = divmod(call, len(task.ops))
             requests = min(_REQUESTS_PER_CALL, task.requests - call * _REQUESTS_PER_CALL)
-            tally.add(check_random_call(server, task.ops[turn], task.seed, number, requests))
+            op = task.ops[turn]
+            try:
+                tally.add(check_random_call(server, op, task.seed, number, requests))
+            except grpc.RpcError as error:
+                # Unlike the error, this survives the way back from a worker.
+                raise ConnectionError(f"{call_name(op, task.seed, number)}: {error}") from None
+            except Exception:
+                # A fault of the simulator's own fails the run, but need not throw the rest away.
+                name, fault = call_name(op, task.seed, number), traceback.format_exc()
+                tally.failures.append({"name": name, "fault": fault, "request": {"op": op}})
     return tally, time.process_time() - started
 
 

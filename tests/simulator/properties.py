@@ -164,9 +164,14 @@ def _response_of(result: Any) -> Response:
     return result.response
 
 
+def call_name(op: str, seed: int, number: int) -> str:
+    """Seeds the call, and names its failures."""
+    return f"{op}/seed-{seed}/call-{number}"
+
+
 def check_random_call(server: Server, op: str, seed: int, number: int, requests: int) -> Tally:
     """Checks an op's call of that number. It is the same whatever else a run covers."""
-    name = f"{op}/seed-{seed}/call-{number}"
+    name = call_name(op, seed, number)
     call = random_call(op, server.rules, name)
     rng = random.Random(call.trial.seed)
     bases = [(mesh, base_request(call, mesh, rng)) for mesh in rng.sample(MESHES, _MESHES_PER_CALL)]
