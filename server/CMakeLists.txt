@@ -27,6 +27,8 @@ target_include_directories(shardplan_health SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY
 target_link_libraries(shardplan_health PUBLIC protobuf::libprotobuf)
 
 add_executable(shardplan-server
+  # Reflection needs the service's descriptor, which no code refers to.
+  $<TARGET_OBJECTS:shardplan_proto>
   main.cc
   transport/address.cc
   transport/call.cc

@@ -42,8 +42,11 @@ TEST(ReshapeTest, HandlesUnknownSizes) {
        "[dp,tp] -> 2x3x8[dp,-,tp] owes local_shape(dp+tp)"},
       {"in a gradient", "flatten_grad ?x?x4x2 ?x?x8[dp,-,tp]",
        "[dp,-,tp,-] [dp,-,tp] -> ?x?x4x2[dp,-,tp,-]"},
-      {"that cannot be told apart", "flatten_grad ?x?x4x? ?x?x?[-,-,tp]",
-       "[-,-,-,-] [-,-,-] -> ?x?x4x?[-,-,-,-]"},
+      {"where only the first unknown dim surely lines up",
+       "reshape_grad ?x?x8 ?x?x4x2[dp,tp,-,-]",
+       "[dp,-,-] [dp,-,-,-] -> ?x?x8[dp,-,-] owes local_shape(dp)"},
+      {"and not even that after heads that differ",
+       "reshape_grad 2x?x? 4x?x?[-,dp,-]", "[-,-,-] [-,-,-] -> 2x?x?[-,-,-]"},
   });
 }
 

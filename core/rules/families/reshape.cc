@@ -1,4 +1,5 @@
 // Ops that regroup dims and leave the elements in order.
+#include <algorithm>
 #include <numeric>
 
 #include "core/rules/families/families.h"
@@ -20,9 +21,6 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 using Extents = absl::InlinedVector<Extent, 6>;
-
-// An unknown size that matches none of x's, so nothing after it lines up.
-constexpr Extent kUnrelated = {1, {kMaxTensorRank.value}};
 
 Extents ExtentsOf(ShapeView shape) {
   Extents extents;
@@ -89,11 +87,15 @@ Extent CommonPiece(const Extent& from, const Extent& to) {
   return kept ? from : Extent();
 }
 
+struct Regrouped {
+  Dims x;
+  Dims out;
+};
+
 // Walks both shapes, peeling off shared factors. From remainders that share
 // none, all is whole until the products line up again.
-absl::StatusOr<Signature> Regroup(const OpCall& call, const Extents& from,
-                                  const Extents& to, bool shaped) {
-  SignatureBuilder op(call);
+Regrouped Regroup(SignatureBuilder& op, const Extents& from,
+                  const Extents& to) {
   Walk x(op, from);
   Walk out(op, to);
   bool aligned = Total(from).known != 0 && Total(to).known != 0;
@@ -118,11 +120,12 @@ absl::StatusOr<Signature> Regroup(const OpCall& call, const Extents& from,
   }
   while (!x.done()) x.TakeRestWhole();
   while (!out.done()) out.TakeRestWhole();
-  return op.Expect(0, x.dims())
-      .Output(out.dims())
-      .Moves()
-      .Shaped(shaped)
-      .Build();
+  return {x.dims(), out.dims()};
+}
+
+absl::StatusOr<Signature> Finish(SignatureBuilder& op, const Regrouped& dims,
+                                 bool shaped) {
+  return op.Expect(0, dims.x).Output(dims.out).Moves().Shaped(shaped).Build();
 }
 
 // Fills in `to[*open]`, or else the one unknown of `from` that `to` does not
@@ -173,35 +176,65 @@ absl::StatusOr<Signature> Reshape(const OpCall& call) {
     return call.BadInts("shape", "as many elements as x, of shape ",
                         FormatSizes(call.ShapeOf(0)));
   }
-  return Regroup(call, from, to, /*shaped=*/true);
+  SignatureBuilder op(call);
+  return Finish(op, Regroup(op, from, to), /*shaped=*/true);
 }
 
-// For gradients, whose target is the shape of out_grad. Its unknown sizes are
-// taken to be x's, in order, if the known sizes between them agree.
+// With several unknown sizes in `to`, nothing says which of x's they are. What
+// lines up regardless is a known head, then one evenly cut dim, and a known
+// tail.
+Regrouped RegroupLoosely(SignatureBuilder& op, ShapeView from, ShapeView to) {
+  const auto known = [&op](ShapeView a, ShapeView b) {
+    return Regroup(op, ExtentsOf(a), ExtentsOf(b));
+  };
+  Regrouped head;
+  const ShapeView prefix =
+      to.first(std::find(to.begin(), to.end(), kUnknownSize) - to.begin());
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] == 1 ||
+        ElementCount(from.first(axis)) != ElementCount(prefix))
+      continue;
+    head = known(from.first(axis), prefix);
+    head.x.push_back(op.NewDim(from[axis]));
+    head.out.push_back(op.Even(head.x[-1]).Resized(head.x[-1], kUnknownSize));
+    break;
+  }
+  from.remove_prefix(head.x.size());
+  to.remove_prefix(head.out.size());
+  // The longest tails with equal known sizes. The empty ones always qualify.
+  size_t i = 0;
+  size_t j = 0;
+  while (true) {
+    const int64_t left = ElementCount(from.subspan(i));
+    const int64_t right = ElementCount(to.subspan(j));
+    if (left >= 1 && left == right) break;
+    ++(left < 1 || (right >= 1 && left > right) ? i : j);
+  }
+  const Regrouped tail = known(from.subspan(i), to.subspan(j));
+  return {head.x + op.WholeDims(from.first(i)) + tail.x,
+          head.out + op.WholeDims(to.first(j)) + tail.out};
+}
+
+// For gradients, whose target is the shape of out_grad.
 absl::StatusOr<Signature> RegroupAsResult(const OpCall& call, bool shaped) {
+  const ShapeView target = call.outputs[0].shape;
+  SignatureBuilder op(call);
   Extents from = ExtentsOf(call.ShapeOf(0));
-  Extents to = ExtentsOf(call.outputs[0].shape);
-  const AxisSet from_unknowns = Total(from).unknowns;
-  const AxisSet to_unknowns = Total(to).unknowns;
-  if (to_unknowns.size() <= (Total(to).known == 0 ? 0 : 1)) {
-    std::optional<size_t> open;
-    for (const int axis : to_unknowns) to[*(open = axis)] = {};
-    if (!Balance(from, to, open)) {
-      return call.BadShape(0, "as many elements as out_grad, of shape ",
-                           FormatSizes(call.outputs[0].shape));
-    }
-    return Regroup(call, from, to, shaped);
+  Extents to = ExtentsOf(target);
+  const Extent total = Total(to);
+  if (total.unknowns.size() > (total.known == 0 ? 0 : 1)) {
+    return Finish(op, RegroupLoosely(op, call.ShapeOf(0), target), shaped);
   }
-  bool copied = from_unknowns.size() == to_unknowns.size() &&
-                Total(from).known == Total(to).known;
-  auto source = from_unknowns.begin();
-  for (const int axis : to_unknowns) {
-    copied = copied && Total({from.data(), static_cast<size_t>(*source)}) ==
-                           Total({to.data(), static_cast<size_t>(axis)});
-    to[axis] = copied ? from[*source] : kUnrelated;
-    if (copied) ++source;
+  std::optional<size_t> open;
+  if (!total.unknowns.empty()) {
+    open = *total.unknowns.begin();
+    to[*open] = {};
   }
-  return Regroup(call, from, to, shaped);
+  if (!Balance(from, to, open)) {
+    return call.BadShape(0, "as many elements as out_grad, of shape ",
+                         FormatSizes(target));
+  }
+  return Finish(op, Regroup(op, from, to), shaped);
 }
 
 absl::StatusOr<Signature> Flatten(const OpCall& call) {
