@@ -41,7 +41,7 @@ void AddRows(absl::string_view side, const Operands& operands,
       OperandNames(operands, answered.size());
   for (int i = 0; i < answered.size(); ++i) {
     rows.push_back(
-        {std::string(side), names[i], FormatTensor(answered[i], mesh)});
+        {std::string{side}, names[i], FormatTensor(answered[i], mesh)});
     if (i < asked.size() && !asked[i].absent() &&
         FormatPlacement(asked[i], mesh) != FormatPlacement(answered[i], mesh)) {
       rows.back().push_back(absl::StrCat(remark, FormatTensor(asked[i], mesh)));

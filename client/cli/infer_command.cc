@@ -10,6 +10,7 @@
 #include "client/cli/notation.h"
 #include "client/cli/one_line_request.h"
 #include "client/cli/request_file.h"
+#include "client/cli/rule_lookup.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -35,12 +36,6 @@ Examples:
   shardplan infer --json requests.jsonl
 )";
 
-// Only people's output names operands, so only it needs the rules.
-absl::StatusOr<v1::ListRulesResponse> RulesToShow(const Invocation& call) {
-  if (call.json) return v1::ListRulesResponse();
-  return call.client.ListRules();
-}
-
 absl::Status InferOneLine(const Invocation& call) {
   ASSIGN_OR_RETURN(const v1::ProcessMesh mesh,
                    ParseMesh(absl::GetFlag(FLAGS_mesh)));
@@ -53,9 +48,12 @@ absl::Status InferOneLine(const Invocation& call) {
     }
     line.request.set_direction(v1::InferSpmdRequest::REVERSE);
   }
+  ASSIGN_OR_RETURN(const v1::ListRulesResponse rules, call.client.ListRules());
+  if (const Rule* rule = FindRule(rules, line.request.op())) {
+    WrapLoneNumbers(*rule, line.request);
+  }
   const auto response = call.client.InferSpmd(line.request);
   if (!response.ok()) return BlameArgument(line, response.status());
-  ASSIGN_OR_RETURN(const v1::ListRulesResponse rules, RulesToShow(call));
   std::cout << (call.json ? ToJson(*response) + "\n"
                           : FormatAnswer(line.request, *response, rules));
   return absl::OkStatus();
@@ -76,7 +74,10 @@ absl::Status InferFile(const Invocation& call) {
   }
   ASSIGN_OR_RETURN(const RequestFile file,
                    RequestFile::Read(call.arguments[0]));
-  ASSIGN_OR_RETURN(const v1::ListRulesResponse rules, RulesToShow(call));
+  v1::ListRulesResponse rules;  // Only people's output names operands.
+  if (!call.json) {
+    ASSIGN_OR_RETURN(rules, call.client.ListRules());
+  }
 
   size_t failures = 0;
   absl::Status last_failure;

@@ -7,7 +7,6 @@
 #include <set>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -27,9 +26,29 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Value;
 using google::protobuf::util::JsonStringToMessage;
 
+absl::Status InputError(absl::string_view where, absl::string_view message) {
+  return At(where, absl::InvalidArgumentError(message));
+}
+
+// `path` is empty, or like ".inputs[0].shape".
 absl::Status FieldError(absl::string_view path, absl::string_view message) {
-  const absl::Status error = absl::InvalidArgumentError(message);
-  return path.empty() ? error : At(absl::StripPrefix(path, "."), error);
+  return path.empty() ? absl::InvalidArgumentError(message)
+                      : InputError(path.substr(1), message);
+}
+
+std::string FieldNames(const Descriptor& type) {
+  std::string names;
+  for (int i = 0; i < type.field_count(); ++i) {
+    absl::StrAppend(&names, i == 0 ? "" : ", ", type.field(i)->name());
+  }
+  return names;
+}
+
+std::string DescribeElement(const FieldDescriptor& field) {
+  const Descriptor* type = field.message_type();
+  return type == nullptr
+             ? absl::StrCat("one ", field.type_name())
+             : absl::StrCat("an object with any of {", FieldNames(*type), "}");
 }
 
 // Finds, in JSON read without a schema, what reading it with one would alter.
@@ -46,7 +65,11 @@ class MisreadFinder {
     for (const auto& [key, member] : value.struct_value().fields()) {
       const FieldDescriptor* field = type.FindFieldByName(key);
       if (field == nullptr) field = type.FindFieldByCamelcaseName(key);
-      if (field == nullptr) continue;  // Protobuf reports it.
+      if (field == nullptr) {
+        return FieldError(
+            path, absl::StrCat("got the field '", key,
+                               "', but expected any of ", FieldNames(type)));
+      }
       const std::string field_path = absl::StrCat(path, ".", field->name());
       if (!seen.insert(field).second) {
         return FieldError(field_path, "given twice, in two spellings");
@@ -80,16 +103,6 @@ class MisreadFinder {
       RETURN_IF_ERROR(CheckMessage(element, *type, element_path));
     }
     return absl::OkStatus();
-  }
-
-  static std::string DescribeElement(const FieldDescriptor& field) {
-    const Descriptor* type = field.message_type();
-    if (type == nullptr) return absl::StrCat("one ", field.type_name());
-    std::string text = "an object with any of";
-    for (int i = 0; i < type->field_count(); ++i) {
-      absl::StrAppend(&text, i == 0 ? " " : "/", type->field(i)->name());
-    }
-    return text;
   }
 
   // A Struct takes any nesting, but holds every number as a double.
@@ -135,21 +148,29 @@ class MisreadFinder {
 // without a position: finding the excerpt in `text` recovers it.
 absl::Status Locate(absl::string_view report, absl::string_view text,
                     absl::FunctionRef<std::string(size_t)> where) {
-  size_t offset = 0;
   const size_t reason_end = report.find('\n');
   const size_t excerpt_end = report.rfind('\n');
-  if (absl::EndsWith(report, "^") && reason_end < excerpt_end) {
-    const absl::string_view excerpt =
-        report.substr(reason_end + 1, excerpt_end - reason_end - 1);
-    const size_t start = absl::EndsWith(text, excerpt)
-                             ? text.size() - excerpt.size()
-                             : text.find(excerpt);
-    if (start != text.npos) offset = start + report.size() - excerpt_end - 2;
-    report = report.substr(0, reason_end);
+  if (!absl::EndsWith(report, "^") || reason_end == excerpt_end) {
+    // A wrong value, after its path. That of the outermost message is empty.
+    return InputError(where(0), absl::StripPrefix(report, ": "));
   }
-  // The path of the outermost message is empty.
-  report = absl::StripPrefix(absl::StripAsciiWhitespace(report), ": ");
-  return At(where(offset), absl::InvalidArgumentError(report));
+  const absl::string_view excerpt =
+      report.substr(reason_end + 1, excerpt_end - reason_end - 1);
+  const size_t caret = report.size() - excerpt_end - 2;
+  const size_t start = absl::EndsWith(text, excerpt)
+                           ? text.size() - excerpt.size()
+                           : text.find(excerpt);
+
+  absl::string_view reason =
+      absl::StripSuffix(report.substr(0, reason_end), ".");
+  if (absl::StartsWith(reason, "Parsing terminated before end")) {
+    reason = "Expected the end (write several requests one per line)";
+  }
+  absl::string_view found = absl::ClippedSubstr(excerpt, caret);
+  found = found.substr(0, found.find_first_of("\r\n"));
+  return InputError(where(start == text.npos ? 0 : start + caret),
+                    found.empty() ? std::string{reason}
+                                  : absl::StrCat(reason, ", at '", found, "'"));
 }
 
 absl::Status ParseLeniently(absl::string_view text,
@@ -160,16 +181,29 @@ absl::Status ParseLeniently(absl::string_view text,
   return Locate(status.message().ToString(), text, where);
 }
 
+// Protobuf refuses deep lists too, but only after time quadratic in the depth.
+bool NestsTooDeeply(absl::string_view text) {
+  constexpr int kMaxDepth = 100;
+  int depth = 0;
+  for (const char c : text) {
+    if (c == ']') --depth;
+    if (c == '[' && ++depth > kMaxDepth) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 absl::Status ParseJson(absl::string_view text,
                        absl::FunctionRef<std::string(size_t offset)> where,
                        google::protobuf::Message& message) {
+  if (NestsTooDeeply(text))
+    return InputError(where(0), "lists nest too deeply");
   Value untyped;
   RETURN_IF_ERROR(ParseLeniently(text, where, untyped));
   const Descriptor& type = *message.GetDescriptor();
   if (&type != Value::descriptor() && !untyped.has_struct_value()) {
-    return FieldError(where(0),
+    return InputError(where(0),
                       "expected a JSON object; write several requests one per "
                       "line, not as a list");
   }
@@ -181,7 +215,8 @@ absl::Status ParseJson(absl::string_view text,
 
 bool IsJsonObject(absl::string_view text) {
   Value value;
-  return JsonStringToMessage({text.data(), text.size()}, &value).ok() &&
+  return !NestsTooDeeply(text) &&
+         JsonStringToMessage({text.data(), text.size()}, &value).ok() &&
          value.has_struct_value();
 }
 

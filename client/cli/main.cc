@@ -58,7 +58,7 @@ std::string Help(const Commands& commands,
   }
   Table rows;
   for (const Command& command : commands) {
-    rows.push_back({std::string(command.name), std::string(command.summary)});
+    rows.push_back({std::string{command.name}, std::string{command.summary}});
   }
   return absl::StrCat(
       "shardplan asks a shardplan-server where tensors belong on a process "
@@ -69,8 +69,7 @@ std::string Help(const Commands& commands,
 
 // Abseil's own --help lists every flag by source file, and exits with 1.
 bool WantsHelp(absl::Span<const std::string> words) {
-  return (!words.empty() && words[0] == "help") ||
-         absl::c_linear_search(words, "--help") ||
+  return absl::c_linear_search(words, "--help") ||
          absl::c_linear_search(words, "-h");
 }
 
@@ -129,6 +128,10 @@ absl::Status Run(int argc, char** argv) {
   if (arguments.empty()) {
     std::cerr << Help(commands, {}) << "\n";
     return absl::InvalidArgumentError("no command given");
+  }
+  if (arguments[0] == "help") {
+    std::cout << Help(commands, arguments);
+    return absl::OkStatus();
   }
   const Command* command = FindCommand(commands, arguments[0]);
   if (command == nullptr) {

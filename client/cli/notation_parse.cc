@@ -99,7 +99,7 @@ void TakeDtype(Cursor& in, v1::TensorSpec& tensor) {
   Cursor ahead = in;
   const absl::string_view dtype = ahead.TakeName();
   if (dtype.empty() || !ahead.Take(":")) return;
-  tensor.set_dtype(std::string(dtype));
+  tensor.set_dtype(std::string{dtype});
   in = ahead;
 }
 
@@ -181,7 +181,7 @@ absl::StatusOr<v1::ProcessMesh> ParseMesh(absl::string_view text) {
       const absl::string_view name = in.TakeName();
       if (name.empty()) return in.Expected("a mesh like dp=4,tp=8 or 4x8");
       if (!in.Take("=")) return in.Expected("'=' and a size");
-      mesh.add_dim_names(std::string(name));
+      mesh.add_dim_names(std::string{name});
     }
     ASSIGN_OR_RETURN(const int64_t size, in.TakeNumber("a size"));
     mesh.add_shape(size);

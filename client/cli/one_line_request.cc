@@ -31,7 +31,7 @@ absl::StatusOr<Value> ParseAttrValue(absl::string_view argument, size_t start) {
   } else if (absl::SimpleAtod(text, &number) && std::isfinite(number)) {
     value.set_number_value(number);
   } else {
-    value.set_string_value(std::string(text));
+    value.set_string_value(std::string{text});
   }
   return value;
 }
@@ -74,6 +74,19 @@ absl::StatusOr<OneLineRequest> ParseOneLineRequest(
     }
   }
   return line;
+}
+
+void WrapLoneNumbers(const v1::ListRulesResponse::Rule& rule,
+                     v1::InferSpmdRequest& request) {
+  for (auto& [name, value] : *request.mutable_attrs()->mutable_fields()) {
+    for (const v1::ListRulesResponse::Attr& attr : rule.attrs()) {
+      const bool named = attr.name() == name || attr.alias() == name;
+      if (named && attr.type() == "int[]" && value.has_number_value()) {
+        const double number = value.number_value();
+        value.mutable_list_value()->add_values()->set_number_value(number);
+      }
+    }
+  }
 }
 
 absl::Status BlameArgument(const OneLineRequest& line,

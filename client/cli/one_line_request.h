@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "shardplan/v1/catalog.pb.h"
 #include "shardplan/v1/inference.pb.h"
 
 namespace shardplan::cli {
@@ -23,6 +24,10 @@ struct OneLineRequest {
 // after OP. `arguments` is not empty.
 absl::StatusOr<OneLineRequest> ParseOneLineRequest(
     absl::Span<const std::string> arguments, const v1::ProcessMesh& mesh);
+
+// Lets axis=-1 stand for axis=[-1] where `rule` takes a list.
+void WrapLoneNumbers(const v1::ListRulesResponse::Rule& rule,
+                     v1::InferSpmdRequest& request);
 
 // Puts the argument before a server error that starts with an operand's field,
 // as "inputs[1].shape: ..." does.

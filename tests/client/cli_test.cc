@@ -38,7 +38,7 @@ TEST_F(CliTest, Answers) {
     Words given;
     std::string want;
   } kCases[] = {
-      {"a negative attribute",
+      {"a lone number for a list attribute",
        {"infer", "sum", mesh, "8x6[dp,tp]", "axis=-1", "keepdim=true"},
        "out out 8x1[dp,-] sum(tp)\n"},
       {"a dtype attribute and a scalar",

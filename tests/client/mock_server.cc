@@ -28,7 +28,7 @@ class MockServer::Service final : public v1::ShardPlanner::Service {
                               v1::BatchInferSpmdResponse* response) override {
     const absl::Status status = batch_(*request, *response);
     return {static_cast<grpc::StatusCode>(status.code()),
-            std::string(status.message())};
+            std::string{status.message()}};
   }
 
   grpc::Status GetServerInfo(grpc::ServerContext*,

@@ -15,8 +15,8 @@ namespace {
 std::string WordAfter(absl::string_view line, absl::string_view marker) {
   const std::pair<absl::string_view, absl::string_view> halves =
       absl::StrSplit(line, marker);
-  return std::string(
-      halves.second.substr(0, halves.second.find_first_of(", ")));
+  return std::string{
+      halves.second.substr(0, halves.second.find_first_of(", "))};
 }
 
 }  // namespace
