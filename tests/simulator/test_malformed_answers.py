@@ -1,8 +1,8 @@
 """An answer must have the contract's form before it is worth executing."""
 
 import pytest
-from shardplan.v1 import inference_pb2
 
+from shardplan.v1 import inference_pb2
 from tests.simulator.answer import decode_answer
 from tests.simulator.layout import WrongAnswerError
 
