@@ -18,7 +18,7 @@ double Median(std::vector<double> values) {
 absl::Status TakeTurn(const Contender& contender, const Load& load,
                       int64_t calls, std::vector<double>& item_microseconds) {
   ASSIGN_OR_RETURN(const double start_seconds, CpuSeconds(contender.pid));
-  RETURN_IF_ERROR(contender.generator.Send(load, calls));
+  RETURN_IF_ERROR(SendLoad(contender.address, load, calls));
   ASSIGN_OR_RETURN(const double end_seconds, CpuSeconds(contender.pid));
   item_microseconds.push_back((end_seconds - start_seconds) * 1e6 /
                               static_cast<double>(calls * load.items_per_call));
@@ -30,9 +30,9 @@ absl::Status TakeTurn(const Contender& contender, const Load& load,
 absl::StatusOr<Comparison> Compare(const Contender& server,
                                    const Contender& echo, const Load& load,
                                    int rounds, int64_t calls_per_round) {
-  // A round that does not count lets connections, threads and heaps settle.
-  RETURN_IF_ERROR(server.generator.Send(load, calls_per_round));
-  RETURN_IF_ERROR(echo.generator.Send(load, calls_per_round));
+  // A round that does not count lets threads and heaps settle.
+  RETURN_IF_ERROR(SendLoad(server.address, load, calls_per_round));
+  RETURN_IF_ERROR(SendLoad(echo.address, load, calls_per_round));
 
   absl::PrintF("\n%s: %d calls a round, %d in flight; CPU us per %s\n",
                load.rpc, calls_per_round, load.calls_in_flight,

@@ -6,16 +6,17 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "tests/bench/load.h"
 
 namespace shardplan::bench {
 
-// A server process, and the connections to it.
+// A server process.
 struct Contender {
   pid_t pid;
-  LoadGenerator generator;
+  std::string address;
 };
 
 // Medians over the rounds. Times are CPU per item.

@@ -2,13 +2,16 @@
 // request with the generated code and replies with the request's own tensors.
 // It prints its loopback address, and serves until it is killed.
 #include <google/protobuf/arena.h>
+#include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/support/message_allocator.h>
 #include <malloc.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <iostream>
 #include <memory>
+#include <string>
 
 #include "shardplan/v1/service.grpc.pb.h"
 
@@ -17,38 +20,27 @@ namespace {
 
 using ::google::protobuf::Arena;
 
-// Puts both messages of a call on one arena.
-template <typename Request, typename Response>
-class ArenaAllocator final : public grpc::MessageAllocator<Request, Response> {
+// The two messages of one inference, on an arena that seldom needs the heap.
+class Messages final
+    : public grpc::MessageHolder<v1::InferSpmdRequest, v1::InferSpmdResponse> {
  public:
-  grpc::MessageHolder<Request, Response>* AllocateMessages() override {
-    return new Holder;
+  Messages() : arena_(first_block_, sizeof(first_block_)) {
+    set_request(Arena::CreateMessage<v1::InferSpmdRequest>(&arena_));
+    set_response(Arena::CreateMessage<v1::InferSpmdResponse>(&arena_));
   }
 
+  void Release() override { delete this; }
+
  private:
-  class Holder final : public grpc::MessageHolder<Request, Response> {
-   public:
-    Holder() : arena_(Options()) {
-      this->set_request(Arena::CreateMessage<Request>(&arena_));
-      this->set_response(Arena::CreateMessage<Response>(&arena_));
-    }
+  alignas(std::max_align_t) char first_block_[8 << 10];
+  Arena arena_;
+};
 
-    void Release() override { delete this; }
-
-   private:
-    // The first block holds a unary call, and a batch needs few more.
-    google::protobuf::ArenaOptions Options() {
-      google::protobuf::ArenaOptions options;
-      options.initial_block = first_block_;
-      options.initial_block_size = sizeof(first_block_);
-      options.start_block_size = 16 << 10;
-      options.max_block_size = 256 << 10;
-      return options;
-    }
-
-    alignas(std::max_align_t) char first_block_[4 << 10];
-    Arena arena_;
-  };
+class ArenaAllocator final
+    : public grpc::MessageAllocator<v1::InferSpmdRequest,
+                                    v1::InferSpmdResponse> {
+ public:
+  Messages* AllocateMessages() override { return new Messages; }
 };
 
 // The messages share an arena, so this moves pointers and copies nothing. gRPC
@@ -59,41 +51,66 @@ void Echo(const v1::InferSpmdRequest& request,
       const_cast<v1::InferSpmdRequest&>(request).mutable_inputs());
 }
 
-grpc::ServerUnaryReactor* Succeed(grpc::CallbackServerContext& context) {
+// Takes one item at a time, as the server does. Parsed whole, a batch of the
+// mix outgrows the cache and costs more, which would flatter the server.
+bool EchoBatch(const grpc::Slice& batch, std::string& reply) {
+  google::protobuf::io::CodedInputStream stream(batch.begin(),
+                                                static_cast<int>(batch.size()));
+  reply.reserve(batch.size());
+  while (stream.ReadTag() != 0) {
+    int size = 0;
+    if (!stream.ReadVarintSizeAsInt(&size)) return false;
+    const uint8_t* const item = batch.begin() + stream.CurrentPosition();
+    Messages messages;
+    v1::InferSpmdRequest& request = *messages.request();
+    if (!stream.Skip(size) || !request.ParseFromArray(item, size)) return false;
+    auto& response =
+        *Arena::CreateMessage<v1::BatchInferSpmdResponse>(request.GetArena());
+    response.add_results()->unsafe_arena_set_allocated_response(
+        messages.response());
+    Echo(request, *messages.response());
+    response.AppendToString(&reply);
+  }
+  return true;
+}
+
+grpc::ServerUnaryReactor* Finish(grpc::CallbackServerContext& context,
+                                 const grpc::Status& status) {
   grpc::ServerUnaryReactor* const reactor = context.DefaultReactor();
-  reactor->Finish(grpc::Status::OK);
+  reactor->Finish(status);
   return reactor;
 }
 
-class EchoService final : public v1::ShardPlanner::CallbackService {
+using Planner = v1::ShardPlanner;
+
+// No method is left synchronous, which would start polling threads.
+class EchoService final : public Planner::WithRawCallbackMethod_BatchInferSpmd<
+                              Planner::CallbackService> {
  public:
-  EchoService() {
-    SetMessageAllocatorFor_InferSpmd(&unary_allocator_);
-    SetMessageAllocatorFor_BatchInferSpmd(&batch_allocator_);
-  }
+  EchoService() { SetMessageAllocatorFor_InferSpmd(&allocator_); }
 
   grpc::ServerUnaryReactor* InferSpmd(
       grpc::CallbackServerContext* context, const v1::InferSpmdRequest* request,
       v1::InferSpmdResponse* response) override {
     Echo(*request, *response);
-    return Succeed(*context);
+    return Finish(*context, grpc::Status::OK);
   }
 
   grpc::ServerUnaryReactor* BatchInferSpmd(
-      grpc::CallbackServerContext* context,
-      const v1::BatchInferSpmdRequest* batch,
-      v1::BatchInferSpmdResponse* response) override {
-    response->mutable_results()->Reserve(batch->requests_size());
-    for (const v1::InferSpmdRequest& request : batch->requests()) {
-      Echo(request, *response->add_results()->mutable_response());
+      grpc::CallbackServerContext* context, const grpc::ByteBuffer* request,
+      grpc::ByteBuffer* response) override {
+    grpc::Slice batch;
+    std::string reply;
+    if (!request->DumpToSingleSlice(&batch).ok() || !EchoBatch(batch, reply)) {
+      return Finish(*context, {grpc::INVALID_ARGUMENT, "got no valid batch"});
     }
-    return Succeed(*context);
+    const grpc::Slice bytes(reply);
+    grpc::ByteBuffer(&bytes, 1).Swap(response);
+    return Finish(*context, grpc::Status::OK);
   }
 
  private:
-  ArenaAllocator<v1::InferSpmdRequest, v1::InferSpmdResponse> unary_allocator_;
-  ArenaAllocator<v1::BatchInferSpmdRequest, v1::BatchInferSpmdResponse>
-      batch_allocator_;
+  ArenaAllocator allocator_;
 };
 
 // Otherwise glibc hands a batch's memory back to the kernel after each call,

@@ -4,16 +4,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-
-namespace grpc {
-class Channel;
-}
 
 namespace shardplan::bench {
 
@@ -26,16 +21,10 @@ struct Load {
   std::function<absl::Status(absl::string_view reply)> check_reply;
 };
 
-class LoadGenerator {
- public:
-  explicit LoadGenerator(const std::string& address);
-
-  // Makes `calls` calls, but starts no more once one has failed.
-  absl::Status Send(const Load& load, int64_t calls) const;
-
- private:
-  std::vector<std::shared_ptr<grpc::Channel>> connections_;
-};
+// Makes `calls` calls to a server on loopback, over up to four connections.
+// Stops at the first that fails.
+absl::Status SendLoad(absl::string_view address, const Load& load,
+                      int64_t calls);
 
 }  // namespace shardplan::bench
 

@@ -59,7 +59,7 @@ absl::StatusOr<Figure> PeakMemory(const Contender& server, const Load& unary) {
   const int calls = absl::GetFlag(FLAGS_memory_calls);
   absl::PrintF("\nMaking %d more unary calls before reading peak memory\n",
                calls);
-  RETURN_IF_ERROR(server.generator.Send(unary, calls));
+  RETURN_IF_ERROR(SendLoad(server.address, unary, calls));
   ASSIGN_OR_RETURN(const int64_t bytes, PeakResidentBytes(server.pid));
   return Figure{"peak resident memory",
                 static_cast<double>(bytes) / 1e6,
@@ -108,8 +108,8 @@ absl::Status Run() {
     return absl::UnavailableError(
         absl::StrCat("the echo did not start: ", echo->Wait().err));
   }
-  return Measure({server->pid(), LoadGenerator(server->address())},
-                 {echo->pid(), LoadGenerator(*echo_address)});
+  return Measure({server->pid(), server->address()},
+                 {echo->pid(), *echo_address});
 }
 
 }  // namespace
