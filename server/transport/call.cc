@@ -23,6 +23,7 @@ class Call final : public grpc::ServerUnaryReactor {
         response_(response) {}
 
   void Begin() {
+    ++method_.open_calls;
     method_.metrics.CallStarted();
     const auto size = static_cast<int64_t>(request_.Length());
     if (size > method_.max_request_bytes.value) {
@@ -37,7 +38,10 @@ class Call final : public grpc::ServerUnaryReactor {
 
  private:
   void OnCancel() override { cancelled_ = true; }
-  void OnDone() override { delete this; }
+  void OnDone() override {
+    --method_.open_calls;
+    delete this;
+  }
 
   absl::Status CheckStillWanted() const {
     if (!cancelled_) return absl::OkStatus();

@@ -7,6 +7,7 @@
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
+#include <atomic>
 #include <cstdint>
 
 #include "core/base/limits.h"
@@ -25,6 +26,8 @@ struct Method {
   const Environment& environment;
   WorkerPool& pool;
   MethodMetrics metrics;
+  // Calls of any method, counted until their replies have been sent.
+  std::atomic<int>& open_calls;
 };
 
 // Starts one call. The reactor deletes itself when gRPC is done with it.

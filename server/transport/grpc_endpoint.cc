@@ -1,9 +1,13 @@
 #include "server/transport/grpc_endpoint.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
+
+#include <chrono>
+#include <future>
 
 #include "absl/time/clock.h"
 #include "server/limits.h"
@@ -25,25 +29,27 @@ using RawService = Planner::WithRawCallbackMethod_InferSpmd<
                     Planner::Service>>>>>;
 
 // Overrides the RPC `name` to run Handle<name>.
-#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes)         \
-  const Method name##_ = {                                              \
-      Handle##name, max_request_bytes,                                  \
-      inline_bytes, environment_,                                       \
-      pool_,        environment_.metrics.AddMethod(#name)};             \
-  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,  \
-                                 const grpc::ByteBuffer* request,       \
-                                 grpc::ByteBuffer* response) override { \
-    return StartCall(name##_, *context, *request, *response);           \
+#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes)                \
+  const Method name##_ = {Handle##name, max_request_bytes,                     \
+                          inline_bytes, environment_,                          \
+                          pool_,        environment_.metrics.AddMethod(#name), \
+                          open_calls_};                                        \
+  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,         \
+                                 const grpc::ByteBuffer* request,              \
+                                 grpc::ByteBuffer* response) override {        \
+    return StartCall(name##_, *context, *request, *response);                  \
   }
 
 class PlannerService final : public RawService {
  public:
-  PlannerService(const Environment& environment, WorkerPool& pool)
-      : environment_(environment), pool_(pool) {}
+  PlannerService(const Environment& environment, WorkerPool& pool,
+                 std::atomic<int>& open_calls)
+      : environment_(environment), pool_(pool), open_calls_(open_calls) {}
 
  private:
   const Environment& environment_;
   WorkerPool& pool_;
+  std::atomic<int>& open_calls_;
 
   // NOLINTBEGIN(readability-identifier-naming): members take the RPC's name.
   SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, 4 * kKiB)
@@ -66,7 +72,8 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
     const Address& address, const Environment& environment, WorkerPool& pool) {
   std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
   endpoint->address_ = address;
-  endpoint->service_ = std::make_unique<PlannerService>(environment, pool);
+  endpoint->service_ = std::make_unique<PlannerService>(environment, pool,
+                                                        endpoint->open_calls_);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -94,7 +101,22 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
 
 void GrpcEndpoint::Drain(absl::Duration grace) {
   server_->GetHealthCheckService()->Shutdown();
-  server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+  const std::future<void> shutdown = std::async(std::launch::async, [&] {
+    server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+  });
+  // Shutdown also waits for health watchers, and for idle clients to answer its
+  // goodbye, which they may not even read. So once the last reply has had time
+  // to arrive, the connections that remain are closed.
+  constexpr absl::Duration kLinger = absl::Seconds(1);
+  constexpr std::chrono::milliseconds kPollInterval(10);
+  absl::Time last_busy = absl::Now();
+  while (shutdown.wait_for(kPollInterval) == std::future_status::timeout) {
+    if (open_calls_ > 0) {
+      last_busy = absl::Now();
+    } else if (absl::Now() - last_busy > kLinger) {
+      grpc_server_cancel_all_calls(server_->c_server());
+    }
+  }
 }
 
 }  // namespace shardplan::server

@@ -1,6 +1,7 @@
 #ifndef SHARDPLAN_SERVER_TRANSPORT_GRPC_ENDPOINT_H_
 #define SHARDPLAN_SERVER_TRANSPORT_GRPC_ENDPOINT_H_
 
+#include <atomic>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -28,13 +29,15 @@ class GrpcEndpoint {
   const Address& address() const { return address_; }
 
   // Reports NOT_SERVING, takes no new calls, and waits for those in flight.
-  // Cancels any that are left after `grace`.
+  // Cancels any that are left after `grace`. Idle connections and streams that
+  // only watch are not waited for.
   void Drain(absl::Duration grace);
 
  private:
   GrpcEndpoint();
 
   Address address_;
+  std::atomic<int> open_calls_ = 0;
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
 };

@@ -8,6 +8,8 @@
 namespace shardplan::server {
 namespace {
 
+constexpr char kMetricsPath[] = "/metrics$";
+
 int ServeMetrics(mg_connection* connection, void* metrics) {
   constexpr int kHttpOk = 200;
   const std::string text = static_cast<const Metrics*>(metrics)->Render();
@@ -17,10 +19,16 @@ int ServeMetrics(mg_connection* connection, void* metrics) {
   return kHttpOk;
 }
 
+// Waits for scrapes in progress. mg_stop would also wait, for up to 2 s, until
+// an idle thread next wakes; so the threads are left to end with the process.
+void StopServingMetrics(mg_context* context) {
+  mg_set_request_handler(context, kMetricsPath, nullptr, nullptr);
+}
+
 }  // namespace
 
 MetricsEndpoint::MetricsEndpoint(mg_context* context, Address address)
-    : context_(context, mg_stop), address_(std::move(address)) {}
+    : context_(context, StopServingMetrics), address_(std::move(address)) {}
 
 absl::StatusOr<MetricsEndpoint> MetricsEndpoint::Start(const Address& address,
                                                        Metrics& metrics) {
@@ -34,7 +42,7 @@ absl::StatusOr<MetricsEndpoint> MetricsEndpoint::Start(const Address& address,
   mg_init_library(MG_FEATURES_DEFAULT);
   mg_context* context = mg_start(nullptr, nullptr, options);
   if (context == nullptr) return CannotListen("--metrics_listen", address);
-  mg_set_request_handler(context, "/metrics$", ServeMetrics, &metrics);
+  mg_set_request_handler(context, kMetricsPath, ServeMetrics, &metrics);
   mg_server_port bound;
   mg_get_server_ports(context, 1, &bound);
   return MetricsEndpoint(context, {address.host, bound.port});

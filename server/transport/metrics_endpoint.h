@@ -13,7 +13,8 @@ namespace shardplan::server {
 
 // Serves /metrics over HTTP until it is destroyed. It uses the web server
 // beneath prometheus-cpp's Exposer directly, because the Exposer adds series of
-// its own that are not named shardplan_*.
+// its own that are not named shardplan_*. The port stays bound until the
+// process exits.
 class MetricsEndpoint {
  public:
   // `metrics` must outlive the endpoint.
