@@ -64,9 +64,9 @@ struct Connection::Callbacks {
                       uint8_t /*flags*/, void* connection) {
     Call& call = CallOf(connection, frame->hd.stream_id);
     if (Text(name, name_size) == "grpc-status") {
-      call.grpc_status = std::string(Text(value, value_size));
+      absl::StrAppend(&call.grpc_status, Text(value, value_size));
     } else if (Text(name, name_size) == "grpc-message") {
-      call.grpc_message = std::string(Text(value, value_size));
+      absl::StrAppend(&call.grpc_message, Text(value, value_size));
     }
     return 0;
   }

@@ -46,7 +46,7 @@ std::string DrawSizes(absl::string_view line, Random& random) {
       {"$E", Pick({8, 16, 64}, random)},
       {"$C", Pick({64, 128, 256, 512}, random)},
       {"$P", Pick({14, 28, 56, 112}, random)}};
-  std::string text(line);
+  std::string text(line.data(), line.size());
   for (const auto& [name, size] : sizes) {
     absl::StrReplaceAll({{name, absl::StrCat(size)}}, &text);
   }
