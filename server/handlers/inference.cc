@@ -18,53 +18,64 @@ namespace {
 
 using ::google::protobuf::internal::WireFormatLite;
 
-// An arena whose first block is on the stack, and holds an ordinary call.
-class StackArena {
+// Answers requests one after another. It reuses its messages, since building
+// their parts anew costs more than the inference does.
+class Inferrer {
  public:
-  StackArena() : arena_(block_, sizeof(block_)) {}
+  explicit Inferrer(const Environment& environment)
+      : environment_(environment), arena_(first_block_, sizeof(first_block_)) {}
 
   template <typename Message>
   Message& New() {
     return *google::protobuf::Arena::CreateMessage<Message>(&arena_);
   }
 
+  // The answer is valid until the next call.
+  absl::StatusOr<v1::InferSpmdResponse*> Answer(absl::string_view bytes) {
+    if (std::ssize(bytes) > kMaxInferBytes.value) {
+      return PastLimit("request", bytes.size(), "bytes", kMaxInferBytes,
+                       absl::StatusCode::kResourceExhausted);
+    }
+    RETURN_IF_ERROR(Parse(bytes, request_));
+    RuleBook rules(environment_.rules);
+    RETURN_IF_ERROR(DecodeCustomRules(request_.custom_rules(), rules));
+    ASSIGN_OR_RETURN(const Rule* const rule, rules.Find(request_.op()));
+    ASSIGN_OR_RETURN(const ProcessMesh mesh,
+                     DecodeMesh(request_.process_mesh()));
+    OpQuery query;
+    RETURN_IF_ERROR(Decode(request_, mesh, query));
+    const auto answer = Infer(*rule, mesh, query);
+    if (!answer.ok()) return answer.status();
+    response_.Clear();
+    Encode(*answer, response_);
+    environment_.metrics.CountInference(*rule);
+    return &response_;
+  }
+
  private:
-  alignas(std::max_align_t) char block_[16 * kKiB];
+  const Environment& environment_;
+  alignas(std::max_align_t) char first_block_[64 * kKiB];
   google::protobuf::Arena arena_;
+  v1::InferSpmdRequest& request_ = New<v1::InferSpmdRequest>();
+  v1::InferSpmdResponse& response_ = New<v1::InferSpmdResponse>();
 };
 
-absl::Status InferOne(const Environment& environment, absl::string_view bytes,
-                      StackArena& arena, v1::InferSpmdResponse& response) {
-  if (std::ssize(bytes) > kMaxInferBytes.value) {
-    return PastLimit("request", bytes.size(), "bytes", kMaxInferBytes,
-                     absl::StatusCode::kResourceExhausted);
-  }
-  auto& request = arena.New<v1::InferSpmdRequest>();
-  RETURN_IF_ERROR(Parse(bytes, request));
-  RuleBook rules(environment.rules);
-  RETURN_IF_ERROR(DecodeCustomRules(request.custom_rules(), rules));
-  ASSIGN_OR_RETURN(const Rule* const rule, rules.Find(request.op()));
-  ASSIGN_OR_RETURN(const ProcessMesh mesh, DecodeMesh(request.process_mesh()));
-  OpQuery query;
-  RETURN_IF_ERROR(Decode(request, mesh, query));
-  const absl::StatusOr<Answer> answer = Infer(*rule, mesh, query);
-  if (!answer.ok()) return answer.status();
-  Encode(*answer, response);
-  environment.metrics.CountInference(*rule);
-  return absl::OkStatus();
-}
+using Items = std::vector<absl::string_view>;
 
-// Finds a batch's items without parsing them. So they are counted before they
-// cost memory, are parsed in parallel, and fail alone even if malformed.
-absl::StatusOr<std::vector<absl::string_view>> SplitBatch(
-    absl::string_view bytes) {
+// Finds a batch's items without parsing them, and groups them into parts. So
+// they are counted before they cost memory, are parsed in parallel, and fail
+// alone even if malformed.
+absl::StatusOr<std::vector<Items>> SplitBatch(absl::string_view bytes) {
+  constexpr size_t kPartItems = 128;
+  constexpr int kPartBytes = 32 * kKiB;
   using Request = v1::BatchInferSpmdRequest;
   const uint32_t item_tag = WireFormatLite::MakeTag(
       Request::kRequestsFieldNumber, WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
   google::protobuf::io::CodedInputStream stream(
       reinterpret_cast<const uint8_t*>(bytes.data()),
       static_cast<int>(bytes.size()));
-  std::vector<absl::string_view> items;
+  std::vector<Items> parts;
+  int part_bytes = 0;
   int64_t count = 0;
   while (stream.CurrentPosition() < std::ssize(bytes)) {
     const uint32_t tag = stream.ReadTag();
@@ -77,45 +88,40 @@ absl::StatusOr<std::vector<absl::string_view>> SplitBatch(
       return Unparsable(Request::descriptor()->name());
     }
     if (++count > kMaxBatchItems.value) continue;
-    items.push_back(bytes.substr(stream.CurrentPosition() - size, size));
+    if (parts.empty() || parts.back().size() == kPartItems ||
+        part_bytes >= kPartBytes) {
+      parts.emplace_back().reserve(kPartItems);
+      part_bytes = 0;
+    }
+    part_bytes += size;
+    parts.back().push_back(bytes.substr(stream.CurrentPosition() - size, size));
   }
   if (count > kMaxBatchItems.value) {
     return PastLimit("requests", count, "items", kMaxBatchItems,
                      absl::StatusCode::kResourceExhausted);
   }
-  return items;
+  return parts;
 }
 
-// The index of each part's first item, and then the number of items.
-std::vector<size_t> PartBounds(absl::Span<const absl::string_view> items) {
-  constexpr size_t kPartItems = 128;
-  constexpr size_t kPartBytes = 32 * kKiB;
-  std::vector<size_t> bounds = {0};
-  size_t bytes = 0;
-  for (size_t end = 1; end <= items.size(); ++end) {
-    bytes += items[end - 1].size();
-    if (end == items.size() || end - bounds.back() == kPartItems ||
-        bytes >= kPartBytes) {
-      bounds.push_back(end);
-      bytes = 0;
+absl::Status AppendResults(const Environment& environment,
+                           absl::Span<const absl::string_view> items,
+                           ReplyWriter& writer) {
+  Inferrer inferrer(environment);
+  auto& one_result = inferrer.New<v1::BatchInferSpmdResponse>();
+  auto& result = *one_result.add_results();
+  for (const absl::string_view item : items) {
+    const auto response = inferrer.Answer(item);
+    if (response.ok()) {
+      result.unsafe_arena_set_allocated_response(*response);
+    } else {
+      const absl::Status& error = response.status();
+      environment.metrics.CountFailedBatchItem(error.code());
+      result.mutable_error()->set_code(static_cast<int>(error.code()));
+      result.mutable_error()->set_message(std::string(error.message()));
     }
+    RETURN_IF_ERROR(writer.Append(one_result));
   }
-  return bounds;
-}
-
-absl::Status AppendResult(const Environment& environment,
-                          absl::string_view item, ReplyWriter& writer) {
-  StackArena arena;
-  auto& response = arena.New<v1::BatchInferSpmdResponse>();
-  auto& result = *response.add_results();
-  const absl::Status status =
-      InferOne(environment, item, arena, *result.mutable_response());
-  if (!status.ok()) {
-    environment.metrics.CountFailedBatchItem(status.code());
-    result.mutable_error()->set_code(static_cast<int>(status.code()));
-    result.mutable_error()->set_message(std::string(status.message()));
-  }
-  return writer.Append(response);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -123,26 +129,20 @@ absl::Status AppendResult(const Environment& environment,
 absl::StatusOr<Parts> HandleInferSpmd(const Environment& environment,
                                       absl::string_view request,
                                       ReplyWriter& writer) {
-  StackArena arena;
-  auto& response = arena.New<v1::InferSpmdResponse>();
-  RETURN_IF_ERROR(InferOne(environment, request, arena, response));
-  RETURN_IF_ERROR(writer.Append(response));
+  Inferrer inferrer(environment);
+  ASSIGN_OR_RETURN(const auto* const response, inferrer.Answer(request));
+  RETURN_IF_ERROR(writer.Append(*response));
   return Parts();
 }
 
 absl::StatusOr<Parts> HandleBatchInferSpmd(const Environment& environment,
                                            absl::string_view request,
                                            ReplyWriter& /*writer*/) {
-  ASSIGN_OR_RETURN(std::vector<absl::string_view> items, SplitBatch(request));
-  std::vector<size_t> bounds = PartBounds(items);
-  const int count = static_cast<int>(bounds.size()) - 1;
-  return Parts{count,
-               [&environment, items = std::move(items),
-                bounds = std::move(bounds)](int part, ReplyWriter& writer) {
-                 for (size_t i = bounds[part]; i < bounds[part + 1]; ++i) {
-                   RETURN_IF_ERROR(AppendResult(environment, items[i], writer));
-                 }
-                 return absl::OkStatus();
+  ASSIGN_OR_RETURN(std::vector<Items> parts, SplitBatch(request));
+  const int count = static_cast<int>(parts.size());
+  return Parts{count, [&environment, parts = std::move(parts)](
+                          int part, ReplyWriter& writer) {
+                 return AppendResults(environment, parts[part], writer);
                }};
 }
 
