@@ -23,13 +23,28 @@ ABSL_FLAG(Address, listen, (Address{"127.0.0.1", 50051}),
           "HOST:PORT for gRPC. Port 0 takes any free one.");
 ABSL_FLAG(Address, metrics_listen, (Address{"127.0.0.1", 9464}),
           "HOST:PORT for Prometheus metrics, at /metrics.");
+ABSL_FLAG(int, workers, 0,
+          "Threads for batches and other long calls. 0 takes one per core, and "
+          "at least 2.");
 ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
           "How long calls in flight may take to finish after SIGTERM.");
 
 namespace shardplan::server {
 namespace {
 
+absl::StatusOr<int> WorkerCount() {
+  constexpr int kMaxWorkers = 1024;
+  const int workers = absl::GetFlag(FLAGS_workers);
+  if (workers < 0 || workers > kMaxWorkers) {
+    return Invalid("--workers: got ", workers, ", but needs 0 to ",
+                   kMaxWorkers);
+  }
+  if (workers > 0) return workers;
+  return std::max<int>(std::thread::hardware_concurrency(), 2);
+}
+
 absl::Status Serve() {
+  ASSIGN_OR_RETURN(const int workers, WorkerCount());
   if (absl::GetFlag(FLAGS_drain_timeout) < absl::ZeroDuration()) {
     return Invalid("--drain_timeout: got a negative time, but needs 0 or more");
   }
@@ -45,7 +60,7 @@ absl::Status Serve() {
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};
-  WorkerPool pool(std::max<int>(std::thread::hardware_concurrency(), 2));
+  WorkerPool pool(workers);
   ASSIGN_OR_RETURN(
       const MetricsEndpoint http,
       MetricsEndpoint::Start(absl::GetFlag(FLAGS_metrics_listen), metrics));
