@@ -1,0 +1,211 @@
+// Each limit that GetServerInfo reports is the one that the server applies.
+#include <map>
+#include <set>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "tests/server/support/messages.h"
+#include "tests/server/support/server_fixture.h"
+
+namespace shardplan {
+namespace {
+
+constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+constexpr auto kExhausted = absl::StatusCode::kResourceExhausted;
+
+// `request`, which has a mesh of one dim, grown to exactly `bytes` by that
+// dim's name.
+std::string Padded(const std::string& request, int mesh_field, int64_t bytes) {
+  std::string padded;
+  for (int64_t name_bytes = 1; std::ssize(padded) != bytes;
+       name_bytes += bytes - std::ssize(padded)) {
+    const std::string name = BytesField(v1::ProcessMesh::kDimNamesFieldNumber,
+                                        std::string(name_bytes, 'x'));
+    padded = request + BytesField(mesh_field, name);
+  }
+  return padded;
+}
+
+std::string InferOfBytes(int64_t bytes) {
+  return Padded(InferBytes("op: 'relu' process_mesh { shape: 2 } inputs {}"),
+                v1::InferSpmdRequest::kProcessMeshFieldNumber, bytes);
+}
+
+std::string LocateOfBytes(int64_t bytes) {
+  return Padded(LocateBytes("process_mesh { shape: 2 } tensor {}"),
+                v1::LocateShardsRequest::kProcessMeshFieldNumber, bytes);
+}
+
+std::string BatchOfBytes(int64_t bytes) {
+  // Items of this size, or up to twice it, have a 1-byte tag and 3-byte length.
+  constexpr int64_t kItemBytes = 1 << 19;
+  constexpr int64_t kFramingBytes = 4;
+  return Repeat(BatchBytes({InferOfBytes(kItemBytes - kFramingBytes)}),
+                bytes / kItemBytes - 1) +
+         BatchBytes(
+             {InferOfBytes(kItemBytes + bytes % kItemBytes - kFramingBytes)});
+}
+
+// A message without fields can only be long by being invalid.
+std::string ZerosOfBytes(int64_t bytes) { return std::string(bytes, '\0'); }
+
+struct LimitCase {
+  std::string limit;
+  const char* method;
+  std::string (*request_of)(int64_t amount);
+  std::string field;
+  absl::StatusCode code_past_limit = kInvalid;
+  absl::StatusCode code_at_limit = absl::StatusCode::kOk;
+};
+
+const LimitCase kCases[] = {
+    {"max_tensor_rank", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes("op: 'relu' inputs {" + Repeat(" shape: 2", n) + "}");
+     },
+     "inputs[0].shape"},
+    {"max_tensor_rank", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes("op: 'stack' inputs {" + Repeat(" shape: 2", n - 1) +
+                         "}");
+     },
+     "outputs[0].shape"},
+    {"max_tensor_elements", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes(absl::StrCat("op: 'relu' inputs { shape: ", n,
+                                      " dist_attr { dims_mapping: 0 } }"));
+     },
+     "inputs[0].shape"},
+    {"max_mesh_rank", kInferSpmd,
+     [](int64_t n) {
+       std::string cuts;
+       for (int i = 0; i < n; ++i) absl::StrAppend(&cuts, " mesh_dims: ", i);
+       return InferBytes(
+           absl::StrCat("op: 'relu' process_mesh {", Repeat(" shape: 2", n),
+                        "} inputs { shape: -1 dist_attr { multi_dims_mapping {",
+                        cuts, "} } }"));
+     },
+     "process_mesh.shape"},
+    {"max_processes", kInferSpmd,
+     [](int64_t n) {
+       auto request = FromText<v1::InferSpmdRequest>("op: 'relu' inputs {}");
+       v1::ProcessMesh& mesh = *request.mutable_process_mesh();
+       mesh.add_shape(n);
+       for (int64_t id = 0; id < n; ++id) mesh.add_process_ids(id);
+       return request.SerializeAsString();
+     },
+     "process_mesh.shape"},
+    {"max_processes", kLocateShards,
+     [](int64_t n) {
+       return LocateBytes(absl::StrCat(
+           "tensor {} process_ids: 7 process_mesh { shape: ", n, " }"));
+     },
+     "process_mesh.shape"},
+    {"max_operands", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes("op: 'concat'" + Repeat(" inputs { shape: 4 }", n));
+     },
+     "inputs"},
+    {"max_operands", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes("op: 'replicated' inputs {}" +
+                         Repeat(" outputs {}", n));
+     },
+     "outputs"},
+    {"max_signature_bytes", kInferSpmd,
+     [](int64_t n) {
+       return InferBytes(
+           "op: 'f' inputs { shape: 4 } custom_rules { op: 'f' signature: "
+           "'a->a" +
+           Repeat(" ", n - 4) + "' }");
+     },
+     "custom_rules[0].signature"},
+    {"max_batch_items", kBatchInferSpmd,
+     [](int64_t n) {
+       return Repeat(BatchBytes({InferBytes("op: 'relu' inputs {}")}), n);
+     },
+     "requests", kExhausted},
+    {"max_infer_spmd_request_bytes", kInferSpmd, InferOfBytes, "request",
+     kExhausted},
+    {"max_batch_infer_spmd_request_bytes", kBatchInferSpmd, BatchOfBytes,
+     "request", kExhausted},
+    {"max_locate_shards_request_bytes", kLocateShards, LocateOfBytes, "request",
+     kExhausted},
+    {"max_list_rules_request_bytes", kListRules, ZerosOfBytes, "request",
+     kExhausted, kInvalid},
+    {"max_get_server_info_request_bytes", kGetServerInfo, ZerosOfBytes,
+     "request", kExhausted, kInvalid},
+};
+
+// Has a test of its own, since no request asks for a reply of a given size.
+constexpr char kReplyLimit[] = "max_reply_bytes";
+
+class LimitsTest : public ServerFixture {
+ protected:
+  std::map<std::string, int64_t> Limits() const {
+    const auto info =
+        FromReply<v1::GetServerInfoResponse>(Call(kGetServerInfo));
+    return {info.limits().begin(), info.limits().end()};
+  }
+};
+
+TEST_F(LimitsTest, EveryReportedLimitIsTested) {
+  std::set<std::string> tested = {kReplyLimit};
+  for (const LimitCase& c : kCases) tested.insert(c.limit);
+  std::set<std::string> reported;
+  for (const auto& [name, value] : Limits()) reported.insert(name);
+  EXPECT_EQ(reported, tested);
+}
+
+TEST_F(LimitsTest, AreGenerous) {
+  const auto limits = Limits();
+  EXPECT_GE(limits.at("max_processes"), 1 << 20);
+  EXPECT_GE(limits.at("max_operands"), 1024);
+  EXPECT_GE(limits.at("max_batch_items"), 10'000);
+}
+
+TEST_F(LimitsTest, ServesAtEachLimitAndRefusesPastIt) {
+  const auto limits = Limits();
+  for (const LimitCase& c : kCases) {
+    SCOPED_TRACE(absl::StrCat(c.limit, " on ", c.field));
+    const int64_t limit = limits.at(c.limit);
+    const absl::Status at_limit = Call(c.method, c.request_of(limit)).status();
+    EXPECT_EQ(at_limit.code(), c.code_at_limit) << at_limit;
+
+    const std::string past_limit = c.request_of(limit + 1);
+    const std::string detail = absl::StrCat(c.limit, " is ", limit);
+    if (c.method == kInferSpmd) {
+      ExpectRefused(past_limit, c.code_past_limit, c.field, detail);
+    } else {
+      ExpectError(Call(c.method, past_limit).status(), c.code_past_limit,
+                  c.field, detail);
+    }
+  }
+}
+
+TEST_F(LimitsTest, ServesAReplyUpToItsLimitAndRefusesOneShardMore) {
+  const int64_t limit = Limits().at(kReplyLimit);
+  // Unknown sizes are long on the wire, so few shards fill the reply.
+  const auto locate = [this](int64_t processes) {
+    return Call(kLocateShards,
+                LocateBytes(absl::StrCat("process_mesh { shape: ", processes,
+                                         " } tensor {",
+                                         Repeat(" shape: -1", 32), " }")));
+  };
+  // From here to 2^21 ids have one length, so each shard adds the same bytes.
+  constexpr int64_t kFirst = 1 << 14;
+  const absl::StatusOr<std::string> first = locate(kFirst);
+  const absl::StatusOr<std::string> next = locate(kFirst + 1);
+  ASSERT_TRUE(first.ok() && next.ok());
+  const int64_t shard_bytes = std::ssize(*next) - std::ssize(*first);
+  const int64_t most = kFirst + (limit - std::ssize(*first)) / shard_bytes;
+
+  const absl::StatusOr<std::string> longest = locate(most);
+  ASSERT_TRUE(longest.ok()) << longest.status();
+  EXPECT_LE(std::ssize(*longest), limit);
+  ExpectError(locate(most + 1).status(), kExhausted, "reply", kReplyLimit);
+}
+
+}  // namespace
+}  // namespace shardplan

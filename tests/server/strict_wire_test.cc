@@ -1,0 +1,181 @@
+// What the server cannot read in full, it refuses.
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "tests/server/support/messages.h"
+#include "tests/server/support/server_fixture.h"
+
+namespace shardplan {
+namespace {
+
+using StrictWireTest = ServerFixture;
+using ::google::protobuf::Message;
+
+constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+
+// Valid, with every kind of message that a request can hold.
+constexpr char kFullRequest[] = R"(
+    op: "sum"
+    process_mesh { shape: [2, 2] }
+    inputs { shape: 4 dist_attr { multi_dims_mapping {} partial {} } }
+    outputs { dist_attr {} }
+    attrs { fields { key: "axis"
+                     value { list_value { values { number_value: 0 } } } } }
+    custom_rules { op: "f" signature: "a -> a" })";
+
+// Sends a request once for each of its messages, with an unknown field there.
+void ExpectUnknownFieldRefused(
+    std::initializer_list<std::pair<std::string, Message*>> places,
+    absl::FunctionRef<void(const std::string& field,
+                           const std::string& message_name)>
+        expect_refused) {
+  for (const auto& [path, message] : places) {
+    SCOPED_TRACE(path);
+    auto& unknown = *message->GetReflection()->MutableUnknownFields(message);
+    unknown.AddVarint(99, 1);
+    expect_refused(path + "<field 99>", message->GetDescriptor()->name());
+    unknown.Clear();
+  }
+}
+
+TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfInferSpmd) {
+  auto request = FromText<v1::InferSpmdRequest>(kFullRequest);
+  ASSERT_EQ(Call(kInferSpmd, request.SerializeAsString()).status(),
+            absl::OkStatus());
+  auto& placement = *request.mutable_inputs(0)->mutable_dist_attr();
+  auto& axis = request.mutable_attrs()->mutable_fields()->at("axis");
+  ExpectUnknownFieldRefused(
+      {{"", &request},
+       {"process_mesh.", request.mutable_process_mesh()},
+       {"inputs[0].", request.mutable_inputs(0)},
+       {"inputs[0].dist_attr.", &placement},
+       {"inputs[0].dist_attr.multi_dims_mapping[0].",
+        placement.mutable_multi_dims_mapping(0)},
+       {"inputs[0].dist_attr.partial[0].", placement.mutable_partial(0)},
+       {"outputs[0].", request.mutable_outputs(0)},
+       {"outputs[0].dist_attr.",
+        request.mutable_outputs(0)->mutable_dist_attr()},
+       {"attrs.", request.mutable_attrs()},
+       {"attrs['axis'].", &axis},
+       {"attrs['axis'].", axis.mutable_list_value()},
+       {"attrs['axis'].", axis.mutable_list_value()->mutable_values(0)},
+       {"custom_rules[0].", request.mutable_custom_rules(0)}},
+      [&](const std::string& field, const std::string& message_name) {
+        ExpectRefused(request.SerializeAsString(), kInvalid, field,
+                      message_name);
+      });
+}
+
+TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfLocateShards) {
+  auto request = FromText<v1::LocateShardsRequest>(R"(
+      process_mesh { shape: 2 }
+      tensor { shape: 4 dist_attr { multi_dims_mapping {} partial {} } })");
+  ASSERT_EQ(Call(kLocateShards, request.SerializeAsString()).status(),
+            absl::OkStatus());
+  auto& placement = *request.mutable_tensor()->mutable_dist_attr();
+  ExpectUnknownFieldRefused(
+      {{"", &request},
+       {"process_mesh.", request.mutable_process_mesh()},
+       {"tensor.", request.mutable_tensor()},
+       {"tensor.dist_attr.", &placement},
+       {"tensor.dist_attr.multi_dims_mapping[0].",
+        placement.mutable_multi_dims_mapping(0)},
+       {"tensor.dist_attr.partial[0].", placement.mutable_partial(0)}},
+      [&](const std::string& field, const std::string& message_name) {
+        ExpectError(Call(kLocateShards, request.SerializeAsString()).status(),
+                    kInvalid, field, message_name);
+      });
+}
+
+TEST_F(StrictWireTest, FieldsOfNewerClients) {
+  const struct {
+    std::string why, appended, field;
+  } kCases[] = {
+      {"policy", VarintField(7, 2), "<field 7>"},
+      {"cluster", BytesField(8, ""), "<field 8>"},
+      {"explain", VarintField(9, 1), "<field 9>"},
+      {"a known number with another type", VarintField(1, 5), "<field 1>"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    ExpectRefused(MatmulBytes() + c.appended, kInvalid, c.field, "newer");
+  }
+}
+
+TEST_F(StrictWireTest, EveryMethodRefusesUnknownFieldsAndMalformedBytes) {
+  for (const char* method : {kInferSpmd, kBatchInferSpmd, kListRules,
+                             kGetServerInfo, kLocateShards}) {
+    SCOPED_TRACE(method);
+    ExpectError(Call(method, VarintField(99, 1)).status(), kInvalid,
+                "<field 99>", "no such field");
+    for (const std::string& bytes :
+         {std::string("\xff\xff\xff"), std::string(4, '\0'),
+          std::string("\x0a\x05xy"), std::string("\x0a\xff\xff\xff\xff\x0f")}) {
+      ExpectError(Call(method, bytes).status(), kInvalid, "request",
+                  "malformed");
+    }
+  }
+}
+
+// An attribute whose value is `depth` objects, one inside the other.
+std::string NestedAttrs(int depth) {
+  std::string object;
+  for (int i = 0; i < depth; ++i) {
+    const std::string value = BytesField(5, object);
+    object = BytesField(1, BytesField(1, "a") + BytesField(2, value));
+  }
+  return BytesField(v1::InferSpmdRequest::kAttrsFieldNumber, object);
+}
+
+TEST_F(StrictWireTest, UnreadableRequests) {
+  const std::string good = MatmulBytes();
+  const std::string not_utf8 = "\xc3\x28";
+  const struct {
+    std::string why, request, field, detail;
+  } kCases[] = {
+      {"no bytes", "", "op", "required"},
+      {"cut short", good.substr(0, good.size() - 1), "request", "malformed"},
+      {"JSON", R"({"op": "relu"})", "request", "malformed"},
+      {"a stray end of group", good + "\x0c", "request", "malformed"},
+      {"an op that is not UTF-8", good + BytesField(1, not_utf8), "request",
+       "UTF-8"},
+      {"a dtype that is not UTF-8",
+       good + BytesField(3, BytesField(3, not_utf8)), "request", "UTF-8"},
+      {"an attribute's name that is not UTF-8",
+       good + BytesField(4, BytesField(1, BytesField(1, not_utf8))), "request",
+       "UTF-8"},
+      {"objects nested within the parser's bound", good + NestedAttrs(30),
+       "attrs['a']", "an object"},
+      {"objects nested past it", good + NestedAttrs(5000), "request",
+       "nested too deeply"},
+      {"unknown groups nested without end", good + std::string(100'000, '\x7b'),
+       "request", "nested too deeply"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    ExpectRefused(c.request, kInvalid, c.field, c.detail);
+  }
+}
+
+// It could inflate to any size before a limit saw it.
+TEST_F(StrictWireTest, CompressedRequest) {
+  const std::string batch = Repeat(BatchBytes({MatmulBytes()}), 100);
+  for (const auto& [compression, name] :
+       {std::pair(Compression::kGzip, "gzip"),
+        std::pair(Compression::kDeflate, "deflate")}) {
+    const absl::Status status =
+        Call(kBatchInferSpmd, batch, {.compression = compression}).status();
+    EXPECT_EQ(status.code(), absl::StatusCode::kUnimplemented) << status;
+    EXPECT_THAT(std::string(status.message()), testing::HasSubstr(name));
+  }
+  EXPECT_EQ(Call(kBatchInferSpmd, batch).status(), absl::OkStatus());
+}
+
+TEST_F(StrictWireTest, UnknownMethod) {
+  EXPECT_EQ(Call("/shardplan.v1.ShardPlanner/NoSuchMethod").status().code(),
+            absl::StatusCode::kUnimplemented);
+}
+
+}  // namespace
+}  // namespace shardplan

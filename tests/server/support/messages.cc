@@ -1,0 +1,103 @@
+#include "tests/server/support/messages.h"
+
+#include <google/protobuf/text_format.h>
+#include <google/protobuf/unknown_field_set.h>
+
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+
+namespace shardplan {
+namespace {
+
+template <typename Request>
+std::string RequestBytes(absl::string_view text) {
+  auto request = FromText<Request>(text);
+  if (!request.has_process_mesh()) {
+    ParseText("shape: [2, 2]", *request.mutable_process_mesh());
+  }
+  return request.SerializeAsString();
+}
+
+std::string Serialize(const google::protobuf::UnknownFieldSet& fields) {
+  std::string bytes;
+  fields.SerializeToString(&bytes);
+  return bytes;
+}
+
+}  // namespace
+
+void ParseText(absl::string_view text, google::protobuf::Message& message) {
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(std::string(text),
+                                                            &message))
+      << text.substr(0, 500);
+}
+
+std::string InferBytes(absl::string_view text) {
+  return RequestBytes<v1::InferSpmdRequest>(text);
+}
+
+std::string LocateBytes(absl::string_view text) {
+  return RequestBytes<v1::LocateShardsRequest>(text);
+}
+
+std::string BatchBytes(const std::vector<std::string>& items) {
+  google::protobuf::UnknownFieldSet fields;
+  for (const std::string& item : items) {
+    fields.AddLengthDelimited(v1::BatchInferSpmdRequest::kRequestsFieldNumber,
+                              item);
+  }
+  return Serialize(fields);
+}
+
+std::string MatmulBytes() {
+  return InferBytes(R"(op: "matmul"
+      inputs { shape: [8, 6] dist_attr { dims_mapping: [0, 1] } }
+      inputs { shape: [6, 4] })");
+}
+
+std::string UnknownOpBytes() { return InferBytes("op: 'no_such_op'"); }
+
+std::string BytesField(int number, const std::string& bytes) {
+  google::protobuf::UnknownFieldSet fields;
+  fields.AddLengthDelimited(number, bytes);
+  return Serialize(fields);
+}
+
+std::string VarintField(int number, uint64_t value) {
+  google::protobuf::UnknownFieldSet fields;
+  fields.AddVarint(number, value);
+  return Serialize(fields);
+}
+
+std::string Repeat(absl::string_view text, int64_t times) {
+  std::string result;
+  for (int64_t i = 0; i < times; ++i) result.append(text.data(), text.size());
+  return result;
+}
+
+absl::StatusOr<std::string> AsReply(
+    const v1::BatchInferSpmdResponse::Result& result) {
+  if (result.has_response()) return result.response().SerializeAsString();
+  if (result.error().code() == 0) return absl::DataLossError("no outcome");
+  return absl::Status(static_cast<absl::StatusCode>(result.error().code()),
+                      result.error().message());
+}
+
+void ExpectMessage(const google::protobuf::Message& message,
+                   absl::string_view text) {
+  const std::unique_ptr<google::protobuf::Message> want(message.New());
+  ParseText(text, *want);
+  EXPECT_EQ(message.ShortDebugString(), want->ShortDebugString());
+}
+
+void ExpectError(const absl::Status& status, absl::StatusCode code,
+                 absl::string_view field, absl::string_view detail) {
+  EXPECT_EQ(status.code(), code) << status;
+  EXPECT_THAT(std::string(status.message()),
+              testing::AllOf(testing::StartsWith(absl::StrCat(field, ": ")),
+                             testing::HasSubstr(std::string(detail))));
+}
+
+}  // namespace shardplan
