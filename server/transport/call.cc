@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,18 +24,28 @@ class Call final : public grpc::ServerUnaryReactor {
         request_(request),
         response_(response) {}
 
-  void Begin() {
-    ++method_.open_calls;
+  // Does what is short enough for gRPC's own thread. Returns the outcome if
+  // that was all.
+  std::optional<grpc::Status> RunInline() {
     method_.metrics.CallStarted();
     const auto size = static_cast<int64_t>(request_.Length());
     if (size > method_.max_request_bytes.value) {
-      End(PastLimit("request", size, "bytes", method_.max_request_bytes,
-                    absl::StatusCode::kResourceExhausted));
-    } else if (size < method_.inline_bytes) {
-      Handle();
-    } else {
-      method_.pool.Post([this] { Handle(); });
+      return Conclude(PastLimit("request", size, "bytes",
+                                method_.max_request_bytes,
+                                absl::StatusCode::kResourceExhausted));
     }
+    if (size >= method_.inline_bytes) return std::nullopt;
+    return RunHandler();
+  }
+
+  // Does the rest, and deletes this when gRPC is done with the call.
+  void ContinueOnPool() {
+    ++method_.open_calls;
+    if (parts_.count > 0) return StartParts();
+    method_.pool.Post([this] {
+      const std::optional<grpc::Status> outcome = RunHandler();
+      outcome.has_value() ? Finish(*outcome) : StartParts();
+    });
   }
 
  private:
@@ -50,7 +62,7 @@ class Call final : public grpc::ServerUnaryReactor {
                : absl::CancelledError("the call was cancelled");
   }
 
-  absl::Status RunHandler() {
+  absl::Status CallHandler() {
     RETURN_IF_ERROR(CheckStillWanted());
     if (!request_.TrySingleSlice(&request_bytes_).ok() &&
         !request_.DumpToSingleSlice(&request_bytes_).ok()) {
@@ -65,9 +77,14 @@ class Call final : public grpc::ServerUnaryReactor {
     return absl::OkStatus();
   }
 
-  void Handle() {
-    const absl::Status status = RunHandler();
-    if (!status.ok() || parts_.count == 0) return End(status);
+  // Returns the outcome, unless parts remain.
+  std::optional<grpc::Status> RunHandler() {
+    const absl::Status status = CallHandler();
+    if (status.ok() && parts_.count > 0) return std::nullopt;
+    return Conclude(status);
+  }
+
+  void StartParts() {
     part_bytes_.resize(parts_.count);
     // The last runner may end the call before this loop does.
     WorkerPool& pool = method_.pool;
@@ -88,10 +105,10 @@ class Call final : public grpc::ServerUnaryReactor {
         return method_.pool.Post([this] { RunNextPart(); });
       }
     }
-    if (--runners_ == 0) End(failure_);
+    if (--runners_ == 0) Finish(Conclude(failure_));
   }
 
-  void End(const absl::Status& status) {
+  grpc::Status Conclude(const absl::Status& status) {
     if (status.ok()) {
       absl::InlinedVector<grpc::Slice, 1> slices = {grpc::Slice(head_)};
       for (std::string& bytes : part_bytes_) {
@@ -102,8 +119,8 @@ class Call final : public grpc::ServerUnaryReactor {
     const std::chrono::duration<double> elapsed =
         std::chrono::steady_clock::now() - start_;
     method_.metrics.CallEnded(status.code(), elapsed.count());
-    Finish(grpc::Status(static_cast<grpc::StatusCode>(status.code()),
-                        std::string(status.message())));
+    return {static_cast<grpc::StatusCode>(status.code()),
+            std::string(status.message())};
   }
 
   const Method& method_;
@@ -132,9 +149,16 @@ grpc::ServerUnaryReactor* StartCall(const Method& method,
                                     grpc::CallbackServerContext& context,
                                     const grpc::ByteBuffer& request,
                                     grpc::ByteBuffer& response) {
-  auto* call = new Call(method, context, request, response);
-  call->Begin();
-  return call;
+  auto call = std::make_unique<Call>(method, context, request, response);
+  if (const std::optional<grpc::Status> outcome = call->RunInline()) {
+    // gRPC ends any other reactor on a second thread, which would add a third
+    // to the cost of a short call.
+    grpc::ServerUnaryReactor* const reactor = context.DefaultReactor();
+    reactor->Finish(*outcome);
+    return reactor;
+  }
+  call->ContinueOnPool();
+  return call.release();
 }
 
 }  // namespace shardplan::server

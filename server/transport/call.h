@@ -26,11 +26,12 @@ struct Method {
   const Environment& environment;
   WorkerPool& pool;
   MethodMetrics metrics;
-  // Calls of any method, counted until their replies have been sent.
+  // Calls of any method that went to the pool, counted until their replies have
+  // been sent.
   std::atomic<int>& open_calls;
 };
 
-// Starts one call. The reactor deletes itself when gRPC is done with it.
+// Starts one call. It ends at once, or later on the pool.
 grpc::ServerUnaryReactor* StartCall(const Method& method,
                                     grpc::CallbackServerContext& context,
                                     const grpc::ByteBuffer& request,
