@@ -1,27 +1,27 @@
 #!/usr/bin/env bash
-# Creates or updates, in DIR, the environment that the Python tests and linters run in.
-# Does nothing if it is current.
+# Creates or updates a Python environment in DIR. Does nothing if it is current.
+# PYTHON_VERSION is asked of conda-forge; pip uses Debian's Python.
 set -euo pipefail
 
-if [[ $# -ne 1 ]]; then
-  echo "usage: $0 DIR" >&2
+if [[ $# -ne 3 ]]; then
+  echo "usage: $0 DIR REQUIREMENTS PYTHON_VERSION" >&2
   exit 2
 fi
 
 env_dir=$(realpath -m "$1")
-requirements=$(dirname "$0")/python_requirements.txt
+requirements=$2
+python_version=$3
 stamp=$env_dir/installed_requirements.txt
 
 install_from_conda_forge() {
   local action=create packages
   [[ -d $env_dir/conda-meta ]] && action=install
-  mapfile -t packages < <(sed -e '/^#/d' -e 's/^torch$/pytorch-cpu/' "$requirements")
-  micromamba "$action" --yes --quiet --prefix "$env_dir" --override-channels \
-    --channel conda-forge python=3.12 "${packages[@]}"
+  mapfile -t packages < <(sed -e '/^#/d' -e 's/^torch/pytorch-cpu/' "$requirements")
+  micromamba "$action" --yes --prefix "$env_dir" --override-channels \
+    --channel conda-forge "python=$python_version" "${packages[@]}" >/dev/null
 }
 
-# Untried: this branch was written where pip's index was out of reach. On Linux that index's torch
-# brings CUDA libraries along; pip's own PIP_EXTRA_INDEX_URL can point it at a CPU build.
+# On Linux, PyPI's torch brings CUDA libraries along; PIP_EXTRA_INDEX_URL can name a CPU build.
 install_with_pip() {
   /usr/bin/python3 -m venv "$env_dir" # Needs Debian's python3-venv.
   "$env_dir/bin/python" -m pip install --quiet --upgrade --requirement "$requirements"
