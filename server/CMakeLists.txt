@@ -36,7 +36,8 @@ add_executable(shardplan-server
   transport/metrics_endpoint.cc
   transport/worker_pool.cc)
 target_link_libraries(shardplan-server PRIVATE
-  shardplan_handlers shardplan_health absl::flags absl::flags_parse absl::time
+  shardplan_handlers shardplan_health absl::flags absl::flags_parse absl::synchronization
+  absl::time
   gRPC::grpc++_reflection civetweb::civetweb)
 
 install(TARGETS shardplan-server)

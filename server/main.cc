@@ -10,6 +10,7 @@
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
@@ -57,6 +58,8 @@ absl::Status Serve() {
   std::signal(SIGPIPE, SIG_IGN);
   // Protobuf would log a line for each request with bad text in it.
   google::protobuf::SetLogHandler(nullptr);
+  // Debian's abseil is built to track lock order, which taxes each gRPC lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};

@@ -43,7 +43,9 @@ class Call final : public grpc::ServerUnaryReactor {
     ++method_.open_calls;
     if (parts_.count > 0) return StartParts();
     method_.pool.Post([this] {
-      const std::optional<grpc::Status> outcome = RunHandler();
+      const absl::Status wanted = CheckStillWanted();
+      const std::optional<grpc::Status> outcome =
+          wanted.ok() ? RunHandler() : Conclude(wanted);
       outcome.has_value() ? Finish(*outcome) : StartParts();
     });
   }
@@ -56,14 +58,14 @@ class Call final : public grpc::ServerUnaryReactor {
   }
 
   absl::Status CheckStillWanted() const {
-    if (!cancelled_) return absl::OkStatus();
-    return context_.deadline() <= std::chrono::system_clock::now()
-               ? absl::DeadlineExceededError("the call's deadline has passed")
-               : absl::CancelledError("the call was cancelled");
+    if (context_.deadline() <= std::chrono::system_clock::now()) {
+      return absl::DeadlineExceededError("the call's deadline has passed");
+    }
+    return cancelled_ ? absl::CancelledError("the call was cancelled")
+                      : absl::OkStatus();
   }
 
   absl::Status CallHandler() {
-    RETURN_IF_ERROR(CheckStillWanted());
     if (!request_.TrySingleSlice(&request_bytes_).ok() &&
         !request_.DumpToSingleSlice(&request_bytes_).ok()) {
       return Invalid("request: got no readable message");

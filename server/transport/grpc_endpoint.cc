@@ -91,6 +91,14 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(1024 * kMiB));
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  // Each costs time on every call. Nothing serves channelz, and calls check
+  // their own deadlines.
+  for (const char* unused :
+       {GRPC_ARG_ENABLE_CHANNELZ, GRPC_ARG_ENABLE_DEADLINE_CHECKS,
+        GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
+        GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION}) {
+    builder.AddChannelArgument(unused, 0);
+  }
 
   endpoint->server_ = builder.BuildAndStart();
   if (endpoint->server_ == nullptr) return CannotListen("--listen", address);
