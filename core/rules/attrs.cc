@@ -76,12 +76,15 @@ std::string Describe(const AttrValue& value) {
 
 std::string Describe(const AttrSpec& spec) {
   if (!spec.choices.empty()) {
-    return absl::StrCat("one of ", absl::StrJoin(spec.choices, ", "));
+    return absl::StrCat("one of '", absl::StrJoin(spec.choices, "', '"), "'");
   }
   if (spec.type == AttrType::kDType) {
     return absl::StrCat("one of ", AllDTypeNames());
   }
-  return absl::StrCat("a value of type ", AttrTypeName(spec.type));
+  return absl::StrCat("a value of type ", AttrTypeName(spec.type),
+                      spec.type == AttrType::kInts   ? ", such as [0] or [0, 1]"
+                      : spec.type == AttrType::kBool ? ": true or false"
+                                                     : "");
 }
 
 absl::Status UnknownAttr(absl::string_view op, const AttrSpecs& specs,

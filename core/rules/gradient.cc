@@ -62,7 +62,7 @@ class Derivation {
   };
 
   void GatherResults(const OpCall& call, Arguments& results) const;
-  absl::Status GatherInputs(const OpCall& call, RecoveredShapes& recovered,
+  absl::Status GatherInputs(const OpCall& call, TensorSpecs& recovered,
                             OpCall& forward_call) const;
   absl::Status Rewire(const OpCall& call, Signature& signature) const;
 
@@ -121,12 +121,12 @@ void Derivation::GatherResults(const OpCall& call, Arguments& results) const {
 }
 
 absl::Status Derivation::GatherInputs(const OpCall& call,
-                                      RecoveredShapes& recovered,
+                                      TensorSpecs& recovered,
                                       OpCall& forward_call) const {
   if (recover_) {
     ASSIGN_OR_RETURN(recovered, recover_(call));
   }
-  // A missing input has its dtype, and takes the blame for a misfit.
+  // The first gradient takes the blame if a missing input does not fit.
   Argument stand_in =
       call.inputs[inputs_.Locate(first_gradient_, call.input_count()).first];
   size_t next_recovered = 0;
@@ -144,9 +144,10 @@ absl::Status Derivation::GatherInputs(const OpCall& call,
       forward_call.inputs.push_back(stand_in);
     } else {
       do {
-        const std::optional<Shape>& shape = recovered[next_recovered++];
-        stand_in.present = shape.has_value();
-        stand_in.shape = stand_in.present ? ShapeView(*shape) : ShapeView();
+        const TensorSpec& input = recovered[next_recovered++];
+        stand_in.present = !input.absent;
+        stand_in.shape = input.shape;
+        stand_in.dtype = input.dtype;
         forward_call.inputs.push_back(stand_in);
       } while (forward_.inputs[i].is_list && next_recovered < recovered.size());
     }
@@ -218,7 +219,7 @@ absl::StatusOr<Signature> Derivation::operator()(const OpCall& call) const {
   forward_call.attrs = call.attrs;
   forward_call.attrs.AddDefaults(forward_.attrs);
   GatherResults(call, forward_call.outputs);
-  RecoveredShapes recovered;
+  TensorSpecs recovered;
   RETURN_IF_ERROR(GatherInputs(call, recovered, forward_call));
 
   absl::StatusOr<Signature> result = forward_.signature(forward_call);

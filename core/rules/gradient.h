@@ -11,11 +11,17 @@
 
 namespace shardplan {
 
-// The shapes of the forward inputs that a gradient op does not take, flat and
-// in order; nothing stands for an absent one. `call` is the gradient op's.
-using RecoveredShapes = absl::InlinedVector<std::optional<Shape>, 3>;
+// Gives the forward inputs that a gradient op does not take, flat and in order.
+// `call` is the gradient op's. Only shapes, dtypes and absence count.
 using RecoverFunction =
-    std::function<absl::StatusOr<RecoveredShapes>(const OpCall& call)>;
+    std::function<absl::StatusOr<TensorSpecs>(const OpCall& call)>;
+
+// A recovered input with the shape and dtype of `argument`.
+inline TensorSpec Like(const Argument& argument) {
+  return {.shape = Shape(argument.shape.begin(), argument.shape.end()),
+          .dtype = argument.dtype,
+          .absent = !argument.present};
+}
 
 // The operands whose placements propagation follows.
 enum class Lead { kAll, kGradients, kForwardOperands };

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/errors.h"
 #include "core/rules/families/families.h"
@@ -14,7 +15,7 @@ namespace shardplan {
 namespace {
 
 // Longer than any op's name. Bounds the work that an unknown name causes.
-constexpr size_t kMaxComparedBytes = 48;
+constexpr int kMaxComparedBytes = 48;
 
 int EditDistance(absl::string_view a, absl::string_view b) {
   absl::InlinedVector<int, kMaxComparedBytes + 1> row(b.size() + 1);
@@ -69,10 +70,14 @@ absl::Status RuleRegistry::NotFound(absl::string_view op) const {
       absl::AsciiStrToLower(op.substr(0, kMaxComparedBytes));
   std::vector<std::pair<int, absl::string_view>> nearest;
   for (const Rule& rule : rules_) {
-    // The difference in length is a lower bound on the distance.
-    const auto gap = std::abs(std::ssize(wanted) - std::ssize(rule.op));
-    if (nearest.size() == kOffered && gap > nearest.back().first) continue;
-    nearest.emplace_back(EditDistance(wanted, rule.op), rule.op);
+    // Names that hold the given one come first. The difference in length is
+    // then the distance, and otherwise a lower bound on it.
+    const int gap = std::abs(static_cast<int>(wanted.size() - rule.op.size()));
+    if (wanted.size() > 2 && absl::StrContains(rule.op, wanted)) {
+      nearest.emplace_back(gap - kMaxComparedBytes, rule.op);
+    } else if (nearest.size() < kOffered || gap <= nearest.back().first) {
+      nearest.emplace_back(EditDistance(wanted, rule.op), rule.op);
+    }
     std::sort(nearest.begin(), nearest.end());
     if (nearest.size() > kOffered) nearest.pop_back();
   }

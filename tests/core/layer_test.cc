@@ -97,8 +97,11 @@ TEST(ConvolutionTest, RefusesMisfits) {
        "room for one window"},
       {"groups that do not divide", "conv2d 1x4x3x3 6x1x1x1 groups=4",
        "attrs.groups: got 4"},
+      {"an output size out of reach",
+       "conv2d_transpose 2x4x8x8 4x6x3x3 output_size=[3,3]",
+       "attrs.output_size: got [3, 3]"},
       {"an unknown layout", "conv2d 1x1x3x3 1x1x1x1 data_format=nchw",
-       "one of NCHW, NHWC"},
+       "one of 'NCHW', 'NHWC'"},
   });
 }
 
@@ -111,6 +114,8 @@ TEST(NormTest, KeepsNormalisedDimsWhole) {
       {"weights' gradients sum over rows",
        "layer_norm_grad 4x2x3[dp,-,-] 6 _ 4 4 4x2x3",
        "[dp,-,-] [-] _ [dp] [dp] [dp,-,-] -> 4x2x3[dp,-,-] 6[-]sum(dp) _"},
+      {"weights need not be flat", "layer_norm 4x2x3[dp,-,-] 2x3[tp,-]",
+       "[dp,-,-] [-,-] -> 4x2x3[dp,-,-] 4[dp] 4[dp]"},
       {"batch statistics need the batch", "batch_norm 4x6[dp,tp] 6 6",
        "[-,tp] [tp] [tp] -> 4x6[-,tp] 6[tp] 6[tp] 6[tp] 6[tp] _"},
       {"running ones do not", "batch_norm 4x6[dp,-] 6 6 is_test=true",
@@ -143,6 +148,14 @@ TEST(AttentionTest, KeepsHeadsWithTheirKeys) {
        "flash_attn @2x3 1x4x8x3[-,-,dp+tp,-] 1x4x?x3 1x4x2x3",
        "[-,-,dp,-] [-,-,dp,-] [-,-,dp,-] -> 1x4x8x3[-,-,dp,-] _ 1x8x4[-,dp,-] "
        "int64:2[-]"},
+      {"unknown key heads need a cut that divides the query heads",
+       "flash_attn @4 1x4x6x3[-,-,dp,-] 1x4x?x3 1x4x?x3",
+       "[-,-,-,-] [-,-,-,-] [-,-,-,-] -> 1x4x6x3[-,-,-,-] _ 1x6x4[-,-,-] "
+       "int64:2[-]"},
+      {"each gradient has its own dtype",
+       "fused_rotary_position_embedding_grad _ _ _ 2x4x8x6 float16:2x4x8x6",
+       "_ _ _ [-,-,-,-] [-,-,-,-] -> 2x4x8x6[-,-,-,-] float16:2x4x8x6[-,-,-,-] "
+       "_"},
       {"rotary keeps positions whole",
        "fused_rotary_position_embedding 2x4x8x6[-,dp,tp,-] 2x4x2x6",
        "[-,-,tp,-] [-,-,tp,-] -> 2x4x8x6[-,-,tp,-] 2x4x2x6[-,-,tp,-] _"},
@@ -159,6 +172,9 @@ TEST(LossTest, Places) {
       {"unless the kernel is built for them",
        "c_softmax_with_cross_entropy 4x8[dp,tp] 4x1",
        "[dp,tp] [dp,-] -> 4x8[dp,tp] 4x1[dp,-] owes kernel_communicates(tp)"},
+      {"and they are cut evenly",
+       "c_softmax_with_cross_entropy @4 8x10[-,dp] 8x1",
+       "[-,-] [-,-] -> 8x10[-,-] 8x1[-,-]"},
       {"smoothing counts all classes", "label_smooth 4x8[dp,tp]",
        "[dp,tp] -> 4x8[dp,tp] owes global_count(tp)"},
       {"or takes a prior", "label_smooth 4x8[dp,tp] 1x8",
@@ -172,6 +188,10 @@ TEST(ExpertTest, Places) {
        "moe_gate_dispatch_auto 8x6[dp,tp] 8x4 k=2 capacity=3 use_pad=true",
        "[-,tp] [-,-] -> 4x3x6[-,-,tp] 8x2[-,-] int64:2x8[-,-] int64:4[-] "
        "int64:8x2[-,-]"},
+      {"the gates' gradient has their dtype",
+       "moe_gate_dispatch_auto_grad 8x2 2x8 8x2 bfloat16:4x3x6[-,-,tp] 8x2 k=2 "
+       "capacity=3 use_pad=true",
+       "[-,-] [-,-] [-,-] [-,-,tp] [-,-] -> bfloat16:8x6[-,tp] 8x4[-,-]"},
       {"combining needs every row",
        "moe_combine_auto 12x6[dp,tp] 8x2[dp,-] 8x2",
        "[-,tp] [dp,-] [dp,-] -> 8x6[dp,tp]"},

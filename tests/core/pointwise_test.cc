@@ -42,6 +42,8 @@ TEST(BinaryTest, Places) {
        "[-]sum(dp) [-] -> 4[-]sum(dp)"},
       {"unless it rounds", "divide int64:4[-]sum(dp) int64:4",
        "[-] [-] -> int64:4[-]"},
+      {"as a product with an integer result may",
+       "multiply int32:4[-]sum(dp) 4", "[-] [-] -> int32:4[-]"},
       {"a maximum resolves both kinds", "maximum 4[-]max(dp) 4[-]sum(dp)",
        "[-] [-] -> 4[-]"},
       {"comparisons are bool", "less_than 4[dp] []", "[dp] [] -> bool:4[dp]"},
@@ -170,6 +172,8 @@ TEST(OpaqueTest, KeepsAllWhole) {
       {"any op", "replicated 4[dp] => int64:3x2 _", "[-] -> int64:3x2[-,-] _"},
       {"any batched op", "default_data_parallel 4x6[dp,tp] 8 => 4x2",
        "[dp,-] [dp] -> 4x2[dp,-]"},
+      {"a second cut must divide the batch",
+       "default_data_parallel 6[dp] 6[tp] => 6", "[dp] [dp] -> 6[dp]"},
       {"unless a result has no batch", "default_data_parallel 4x6[dp,tp] => []",
        "[-,-] -> []"},
   });

@@ -22,6 +22,11 @@ TEST(RegistryTest, OffersTheNearestNames) {
                          "name; the nearest are matmul, "));
 }
 
+TEST(RegistryTest, OffersNamesThatHoldTheGivenOne) {
+  EXPECT_THAT(Ask("attention 4"),
+              testing::HasSubstr("the nearest are flash_attention, "));
+}
+
 TEST(RegistryTest, DocumentsEveryOp) {
   std::stringstream page;
   page << std::ifstream(SHARDPLAN_OPS_PAGE).rdbuf();

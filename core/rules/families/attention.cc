@@ -5,16 +5,13 @@ namespace shardplan {
 namespace {
 
 bool FormsGroups(int64_t query_heads, int64_t key_heads) {
-  return key_heads == kUnknownSize ||
-         (key_heads > 0 && Divides(key_heads, query_heads));
+  return key_heads > 0 && Divides(key_heads, query_heads);
 }
 
 // Query heads as key heads times a group, so that cuts keep groups together.
 Dim GroupedHeads(SignatureBuilder& op, int64_t query_heads, Dim key_heads) {
-  const int64_t keys = op.SizeOf(key_heads);
-  const int64_t group =
-      keys == kUnknownSize ? kUnknownSize : DivideSize(query_heads, keys);
-  return op.Product({key_heads, op.NewDim(group)});
+  return op.Product(
+      {key_heads, op.NewDim(DivideSize(query_heads, op.SizeOf(key_heads)))});
 }
 
 struct AttentionDims {
@@ -25,14 +22,23 @@ struct AttentionDims {
 // and a softmax needs all keys.
 absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op) {
   for (const int input : {0, 1, 2}) RETURN_IF_ERROR(call.CheckRank(input, 4));
-  if (!FormsGroups(call.Size(0, 2), call.Size(1, 2))) {
-    return call.BadShape(1, "a head count that divides q's ", call.Size(0, 2));
+  const int counted = call.Size(1, 2) != kUnknownSize ? 1 : 2;
+  const int64_t key_count = call.Size(counted, 2);
+  if (key_count != kUnknownSize && !FormsGroups(call.Size(0, 2), key_count)) {
+    return call.BadShape(counted, "a head count that divides q's ",
+                         call.Size(0, 2));
   }
   const Dim batch = op.NewDim(call.Size(0, 0));
   const Dim queries = op.NewDim(call.Size(0, 1));
   const Dim keys = op.WholeDim(call.Size(1, 1));
-  const Dim key_heads = op.NewDim(call.Size(1, 2));
-  const Dim heads = GroupedHeads(op, call.Size(0, 2), key_heads);
+  Dim key_heads = op.NewDim(key_count);
+  Dim heads = op.NewDim(call.Size(0, 2));
+  if (key_count != kUnknownSize) {
+    heads = GroupedHeads(op, call.Size(0, 2), key_heads);
+  } else {
+    // Whatever the groups are, a cut that divides both counts respects them.
+    key_heads = op.Even(heads).Resized(heads, kUnknownSize);
+  }
   const Dim width = op.WholeDim(call.Size(0, 3));
   const Dim value_width = op.WholeDim(call.Size(2, 3));
   op.Expect(0, {batch, queries, heads, width});
@@ -89,7 +95,13 @@ absl::Status DeclareAngles(const OpCall& call, SignatureBuilder& op, Dim batch,
   const int64_t length = call.Size(kSin, flat ? 0 : 1);
   const bool aligned = !call.Has(kPositionIds) && length != kUnknownSize &&
                        length == op.SizeOf(positions);
-  if (!aligned && !call.Has(kPositionIds)) op.KeepWhole(positions);
+  if (!aligned && !call.Has(kPositionIds)) {
+    if (length != kUnknownSize && length < op.SizeOf(positions)) {
+      return call.BadShape(kSin, "a row for each of the ", op.SizeOf(positions),
+                           " positions");
+    }
+    op.KeepWhole(positions);
+  }
   const Dim rows = aligned ? positions : op.WholeDim(length);
   const Dim one = op.NewDim(1);
   const Dims table = flat ? Dims{rows, width} : Dims{one, rows, one, width};
@@ -115,7 +127,7 @@ absl::StatusOr<Signature> Rotary(const OpCall& call) {
     const int64_t count = heads_of(input);
     Dim heads = key_heads;
     if (input != key) {
-      heads = heads_of(key) != kUnknownSize && FormsGroups(count, heads_of(key))
+      heads = FormsGroups(count, heads_of(key))
                   ? GroupedHeads(op, count, key_heads)
                   : op.Resized(key_heads, count);
     }
@@ -128,13 +140,9 @@ absl::StatusOr<Signature> Rotary(const OpCall& call) {
   return op.Build();
 }
 
-absl::StatusOr<RecoveredShapes> RotatedLikeGradients(const OpCall& call) {
-  RecoveredShapes shapes(3);
-  for (const int i : {0, 1, 2}) {
-    const ShapeView gradient = call.ShapeOf(3 + i);
-    if (call.Has(3 + i)) shapes[i].emplace(gradient.begin(), gradient.end());
-  }
-  return shapes;
+absl::StatusOr<TensorSpecs> RotatedLikeGradients(const OpCall& call) {
+  return TensorSpecs{Like(call.inputs[3]), Like(call.inputs[4]),
+                     Like(call.inputs[5])};
 }
 
 }  // namespace

@@ -31,11 +31,13 @@ absl::StatusOr<Signature> Binary(const OpCall& call) {
   SignatureBuilder op(call);
   ASSIGN_OR_RETURN(const Dims dims, Align(call, op));
   if (kLinear == Linear::kJointly) op.LinearInAll();
-  if (kLinear == Linear::kInEither) op.LinearIn({0}).LinearIn({1});
-  // Dividing integers rounds each addend.
-  if (kLinear == Linear::kInDividend && IsInexact(call.DTypeOf(0))) {
-    op.LinearIn({0});
-  }
+  // An integer result is rounded, once for each addend, unless it is a product
+  // of integers.
+  const bool rounds =
+      !IsInexact(call.DTypeOf(0)) &&
+      (kLinear == Linear::kInDividend || IsInexact(call.DTypeOf(1)));
+  if (kLinear == Linear::kInEither && !rounds) op.LinearIn({0}).LinearIn({1});
+  if (kLinear == Linear::kInDividend && !rounds) op.LinearIn({0});
   return op.Output(dims).Build();
 }
 

@@ -25,11 +25,12 @@ absl::Status CheckPerDim(const OpCall& call, absl::string_view name,
 
 absl::StatusOr<int64_t> OutputSize(const OpCall& call, bool transposed,
                                    size_t dims, size_t dim, int64_t size) {
-  if (transposed && !call.attrs.Ints("output_size").empty()) {
-    return call.attrs.Ints("output_size")[dim];
-  }
+  const ShapeView stated =
+      transposed ? call.attrs.Ints("output_size") : ShapeView();
   const int64_t kernel = call.Size(1, 2 + dim);
-  if (size == kUnknownSize || kernel == kUnknownSize) return kUnknownSize;
+  if (size == kUnknownSize || kernel == kUnknownSize) {
+    return stated.empty() ? kUnknownSize : stated[dim];
+  }
   const absl::string_view algorithm = call.attrs.Str("padding_algorithm");
   const auto paddings = call.attrs.Ints("paddings");
   const absl::int128 stride = call.attrs.Ints("strides")[dim];
@@ -48,8 +49,14 @@ absl::StatusOr<int64_t> OutputSize(const OpCall& call, bool transposed,
   absl::int128 result = 0;
   if (transposed) {
     const auto extra = call.attrs.Ints("output_padding");
-    result = (size - 1) * stride - padding + window +
-             (extra.empty() ? 0 : extra[dim]);
+    result = (size - 1) * stride - padding + window;
+    if (!stated.empty()) {
+      if (result <= stated[dim] && stated[dim] < result + stride)
+        return stated[dim];
+      return call.BadInts("output_size", "a size that the input's ", size,
+                          " can come from along spatial dim ", dim);
+    }
+    if (!extra.empty()) result += extra[dim];
   } else if (size + padding >= window) {
     result = (size + padding - window) / stride + 1;
   }

@@ -29,16 +29,18 @@ absl::StatusOr<Signature> Dispatch(const OpCall& call) {
   return op.Output({tokens, choices}, DType::kInt64).Build();
 }
 
-absl::StatusOr<RecoveredShapes> UndoDispatch(const OpCall& call) {
+absl::StatusOr<TensorSpecs> UndoDispatch(const OpCall& call) {
   constexpr int kWeights = 0, kDispatched = 3;
   const bool padded = call.attrs.Bool("use_pad");
   RETURN_IF_ERROR(call.CheckRank(kWeights, 2));
   RETURN_IF_ERROR(call.CheckRank(kDispatched, padded ? 3 : 2));
   const int64_t tokens = call.Size(kWeights, 0);
-  return RecoveredShapes{
-      Shape{tokens, call.Size(kDispatched, -1)},
-      Shape{tokens, padded ? call.Size(kDispatched, 0) : kUnknownSize},
-      std::nullopt};
+  const int64_t experts = padded ? call.Size(kDispatched, 0) : kUnknownSize;
+  return TensorSpecs{
+      {.shape = {tokens, call.Size(kDispatched, -1)},
+       .dtype = call.DTypeOf(kDispatched)},
+      {.shape = {tokens, experts}, .dtype = call.DTypeOf(kWeights)},
+      {.absent = true}};
 }
 
 // Each token sums the rows that it chose, which may be any.

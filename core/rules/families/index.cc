@@ -21,13 +21,21 @@ absl::StatusOr<Signature> OneHot(const OpCall& call) {
   return op.Output(op.Input(0) + op.WholeDim(classes), DType::kFloat32).Build();
 }
 
+// Declares input 1, a list of positions. As in Paddle, it may be a column.
+absl::StatusOr<Dims> Positions(const OpCall& call, SignatureBuilder& op,
+                               int least_rank) {
+  if (call.Rank(1) == 2 && call.Size(1, 1) == 1) return op.Input(1).Before(1);
+  RETURN_IF_ERROR(call.CheckRank(1, least_rank, 1));
+  return op.Input(1);
+}
+
 template <int kLeastIndexRank>
 absl::StatusOr<Signature> Gather(const OpCall& call) {
   ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
-  RETURN_IF_ERROR(call.CheckRank(1, kLeastIndexRank, 1));
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
-  return op.KeepWhole(x[axis]).Output(x.With(axis, op.Input(1))).Build();
+  ASSIGN_OR_RETURN(const Dims index, Positions(call, op, kLeastIndexRank));
+  return op.KeepWhole(x[axis]).Output(x.With(axis, index)).Build();
 }
 
 struct Addressing {
@@ -56,20 +64,25 @@ absl::StatusOr<Signature> GatherNd(const OpCall& call) {
   return op.Output(at.lookups + at.slice).Build();
 }
 
-// Shards of the updates may each be added, if x counts once.
+// Where updates are added to input 0, each shard of them may be added on its
+// own, as long as input 0 counts once.
+void MayAccumulate(SignatureBuilder& op, const Dims& updates, bool adds) {
+  op.Reduced(updates, adds ? Reduce::kSum : Reduce::kNone).Avoid(updates);
+  if (adds) op.Addend(0);
+}
+
 absl::StatusOr<Signature> ScatterNdAdd(const OpCall& call) {
   SignatureBuilder op(call);
   ASSIGN_OR_RETURN(const Addressing at, AddressNd(call, op));
-  op.Expect(2, at.lookups + at.slice).Reduced(at.lookups).Avoid(at.lookups);
-  return op.Addend(0).Output(at.x).Build();
+  MayAccumulate(op, at.lookups, /*adds=*/true);
+  return op.Expect(2, at.lookups + at.slice).Output(at.x).Build();
 }
 
 absl::StatusOr<Signature> Scatter(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckMinRank(0, 1));
-  RETURN_IF_ERROR(call.CheckRank(1, 0, 1));
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
-  const Dims index = op.Input(1);
+  ASSIGN_OR_RETURN(const Dims index, Positions(call, op, /*least_rank=*/0));
   op.KeepWhole(x[0] + index).Expect(2, x.With(0, index));
   return op.Output(x).Build();
 }
@@ -89,9 +102,14 @@ absl::StatusOr<Signature> IndexPut(const OpCall& call) {
     picks = mask ? BroadcastShape(picks, {kUnknownSize})
                  : BroadcastShape(picks, call.ShapeOf(i));
   }
-  const Dims lookups = op.WholeDims(picks);
+  const Dims lookups = op.NewDims(picks);
+  MayAccumulate(op, lookups, call.attrs.Bool("accumulate"));
   for (int i = 1; i < value; ++i) {
-    if (call.DTypeOf(i) != DType::kBool) op.ExpectBroadcast(i, lookups);
+    if (call.DTypeOf(i) == DType::kBool) {
+      op.KeepWhole(lookups);
+    } else {
+      op.ExpectBroadcast(i, lookups);
+    }
   }
   op.KeepWhole(x.Before(depth)).ExpectBroadcast(value, lookups + x.From(depth));
   return op.Output(x).Build();
@@ -131,7 +149,9 @@ absl::StatusOr<Signature> PutAlongAxis(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims array = op.Input(0);
   ASSIGN_OR_RETURN(Dims values, IndexAlong(call, op, array, axis));
-  op.KeepWhole(values[axis]);
+  MayAccumulate(
+      op, values[axis],
+      call.attrs.Str("reduce") == "add" && call.attrs.Bool("include_self"));
   // The values broadcast to the index, or reach beyond it.
   for (int dim = -std::min(call.Rank(2), values.size()); dim < 0; ++dim) {
     const int64_t size = call.Size(2, dim);

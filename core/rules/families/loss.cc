@@ -15,7 +15,8 @@ absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
   return op.Output(logits).Output(loss).Build();
 }
 
-// These kernels are built for cut classes.
+// These kernels are built for cut classes. They find a shard's first class as
+// rank times width, so the shards must be equal.
 absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckMinRank(0, 1));
   RETURN_IF_ERROR(call.CheckRank(1, call.Rank(0)));
@@ -24,7 +25,9 @@ absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   const Dims logits = op.Input(0);
   const Dims labels =
       logits.With(-1, op.WholeDim(multi_label ? call.Size(1, -1) : 1));
-  op.Owe(logits[-1], Duty::kKernelCommunicates).Expect(1, labels);
+  op.Even(logits[-1])
+      .Owe(logits[-1], Duty::kKernelCommunicates)
+      .Expect(1, labels);
   if (multi_label) op.Expect(2, labels);
   const bool summed = call.attrs.Flag("sum_multi_label_loss");
   return op.Output(logits)

@@ -6,12 +6,14 @@ namespace {
 
 constexpr DType kStatistic = DType::kFloat32;
 
-// Normalises the dims from `axis` on. The weights cover them flattened.
+// Normalises the dims from `axis` on. The weights cover them, flat or not.
 absl::StatusOr<Signature> NormaliseFrom(const OpCall& call, int axis) {
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
   const Dim weights = op.WholeDim(ElementCount(call.ShapeOf(0).subspan(axis)));
-  op.KeepWhole(x.From(axis)).Expect(1, weights).Expect(2, weights).Output(x);
+  for (const int i : {1, 2})
+    op.Expect(i, call.Rank(i) > 1 ? x.From(axis) : weights);
+  op.KeepWhole(x.From(axis)).Output(x);
   op.Output(x.Before(axis), kStatistic).Output(x.Before(axis), kStatistic);
   return op.Build();
 }
@@ -26,8 +28,8 @@ absl::StatusOr<Signature> FastLayerNorm(const OpCall& call) {
   return NormaliseFrom(call, call.Rank(0) - 1);
 }
 
-absl::StatusOr<RecoveredShapes> BiasLikeScale(const OpCall& call) {
-  return RecoveredShapes{Shape(call.ShapeOf(1).begin(), call.ShapeOf(1).end())};
+absl::StatusOr<TensorSpecs> BiasLikeScale(const OpCall& call) {
+  return TensorSpecs{Like(call.inputs[1])};
 }
 
 absl::StatusOr<Signature> RmsNorm(const OpCall& call) {
@@ -68,9 +70,9 @@ absl::StatusOr<Signature> BatchNorm(const OpCall& call) {
   return op.OutputIf(false, {}).Build();  // Scratch, which has no placement.
 }
 
-absl::StatusOr<RecoveredShapes> RunningStatistics(const OpCall& call) {
+absl::StatusOr<TensorSpecs> RunningStatistics(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckMinRank(0, 2));
-  return RecoveredShapes(2, Shape{call.Size(0, ChannelAxis(call))});
+  return TensorSpecs(2, {.shape = {call.Size(0, ChannelAxis(call))}});
 }
 
 absl::StatusOr<Signature> InstanceNorm(const OpCall& call) {
@@ -159,7 +161,8 @@ void AddNormRules(RuleRegistry& registry) {
                 {epsilon, Int("groups", -1), format},
                 GroupNorm},
                {.inputs = "x, scale?, bias?, y, mean, variance, y_grad",
-                .outputs = affine_gradients});
+                .outputs = affine_gradients,
+                .shape_only = "bias"});
 
   const AttrSpec is_test = Bool("is_test", false);
   const AttrSpec momentum = Float("momentum", 0.9);

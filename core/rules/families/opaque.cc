@@ -39,7 +39,8 @@ absl::StatusOr<Signature> Fallback(const OpCall& call) {
                    " cannot infer their shapes");
   }
   SignatureBuilder op(call);
-  const Dim batch = op.NewDim(kUnknownSize);
+  const int64_t rows = call.Rank(0) > 0 ? call.Size(0, 0) : 1;
+  const Dim batch = op.NewDim(rows > 1 ? rows : kUnknownSize);
   const auto dims_of = [&](ShapeView shape) {
     if (!kBatched || shape.empty()) return op.WholeDims(shape);
     return op.Resized(batch, shape[0]) + op.WholeDims(shape.subspan(1));

@@ -30,7 +30,7 @@ AttrSpecs DropoutAttrs(const char* mode, const AttrSpecs& seeding) {
   AttrSpecs attrs = {Float("p", 0.5), Bool("is_test", false),
                      Str("mode", mode)
                          .OneOf({"upscale_in_train", "downgrade_in_infer",
-                                 "downscale_in_infer"})};
+                                 "downscale_in_infer", ""})};
   attrs.insert(attrs.end(), seeding.begin(), seeding.end());
   return attrs;
 }

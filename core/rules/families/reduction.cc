@@ -1,4 +1,6 @@
 // Ops that combine the elements along some axes.
+#include <cmath>
+
 #include "core/rules/families/families.h"
 
 namespace shardplan {
@@ -89,13 +91,14 @@ absl::StatusOr<Signature> SquaredNorm(const OpCall& call) {
   return op.Reduced(op.Input(0)).Output(op.NewDim(1)).Build();
 }
 
-// Only without a root do the shards' norms add up.
+// The shards' norms combine only where no root is taken.
 absl::StatusOr<Signature> PNorm(const OpCall& call) {
   ASSIGN_OR_RETURN(const AxisSet axes, OneAxisUnless(call, "asvector"));
   SignatureBuilder op(call);
   const Dims removed = Collapse(op, axes, call.attrs.Bool("keepdim"));
   const double order = call.attrs.Float("porder");
-  const Reduce kind = order == 0 || order == 1 ? Reduce::kSum : Reduce::kNone;
+  Reduce kind = order == 0 || order == 1 ? Reduce::kSum : Reduce::kNone;
+  if (std::isinf(order)) kind = order > 0 ? Reduce::kMax : Reduce::kMin;
   return op.Reduced(removed, kind).Avoid(removed).Build();
 }
 

@@ -222,7 +222,13 @@ absl::StatusOr<Signature> RegroupAsResult(const OpCall& call, bool shaped) {
   Extents from = ExtentsOf(call.ShapeOf(0));
   Extents to = ExtentsOf(target);
   const Extent total = Total(to);
+  const auto misfit = [&] {
+    return call.BadShape(0, "as many elements as out_grad, of shape ",
+                         FormatSizes(target));
+  };
   if (total.unknowns.size() > (total.known == 0 ? 0 : 1)) {
+    if (total.known != 0 && !Divides(total.known, Total(from).size()))
+      return misfit();
     return Finish(op, RegroupLoosely(op, call.ShapeOf(0), target), shaped);
   }
   std::optional<size_t> open;
@@ -230,17 +236,21 @@ absl::StatusOr<Signature> RegroupAsResult(const OpCall& call, bool shaped) {
     open = *total.unknowns.begin();
     to[*open] = {};
   }
-  if (!Balance(from, to, open)) {
-    return call.BadShape(0, "as many elements as out_grad, of shape ",
-                         FormatSizes(target));
-  }
+  if (!Balance(from, to, open)) return misfit();
   return Finish(op, Regroup(op, from, to), shaped);
 }
 
 absl::StatusOr<Signature> Flatten(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
-  if (x.empty()) return op.Output(op.NewDim(1)).Moves().Build();
+  if (x.empty()) {
+    // A scalar becomes a vector. It takes the default axes too.
+    for (const char* name : {"start_axis", "stop_axis"}) {
+      if (call.attrs.Int(name) != 1)
+        RETURN_IF_ERROR(call.Axis(name, 1).status());
+    }
+    return op.Output(op.NewDim(1)).Moves().Build();
+  }
   ASSIGN_OR_RETURN(const int start, call.Axis("start_axis", x.size()));
   ASSIGN_OR_RETURN(const int stop, call.Axis("stop_axis", x.size()));
   if (stop < start) return call.BadInt("stop_axis", "no less than start_axis");

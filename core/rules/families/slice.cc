@@ -158,11 +158,11 @@ absl::StatusOr<int> UnboundAxis(const OpCall& call) {
   return axis;
 }
 
-absl::StatusOr<RecoveredShapes> UndoStack(const OpCall& call) {
+absl::StatusOr<TensorSpecs> UndoStack(const OpCall& call) {
   ASSIGN_OR_RETURN(const int axis, UnboundAxis(call));
-  Shape piece(call.ShapeOf(0).begin(), call.ShapeOf(0).end());
-  piece.erase(piece.begin() + axis);
-  return RecoveredShapes(call.Size(0, axis), piece);
+  TensorSpec piece = Like(call.inputs[0]);
+  piece.shape.erase(piece.shape.begin() + axis);
+  return TensorSpecs(call.Size(0, axis), piece);
 }
 
 absl::StatusOr<Signature> Unbind(const OpCall& call) {

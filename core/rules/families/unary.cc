@@ -18,8 +18,9 @@ absl::StatusOr<Signature> Cast(const OpCall& call) {
 }
 
 absl::StatusOr<Signature> ShapedLike(const OpCall& call) {
+  const bool typed = call.attrs.Has("dtype");
   return SignatureBuilder(call)
-      .Elementwise(call.attrs.Type("dtype"))
+      .Elementwise(typed ? call.attrs.Type("dtype") : std::nullopt)
       .ShapeOnly(0)
       .Build();
 }
@@ -103,7 +104,7 @@ void AddUnaryRules(RuleRegistry& registry) {
   add_linear("cast", {Type("dtype")}, Cast);
   add_linear("conj", {}, Pointwise);
   add_linear("div_scale", {Float("scale", 1)}, Pointwise);
-  add_linear("fill", {Float("value", 0)}, Pointwise);
+  add_linear("fill", {Float("value", 0)}, ShapedLike);
   add_linear(
       "scale",
       {Float("scale", 1), Float("bias", 0), Bool("bias_after_scale", true)},

@@ -26,11 +26,11 @@ absl::StatusOr<Signature> Transpose(const OpCall& call) {
   return op.Output(out).Moves().Build();
 }
 
-absl::StatusOr<RecoveredShapes> UndoTranspose(const OpCall& call) {
+absl::StatusOr<TensorSpecs> UndoTranspose(const OpCall& call) {
   ASSIGN_OR_RETURN(const IntList axes, Permutation(call));
-  Shape x(axes.size());
-  for (int i = 0; i < call.Rank(0); ++i) x[axes[i]] = call.Size(0, i);
-  return RecoveredShapes{x};
+  TensorSpec x = Like(call.inputs[0]);
+  for (int i = 0; i < call.Rank(0); ++i) x.shape[axes[i]] = call.Size(0, i);
+  return TensorSpecs{x};
 }
 
 // The shape that attribute `name` expands x to: -1 keeps a size. If it is
