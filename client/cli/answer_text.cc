@@ -15,7 +15,8 @@ using Tensors = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
 absl::string_view Instruction(v1::Obligation::Kind kind) {
   switch (kind) {
     case v1::Obligation::MASK_LOOKUP:
-      return "subtract the shard's offset from each index, and zero the "
+      return "subtract the shard's offset from each index and from "
+             "padding_idx, and zero the "
              "results of those out of range";
     case v1::Obligation::DISTINCT_SEEDS:
       return "use different random streams for different shards, and the same "

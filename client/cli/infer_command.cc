@@ -69,11 +69,15 @@ std::string ErrorJson(const absl::Status& error) {
 absl::Status InferFile(const Invocation& call) {
   if (call.arguments.size() > 1 || absl::GetFlag(FLAGS_reverse)) {
     return absl::InvalidArgumentError(
-        "infer takes either one FILE, or an OP with --mesh; --reverse goes "
-        "with the second");
+        "an OP needs --mesh, such as --mesh dp=4,tp=8; without it, infer takes "
+        "one FILE and no --reverse");
   }
-  ASSIGN_OR_RETURN(const RequestFile file,
-                   RequestFile::Read(call.arguments[0]));
+  const absl::StatusOr<RequestFile> read = RequestFile::Read(call.arguments[0]);
+  if (absl::IsNotFound(read.status())) {
+    return At("without --mesh, infer reads a file", read.status());
+  }
+  RETURN_IF_ERROR(read.status());
+  const RequestFile& file = *read;
   v1::ListRulesResponse rules;  // Only people's output names operands.
   if (!call.json) {
     ASSIGN_OR_RETURN(rules, call.client.ListRules());

@@ -1,4 +1,5 @@
 #include <iostream>
+#include <utility>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_cat.h"
@@ -68,7 +69,7 @@ void Print(const v1::LocateShardsRequest& request,
   }
   std::cout << Printable(FormatTensor(request.tensor(), mesh)) << " on "
             << FormatMesh(mesh) << "\n"
-            << FormatTable(rows, "  ");
+            << FormatTable(std::move(rows), "  ");
   for (int32_t dim = 0; dim < response.groups_size(); ++dim) {
     std::cout << "  groups along " << FormatMeshDims({dim}, mesh) << ":";
     for (const auto& group : response.groups(dim).groups()) {

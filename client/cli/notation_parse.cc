@@ -126,7 +126,7 @@ absl::Status TakeCuts(Cursor& in, const v1::ProcessMesh& mesh,
   while (!in.Take("]")) {
     if (!mapping.empty() && !in.Take(",")) return in.Expected("',' or ']'");
     v1::TensorDistAttr::MeshDims& cuts = *mapping.Add();
-    if (in.Take("-")) continue;
+    if (in.Take("-1") || in.Take("-")) continue;
     do {
       ASSIGN_OR_RETURN(const int32_t dim, TakeMeshDim(in, mesh));
       cuts.add_mesh_dims(dim);

@@ -57,10 +57,9 @@ size_t Columns(absl::string_view text) {
          std::count_if(text.begin(), text.end(), IsContinuationByte);
 }
 
-std::string FormatTable(const Table& rows, absl::string_view indent) {
-  Table shown = rows;
+std::string FormatTable(Table rows, absl::string_view indent) {
   std::vector<size_t> widths;
-  for (std::vector<std::string>& row : shown) {
+  for (std::vector<std::string>& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i) {
       row[i] = Printable(row[i]);
@@ -68,7 +67,7 @@ std::string FormatTable(const Table& rows, absl::string_view indent) {
     }
   }
   std::string text;
-  for (const std::vector<std::string>& row : shown) {
+  for (const std::vector<std::string>& row : rows) {
     std::string line(indent);
     for (size_t i = 0; i < row.size(); ++i) {
       line.append(row[i]).append(widths[i] - Columns(row[i]) + 2, ' ');

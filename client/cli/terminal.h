@@ -22,7 +22,7 @@ size_t Columns(absl::string_view text);
 
 // Rows of printable cells, aligned in columns, each line after `indent`.
 using Table = std::vector<std::vector<std::string>>;
-std::string FormatTable(const Table& rows, absl::string_view indent = "");
+std::string FormatTable(Table rows, absl::string_view indent = "");
 
 // `error` with "`where`: " before its message.
 absl::Status At(absl::string_view where, const absl::Status& error);

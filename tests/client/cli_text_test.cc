@@ -31,6 +31,7 @@ TEST(NotationTest, PrintsWhatItParses) {
   } kCases[] = {
       {"cuts", "64x8[dp,tp]", "64x8[dp,tp]"},
       {"no brackets mean no cuts", "64x8", "64x8[-,-]"},
+      {"-1 is whole, as in JSON", "64x8[0,-1]", "64x8[dp,-]"},
       {"indices stand for names", "64x8[1,0]", "64x8[tp,dp]"},
       {"several cuts keep their order", "64[tp+dp]", "64[tp+dp]"},
       {"spaces are free", " 64 x 8 [ dp , - ]sum( tp ) ", "64x8[dp,-] sum(tp)"},
@@ -66,7 +67,7 @@ TEST(NotationTest, SaysWhereATensorIsWrong) {
       {"64x8[]", "column 5: expected one entry per dim"},
       {"64[pp]", "column 4: the mesh dp=2,tp=4 has no dim named pp"},
       {"64[4294967296]", "column 4: got mesh dim 4294967296"},
-      {"64[-1]", "column 5: expected ',' or ']'"},
+      {"64[-2]", "column 5: expected ',' or ']'"},
       {"64 mean(tp)", "column 4: expected the end, or a partial"},
       {"64 sum(tp", "column 10: expected ',' or ')'"},
       {"absent[dp]", "column 7: expected nothing after absent"},

@@ -59,7 +59,8 @@ TEST_F(ConcurrencyTest, ClientsGetTheAnswersThatTheyWouldGetAlone) {
         absl::StrCat("op: 'f' custom_rules { op: 'f' signature: 'a b -> ",
                      i % 2 == 0 ? "a" : "b a", "' } inputs ", tensor)));
     exchanges.push_back({kLocateShards, LocateBytes("tensor " + tensor)});
-    exchanges.push_back({kBatchInferSpmd, Repeat(BatchBytes(items), i * 4)});
+    exchanges.push_back(
+        {kBatchInferSpmd, Repeat(BatchBytes(items), int64_t{4} * i)});
   }
   for (const std::string& item : items) exchanges.push_back({kInferSpmd, item});
   for (Exchange& e : exchanges) e.reply = Call(e.method, e.request);

@@ -8,7 +8,7 @@ from shardplan._batching import send_in_batches
 from shardplan._cache import AnswerCache, cache_key
 from shardplan._transport import Deadline, call, checked_timeout, open_channel
 from shardplan.catalog import Rule, ServerInfo
-from shardplan.errors import InvalidArgumentError, ShardplanError
+from shardplan.errors import DeadlineExceededError, InvalidArgumentError, ShardplanError
 from shardplan.inference import Answer, CustomRule, Query
 from shardplan.placement import Mesh, Tensor
 from shardplan.shards import ShardLayout
@@ -37,6 +37,7 @@ class Client:
         self._timeout_seconds = checked_timeout(timeout_seconds)
         self._cache = AnswerCache(cache_size)
         self._limits: Mapping[str, int] | None = None
+        self._address = address
         self._channel = open_channel(address)
         self._stub = ShardPlannerStub(self._channel)
 
@@ -53,7 +54,12 @@ class Client:
 
     def wait_until_ready(self, *, timeout_seconds: float | None = None) -> ServerInfo:
         """Waits for a server that is still starting, where other methods would soon give up."""
-        return self._server_info(self._deadline(timeout_seconds), wait_for_ready=True)
+        try:
+            return self._server_info(self._deadline(timeout_seconds), wait_for_ready=True)
+        except DeadlineExceededError as error:
+            raise DeadlineExceededError(
+                f"no server at {self._address} was ready in time"
+            ) from error
 
     def infer(
         self,
