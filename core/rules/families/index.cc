@@ -149,9 +149,7 @@ absl::StatusOr<Signature> PutAlongAxis(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims array = op.Input(0);
   ASSIGN_OR_RETURN(Dims values, IndexAlong(call, op, array, axis));
-  MayAccumulate(
-      op, values[axis],
-      call.attrs.Str("reduce") == "add" && call.attrs.Bool("include_self"));
+  op.KeepWhole(values[axis]);
   // The values broadcast to the index, or reach beyond it.
   for (int dim = -std::min(call.Rank(2), values.size()); dim < 0; ++dim) {
     const int64_t size = call.Size(2, dim);
