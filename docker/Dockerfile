@@ -2,8 +2,8 @@
 FROM debian:bookworm-slim AS build
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-      cmake g++ grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev ninja-build pkgconf \
-      prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+      cmake g++ grpc-proto libabsl-dev libgrpc++-dev libprotobuf-dev libtcmalloc-minimal4 \
+      ninja-build pkgconf prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 WORKDIR /src
 COPY CMakeLists.txt CMakePresets.json ./
 COPY proto proto
@@ -17,7 +17,7 @@ RUN cmake --preset release -DSHARDPLAN_BUILD_TESTS=OFF \
 FROM debian:bookworm-slim
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-      libcivetweb1 libgrpc++1.51 libprometheus-cpp-core1.0 \
+      libcivetweb1 libgrpc++1.51 libprometheus-cpp-core1.0 libtcmalloc-minimal4 \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/build/bin/shardplan-server /src/build/bin/shardplan /usr/local/bin/
 # Numeric, so that Kubernetes can verify runAsNonRoot.

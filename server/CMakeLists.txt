@@ -40,4 +40,11 @@ target_link_libraries(shardplan-server PRIVATE
   absl::time
   gRPC::grpc++_reflection civetweb::civetweb)
 
+# gRPC allocates much on every call, and glibc's malloc makes a call about 6% dearer. Sanitizers
+# bring their own.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  find_library(TCMALLOC_LIBRARY NAMES tcmalloc_minimal libtcmalloc_minimal.so.4 REQUIRED)
+  target_link_libraries(shardplan-server PRIVATE ${TCMALLOC_LIBRARY})
+endif()
+
 install(TARGETS shardplan-server)
