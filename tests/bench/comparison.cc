@@ -55,8 +55,26 @@ absl::StatusOr<Comparison> Compare(const Contender& server,
   const Comparison medians = {Median(server_times), Median(echo_times),
                               Median(ratios)};
   absl::PrintF("%8s %9.2f %9.2f %9.2f\n", "median", medians.server_microseconds,
-               medians.echo_microseconds, medians.ratio);
+               medians.other_microseconds, medians.ratio);
   return medians;
+}
+
+absl::StatusOr<Comparison> CompareWithPeer(
+    const Contender& server,
+    const std::function<absl::StatusOr<double>()>& peer_microseconds,
+    const Load& load, int rounds, int64_t calls_per_round) {
+  std::vector<double> server_times;
+  std::vector<double> peer_times;
+  std::vector<double> ratios;
+  for (int round = 1; round <= rounds; ++round) {
+    // The server goes second, right after the peer's timed work.
+    ASSIGN_OR_RETURN(peer_times.emplace_back(), peer_microseconds());
+    RETURN_IF_ERROR(TakeTurn(server, load, calls_per_round, server_times));
+    ratios.push_back(peer_times.back() / server_times.back());
+    absl::PrintF("%18s %9.2f, ratio %.0f\n", "server", server_times.back(),
+                 ratios.back());
+  }
+  return Comparison{Median(server_times), Median(peer_times), Median(ratios)};
 }
 
 }  // namespace shardplan::bench

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -22,7 +23,7 @@ struct Contender {
 // Medians over the rounds. Times are CPU per item.
 struct Comparison {
   double server_microseconds;
-  double echo_microseconds;
+  double other_microseconds;
   double ratio;  // Of the server's time to the echo's in the same round.
 };
 
@@ -30,6 +31,13 @@ struct Comparison {
 absl::StatusOr<Comparison> Compare(const Contender& server,
                                    const Contender& echo, const Load& load,
                                    int rounds, int64_t calls_per_round);
+
+// The same for a slower peer that times itself. Here the ratio is the peer's
+// time to the server's.
+absl::StatusOr<Comparison> CompareWithPeer(
+    const Contender& server,
+    const std::function<absl::StatusOr<double>()>& peer_microseconds,
+    const Load& load, int rounds, int64_t calls_per_round);
 
 }  // namespace shardplan::bench
 

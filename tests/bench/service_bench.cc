@@ -1,5 +1,6 @@
 // Measures a real shardplan-server against its speed and memory targets. A
 // missed target is reported; only a failure to measure is an error.
+#include <algorithm>
 #include <cstdio>
 #include <iostream>
 #include <memory>
@@ -20,9 +21,9 @@
 #include "tests/bench/report.h"
 #include "tests/support/server_process.h"
 
-ABSL_FLAG(int, rounds, 15, "Turns that the server and the echo each take.");
-ABSL_FLAG(int, unary_calls, 16'000, "Unary calls in one turn.");
-ABSL_FLAG(int, batch_calls, 160, "Batches in one turn.");
+ABSL_FLAG(int, rounds, 61, "Turns that the server and the echo each take.");
+ABSL_FLAG(int, unary_calls, 4'000, "Unary calls in one turn.");
+ABSL_FLAG(int, batch_calls, 40, "Batches in one turn.");
 ABSL_FLAG(int, memory_calls, 1'000'000,
           "Further unary calls before peak memory is read.");
 ABSL_FLAG(std::string, python, "",
@@ -39,19 +40,26 @@ Figure AgainstEcho(absl::string_view item, const Comparison& comparison,
           Bound::kAtMost,
           target,
           absl::StrFormat("%.2f us, %.2f us", comparison.server_microseconds,
-                          comparison.echo_microseconds)};
+                          comparison.other_microseconds)};
 }
 
 absl::StatusOr<Figure> AgainstDTensor(const std::string& python,
-                                      const Comparison& batched) {
-  ASSIGN_OR_RETURN(const double microseconds, DTensorMicroseconds(python));
-  return Figure{"DTensor / batched item",
-                microseconds / batched.server_microseconds,
-                "x",
-                Bound::kAtLeast,
-                500,
-                absl::StrFormat("%.0f us, %.2f us", microseconds,
-                                batched.server_microseconds)};
+                                      const Contender& server,
+                                      const Load& batches) {
+  // Each round starts PyTorch anew, which takes seconds.
+  const int rounds = std::min(absl::GetFlag(FLAGS_rounds), 7);
+  ASSIGN_OR_RETURN(const Comparison comparison,
+                   CompareWithPeer(
+                       server, [&] { return DTensorMicroseconds(python); },
+                       batches, rounds, absl::GetFlag(FLAGS_batch_calls)));
+  return Figure{
+      "DTensor / batched item",
+      comparison.ratio,
+      "x",
+      Bound::kAtLeast,
+      500,
+      absl::StrFormat("%.0f us, %.2f us", comparison.other_microseconds,
+                      comparison.server_microseconds)};
 }
 
 // The peak is the process's own, so it covers the timed rounds too.
@@ -72,6 +80,7 @@ absl::StatusOr<Figure> PeakMemory(const Contender& server, const Load& unary) {
 absl::Status Measure(const Contender& server, const Contender& echo) {
   ASSIGN_OR_RETURN(const std::vector<MixRequest> mix, MakeRequestMix());
   const Load unary_load = UnaryLoad(mix);
+  const Load batch_load = BatchLoad(mix);
   const int rounds = absl::GetFlag(FLAGS_rounds);
   std::vector<Figure> figures;
 
@@ -80,11 +89,12 @@ absl::Status Measure(const Contender& server, const Contender& echo) {
                            absl::GetFlag(FLAGS_unary_calls)));
   figures.push_back(AgainstEcho("unary call", unary, 1.25));
   ASSIGN_OR_RETURN(const Comparison batched,
-                   Compare(server, echo, BatchLoad(mix), rounds,
+                   Compare(server, echo, batch_load, rounds,
                            absl::GetFlag(FLAGS_batch_calls)));
   figures.push_back(AgainstEcho("batched item", batched, 3));
   if (const std::string python = absl::GetFlag(FLAGS_python); !python.empty()) {
-    ASSIGN_OR_RETURN(figures.emplace_back(), AgainstDTensor(python, batched));
+    ASSIGN_OR_RETURN(figures.emplace_back(),
+                     AgainstDTensor(python, server, batch_load));
   }
   ASSIGN_OR_RETURN(figures.emplace_back(), PeakMemory(server, unary_load));
   PrintReport(figures);
