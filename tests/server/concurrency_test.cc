@@ -75,8 +75,9 @@ TEST_F(ConcurrencyTest, ClientsGetTheAnswersThatTheyWouldGetAlone) {
       for (size_t i = 0; i < exchanges.size(); ++i) {
         const size_t index = (i + client * size_t{7}) % exchanges.size();
         const Exchange& e = exchanges[index];
-        EXPECT_TRUE(used.Call(e.method, e.request) == e.reply)
-            << e.method << ", exchange " << index;
+        const auto reply = used.Call(e.method, e.request);
+        EXPECT_TRUE(reply == e.reply)
+            << e.method << ", exchange " << index << ": " << reply.status();
       }
     });
   }

@@ -193,7 +193,9 @@ TEST_F(DrainTest, FinishesACallInFlightAndTakesNoNewOnes) {
   BeginDrain(SIGTERM);
   absl::Status refusal;
   while (refusal.ok()) {
-    refusal = Channel(server().address()).Call(kGetServerInfo, "").status();
+    refusal = Channel(server().address(), /*connect=*/false)
+                  .Call(kGetServerInfo, "")
+                  .status();
   }
   // A call that was arriving as the listener closed is cancelled.
   EXPECT_TRUE(absl::IsUnavailable(refusal) || absl::IsCancelled(refusal))

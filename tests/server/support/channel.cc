@@ -62,7 +62,7 @@ absl::StatusOr<std::string> OpenCall::Finish() {
 
 void OpenCall::Cancel() { state_->context.TryCancel(); }
 
-Channel::Channel(const std::string& address) {
+Channel::Channel(const std::string& address, bool connect) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -72,6 +72,10 @@ Channel::Channel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   channel_ = grpc::CreateCustomChannel(
       address, grpc::InsecureChannelCredentials(), arguments);
+  // If it never connects, the calls say why.
+  if (connect)
+    channel_->WaitForConnected(
+        absl::ToChronoTime(absl::Now() + absl::Seconds(30)));
 }
 
 std::unique_ptr<OpenCall> Channel::Open(const std::string& method,

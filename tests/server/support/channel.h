@@ -57,7 +57,10 @@ class OpenCall {
 // One connection of its own, without retries. Thread-safe.
 class Channel {
  public:
-  explicit Channel(const std::string& address);
+  // Connects at once, with retries, unless `connect` is false. In gRPC 1.51 a
+  // connection attempt can fail for no reason when errno is overwritten, and
+  // calls here are never retried.
+  explicit Channel(const std::string& address, bool connect = true);
 
   std::unique_ptr<OpenCall> Open(const std::string& method,
                                  const std::string& request,
