@@ -113,7 +113,7 @@ def test_bad_setting_is_refused(mock, setting):
 def test_waiting_ends_at_the_deadline(silent_port):
     with (
         Client(address_of(silent_port)) as client,
-        pytest.raises(DeadlineExceededError, match="no server at 127.0.0.1"),
+        pytest.raises(DeadlineExceededError, match=r"no server at 127\.0\.0\.1"),
     ):
         client.wait_until_ready(timeout_seconds=0.2)
 
