@@ -19,7 +19,7 @@ namespace {
 using ::google::protobuf::internal::WireFormatLite;
 
 // Answers requests one after another. It reuses its messages, since building
-// their parts anew costs more than the inference does.
+// their parts anew adds about a seventh to a batch item's instructions.
 class Inferrer {
  public:
   explicit Inferrer(const Environment& environment)
