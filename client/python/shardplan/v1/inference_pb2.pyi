@@ -1,12 +1,17 @@
 from google.protobuf import struct_pb2 as _struct_pb2
+from shardplan.v1 import cost_pb2 as _cost_pb2
 from shardplan.v1 import placement_pb2 as _placement_pb2
+from shardplan.v1 import reshard_pb2 as _reshard_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
+CHEAPEST: Policy
 DESCRIPTOR: _descriptor.FileDescriptor
+POLICY_UNSPECIFIED: Policy
+PROPAGATE: Policy
 
 class BatchInferSpmdRequest(_message.Message):
     __slots__ = ["requests"]
@@ -56,42 +61,73 @@ class CustomRule(_message.Message):
     def __init__(self, op: _Optional[str] = ..., signature: _Optional[str] = ..., sizes: _Optional[_Mapping[str, int]] = ..., whole: _Optional[_Iterable[str]] = ..., summed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class InferSpmdRequest(_message.Message):
-    __slots__ = ["attrs", "custom_rules", "direction", "inputs", "op", "outputs", "process_mesh"]
+    __slots__ = ["attrs", "cluster", "custom_rules", "direction", "explain", "inputs", "op", "outputs", "policy", "process_mesh"]
     class Direction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     ATTRS_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_RULES_FIELD_NUMBER: _ClassVar[int]
     DIRECTION_FIELD_NUMBER: _ClassVar[int]
     DIRECTION_UNSPECIFIED: InferSpmdRequest.Direction
+    EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     FORWARD: InferSpmdRequest.Direction
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     PROCESS_MESH_FIELD_NUMBER: _ClassVar[int]
     REVERSE: InferSpmdRequest.Direction
     attrs: _struct_pb2.Struct
+    cluster: _cost_pb2.Cluster
     custom_rules: _containers.RepeatedCompositeFieldContainer[CustomRule]
     direction: InferSpmdRequest.Direction
+    explain: bool
     inputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
     op: str
     outputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
+    policy: Policy
     process_mesh: _placement_pb2.ProcessMesh
-    def __init__(self, op: _Optional[str] = ..., process_mesh: _Optional[_Union[_placement_pb2.ProcessMesh, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., attrs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., direction: _Optional[_Union[InferSpmdRequest.Direction, str]] = ..., custom_rules: _Optional[_Iterable[_Union[CustomRule, _Mapping]]] = ...) -> None: ...
+    def __init__(self, op: _Optional[str] = ..., process_mesh: _Optional[_Union[_placement_pb2.ProcessMesh, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., attrs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., direction: _Optional[_Union[InferSpmdRequest.Direction, str]] = ..., policy: _Optional[_Union[Policy, str]] = ..., cluster: _Optional[_Union[_cost_pb2.Cluster, _Mapping]] = ..., explain: bool = ..., custom_rules: _Optional[_Iterable[_Union[CustomRule, _Mapping]]] = ...) -> None: ...
 
 class InferSpmdResponse(_message.Message):
-    __slots__ = ["inputs", "obligations", "outputs"]
+    __slots__ = ["cost", "explanation", "inputs", "obligations", "outputs", "reshards"]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OBLIGATIONS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    RESHARDS_FIELD_NUMBER: _ClassVar[int]
+    cost: _cost_pb2.Cost
+    explanation: str
     inputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
     obligations: _containers.RepeatedCompositeFieldContainer[Obligation]
     outputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., obligations: _Optional[_Iterable[_Union[Obligation, _Mapping]]] = ...) -> None: ...
+    reshards: _containers.RepeatedCompositeFieldContainer[_reshard_pb2.Reshard]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., obligations: _Optional[_Iterable[_Union[Obligation, _Mapping]]] = ..., reshards: _Optional[_Iterable[_Union[_reshard_pb2.Reshard, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., explanation: _Optional[str] = ...) -> None: ...
+
+class ListStrategiesRequest(_message.Message):
+    __slots__ = ["limit", "request"]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    limit: int
+    request: InferSpmdRequest
+    def __init__(self, request: _Optional[_Union[InferSpmdRequest, _Mapping]] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ListStrategiesResponse(_message.Message):
+    __slots__ = ["chosen", "strategies", "truncated"]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    STRATEGIES_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    chosen: InferSpmdResponse
+    strategies: _containers.RepeatedCompositeFieldContainer[Strategy]
+    truncated: bool
+    def __init__(self, strategies: _Optional[_Iterable[_Union[Strategy, _Mapping]]] = ..., truncated: bool = ..., chosen: _Optional[_Union[InferSpmdResponse, _Mapping]] = ...) -> None: ...
 
 class Obligation(_message.Message):
-    __slots__ = ["kind", "mesh_dims"]
+    __slots__ = ["cost", "kind", "mesh_dims"]
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    COST_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_SEEDS: Obligation.Kind
     GLOBAL_COUNT: Obligation.Kind
     KERNEL_COMMUNICATES: Obligation.Kind
@@ -100,6 +136,24 @@ class Obligation(_message.Message):
     LOCAL_SHAPE: Obligation.Kind
     MASK_LOOKUP: Obligation.Kind
     MESH_DIMS_FIELD_NUMBER: _ClassVar[int]
+    cost: _cost_pb2.Cost
     kind: Obligation.Kind
     mesh_dims: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, kind: _Optional[_Union[Obligation.Kind, str]] = ..., mesh_dims: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Obligation.Kind, str]] = ..., mesh_dims: _Optional[_Iterable[int]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ...) -> None: ...
+
+class Strategy(_message.Message):
+    __slots__ = ["cost", "inputs", "obligations", "outputs", "reshards"]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OBLIGATIONS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    RESHARDS_FIELD_NUMBER: _ClassVar[int]
+    cost: _cost_pb2.Cost
+    inputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
+    obligations: _containers.RepeatedCompositeFieldContainer[Obligation]
+    outputs: _containers.RepeatedCompositeFieldContainer[_placement_pb2.TensorSpec]
+    reshards: _containers.RepeatedCompositeFieldContainer[_reshard_pb2.Reshard]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_placement_pb2.TensorSpec, _Mapping]]] = ..., obligations: _Optional[_Iterable[_Union[Obligation, _Mapping]]] = ..., reshards: _Optional[_Iterable[_Union[_reshard_pb2.Reshard, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ...) -> None: ...
+
+class Policy(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []

@@ -3,7 +3,9 @@
 import grpc
 
 from shardplan.v1 import catalog_pb2 as shardplan_dot_v1_dot_catalog__pb2
+from shardplan.v1 import graph_pb2 as shardplan_dot_v1_dot_graph__pb2
 from shardplan.v1 import inference_pb2 as shardplan_dot_v1_dot_inference__pb2
+from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 from shardplan.v1 import shards_pb2 as shardplan_dot_v1_dot_shards__pb2
 
 
@@ -43,6 +45,21 @@ class ShardPlannerStub(object):
                 '/shardplan.v1.ShardPlanner/LocateShards',
                 request_serializer=shardplan_dot_v1_dot_shards__pb2.LocateShardsRequest.SerializeToString,
                 response_deserializer=shardplan_dot_v1_dot_shards__pb2.LocateShardsResponse.FromString,
+                )
+        self.PlanReshard = channel.unary_unary(
+                '/shardplan.v1.ShardPlanner/PlanReshard',
+                request_serializer=shardplan_dot_v1_dot_reshard__pb2.PlanReshardRequest.SerializeToString,
+                response_deserializer=shardplan_dot_v1_dot_reshard__pb2.PlanReshardResponse.FromString,
+                )
+        self.ListStrategies = channel.unary_unary(
+                '/shardplan.v1.ShardPlanner/ListStrategies',
+                request_serializer=shardplan_dot_v1_dot_inference__pb2.ListStrategiesRequest.SerializeToString,
+                response_deserializer=shardplan_dot_v1_dot_inference__pb2.ListStrategiesResponse.FromString,
+                )
+        self.PlanGraph = channel.unary_unary(
+                '/shardplan.v1.ShardPlanner/PlanGraph',
+                request_serializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.SerializeToString,
+                response_deserializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.FromString,
                 )
 
 
@@ -87,6 +104,27 @@ class ShardPlannerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanReshard(self, request, context):
+        """Finds the cheapest steps from one placement of a tensor to another.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListStrategies(self, request, context):
+        """Lists every sound way to run one operator, cheapest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PlanGraph(self, request, context):
+        """Places a whole model, or its training step, within a memory budget.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardPlannerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -114,6 +152,21 @@ def add_ShardPlannerServicer_to_server(servicer, server):
                     servicer.LocateShards,
                     request_deserializer=shardplan_dot_v1_dot_shards__pb2.LocateShardsRequest.FromString,
                     response_serializer=shardplan_dot_v1_dot_shards__pb2.LocateShardsResponse.SerializeToString,
+            ),
+            'PlanReshard': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanReshard,
+                    request_deserializer=shardplan_dot_v1_dot_reshard__pb2.PlanReshardRequest.FromString,
+                    response_serializer=shardplan_dot_v1_dot_reshard__pb2.PlanReshardResponse.SerializeToString,
+            ),
+            'ListStrategies': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListStrategies,
+                    request_deserializer=shardplan_dot_v1_dot_inference__pb2.ListStrategiesRequest.FromString,
+                    response_serializer=shardplan_dot_v1_dot_inference__pb2.ListStrategiesResponse.SerializeToString,
+            ),
+            'PlanGraph': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanGraph,
+                    request_deserializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.FromString,
+                    response_serializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -210,5 +263,56 @@ class ShardPlanner(object):
         return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/LocateShards',
             shardplan_dot_v1_dot_shards__pb2.LocateShardsRequest.SerializeToString,
             shardplan_dot_v1_dot_shards__pb2.LocateShardsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PlanReshard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/PlanReshard',
+            shardplan_dot_v1_dot_reshard__pb2.PlanReshardRequest.SerializeToString,
+            shardplan_dot_v1_dot_reshard__pb2.PlanReshardResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListStrategies(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/ListStrategies',
+            shardplan_dot_v1_dot_inference__pb2.ListStrategiesRequest.SerializeToString,
+            shardplan_dot_v1_dot_inference__pb2.ListStrategiesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PlanGraph(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/PlanGraph',
+            shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.SerializeToString,
+            shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
