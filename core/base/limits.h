@@ -23,10 +23,22 @@ inline constexpr Limit kMaxProcesses = {"max_processes", 1 << 20};
 // Applies to an op's inputs and to its outputs, each on their own.
 inline constexpr Limit kMaxOperands = {"max_operands", 4096};
 inline constexpr Limit kMaxSignatureBytes = {"max_signature_bytes", 8192};
+// In the units of a WorkMeter: for one reshard, for one tensor's table of them,
+// and for ranking one op's strategies.
+inline constexpr Limit kMaxReshardWork = {"max_reshard_work", 30'000'000};
+inline constexpr Limit kMaxReshardTableWork = {"max_reshard_table_work",
+                                               500'000'000};
+inline constexpr Limit kMaxStrategyWork = {"max_strategy_work", 100'000'000};
+// The longest list of strategies. A longer one is truncated.
+inline constexpr Limit kMaxStrategies = {"max_strategies", 10'000};
+// So is one whose strategies have more operands than this in all.
+inline constexpr Limit kMaxListedOperands = {"max_listed_operands", 100'000};
 
-inline constexpr Limit kCoreLimits[] = {kMaxTensorRank, kMaxTensorElements,
-                                        kMaxMeshRank,   kMaxProcesses,
-                                        kMaxOperands,   kMaxSignatureBytes};
+inline constexpr Limit kCoreLimits[] = {
+    kMaxTensorRank,  kMaxTensorElements,   kMaxMeshRank,
+    kMaxProcesses,   kMaxOperands,         kMaxSignatureBytes,
+    kMaxReshardWork, kMaxReshardTableWork, kMaxStrategyWork,
+    kMaxStrategies,  kMaxListedOperands};
 
 }  // namespace shardplan
 

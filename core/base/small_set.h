@@ -42,16 +42,25 @@ class SmallSet {
   constexpr SmallSet operator-(SmallSet other) const {
     return FromBits(bits_ & ~other.bits_);
   }
-  bool operator==(const SmallSet&) const = default;
-
- private:
-  static constexpr Word Bit(T value) {
-    return Word{1} << static_cast<int>(value);
+  constexpr SmallSet operator|(SmallSet other) const {
+    return FromBits(bits_ | other.bits_);
   }
+  constexpr SmallSet operator&(SmallSet other) const {
+    return FromBits(bits_ & other.bits_);
+  }
+  auto operator<=>(const SmallSet&) const = default;
+
+  // Bit i says whether the set holds value i.
+  constexpr Word bits() const { return bits_; }
   static constexpr SmallSet FromBits(uint64_t bits) {
     SmallSet set;
     set.bits_ = static_cast<Word>(bits);
     return set;
+  }
+
+ private:
+  static constexpr Word Bit(T value) {
+    return Word{1} << static_cast<int>(value);
   }
 
   Word bits_ = 0;

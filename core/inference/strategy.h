@@ -18,10 +18,14 @@ struct Strategy {
     int mesh_dim;
     int group;
     Reduce kind;
+
+    bool operator==(const KeptPartial&) const = default;
   };
 
   FactorCuts cuts;
-  absl::InlinedVector<KeptPartial, 2> kept;
+  absl::InlinedVector<KeptPartial, 2> kept;  // By ascending mesh dim.
+
+  bool operator==(const Strategy&) const = default;
 };
 
 struct Obligation {

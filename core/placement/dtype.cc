@@ -14,8 +14,13 @@ constexpr absl::string_view kNames[] = {
     "int16",       "int32",     "int64",      "uint8",   "uint16",
     "uint32",      "uint64"};
 static_assert(std::size(kNames) == static_cast<size_t>(DType::kUInt64) + 1);
+constexpr int kByteSizes[] = {4, 2, 2, 8, 1, 1, 8, 16, 1,
+                              1, 2, 4, 8, 1, 2, 4, 8};
+static_assert(std::size(kByteSizes) == std::size(kNames));
 
 }  // namespace
+
+int ByteSize(DType dtype) { return kByteSizes[static_cast<int>(dtype)]; }
 
 absl::string_view DTypeName(DType dtype) {
   return kNames[static_cast<int>(dtype)];

@@ -33,6 +33,9 @@ enum class DType : uint8_t {
 // Whether `dtype` is floating or complex.
 inline bool IsInexact(DType dtype) { return dtype <= DType::kComplex128; }
 
+// Of one element.
+int ByteSize(DType dtype);
+
 absl::string_view DTypeName(DType dtype);
 std::optional<DType> ParseDType(absl::string_view name);
 

@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -44,6 +45,10 @@ class Cuts {
     return set;
   }
   auto operator<=>(const Cuts&) const = default;
+  template <typename H>
+  friend H AbslHashValue(H state, Cuts cuts) {
+    return H::combine(std::move(state), cuts.entries_);
+  }
 
  private:
   static constexpr int kEntryBits = 4;

@@ -3,6 +3,7 @@
 #define SHARDPLAN_CORE_PLACEMENT_PARTIALS_H_
 
 #include <cstdint>
+#include <utility>
 
 #include "absl/strings/string_view.h"
 #include "core/base/small_set.h"
@@ -70,7 +71,11 @@ class Partials {
     mesh_dims_.insert(mesh_dim);
   }
 
-  bool operator==(const Partials&) const = default;
+  auto operator<=>(const Partials&) const = default;
+  template <typename H>
+  friend H AbslHashValue(H state, const Partials& partials) {
+    return H::combine(std::move(state), partials.kinds_);
+  }
 
  private:
   static constexpr int kKindBits = 4;

@@ -1,6 +1,8 @@
 #ifndef SHARDPLAN_CORE_PLACEMENT_TENSOR_SPEC_H_
 #define SHARDPLAN_CORE_PLACEMENT_TENSOR_SPEC_H_
 
+#include <utility>
+
 #include "absl/container/inlined_vector.h"
 #include "core/placement/dtype.h"
 #include "core/placement/mesh.h"
@@ -16,6 +18,13 @@ struct DistAttr {
   Partials partials;
 
   bool operator==(const DistAttr&) const = default;
+  bool operator<(const DistAttr& other) const {
+    return cuts != other.cuts ? cuts < other.cuts : partials < other.partials;
+  }
+  template <typename H>
+  friend H AbslHashValue(H state, const DistAttr& dist_attr) {
+    return H::combine(std::move(state), dist_attr.cuts, dist_attr.partials);
+  }
 };
 
 // The core takes only valid ones: the shape passes CheckShape, `cuts` has the

@@ -143,6 +143,11 @@ absl::StatusOr<Signature> CustomSignature::operator()(
   for (const Notation::Tensor& tensor : notation.outputs) {
     op.Output((tensor.has_ellipsis ? leading : Dims()) + named_dims(tensor));
   }
+  if (call.input_count() > 1 &&
+      std::any_of(marks.begin(), marks.end(),
+                  [](const Marks& wanted) { return wanted.summed; })) {
+    op.Contracts(leading + factors, call.input_count());
+  }
   return op.Build();
 }
 

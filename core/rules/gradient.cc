@@ -70,6 +70,7 @@ class Derivation {
   OperandSpecs inputs_;
   RecoverFunction recover_;
   Lead lead_;
+  bool sums_;
   std::vector<Source> sources_;      // Per gradient input.
   std::vector<int> taken_as_;        // Per forward input: the gradient input.
   std::vector<int> differentiated_;  // Per gradient output: the forward input.
@@ -83,6 +84,7 @@ Derivation::Derivation(const Rule& forward, const GradientSpec& spec)
       inputs_(spec.inputs),
       recover_(spec.recover),
       lead_(spec.lead),
+      sums_(spec.sums),
       taken_as_(forward.inputs.size(), kNotTaken),
       takes_seed_(spec.inputs.Find("seed_offset") >= 0) {
   if (spec.forward_signature) forward_.signature = spec.forward_signature;
@@ -207,7 +209,8 @@ absl::Status Derivation::Rewire(const OpCall& call,
       signature.outputs.push_back({.dims = origin.dims,
                                    .dtype = origin.dtype,
                                    .present = origin.present,
-                                   .addend = origin.addend});
+                                   .addend = origin.addend,
+                                   .multiplied = origin.multiplied});
     }
   }
   return absl::OkStatus();
@@ -231,6 +234,7 @@ absl::StatusOr<Signature> Derivation::operator()(const OpCall& call) const {
   signature.is_gradient = true;
   signature.linear_kinds = {kLinearKinds};
   signature.all_or_nothing = false;
+  signature.is_view = signature.is_view && !sums_;
   // Only a gradient that draws the forward op's numbers again needs its seeds.
   signature.random = signature.random && takes_seed_;
   return result;

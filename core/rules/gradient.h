@@ -38,6 +38,8 @@ struct GradientSpec {
   // The forward inputs whose values the kernel does not read.
   OperandSpecs shape_only;
   Lead lead = Lead::kAll;
+  // The forward op is a view that repeats elements, so its gradient is no view.
+  bool sums = false;
   // Default: a missing input is shaped like the first output, or is absent if
   // it is optional.
   RecoverFunction recover;

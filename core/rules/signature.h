@@ -61,9 +61,15 @@ struct Operand {
   // An input that is added to a reduced result, or that input's gradient.
   bool addend = false;
 
+  // An input that a contraction multiplies, or that input's gradient.
+  bool multiplied = false;
+
   // Of outputs: it depends on no factor that it lacks.
   bool separate = false;
 };
+
+// The kinds of kernel that do enough arithmetic to count.
+enum class Arithmetic : uint8_t { kNone, kContraction, kAttention };
 
 struct Signature {
   struct DimEntry {
@@ -83,6 +89,11 @@ struct Signature {
   bool is_gradient = false;
   bool random = false;          // Owes distinct seeds, even if nothing is cut.
   bool all_or_nothing = false;  // If a reduced factor would be cut, cut none.
+  // It takes no time, and its output aliases the one input that is not
+  // shape-only.
+  bool is_view = false;
+  Arithmetic arithmetic = Arithmetic::kNone;
+  Dims points;  // What that arithmetic loops over.
 
   int64_t SizeOf(Dim dim) const { return dims[static_cast<int>(dim)].size; }
 

@@ -254,6 +254,24 @@ SignatureBuilder& SignatureBuilder::Shaped(bool is_shaped) {
   return *this;
 }
 
+SignatureBuilder& SignatureBuilder::View() {
+  signature_.is_view = true;
+  return *this;
+}
+
+SignatureBuilder& SignatureBuilder::Contracts(const Dims& points, int inputs) {
+  signature_.arithmetic = Arithmetic::kContraction;
+  signature_.points = points;
+  for (int i = 0; i < inputs; ++i) signature_.inputs[i].multiplied = true;
+  return *this;
+}
+
+SignatureBuilder& SignatureBuilder::Attends(const Dims& points) {
+  signature_.arithmetic = Arithmetic::kAttention;
+  signature_.points = points;
+  return *this;
+}
+
 void SignatureBuilder::ForbidUndeclaredCuts() {
   struct Use {
     const Operand* last = nullptr;

@@ -89,6 +89,11 @@ class SignatureBuilder {
   SignatureBuilder& Random(bool is_random = true);
   // Attributes state the output's global shape, so every cut owes a local one.
   SignatureBuilder& Shaped(bool is_shaped = true);
+  // Its output is its input's memory, read in another way.
+  SignatureBuilder& View();
+  // It multiplies its first `inputs` inputs at each of `points`.
+  SignatureBuilder& Contracts(const Dims& points, int inputs = 2);
+  SignatureBuilder& Attends(const Dims& points);
 
   // Also checks the outputs that the caller gave. Leaves the builder empty.
   absl::StatusOr<Signature> Build();

@@ -44,6 +44,7 @@ absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op) {
   op.Expect(0, {batch, queries, heads, width});
   op.Expect(1, {batch, keys, key_heads, width});
   op.Expect(2, {batch, keys, key_heads, value_width});
+  op.Attends({batch, queries, keys, heads, width});
   // A causal mask depends on each query's global position.
   op.Avoid(queries);
   if (call.attrs.Bool("causal")) op.KeepWhole(queries);

@@ -111,15 +111,17 @@ absl::StatusOr<Signature> Convolution(const OpCall& call) {
   const auto layout = [&](Dim channel, const Dims& spatial) {
     return batch + (channels_last ? spatial + channel : channel + spatial);
   };
-  op.Expect(0, layout(all_in, op.WholeDims(sizes)));
-  op.Expect(1, (kTransposed ? Dims{all_in, out} : Dims{all_out, in}) +
-                   op.WholeDims(call.ShapeOf(1).subspan(2)));
+  const Dims image = op.WholeDims(sizes);
+  const Dims filter = (kTransposed ? Dims{all_in, out} : Dims{all_out, in}) +
+                      op.WholeDims(call.ShapeOf(1).subspan(2));
+  op.Expect(0, layout(all_in, image)).Expect(1, filter);
   Dims spatial;
   for (size_t dim = 0; dim < kDims; ++dim) {
     ASSIGN_OR_RETURN(const int64_t size,
                      OutputSize(call, kTransposed, kDims, dim, sizes[dim]));
     spatial.push_back(op.WholeDim(size));
   }
+  op.Contracts(batch + filter + (kTransposed ? image : spatial));
   return op.Output(layout(all_out, spatial)).Build();
 }
 

@@ -32,8 +32,9 @@ absl::StatusOr<Contraction> Multiply(const OpCall& call, SignatureBuilder& op,
       op.NewDim(call.Size(0, transpose_x && !rows.empty() ? -2 : -1));
   op.ExpectBroadcast(0, batch, transpose_x ? inner + rows : rows + inner);
   op.ExpectBroadcast(1, batch, transpose_y ? columns + inner : inner + columns);
-  op.Reduced(inner);
-  return Contraction{batch + rows + columns, inner};
+  const Dims out = batch + rows + columns;
+  op.Reduced(inner).Contracts(out + inner);
+  return Contraction{out, inner};
 }
 
 absl::StatusOr<Signature> Matmul(const OpCall& call) {
@@ -50,7 +51,7 @@ absl::StatusOr<Signature> Bmm(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
   const Dim columns = op.NewDim(call.Size(1, 2));
-  op.Expect(1, {x[0], x[2], columns}).Reduced(x[2]);
+  op.Expect(1, {x[0], x[2], columns}).Reduced(x[2]).Contracts(x + columns);
   return op.Output(x.With(2, columns)).LinearIn({0}).LinearIn({1}).Build();
 }
 
@@ -97,6 +98,7 @@ absl::StatusOr<Signature> ParamGradAdd(const OpCall& call) {
   const Dims x = op.Input(0);
   const Dim columns = op.NewDim(call.Size(1, -1));
   op.Expect(1, x.With(-1, columns)).Reduced(x.Before(-1)).Independent(x[-1]);
+  op.Contracts(x + columns);
   op.Expect(2, {x[-1], columns}).Follows(2).Addend(2);
   op.Expect(3, columns).Follows(3).Addend(3);
   DType dtype = call.DTypeOf(0);
@@ -174,7 +176,11 @@ absl::StatusOr<Signature> Einsum(const OpCall& call) {
   }
   Dims out;
   for (const char letter : equation.output) out.push_back(*dim_of[letter]);
-  return op.Output(out).Build();
+  Dims points;
+  for (const std::optional<Dim>& dim : dim_of) {
+    if (dim) points.push_back(*dim);
+  }
+  return op.Output(out).Contracts(points, call.input_count()).Build();
 }
 
 }  // namespace

@@ -125,7 +125,12 @@ Regrouped Regroup(SignatureBuilder& op, const Extents& from,
 
 absl::StatusOr<Signature> Finish(SignatureBuilder& op, const Regrouped& dims,
                                  bool shaped) {
-  return op.Expect(0, dims.x).Output(dims.out).Moves().Shaped(shaped).Build();
+  return op.Expect(0, dims.x)
+      .Output(dims.out)
+      .Moves()
+      .View()
+      .Shaped(shaped)
+      .Build();
 }
 
 // Fills in `to[*open]`, or else the one unknown of `from` that `to` does not
@@ -249,13 +254,16 @@ absl::StatusOr<Signature> Flatten(const OpCall& call) {
       if (call.attrs.Int(name) != 1)
         RETURN_IF_ERROR(call.Axis(name, 1).status());
     }
-    return op.Output(op.NewDim(1)).Moves().Build();
+    return op.Output(op.NewDim(1)).Moves().View().Build();
   }
   ASSIGN_OR_RETURN(const int start, call.Axis("start_axis", x.size()));
   ASSIGN_OR_RETURN(const int stop, call.Axis("stop_axis", x.size()));
   if (stop < start) return call.BadInt("stop_axis", "no less than start_axis");
   const Dim merged = op.Product(x.Before(stop + 1).From(start));
-  return op.Output(x.Before(start) + merged + x.From(stop + 1)).Moves().Build();
+  return op.Output(x.Before(start) + merged + x.From(stop + 1))
+      .Moves()
+      .View()
+      .Build();
 }
 
 // A shard can have size 1 where the tensor has not. So unless the listed axes
@@ -286,7 +294,11 @@ absl::StatusOr<Signature> Squeeze(const OpCall& call) {
     const bool named = listed.empty() || listed.contains(axis);
     if (!named || call.Size(0, axis) != 1) out.push_back(x[axis]);
   }
-  return op.Output(out).Moves().Shaped(SqueezeIsShaped(call, listed)).Build();
+  return op.Output(out)
+      .Moves()
+      .View()
+      .Shaped(SqueezeIsShaped(call, listed))
+      .Build();
 }
 
 absl::StatusOr<Signature> Unsqueeze(const OpCall& call) {
@@ -301,7 +313,7 @@ absl::StatusOr<Signature> Unsqueeze(const OpCall& call) {
     ASSIGN_OR_RETURN(const int axis, call.Axis("axis", given, out.size() + 1));
     out = out.Before(axis) + op.NewDim(1) + out.From(axis);
   }
-  return op.Output(out).Moves().Build();
+  return op.Output(out).Moves().View().Build();
 }
 
 // The gradient of an op with an `axis` list may be given none.

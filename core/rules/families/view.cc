@@ -23,7 +23,7 @@ absl::StatusOr<Signature> Transpose(const OpCall& call) {
   const Dims x = op.Input(0);
   Dims out;
   for (const int64_t axis : axes) out.push_back(x[axis]);
-  return op.Output(out).Moves().Build();
+  return op.Output(out).Moves().View().Build();
 }
 
 absl::StatusOr<TensorSpecs> UndoTranspose(const OpCall& call) {
@@ -65,7 +65,7 @@ absl::StatusOr<Signature> Expand(const OpCall& call) {
                    TargetShape(call, "shape", ResultShape(call)));
   SignatureBuilder op(call);
   const Dims out = op.NewDims(target);
-  return op.ExpectBroadcast(0, out).Output(out).Moves().Shaped().Build();
+  return op.ExpectBroadcast(0, out).Output(out).Moves().View().Shaped().Build();
 }
 
 absl::StatusOr<Signature> ExpandAs(const OpCall& call) {
@@ -77,7 +77,7 @@ absl::StatusOr<Signature> ExpandAs(const OpCall& call) {
   const Dims out = op.NewDims(target);
   op.ExpectBroadcast(0, out).Expect(1, out).ShapeOnly(1).Output(out);
   op.Shaped(!call.Has(1) || !call.attrs.Ints("target_shape").empty());
-  return op.LinearIn({0}, kEveryKind).Build();
+  return op.LinearIn({0}, kEveryKind).View().Build();
 }
 
 absl::StatusOr<Signature> Tile(const OpCall& call) {
@@ -107,13 +107,15 @@ void AddViewRules(RuleRegistry& registry) {
       {.inputs = "out_grad", .recover = UndoTranspose});
   registry.Add(
       {.op = "expand", .attrs = {Ints("shape", {})}, .signature = Expand},
-      {.shape_only = "x"});
-  registry.Add(
-      {.op = "expand_as",
-       .inputs = "x, y?",
-       .attrs = {Ints("target_shape", {})},
-       .signature = ExpandAs},
-      {.inputs = "x, out_grad", .outputs = "x_grad", .shape_only = "x"});
+      {.shape_only = "x", .sums = true});
+  registry.Add({.op = "expand_as",
+                .inputs = "x, y?",
+                .attrs = {Ints("target_shape", {})},
+                .signature = ExpandAs},
+               {.inputs = "x, out_grad",
+                .outputs = "x_grad",
+                .shape_only = "x",
+                .sums = true});
   registry.Add(
       {.op = "tile", .attrs = {Ints("repeat_times", {})}, .signature = Tile},
       {.shape_only = "x", .lead = Lead::kGradients});

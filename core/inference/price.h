@@ -1,0 +1,43 @@
+// What one op costs under a strategy.
+#ifndef SHARDPLAN_CORE_INFERENCE_PRICE_H_
+#define SHARDPLAN_CORE_INFERENCE_PRICE_H_
+
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "core/inference/strategy.h"
+#include "core/reshard/cost.h"
+#include "core/reshard/reshard.h"
+
+namespace shardplan {
+
+struct PricedAnswer {
+  Answer answer;
+  absl::InlinedVector<Cost, 2> obligation_costs;  // Per obligation.
+  // Per input, from as given to as needed. None in REVERSE.
+  std::vector<Reshard> reshards;
+  Cost cost;  // Of the reshards, the kernel and the obligations.
+};
+
+// Checks that the sizes of the `given` inputs and of all results are known, as
+// all below need. Errors are about "inputs[i]" or "outputs[i]".
+absl::Status CheckPriceable(const Signature& signature,
+                            absl::Span<const TensorSpec> given);
+
+// The kernel's time, plus the cost of its obligations. Operands that are
+// shape-only or not present count for nothing, and a gradient op has flops only
+// for the gradients that are present.
+Cost KernelCost(const Signature& signature, const Strategy& strategy,
+                const ProcessMesh& mesh, const Cluster& cluster);
+
+// Places the `given` inputs as `strategy` says, and adds up the costs.
+PricedAnswer Price(const Signature& signature, const Strategy& strategy,
+                   absl::Span<const TensorSpec> given,
+                   std::vector<Reshard> reshards, const ProcessMesh& mesh,
+                   const Cluster& cluster);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_INFERENCE_PRICE_H_
