@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "core/inference/legality.h"
+
 namespace shardplan {
 namespace {
 
@@ -45,14 +47,6 @@ class Propagator {
  private:
   const Factor& factor(FactorId id) const { return signature_.factors[id]; }
 
-  bool StillDivides(FactorId id, Cuts cuts, int mesh_dim) const {
-    return Divides(mesh_.Pieces(cuts) * mesh_.size(mesh_dim), factor(id).size);
-  }
-
-  bool IsFullyCut(FactorId id, Cuts cuts) const {
-    return mesh_.Pieces(cuts) == factor(id).size;
-  }
-
   void AddClaims(const Operand& operand, const TensorSpec& tensor) {
     if (!operand.present || operand.follows || tensor.absent) return;
     int tensor_factors = 0;
@@ -76,11 +70,13 @@ class Propagator {
       auto next = given.begin();
       for (const FactorId id : factors) {
         Cuts taken;
-        for (; next != given.end() && StillDivides(id, taken, *next); ++next) {
+        for (; next != given.end() &&
+               StillDivides(mesh_, factor(id), taken, *next);
+             ++next) {
           taken.push_back(*next);
         }
         claim(id, taken);
-        if (!IsFullyCut(id, taken)) break;
+        if (!IsFullyCut(mesh_, factor(id), taken)) break;
       }
     }
   }
@@ -125,7 +121,10 @@ class Propagator {
     Cuts& cuts = strategy_.cuts[claim.factor];
     for (const int mesh_dim : claim.cuts) {
       if (used_.contains(mesh_dim)) continue;
-      if (must_divide && !StillDivides(claim.factor, cuts, mesh_dim)) return;
+      if (must_divide &&
+          !StillDivides(mesh_, factor(claim.factor), cuts, mesh_dim)) {
+        return;
+      }
       cuts.push_back(mesh_dim);
       used_.insert(mesh_dim);
     }
@@ -147,24 +146,14 @@ class Propagator {
     }
   }
 
-  // Cutting a factor behind one that is not fully cut would need a strided
-  // placement.
   void Nest() {
     for (bool changed = !used_.empty(); changed;) {
       changed = false;
-      for (size_t dim = 0; dim < signature_.dims.size(); ++dim) {
-        const auto factors = signature_.FactorsOf(static_cast<Dim>(dim));
-        if (factors.size() < 2) continue;
-        bool blocked = false;
-        for (const FactorId id : factors) {
-          Cuts& cuts = strategy_.cuts[id];
-          if (blocked && !cuts.empty()) {
-            cuts = Cuts();
-            changed = true;
-          }
-          blocked = blocked || !IsFullyCut(id, cuts);
-        }
-      }
+      FindStridedCuts(signature_, mesh_, strategy_.cuts,
+                      [&](FactorId id, FactorId) {
+                        strategy_.cuts[id] = Cuts();
+                        changed = true;
+                      });
     }
   }
 
@@ -179,26 +168,17 @@ class Propagator {
   Reduce SharedKind(absl::Span<const TensorSpec> inputs, int group,
                     int mesh_dim) const {
     Reduce kind = Reduce::kNone;
-    SmallSet<DType> dtypes;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Operand& input = signature_.inputs[i];
       if (!input.present || !input.linear_groups.contains(group)) continue;
       const Reduce held = inputs[i].dist_attr.partials[mesh_dim];
-      if (!signature_.linear_kinds[group].contains(held) ||
-          (kind != Reduce::kNone && held != kind)) {
+      if (held == Reduce::kNone || (kind != Reduce::kNone && held != kind)) {
         return Reduce::kNone;
       }
       kind = held;
-      dtypes.insert(input.dtype);
     }
-    for (const Operand& output : signature_.outputs) {
-      if (output.present) dtypes.insert(output.dtype);
-    }
-    // Converting to or from an exact type does not commute with a reduction.
-    for (const DType dtype : dtypes) {
-      if (dtypes.size() > 1 && !IsInexact(dtype)) return Reduce::kNone;
-    }
-    return kind;
+    return KeepableKinds(signature_, group).contains(kind) ? kind
+                                                           : Reduce::kNone;
   }
 
   void KeepPartials(absl::Span<const TensorSpec> inputs) {
@@ -207,13 +187,11 @@ class Propagator {
       candidates |= input.dist_attr.partials.mesh_dims();
     }
     if (candidates.empty()) return;
-    // All that may meet on one output, so that kinds are never mixed there.
     Partials pending;
     for (size_t id = 0; id < strategy_.cuts.size(); ++id) {
       for (const int mesh_dim : strategy_.cuts[id]) {
         candidates = candidates - MeshDimSet{mesh_dim};
-        pending.Add(mesh_dim,
-                    signature_.is_gradient ? Reduce::kSum : factor(id).reduce);
+        pending.Add(mesh_dim, PendingKind(signature_, factor(id)));
       }
     }
     for (const int mesh_dim : candidates) {

@@ -1,52 +1,61 @@
 #include "core/inference/strategy.h"
 
-#include <array>
-
 namespace shardplan {
-namespace {
 
-// The factor that each mesh dim cuts.
-struct Owners {
-  MeshDimSet cutting;
-  std::array<const Factor*, kMaxMeshRank.value> factor;
-};
-
-Owners FindOwners(const Signature& signature, const FactorCuts& cuts) {
-  Owners owners;
-  for (size_t id = 0; id < cuts.size(); ++id) {
-    for (const int mesh_dim : cuts[id]) {
-      owners.cutting.insert(mesh_dim);
-      owners.factor[mesh_dim] = &signature.factors[id];
+Placer::Placer(const Signature& signature, const Strategy& strategy)
+    : signature_(signature), strategy_(strategy) {
+  for (size_t id = 0; id < strategy.cuts.size(); ++id) {
+    for (const int mesh_dim : strategy.cuts[id]) {
+      cutting_.insert(mesh_dim);
+      cut_factor_[mesh_dim] = &signature.factors[id];
     }
   }
-  return owners;
 }
 
-// Each dim takes its factors' cuts. Returns the mesh dims that this uses.
-MeshDimSet PlaceCuts(const Signature& signature, const FactorCuts& cuts,
-                     const Operand& operand, DistAttr& dist_attr) {
-  MeshDimSet used;
-  for (const Dim dim : operand.dims) {
-    Cuts joined;
-    for (const FactorId id : signature.FactorsOf(dim)) joined.Append(cuts[id]);
-    dist_attr.cuts.push_back(joined);
-    used |= joined.ToSet();
+MeshDimSet Placer::PlaceCuts(const Operand& operand,
+                             DistAttr& dist_attr) const {
+  dist_attr.cuts.resize(operand.dims.size());
+  dist_attr.partials = Partials();
+  MeshDimSet own;
+  for (int axis = 0; axis < operand.dims.size(); ++axis) {
+    const Cuts cuts = CutsOf(signature_, strategy_, operand.dims[axis]);
+    dist_attr.cuts[axis] = cuts;
+    own |= cuts.ToSet();
   }
-  return used;
+  return cutting_ - own;
 }
 
-void AddObligations(const Signature& signature, const Owners& owners,
-                    Answer& answer) {
+void Placer::PlaceInput(const Operand& input, DistAttr& dist_attr) const {
+  for (const int mesh_dim : PlaceCuts(input, dist_attr)) {
+    dist_attr.partials.Add(
+        mesh_dim, signature_.PendingInInput(input, *cut_factor_[mesh_dim]));
+  }
+  for (const auto& [mesh_dim, group, kind] : strategy_.kept) {
+    if (input.linear_groups.contains(group)) {
+      dist_attr.partials.Add(mesh_dim, kind);
+    }
+  }
+}
+
+void Placer::PlaceOutput(const Operand& output, DistAttr& dist_attr) const {
+  for (const int mesh_dim : PlaceCuts(output, dist_attr)) {
+    dist_attr.partials.Add(
+        mesh_dim, signature_.PendingInOutput(output, *cut_factor_[mesh_dim]));
+  }
+  for (const auto& kept : strategy_.kept) {
+    dist_attr.partials.Add(kept.mesh_dim, kept.kind);
+  }
+}
+
+void Placer::AddObligations(Answer& answer) const {
   DutySet duties;
-  if (signature.random) duties.insert(Duty::kDistinctSeeds);
-  for (const int mesh_dim : owners.cutting) {
-    duties |= owners.factor[mesh_dim]->owes;
-  }
+  if (signature_.random) duties.insert(Duty::kDistinctSeeds);
+  for (const int mesh_dim : cutting_) duties |= cut_factor_[mesh_dim]->owes;
   for (const Duty duty : duties) {
     MeshDimSet causes;
-    for (const int mesh_dim : owners.cutting) {
+    for (const int mesh_dim : cutting_) {
       if (duty == Duty::kDistinctSeeds ||
-          owners.factor[mesh_dim]->owes.contains(duty)) {
+          cut_factor_[mesh_dim]->owes.contains(duty)) {
         causes.insert(mesh_dim);
       }
     }
@@ -54,11 +63,9 @@ void AddObligations(const Signature& signature, const Owners& owners,
   }
 }
 
-}  // namespace
-
 Answer Place(const Signature& signature, const Strategy& strategy,
              absl::Span<const TensorSpec> given) {
-  const Owners owners = FindOwners(signature, strategy.cuts);
+  const Placer placer(signature, strategy);
   Answer answer;
   for (size_t i = 0; i < given.size(); ++i) {
     const Operand& operand = signature.inputs[i];
@@ -67,18 +74,7 @@ Answer Place(const Signature& signature, const Strategy& strategy,
     if (input.absent) continue;
     input.shape = given[i].shape;
     input.dtype = operand.dtype;
-    const MeshDimSet own =
-        PlaceCuts(signature, strategy.cuts, operand, input.dist_attr);
-    for (const int mesh_dim : owners.cutting - own) {
-      input.dist_attr.partials.Add(
-          mesh_dim,
-          signature.PendingInInput(operand, *owners.factor[mesh_dim]));
-    }
-    for (const auto& [mesh_dim, group, kind] : strategy.kept) {
-      if (operand.linear_groups.contains(group)) {
-        input.dist_attr.partials.Add(mesh_dim, kind);
-      }
-    }
+    placer.PlaceInput(operand, input.dist_attr);
   }
   for (const Operand& operand : signature.outputs) {
     TensorSpec& output = answer.outputs.emplace_back();
@@ -86,18 +82,9 @@ Answer Place(const Signature& signature, const Strategy& strategy,
     if (output.absent) continue;
     output.shape = signature.ShapeOf(operand.dims);
     output.dtype = operand.dtype;
-    const MeshDimSet own =
-        PlaceCuts(signature, strategy.cuts, operand, output.dist_attr);
-    for (const int mesh_dim : owners.cutting - own) {
-      output.dist_attr.partials.Add(
-          mesh_dim,
-          signature.PendingInOutput(operand, *owners.factor[mesh_dim]));
-    }
-    for (const auto& kept : strategy.kept) {
-      output.dist_attr.partials.Add(kept.mesh_dim, kept.kind);
-    }
+    placer.PlaceOutput(operand, output.dist_attr);
   }
-  AddObligations(signature, owners, answer);
+  placer.AddObligations(answer);
   return answer;
 }
 

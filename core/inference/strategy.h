@@ -3,6 +3,8 @@
 #ifndef SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
 #define SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
 
+#include <array>
+
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/placement/tensor_spec.h"
@@ -28,6 +30,16 @@ struct Strategy {
   bool operator==(const Strategy&) const = default;
 };
 
+// A dim takes the cuts of its factors, major first.
+inline Cuts CutsOf(const Signature& signature, const Strategy& strategy,
+                   Dim dim) {
+  Cuts joined;
+  for (const FactorId id : signature.FactorsOf(dim)) {
+    joined.Append(strategy.cuts[id]);
+  }
+  return joined;
+}
+
 struct Obligation {
   Duty duty;
   MeshDimSet mesh_dims;
@@ -39,6 +51,28 @@ struct Answer {
   TensorSpecs inputs;
   TensorSpecs outputs;
   absl::InlinedVector<Obligation, 2> obligations;  // In the order of Duty.
+};
+
+// Places a signature's present operands one at a time, as a strategy says.
+class Placer {
+ public:
+  // Both must outlive it.
+  Placer(const Signature& signature, const Strategy& strategy);
+
+  // These overwrite `dist_attr`.
+  void PlaceInput(const Operand& input, DistAttr& dist_attr) const;
+  void PlaceOutput(const Operand& output, DistAttr& dist_attr) const;
+
+  void AddObligations(Answer& answer) const;
+
+ private:
+  // Returns the mesh dims that cut a factor that the operand lacks.
+  MeshDimSet PlaceCuts(const Operand& operand, DistAttr& dist_attr) const;
+
+  const Signature& signature_;
+  const Strategy& strategy_;
+  MeshDimSet cutting_;
+  std::array<const Factor*, kMaxMeshRank.value> cut_factor_;  // By mesh dim.
 };
 
 // Places the `given` inputs and every output as `strategy` says. The strategy
