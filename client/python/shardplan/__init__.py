@@ -2,16 +2,30 @@
 
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.client import Client
+from shardplan.cost import Cluster, Cost, Link
 from shardplan.errors import (
     DeadlineExceededError,
+    FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
     ShardplanError,
     UnavailableError,
 )
-from shardplan.inference import Answer, CustomRule, Obligation, ObligationKind, Query
+from shardplan.graph import Graph
+from shardplan.inference import (
+    Answer,
+    CustomRule,
+    Obligation,
+    ObligationKind,
+    Policy,
+    Query,
+    Strategy,
+    StrategyList,
+)
 from shardplan.placement import Mesh, MeshDim, Reduce, Tensor
+from shardplan.plan import Plan, PlannedInput, PlannedNode, PlannedOutput
+from shardplan.reshard import Reshard, Step, StepKind
 from shardplan.shards import Shard, ShardLayout
 
 __version__ = "0.1.0"
@@ -20,23 +34,38 @@ __all__ = [
     "Answer",
     "Attr",
     "Client",
+    "Cluster",
+    "Cost",
     "CustomRule",
     "DeadlineExceededError",
+    "FailedPreconditionError",
+    "Graph",
     "InvalidArgumentError",
+    "Link",
     "Mesh",
     "MeshDim",
     "NotFoundError",
     "Obligation",
     "ObligationKind",
     "Operand",
+    "Plan",
+    "PlannedInput",
+    "PlannedNode",
+    "PlannedOutput",
+    "Policy",
     "Query",
     "Reduce",
+    "Reshard",
     "ResourceExhaustedError",
     "Rule",
     "ServerInfo",
     "Shard",
     "ShardLayout",
     "ShardplanError",
+    "Step",
+    "StepKind",
+    "Strategy",
+    "StrategyList",
     "Tensor",
     "UnavailableError",
 ]

@@ -13,8 +13,8 @@ from shardplan.catalog import AttrValue
 _LARGEST_DOUBLE = int(sys.float_info.max)
 
 
-def encode_attrs(attrs: Mapping[str, object]) -> struct_pb2.Struct:
-    return struct_pb2.Struct(fields=dict(_checks.entries("attrs", attrs, _checks.text, _value)))
+def encode_attrs(attrs: Mapping[str, object], field: str = "attrs") -> struct_pb2.Struct:
+    return struct_pb2.Struct(fields=dict(_checks.entries(field, attrs, _checks.text, _value)))
 
 
 def decode_attr(value: struct_pb2.Value, attr_type: str) -> AttrValue:
@@ -28,6 +28,20 @@ def decode_attr(value: struct_pb2.Value, attr_type: str) -> AttrValue:
         case "list_value":
             return tuple(_int64(item.number_value) for item in value.list_value.values)
     return None
+
+
+def decode_attrs(attrs: struct_pb2.Struct) -> dict[str, object]:
+    """Without the rule at hand, a whole number becomes an int, and "inf" stays a string."""
+    return {name: _untyped(value) for name, value in sorted(attrs.fields.items())}
+
+
+def _untyped(value: struct_pb2.Value) -> object:
+    if value.HasField("list_value"):
+        return tuple(map(_untyped, value.list_value.values))
+    number = value.number_value
+    if value.HasField("number_value") and not (number.is_integer() and abs(number) <= 2**63):
+        return number
+    return decode_attr(value, "int")
 
 
 def _value(field: str, value: object) -> struct_pb2.Value:

@@ -7,7 +7,7 @@ import contextlib
 import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from shardplan.errors import InvalidArgumentError
 
@@ -36,6 +36,20 @@ def integer(field: str, value: Any, bits: int = 64) -> int:
         if not isinstance(value, bool) and -(2 ** (bits - 1)) <= number < 2 ** (bits - 1):
             return number
     raise mismatch(field, value, f"a {bits}-bit integer")
+
+
+def real(field: str, value: object) -> float:
+    if isinstance(value, SupportsFloat) and not isinstance(value, bool):
+        # An array of several numbers has the method too, and a huge integer overflows.
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    raise mismatch(field, value, "a number")
+
+
+def one_of(field: str, value: object, names: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in names:
+        raise mismatch(field, value, f"one of {', '.join(names)}")
+    return value
 
 
 def text(field: str, value: object) -> str:

@@ -6,25 +6,75 @@ from google.protobuf.message import Message
 
 from shardplan._attrs import decode_attr
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
+from shardplan.cost import Cost
 from shardplan.errors import ShardplanError
-from shardplan.inference import Answer, Obligation
+from shardplan.inference import Answer, Obligation, Strategy, StrategyList
 from shardplan.placement import Mesh, Tensor
+from shardplan.reshard import Reshard, Step
 from shardplan.shards import Shard, ShardLayout
 from shardplan.v1.catalog_pb2 import GetServerInfoResponse, ListRulesResponse
-from shardplan.v1.inference_pb2 import InferSpmdResponse
-from shardplan.v1.placement_pb2 import TensorSpec
+from shardplan.v1.cost_pb2 import Cost as CostMessage
+from shardplan.v1.inference_pb2 import InferSpmdResponse, ListStrategiesResponse
+from shardplan.v1.inference_pb2 import Obligation as ObligationMessage
+from shardplan.v1.inference_pb2 import Strategy as StrategyMessage
+from shardplan.v1.placement_pb2 import ProcessMesh, TensorDistAttr, TensorSpec
+from shardplan.v1.reshard_pb2 import Reshard as ReshardMessage
 from shardplan.v1.shards_pb2 import LocateShardsResponse
+
+
+def mesh_of(message: ProcessMesh) -> Mesh:
+    return Mesh(message.shape, message.dim_names, message.process_ids)
 
 
 def answer(response: InferSpmdResponse, mesh: Mesh) -> Answer:
     return Answer(
-        inputs=tuple(_tensor(spec, mesh) for spec in response.inputs),
-        outputs=tuple(_tensor(spec, mesh) for spec in response.outputs),
-        obligations=tuple(
-            Obligation(_enum_name(owed, "kind"), tuple(map(mesh.dim_label, owed.mesh_dims)))
-            for owed in response.obligations
-        ),
+        **_placed_op(response, mesh),
+        cost=_optional_cost(response),
+        explanation=response.explanation,
     )
+
+
+def strategy(message: StrategyMessage, mesh: Mesh) -> Strategy:
+    return Strategy(**_placed_op(message, mesh), cost=cost(message.cost))
+
+
+def strategy_list(response: ListStrategiesResponse, mesh: Mesh) -> StrategyList:
+    strategies = tuple(strategy(message, mesh) for message in response.strategies)
+    return StrategyList(strategies, response.truncated)
+
+
+def reshard(message: ReshardMessage, moved: TensorSpec, mesh: Mesh) -> Reshard:
+    """`moved` gives the shape and dtype of each step's result."""
+    steps = tuple(
+        Step(
+            kind=_enum_name(step, "kind"),
+            mesh_dims=tuple(map(mesh.dim_label, step.mesh_dims)),
+            result=_placed(moved, step.result, mesh),
+            cost=cost(step.cost),
+            gathered_dim=optional(step, "gathered_dim"),
+            scattered_dim=optional(step, "scattered_dim"),
+        )
+        for step in message.steps
+    )
+    return Reshard(steps, cost(message.cost), message.reused, message.shape_only)
+
+
+def cost(message: CostMessage) -> Cost:
+    return Cost(
+        seconds=message.seconds,
+        bytes_sent=message.bytes_sent,
+        collectives=message.collectives,
+        communication_seconds=message.communication_seconds,
+        compute_seconds=message.compute_seconds,
+    )
+
+
+def tensor(spec: TensorSpec, mesh: Mesh) -> Tensor:
+    return _placed(spec, spec.dist_attr, mesh)
+
+
+def optional(message: Message, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
 
 
 def shard_layout(response: LocateShardsResponse) -> ShardLayout:
@@ -57,10 +107,29 @@ def server_info(response: GetServerInfoResponse) -> ServerInfo:
     return ServerInfo(response.version, dict(sorted(response.limits.items())))
 
 
-def _tensor(spec: TensorSpec, mesh: Mesh) -> Tensor | None:
-    if spec.absent:
-        return None
-    placed = spec.dist_attr
+def _placed_op(message: InferSpmdResponse | StrategyMessage, mesh: Mesh) -> dict[str, Any]:
+    """The fields that an answer and a strategy share."""
+    return {
+        "inputs": tuple(None if spec.absent else tensor(spec, mesh) for spec in message.inputs),
+        "outputs": tuple(None if spec.absent else tensor(spec, mesh) for spec in message.outputs),
+        "obligations": tuple(_obligation(owed, mesh) for owed in message.obligations),
+        "reshards": tuple(
+            reshard(move, message.inputs[index], mesh)
+            for index, move in enumerate(message.reshards)
+        ),
+    }
+
+
+def _obligation(owed: ObligationMessage, mesh: Mesh) -> Obligation:
+    mesh_dims = tuple(map(mesh.dim_label, owed.mesh_dims))
+    return Obligation(_enum_name(owed, "kind"), mesh_dims, _optional_cost(owed))
+
+
+def _optional_cost(message: InferSpmdResponse | ObligationMessage) -> Cost | None:
+    return cost(message.cost) if message.HasField("cost") else None
+
+
+def _placed(spec: TensorSpec, placed: TensorDistAttr, mesh: Mesh) -> Tensor:
     cuts = [list(dims.mesh_dims) for dims in placed.multi_dims_mapping] or [
         [] if dim == -1 else [dim] for dim in placed.dims_mapping
     ]

@@ -1,33 +1,49 @@
 """Value types to requests."""
 
-from collections.abc import Iterable
-from typing import SupportsIndex
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import SupportsIndex, get_args
 
 from shardplan import _checks
 from shardplan._attrs import encode_attrs
-from shardplan.inference import CustomRule, Query
+from shardplan._messages import read_message
+from shardplan.cost import Cluster
+from shardplan.errors import InvalidArgumentError
+from shardplan.inference import CustomRule, Policy, Query
 from shardplan.placement import Mesh, Tensor
+from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 from shardplan.v1.inference_pb2 import CustomRule as CustomRuleMessage
-from shardplan.v1.inference_pb2 import InferSpmdRequest
+from shardplan.v1.inference_pb2 import InferSpmdRequest, ListStrategiesRequest
 from shardplan.v1.placement_pb2 import ProcessMesh, TensorDistAttr, TensorSpec
+from shardplan.v1.reshard_pb2 import PlanReshardRequest
 from shardplan.v1.shards_pb2 import LocateShardsRequest
 
 
 def infer_request(query: Query) -> InferSpmdRequest:
-    mesh = _checks.instance("mesh", query.mesh, Mesh)
     reverse = _checks.instance("reverse", query.reverse, bool)
+    chosen_by = policy(query.policy)
 
     def operand(field: str, tensor: object) -> TensorSpec:
-        return TensorSpec(absent=True) if tensor is None else _tensor(field, tensor, mesh)
+        return TensorSpec(absent=True) if tensor is None else _tensor(field, tensor, query.mesh)
 
     return InferSpmdRequest(
         op=_checks.text("op", query.op),
-        process_mesh=_mesh(mesh),
+        process_mesh=process_mesh(query.mesh),
         inputs=_checks.each("inputs", query.inputs, operand),
         attrs=encode_attrs({} if query.attrs is None else query.attrs),
         outputs=_checks.each("outputs", query.outputs, operand),
         direction=InferSpmdRequest.REVERSE if reverse else InferSpmdRequest.FORWARD,
-        custom_rules=_checks.each("custom_rules", query.custom_rules, _custom_rule),
+        # The default stays unset, or ListStrategies would also work out InferSpmd's answer.
+        policy=None if chosen_by == "PROPAGATE" else chosen_by,
+        cluster=cluster(query.cluster),
+        explain=_checks.instance("explain", query.explain, bool),
+        custom_rules=_checks.each("custom_rules", query.custom_rules, custom_rule),
+    )
+
+
+def strategies_request(query: Query, limit: SupportsIndex) -> ListStrategiesRequest:
+    return ListStrategiesRequest(
+        request=infer_request(query), limit=_checks.integer("limit", limit, 32)
     )
 
 
@@ -35,36 +51,66 @@ def locate_request(
     mesh: Mesh, tensor: Tensor, process_ids: Iterable[SupportsIndex]
 ) -> LocateShardsRequest:
     return LocateShardsRequest(
-        process_mesh=_mesh(_checks.instance("mesh", mesh, Mesh)),
+        process_mesh=process_mesh(mesh),
         tensor=_tensor("tensor", tensor, mesh),
         process_ids=_checks.each("process_ids", process_ids, _checks.integer),
     )
 
 
-def _mesh(mesh: Mesh) -> ProcessMesh:
+def reshard_request(
+    mesh: Mesh, tensor: Tensor, target: Tensor, given_cluster: object
+) -> PlanReshardRequest:
+    request = PlanReshardRequest(
+        process_mesh=process_mesh(mesh),
+        tensor=_tensor("tensor", tensor, mesh),
+        target=_tensor("target", target, mesh).dist_attr,
+        cluster=cluster(given_cluster),
+    )
+    # Only the target's placement is sent, so the server cannot see this mistake.
+    if (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
+        raise InvalidArgumentError(
+            f"target: got {target.dtype} {list(target.shape)}, "
+            f"expected {tensor.dtype} {list(tensor.shape)} like the tensor"
+        )
+    return request
+
+
+def process_mesh(value: object) -> ProcessMesh:
+    mesh = _checks.instance("mesh", value, Mesh)
     return ProcessMesh(shape=mesh.shape, process_ids=mesh.process_ids, dim_names=mesh.dim_names)
 
 
-def _tensor(field: str, value: object, mesh: Mesh) -> TensorSpec:
-    tensor = _checks.instance(field, value, Tensor)
-    spec = TensorSpec(shape=tensor.shape, dtype=tensor.dtype)
+def policy(value: object) -> str:
+    return _checks.one_of("policy", value, get_args(Policy)).upper()
+
+
+def cluster(value: object) -> ClusterMessage | None:
+    if value is None:
+        return None
+    if isinstance(value, Cluster):
+        return ClusterMessage(**dataclasses.asdict(value))
+    if not isinstance(value, Mapping | ClusterMessage):
+        raise _checks.mismatch("cluster", value, "a Cluster or a dict")
+    return read_message("cluster", value, ClusterMessage)
+
+
+def dist_attr(field: str, tensor: Tensor, mesh: Mesh) -> TensorDistAttr:
+    placed = TensorDistAttr()
     cuts = [
         [mesh.dim_index(dim, f"{field}.cuts[{index}]") for dim in dims]
         for index, dims in enumerate(tensor.cuts)
     ]
     if any(len(dims) > 1 for dims in cuts):
-        spec.dist_attr.multi_dims_mapping.extend(
-            TensorDistAttr.MeshDims(mesh_dims=dims) for dims in cuts
-        )
+        placed.multi_dims_mapping.extend(TensorDistAttr.MeshDims(mesh_dims=dims) for dims in cuts)
     else:
-        spec.dist_attr.dims_mapping.extend(dims[0] if dims else -1 for dims in cuts)
+        placed.dims_mapping.extend(dims[0] if dims else -1 for dims in cuts)
     for dim, reduce in tensor.partial:
         mesh_dim = mesh.dim_index(dim, f"{field}.partial")
-        spec.dist_attr.partial.add(mesh_dim=mesh_dim, reduce=reduce.upper())
-    return spec
+        placed.partial.add(mesh_dim=mesh_dim, reduce=reduce.upper())
+    return placed
 
 
-def _custom_rule(field: str, value: object) -> CustomRuleMessage:
+def custom_rule(field: str, value: object) -> CustomRuleMessage:
     rule = _checks.instance(field, value, CustomRule)
     return CustomRuleMessage(
         op=rule.op,
@@ -73,3 +119,9 @@ def _custom_rule(field: str, value: object) -> CustomRuleMessage:
         whole=rule.whole,
         summed=rule.summed,
     )
+
+
+def _tensor(field: str, value: object, mesh: Mesh) -> TensorSpec:
+    tensor = _checks.instance(field, value, Tensor)
+    placed = dist_attr(field, tensor, mesh)
+    return TensorSpec(shape=tensor.shape, dist_attr=placed, dtype=tensor.dtype)

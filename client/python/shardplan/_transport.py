@@ -49,9 +49,9 @@ def open_channel(address: str) -> grpc.Channel:
     return grpc.insecure_channel(address, options=_CHANNEL_OPTIONS)
 
 
-def checked_timeout(seconds: float) -> float:
+def checked_timeout(seconds: float, field: str = "timeout_seconds") -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
-        raise _checks.mismatch("timeout_seconds", seconds, "a positive number")
+        raise _checks.mismatch(field, seconds, "a positive number")
     return min(seconds, _FOREVER_SECONDS)
 
 

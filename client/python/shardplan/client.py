@@ -1,18 +1,23 @@
 """The client: one method per RPC."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from shardplan import _checks, _decode, _encode
 from shardplan._batching import send_in_batches
 from shardplan._cache import AnswerCache, cache_key
+from shardplan._messages import read_message
 from shardplan._transport import Deadline, call, checked_timeout, open_channel
 from shardplan.catalog import Rule, ServerInfo
+from shardplan.cost import ClusterLike
 from shardplan.errors import DeadlineExceededError, InvalidArgumentError, ShardplanError
-from shardplan.inference import Answer, CustomRule, Query
+from shardplan.inference import Answer, CustomRule, Policy, Query, StrategyList
 from shardplan.placement import Mesh, Tensor
+from shardplan.plan import Plan
+from shardplan.reshard import Reshard
 from shardplan.shards import ShardLayout
 from shardplan.v1.catalog_pb2 import GetServerInfoRequest, ListRulesRequest
+from shardplan.v1.graph_pb2 import PlanGraphRequest
 from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
 from shardplan.v1.service_pb2_grpc import ShardPlannerStub
 
@@ -26,15 +31,22 @@ class Client:
     Args:
         address: "host:port", or any other gRPC target. The first call connects.
         timeout_seconds: How long a method may take, retries included; `math.inf` for no limit.
+        plan_timeout_seconds: The same for `plan_graph`, which can take far longer than the rest.
         cache_size: How many answers of `infer` and `infer_batch` are kept; 0 for none.
     """
 
     def __init__(
-        self, address: str, *, timeout_seconds: float = 30.0, cache_size: int = 4096
+        self,
+        address: str,
+        *,
+        timeout_seconds: float = 30.0,
+        plan_timeout_seconds: float = 600.0,
+        cache_size: int = 4096,
     ) -> None:
         if _checks.integer("cache_size", cache_size) < 0:
             raise _checks.mismatch("cache_size", cache_size, "0 or more")
         self._timeout_seconds = checked_timeout(timeout_seconds)
+        self._plan_timeout_seconds = checked_timeout(plan_timeout_seconds, "plan_timeout_seconds")
         self._cache = AnswerCache(cache_size)
         self._limits: Mapping[str, int] | None = None
         self._address = address
@@ -71,6 +83,9 @@ class Client:
         outputs: Sequence[Tensor | None] = (),
         reverse: bool = False,
         custom_rules: Sequence[CustomRule] = (),
+        policy: Policy = "propagate",
+        cluster: ClusterLike | None = None,
+        explain: bool = False,
         timeout_seconds: float | None = None,
     ) -> Answer:
         """Places the inputs and outputs of one operator.
@@ -83,11 +98,23 @@ class Client:
             outputs: Every output, for `reverse` and for rules that cannot infer output shapes.
             reverse: Whether the outputs' placements lead, and not the inputs'.
             custom_rules: Rules for ops that are not built in.
+            policy: "propagate" follows the given placements; "cheapest" takes the least time.
+            cluster: What prices the answer.
+            explain: Whether to say why, and to price the answer under either policy.
         """
         deadline = self._deadline(timeout_seconds)
         request = _encode.infer_request(
             Query(
-                op, mesh, inputs, attrs, outputs=outputs, reverse=reverse, custom_rules=custom_rules
+                op,
+                mesh,
+                inputs,
+                attrs,
+                outputs=outputs,
+                reverse=reverse,
+                custom_rules=custom_rules,
+                policy=policy,
+                cluster=cluster,
+                explain=explain,
             )
         )
         key = cache_key(request)
@@ -124,6 +151,71 @@ class Client:
         if unanswered:
             results.update(self._ask_in_batches(unanswered, deadline))
         return [results[key] for key in keys]
+
+    def list_strategies(
+        self,
+        op: str,
+        mesh: Mesh,
+        inputs: Sequence[Tensor | None],
+        attrs: Mapping[str, object] | None = None,
+        *,
+        outputs: Sequence[Tensor | None] = (),
+        reverse: bool = False,
+        custom_rules: Sequence[CustomRule] = (),
+        cluster: ClusterLike | None = None,
+        limit: SupportsIndex = 0,
+        timeout_seconds: float | None = None,
+    ) -> StrategyList:
+        """Every sound way to run one operator, cheapest first. The arguments are those of `infer`.
+
+        At most `limit` are listed; 0 leaves that to the server.
+        """
+        deadline = self._deadline(timeout_seconds)
+        query = Query(
+            op,
+            mesh,
+            inputs,
+            attrs,
+            outputs=outputs,
+            reverse=reverse,
+            custom_rules=custom_rules,
+            cluster=cluster,
+        )
+        request = _encode.strategies_request(query, limit)
+        return _decode.strategy_list(call(self._stub.ListStrategies, request, deadline), mesh)
+
+    def plan_reshard(
+        self,
+        mesh: Mesh,
+        tensor: Tensor,
+        target: Tensor,
+        *,
+        cluster: ClusterLike | None = None,
+        timeout_seconds: float | None = None,
+    ) -> Reshard:
+        """The cheapest steps from `tensor` to `target`, which differs only in its placement."""
+        deadline = self._deadline(timeout_seconds)
+        request = _encode.reshard_request(mesh, tensor, target, cluster)
+        response = call(self._stub.PlanReshard, request, deadline)
+        return _decode.reshard(response.reshard, request.tensor, mesh)
+
+    def plan_graph(
+        self,
+        request: PlanGraphRequest | Mapping[str, Any] | str | bytes,
+        *,
+        timeout_seconds: float | None = None,
+    ) -> Plan:
+        """Places every tensor of a model, or of its training step.
+
+        Args:
+            request: From `Graph.request`, or any PlanGraphRequest: a message, a dict or JSON.
+        """
+        deadline = Deadline(
+            self._plan_timeout_seconds if timeout_seconds is None else timeout_seconds
+        )
+        message = read_message("request", request, PlanGraphRequest)
+        response = call(self._stub.PlanGraph, message, deadline)
+        return Plan(_decode.mesh_of(message.process_mesh), response)
 
     def locate_shards(
         self,

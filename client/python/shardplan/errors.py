@@ -26,6 +26,12 @@ class NotFoundError(ShardplanError):
     code = grpc.StatusCode.NOT_FOUND
 
 
+class FailedPreconditionError(ShardplanError):
+    """The request is well formed, but nothing meets it: no strategy, or no plan in the budget."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
 class ResourceExhaustedError(ShardplanError):
     """The request or its reply is past one of the server's limits."""
 

@@ -5,7 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, SupportsIndex
 
 from shardplan import _checks
+from shardplan.cost import ClusterLike, Cost
 from shardplan.placement import Mesh, MeshDim, Tensor
+from shardplan.reshard import Reshard
+
+Policy = Literal["propagate", "cheapest"]
+"""Whether to follow the given placements, or to take what costs least."""
 
 ObligationKind = Literal[
     "mask_lookup", "distinct_seeds", "kernel_communicates", "global_count", "local_shape"
@@ -65,14 +70,21 @@ class Query:
     outputs: Sequence[Tensor | None] = ()
     reverse: bool = False
     custom_rules: Sequence[CustomRule] = ()
+    policy: Policy = "propagate"
+    cluster: ClusterLike | None = None
+    explain: bool = False
 
 
 @dataclass(frozen=True)
 class Obligation:
-    """What the caller must do beyond running the plain kernel, and the mesh dims that cause it."""
+    """What the caller must do beyond running the plain kernel, and the mesh dims that cause it.
+
+    Where the answer is priced, a kernel that communicates has the `cost` of its collectives.
+    """
 
     kind: ObligationKind
     mesh_dims: tuple[MeshDim, ...]
+    cost: Cost | None = None
 
 
 @dataclass(frozen=True)
@@ -80,8 +92,32 @@ class Answer:
     """With the inputs placed so and the obligations met, the op's kernel yields these outputs.
 
     An input that differs from the one given must be resharded first. Absent operands are None.
+    The policy "cheapest" and `explain` add a reshard per input and the cost; only `explain` adds
+    the explanation.
     """
 
     inputs: tuple[Tensor | None, ...]
     outputs: tuple[Tensor | None, ...]
     obligations: tuple[Obligation, ...]
+    reshards: tuple[Reshard, ...] = ()
+    cost: Cost | None = None
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """One sound way to run an op. Its cost covers a reshard per input, kernel and obligations."""
+
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor | None, ...]
+    obligations: tuple[Obligation, ...]
+    reshards: tuple[Reshard, ...]
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class StrategyList:
+    """An op's strategies, cheapest first, and whether a limit left some out."""
+
+    strategies: tuple[Strategy, ...]
+    truncated: bool

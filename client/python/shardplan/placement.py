@@ -13,7 +13,11 @@ Reduce = Literal["sum", "avg", "max", "min", "prod", "any", "all"]
 """How the values of a partial tensor combine."""
 
 # The keys are mesh dims. Mapping is invariant in them, so MeshDim would refuse a dict[str, Reduce].
-_Partials = Mapping[Any, Reduce] | Sequence[tuple[MeshDim, Reduce]]
+Partials = Mapping[Any, Reduce] | Sequence[tuple[MeshDim, Reduce]]
+"""The pending reduction along each mesh dim that has one."""
+
+Cuts = Iterable[MeshDim | Iterable[MeshDim] | None]
+"""Per tensor dim: the mesh dim that cuts it, several of them, or None."""
 
 
 @dataclass(frozen=True, init=False)
@@ -78,8 +82,8 @@ class Tensor:
     def __init__(
         self,
         shape: Iterable[SupportsIndex | None],
-        cuts: Iterable[MeshDim | Iterable[MeshDim] | None] | None = None,
-        partial: _Partials = (),
+        cuts: Cuts | None = None,
+        partial: Partials = (),
         dtype: str = "float32",
     ) -> None:
         sizes = _checks.each("shape", shape, _size)
@@ -90,7 +94,7 @@ class Tensor:
             self,
             shape=sizes,
             cuts=dim_cuts,
-            partial=_checks.entries("partial", partial, _mesh_dim, _reduce),
+            partial=_checks.entries("partial", partial, checked_mesh_dim, _reduce),
             dtype=_checks.text("dtype", dtype),
         )
 
@@ -112,18 +116,16 @@ def _size(field: str, size: object) -> int:
     return -1 if size is None else _checks.integer(field, size)
 
 
-def _mesh_dim(field: str, dim: object) -> MeshDim:
+def checked_mesh_dim(field: str, dim: object) -> MeshDim:
     return _checks.text(field, dim) if isinstance(dim, str) else _checks.integer(field, dim, 32)
 
 
 def _dim_cuts(field: str, cuts: object) -> tuple[MeshDim, ...]:
     if _checks.is_sequence(cuts):
-        return _checks.each(field, cuts, _mesh_dim)
-    dim = -1 if cuts is None else _mesh_dim(field, cuts)
+        return _checks.each(field, cuts, checked_mesh_dim)
+    dim = -1 if cuts is None else checked_mesh_dim(field, cuts)
     return () if dim == -1 else (dim,)
 
 
-def _reduce(field: str, reduce: Any) -> str:
-    if not isinstance(reduce, str) or reduce not in get_args(Reduce):
-        raise _checks.mismatch(field, reduce, f"one of {', '.join(get_args(Reduce))}")
-    return reduce
+def _reduce(field: str, reduce: object) -> str:
+    return _checks.one_of(field, reduce, get_args(Reduce))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from shardplan.v1 import catalog_pb2, inference_pb2, service_pb2_grpc
+from shardplan.v1 import catalog_pb2, graph_pb2, inference_pb2, service_pb2_grpc
 
 
 class MockPlanner(service_pb2_grpc.ShardPlannerServicer):
@@ -38,6 +38,11 @@ class MockPlanner(service_pb2_grpc.ShardPlannerServicer):
         return inference_pb2.BatchInferSpmdResponse(
             results=[{"response": self._answer(request)} for request in batch.requests]
         )
+
+    def PlanGraph(self, request, context):
+        self.requests.append(request)
+        self._begin(context)
+        return graph_pb2.PlanGraphResponse()
 
     def GetServerInfo(self, request, context):
         return catalog_pb2.GetServerInfoResponse(version="mock", limits=self.limits)

@@ -25,10 +25,14 @@ print(shardplan.__file__, answer.outputs[0].cuts, {"numpy", "torch"} & set(sys.m
 """
 
 TYPED_SCRIPT = """
-from shardplan import Client, CustomRule, Mesh, Tensor
+from shardplan import Client, CustomRule, Graph, Mesh, Tensor
 x = Tensor([4, None], [("dp", 1), None], {"tp": "sum", 2: "avg"})
 rule = CustomRule("f", "(a b) -> a b", sizes={"a": 2})
 Client("").infer("f", Mesh.named(dp=2), [x, None], {"a": 1, "b": [1]}, custom_rules=[rule])
+graph = Graph()
+graph.output(graph.op("relu", [graph.input("x", [4], ["dp"])]))
+plan = Client("").plan_graph(graph.request(Mesh([2]), cluster={"memory_bytes": 80e9}))
+seconds: float = plan.nodes[0].strategy.reshards[0].steps[0].cost.seconds
 Tensor([4], partial={"tp": "add"})  # type: ignore[dict-item]
 """
 

@@ -1,0 +1,187 @@
+"""Where every tensor of a model lives, and what must move."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from shardplan import _decode
+from shardplan._attrs import decode_attrs
+from shardplan.cost import Cost
+from shardplan.inference import Strategy
+from shardplan.placement import Mesh, Tensor
+from shardplan.reshard import Reshard
+from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class PlannedInput:
+    """An input of the graph, placed as it must be when the step starts."""
+
+    name: str
+    tensor: Tensor
+    parameter: bool
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    """One kernel. Its strategy's reshards come first, each from a tensor as it was produced.
+
+    An absent input, or an output that nothing reads, has None for its name. In the backward pass,
+    `backward_of` is the index of the forward node that this one serves.
+    """
+
+    op: str
+    inputs: tuple[str | None, ...]
+    outputs: tuple[str | None, ...]
+    attrs: Mapping[str, object]
+    strategy: Strategy
+    backward_of: int | None
+
+
+@dataclass(frozen=True)
+class PlannedOutput:
+    """A tensor as it is held at the end. `gradient_of` is a parameter's name, if it is a gradient.
+
+    Its reshard runs straight after the last node that names it.
+    """
+
+    name: str
+    tensor: Tensor
+    reshard: Reshard
+    gradient_of: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The server's response for a mesh, which must be left as it is.
+
+    A large plan would take gigabytes as Python objects, so an input, node or output is decoded
+    each time that it is read.
+    """
+
+    mesh: Mesh
+    response: PlanGraphResponse
+
+    @property
+    def inputs(self) -> Sequence[PlannedInput]:
+        """The graph's inputs."""
+        return _Decoded(self.response.inputs, self._input)
+
+    @property
+    def nodes(self) -> Sequence[PlannedNode]:
+        """The graph's nodes, then any backward nodes, in execution order."""
+        return _Decoded(self.response.nodes, self._node)
+
+    @property
+    def outputs(self) -> Sequence[PlannedOutput]:
+        """The graph's outputs, then any parameter gradients."""
+        return _Decoded(self.response.outputs, self._output)
+
+    @property
+    def cost(self) -> Cost:
+        """Of one step."""
+        return _decode.cost(self.response.cost)
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """The most that the busiest process holds at any time."""
+        return self.response.peak_memory_bytes
+
+    @property
+    def lower_bound_seconds(self) -> float | None:
+        """No plan in the search space costs less. None if there was no search."""
+        bound: float | None = _decode.optional(self.response, "lower_bound_seconds")
+        return bound
+
+    @property
+    def gap(self) -> float | None:
+        """By how much the cost exceeds the lower bound, as a fraction of that bound."""
+        bound, seconds = self.lower_bound_seconds, self.response.cost.seconds
+        if bound is None:
+            return None
+        if seconds <= bound:
+            return 0.0
+        return seconds / bound - 1 if bound > 0 else math.inf
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal plans, so ranks can check that they agree."""
+        return self.response.fingerprint
+
+    def tensor(self, name: str) -> Tensor:
+        """An input as it is given, or a node's result as it is produced. Raises KeyError."""
+        return _decode.tensor(self._specs[name], self.mesh)
+
+    def __hash__(self) -> int:
+        return hash((self.mesh, self.fingerprint))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.mesh, self.response)  # Without the index of names.
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan of {len(self.nodes)} nodes: {self.cost.seconds:.3g} seconds, "
+            f"{self.peak_memory_bytes} bytes, fingerprint {self.fingerprint!r}>"
+        )
+
+    @functools.cached_property
+    def _specs(self) -> dict[str, Any]:
+        specs = {entry.name: entry.tensor for entry in self.response.inputs}
+        for planned in self.response.nodes:
+            # A node may leave its last results unnamed.
+            results = zip(planned.node.outputs, planned.strategy.outputs, strict=False)
+            specs.update((name, spec) for name, spec in results if name and not spec.absent)
+        return specs
+
+    def _input(self, entry: Graph.Input) -> PlannedInput:
+        tensor = _decode.tensor(entry.tensor, self.mesh)
+        return PlannedInput(entry.name, tensor, entry.parameter, entry.frozen)
+
+    def _node(self, planned: PlanGraphResponse.Node) -> PlannedNode:
+        return PlannedNode(
+            op=planned.node.op,
+            inputs=tuple(name or None for name in planned.node.inputs),
+            outputs=tuple(name or None for name in planned.node.outputs),
+            attrs=decode_attrs(planned.node.attrs),
+            strategy=_decode.strategy(planned.strategy, self.mesh),
+            backward_of=_decode.optional(planned, "backward_of"),
+        )
+
+    def _output(self, output: PlanGraphResponse.Output) -> PlannedOutput:
+        return PlannedOutput(
+            name=output.name,
+            tensor=_decode.tensor(output.tensor, self.mesh),
+            reshard=_decode.reshard(output.reshard, output.tensor, self.mesh),
+            gradient_of=output.gradient_of or None,
+        )
+
+
+class _Decoded(Sequence[_T]):
+    """A view of repeated messages as values."""
+
+    def __init__(self, messages: Sequence[Any], decode: Callable[[Any], _T]) -> None:
+        self._messages = messages
+        self._decode = decode
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    @overload
+    def __getitem__(self, index: int) -> _T: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[_T, ...]: ...
+    def __getitem__(self, index: int | slice) -> _T | tuple[_T, ...]:
+        if isinstance(index, slice):
+            return tuple(map(self._decode, self._messages[index]))
+        return self._decode(self._messages[index])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Decoded | tuple) and tuple(self) == tuple(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} items, decoded when read>"
