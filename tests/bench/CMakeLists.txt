@@ -21,12 +21,6 @@ shardplan_add_bench(core_bench
 shardplan_add_bench(echo_server SOURCES echo_server.cc LIBRARIES shardplan::proto)
 
 # nghttp2 is linked by name, so that only this target needs it installed.
-shardplan_add_bench(service_bench
-  SOURCES comparison.cc connection.cc dtensor.cc inference_loads.cc load.cc process_usage.cc
-          report.cc service_bench.cc
-  LIBRARIES shardplan_request_mix shardplan_test_support absl::flags absl::flags_parse
-            absl::str_format nghttp2)
-target_compile_definitions(service_bench PRIVATE
-  SHARDPLAN_ECHO_PATH="$<TARGET_FILE:echo_server>"
-  SHARDPLAN_DTENSOR_SCRIPT="${CMAKE_CURRENT_SOURCE_DIR}/dtensor_propagation.py")
-add_dependencies(service_bench echo_server)
+shardplan_add_bench(load_generator
+  SOURCES connection.cc inference_loads.cc load.cc load_generator.cc
+  LIBRARIES shardplan_request_mix nghttp2)

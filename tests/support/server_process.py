@@ -25,10 +25,17 @@ def server_path() -> Path:
 @contextlib.contextmanager
 def running_server(*flags: str, listen: str = "127.0.0.1:0") -> Iterator[str]:
     """Yields the address of a fresh server, and fails if that does not then stop cleanly."""
+    with server_with_pid(*flags, listen=listen) as (address, _):
+        yield address
+
+
+@contextlib.contextmanager
+def server_with_pid(*flags: str, listen: str = "127.0.0.1:0") -> Iterator[tuple[str, int]]:
+    """The same, with the server's process id."""
     command = [str(server_path()), f"--listen={listen}", "--metrics_listen=127.0.0.1:0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield _read_address(process)
+            yield _read_address(process), process.pid
         finally:
             _stop(process)
     if process.returncode != 0:

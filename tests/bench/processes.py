@@ -1,0 +1,87 @@
+"""The processes that are measured, and those that help."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tests.support.server_process import REPOSITORY_ROOT, server_with_pid
+
+PROGRAMS = REPOSITORY_ROOT / "build/tests"
+
+# conda-forge builds the two peers' current versions for different Pythons.
+_PYTHON_VERSIONS = {"dtensor": "3.13", "xla": "3.12"}
+
+
+@dataclass(frozen=True)
+class Server:
+    """A server, and what it has used as the kernel counts it."""
+
+    address: str
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads."""
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
+
+    def peak_bytes(self) -> int:
+        """Resident memory, since it started."""
+        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+        return int(kibibytes) * 1024
+
+
+@contextlib.contextmanager
+def fresh_server() -> Iterator[Server]:
+    with server_with_pid() as (address, pid):
+        yield Server(address, pid)
+
+
+class Helper:
+    """A program that answers lines of its standard input. Its errors go to the terminal."""
+
+    def __init__(self, *command: str | Path) -> None:
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=REPOSITORY_ROOT
+        )
+        self.pid = self._process.pid
+
+    def read_line(self) -> str:
+        assert self._process.stdout is not None
+        line: str = self._process.stdout.readline()
+        if not line:
+            raise ChildProcessError(f"{self._process.args!s} ended with {self._process.wait()}")
+        return line.strip()
+
+    def ask(self, line: str) -> str:
+        with contextlib.suppress(BrokenPipeError):  # Reading says how the program ended.
+            print(line, file=self._process.stdin, flush=True)
+        return self.read_line()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class Peer(Helper):
+    """A program of peers/, in an environment that is installed when it is first needed."""
+
+    def __init__(self, name: Literal["dtensor", "xla"]) -> None:
+        environment = REPOSITORY_ROOT / "build/peers" / name
+        requirements = REPOSITORY_ROOT / f"tests/bench/peers/{name}_requirements.txt"
+        install = REPOSITORY_ROOT / "tests/support/python_env.sh"
+        subprocess.run([install, environment, requirements, _PYTHON_VERSIONS[name]], check=True)
+        super().__init__(environment / "bin/python", "-m", f"tests.bench.peers.{name}")
+        print(f"The peer is {self.read_line()}")
+
+    def run(self, job: str, **arguments: object) -> Any:
+        return json.loads(self.ask(json.dumps([job, arguments])))
