@@ -15,6 +15,10 @@ namespace {
 
 using Stub = v1::ShardPlanner::Stub;
 
+constexpr absl::Duration kDefaultTimeout = absl::Seconds(30);
+// A plan may be large, and may queue behind those of other ranks.
+constexpr absl::Duration kDefaultPlanTimeout = absl::Minutes(10);
+
 // The service is stateless, so every call is safe to repeat.
 constexpr char kServiceConfig[] = R"({
   "methodConfig": [{
@@ -57,10 +61,12 @@ class Client::Connection {
   absl::StatusOr<Response> Call(
       grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                    Response*),
-      const Request& request, const CallOptions& options) const {
+      const Request& request, const CallOptions& options,
+      absl::Duration default_timeout = kDefaultTimeout) const {
+    const absl::Duration timeout =
+        options.timeout.value_or(timeout_.value_or(default_timeout));
     grpc::ClientContext context;
-    context.set_deadline(
-        absl::ToChronoTime(absl::Now() + options.timeout.value_or(timeout_)));
+    context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
     Response response;
     const grpc::Status status = (*stub_.*method)(&context, request, &response);
     if (status.ok()) return response;
@@ -71,7 +77,7 @@ class Client::Connection {
 
  private:
   std::unique_ptr<Stub> stub_;
-  absl::Duration timeout_;
+  std::optional<absl::Duration> timeout_;
 };
 
 Client::Client(const std::string& target, const ClientOptions& options)
@@ -91,6 +97,23 @@ absl::StatusOr<v1::BatchInferSpmdResponse> Client::BatchInferSpmd(
 absl::StatusOr<v1::LocateShardsResponse> Client::LocateShards(
     const v1::LocateShardsRequest& request, const CallOptions& options) const {
   return connection_->Call(&Stub::LocateShards, request, options);
+}
+
+absl::StatusOr<v1::PlanReshardResponse> Client::PlanReshard(
+    const v1::PlanReshardRequest& request, const CallOptions& options) const {
+  return connection_->Call(&Stub::PlanReshard, request, options);
+}
+
+absl::StatusOr<v1::ListStrategiesResponse> Client::ListStrategies(
+    const v1::ListStrategiesRequest& request,
+    const CallOptions& options) const {
+  return connection_->Call(&Stub::ListStrategies, request, options);
+}
+
+absl::StatusOr<v1::PlanGraphResponse> Client::PlanGraph(
+    const v1::PlanGraphRequest& request, const CallOptions& options) const {
+  return connection_->Call(&Stub::PlanGraph, request, options,
+                           kDefaultPlanTimeout);
 }
 
 absl::StatusOr<v1::ListRulesResponse> Client::ListRules(

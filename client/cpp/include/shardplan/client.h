@@ -9,14 +9,17 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "shardplan/v1/catalog.pb.h"
+#include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
+#include "shardplan/v1/reshard.pb.h"
 #include "shardplan/v1/shards.pb.h"
 
 namespace shardplan {
 
 struct ClientOptions {
-  // How long a call may take, retries included. May be infinite.
-  absl::Duration timeout = absl::Seconds(30);
+  // How long a call may take, retries included. May be infinite. Unset: 10
+  // minutes for PlanGraph, and 30 seconds for the others.
+  std::optional<absl::Duration> timeout;
 };
 
 struct CallOptions {
@@ -44,6 +47,18 @@ class Client {
 
   absl::StatusOr<v1::LocateShardsResponse> LocateShards(
       const v1::LocateShardsRequest& request,
+      const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::PlanReshardResponse> PlanReshard(
+      const v1::PlanReshardRequest& request,
+      const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
+      const v1::ListStrategiesRequest& request,
+      const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::PlanGraphResponse> PlanGraph(
+      const v1::PlanGraphRequest& request,
       const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::ListRulesResponse> ListRules(
