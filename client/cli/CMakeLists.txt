@@ -1,17 +1,21 @@
 # How placements are read and written as text. The demo shares it.
 add_library(shardplan_cli_text STATIC
   answer_text.cc
+  block_grid.cc
+  folding.cc
   json.cc
   notation_format.cc
   notation_parse.cc
   one_line_request.cc
+  plan_text.cc
+  quantity.cc
   request_file.cc
   rule_lookup.cc
   terminal.cc)
 target_include_directories(shardplan_cli_text PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(shardplan_cli_text
   PUBLIC shardplan::proto absl::function_ref absl::span absl::status absl::statusor absl::strings
-  PRIVATE absl::cleanup)
+  PRIVATE absl::cleanup absl::flat_hash_map absl::str_format)
 
 add_executable(shardplan
   batching.cc
@@ -20,7 +24,11 @@ add_executable(shardplan
   info_command.cc
   locate_command.cc
   main.cc
-  rules_command.cc)
+  plan_command.cc
+  request_flags.cc
+  reshard_command.cc
+  rules_command.cc
+  strategies_command.cc)
 target_compile_definitions(shardplan PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan PRIVATE
   shardplan::client shardplan_cli_text absl::flags absl::flags_parse absl::flags_usage)

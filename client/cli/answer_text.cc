@@ -1,15 +1,20 @@
 #include "client/cli/answer_text.h"
 
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "client/cli/notation.h"
+#include "client/cli/quantity.h"
 #include "client/cli/rule_lookup.h"
 #include "client/cli/terminal.h"
 
 namespace shardplan::cli {
 namespace {
 
+using Step = v1::Reshard::Step;
 using Tensors = google::protobuf::RepeatedPtrField<v1::TensorSpec>;
 
 absl::string_view Instruction(v1::Obligation::Kind kind) {
@@ -32,6 +37,26 @@ absl::string_view Instruction(v1::Obligation::Kind kind) {
   }
 }
 
+// "ALL_GATHER over tp, then SLICE over dp".
+std::string FormatSteps(const v1::Reshard& reshard,
+                        const v1::ProcessMesh& mesh) {
+  return absl::StrJoin(
+      reshard.steps(), ", then ", [&](std::string* out, const Step& step) {
+        absl::StrAppend(out, Step::Kind_Name(step.kind()), " over ",
+                        FormatMeshDims(step.mesh_dims(), mesh));
+      });
+}
+
+std::string FormatCost(const v1::Cost& cost) {
+  const std::string total = FormatSeconds(cost.seconds());
+  if (cost.collectives() == 0)
+    return absl::StrCat(total, ", all in the kernel");
+  return absl::StrCat(total, ", of which ",
+                      FormatSeconds(cost.communication_seconds()), " to send ",
+                      FormatBytes(cost.bytes_sent()), " in ",
+                      Counted(cost.collectives(), "collective"));
+}
+
 // A row per tensor of `answered`, with `remark` where `asked` placed it
 // otherwise.
 void AddRows(absl::string_view side, const Operands& operands,
@@ -50,6 +75,67 @@ void AddRows(absl::string_view side, const Operands& operands,
   }
 }
 
+bool IsReverse(const v1::InferSpmdRequest& request) {
+  return request.direction() == v1::InferSpmdRequest::REVERSE;
+}
+
+std::string FormatHeading(const v1::InferSpmdRequest& request) {
+  return absl::StrCat(Printable(request.op()), " on ",
+                      FormatMesh(request.process_mesh()),
+                      IsReverse(request) ? ", in reverse" : "");
+}
+
+// `Answer` is a Strategy or an InferSpmdResponse.
+template <typename Answer>
+std::string FormatOperands(const v1::InferSpmdRequest& request,
+                           const Answer& answer,
+                           const v1::ListRulesResponse& rules) {
+  const v1::ProcessMesh& mesh = request.process_mesh();
+  const Rule* found = FindRule(rules, request.op());
+  const Rule& rule = found != nullptr ? *found : Rule::default_instance();
+
+  Table rows;
+  AddRows("in", rule.inputs(), answer.inputs(), request.inputs(),
+          "must move from ", mesh, rows);
+  for (int i = 0; i < answer.reshards_size() && i < std::ssize(rows); ++i) {
+    if (answer.reshards(i).steps().empty()) continue;
+    absl::StrAppend(&rows[i].back(), ": ",
+                    FormatSteps(answer.reshards(i), mesh));
+  }
+  // Only a reverse request asks anything of its outputs' placements.
+  AddRows("out", rule.outputs(), answer.outputs(),
+          IsReverse(request) ? request.outputs() : Tensors(), "asked for ",
+          mesh, rows);
+  std::string text = FormatTable(rows, "  ");
+  for (const v1::Obligation& obligation : answer.obligations()) {
+    absl::StrAppend(&text, "  ", FormatObligation(obligation, mesh), "\n");
+  }
+  return text;
+}
+
+std::string FormatChoice(const v1::InferSpmdRequest& request,
+                         const v1::InferSpmdResponse& response,
+                         const v1::ListRulesResponse& rules) {
+  std::string text = FormatOperands(request, response, rules);
+  if (response.has_cost()) {
+    absl::StrAppend(&text, "  takes ", FormatCost(response.cost()), "\n");
+  }
+  if (!response.explanation().empty()) text += "\n";
+  for (const absl::string_view line :
+       absl::StrSplit(response.explanation(), '\n', absl::SkipEmpty())) {
+    absl::StrAppend(&text, "  ", Printable(line), "\n");
+  }
+  return text;
+}
+
+// "0 -> 1" for cuts that move from tensor dim 0 to 1.
+std::string FormatTensorDims(const Step& step) {
+  std::vector<int32_t> dims;
+  if (step.has_gathered_dim()) dims.push_back(step.gathered_dim());
+  if (step.has_scattered_dim()) dims.push_back(step.scattered_dim());
+  return absl::StrJoin(dims, " -> ");
+}
+
 }  // namespace
 
 std::string FormatObligation(const v1::Obligation& obligation,
@@ -63,24 +149,54 @@ std::string FormatObligation(const v1::Obligation& obligation,
 std::string FormatAnswer(const v1::InferSpmdRequest& request,
                          const v1::InferSpmdResponse& response,
                          const v1::ListRulesResponse& rules) {
-  const v1::ProcessMesh& mesh = request.process_mesh();
-  const Rule* found = FindRule(rules, request.op());
-  const Rule& rule = found != nullptr ? *found : Rule::default_instance();
-  // Only a reverse request asks anything of its outputs' placements.
-  const bool reverse = request.direction() == v1::InferSpmdRequest::REVERSE;
+  return absl::StrCat(FormatHeading(request), "\n",
+                      FormatChoice(request, response, rules));
+}
 
-  Table rows;
-  AddRows("in", rule.inputs(), response.inputs(), request.inputs(),
-          "must move from ", mesh, rows);
-  AddRows("out", rule.outputs(), response.outputs(),
-          reverse ? request.outputs() : Tensors(), "asked for ", mesh, rows);
+std::string FormatStrategies(const v1::InferSpmdRequest& request,
+                             const v1::ListStrategiesResponse& response,
+                             const v1::ListRulesResponse& rules) {
+  const int count = response.strategies_size();
   std::string text = absl::StrCat(
-      Printable(request.op()), " on ", FormatMesh(mesh),
-      reverse ? ", in reverse" : "", "\n", FormatTable(rows, "  "));
-  for (const v1::Obligation& obligation : response.obligations()) {
-    absl::StrAppend(&text, "  ", FormatObligation(obligation, mesh), "\n");
+      FormatHeading(request), ": ", Counted(count, "strategy", "strategies"),
+      response.truncated() ? ", and more that are no cheaper" : " in all",
+      "\n");
+  for (int i = 0; i < count; ++i) {
+    const v1::Strategy& strategy = response.strategies(i);
+    absl::StrAppend(&text, "\n", i + 1, ". ", FormatCost(strategy.cost()), "\n",
+                    FormatOperands(request, strategy, rules));
+  }
+  if (response.has_chosen()) {
+    const bool cheapest = request.policy() == v1::CHEAPEST;
+    absl::StrAppend(&text, "\n", cheapest ? "CHEAPEST" : "PROPAGATE",
+                    " answers\n",
+                    FormatChoice(request, response.chosen(), rules));
   }
   return text;
+}
+
+std::string FormatReshard(const v1::PlanReshardRequest& request,
+                          const v1::Reshard& reshard) {
+  const v1::ProcessMesh& mesh = request.process_mesh();
+  const std::string heading = Printable(
+      absl::StrCat(FormatTensor(request.tensor(), mesh), " to ",
+                   FormatTensor(request.tensor(), request.target(), mesh),
+                   " on ", FormatMesh(mesh)));
+  if (reshard.steps().empty()) {
+    return absl::StrCat(heading, "\n  nothing has to move\n");
+  }
+  Table rows = {{"step", "over", "tensor dim", "result", "sent", "time"}};
+  for (const Step& step : reshard.steps()) {
+    rows.push_back({Step::Kind_Name(step.kind()),
+                    FormatMeshDims(step.mesh_dims(), mesh),
+                    FormatTensorDims(step),
+                    FormatTensor(request.tensor(), step.result(), mesh),
+                    FormatBytes(step.cost().bytes_sent()),
+                    FormatSeconds(step.cost().seconds())});
+  }
+  rows.push_back({"total", "", "", "", FormatBytes(reshard.cost().bytes_sent()),
+                  FormatSeconds(reshard.cost().seconds())});
+  return absl::StrCat(heading, "\n", FormatTable(std::move(rows), "  "));
 }
 
 }  // namespace shardplan::cli

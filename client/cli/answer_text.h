@@ -1,4 +1,4 @@
-// An InferSpmd answer, written for people.
+// Answers about one op or one tensor, written for people.
 #ifndef SHARDPLAN_CLIENT_CLI_ANSWER_TEXT_H_
 #define SHARDPLAN_CLIENT_CLI_ANSWER_TEXT_H_
 
@@ -10,10 +10,20 @@
 namespace shardplan::cli {
 
 // A heading, a line per operand that says whether it must move, and a line per
-// obligation. Operands of an op that `rules` lacks go by position.
+// obligation; then the cost and the explanation, if there are any. Operands of
+// an op that `rules` lacks go by position.
 std::string FormatAnswer(const v1::InferSpmdRequest& request,
                          const v1::InferSpmdResponse& response,
                          const v1::ListRulesResponse& rules);
+
+// The same lines for each strategy, under its rank and cost.
+std::string FormatStrategies(const v1::InferSpmdRequest& request,
+                             const v1::ListStrategiesResponse& response,
+                             const v1::ListRulesResponse& rules);
+
+// A row per step, with its result and its cost.
+std::string FormatReshard(const v1::PlanReshardRequest& request,
+                          const v1::Reshard& reshard);
 
 // "owes MASK_LOOKUP over tp: " and what to do about it.
 std::string FormatObligation(const v1::Obligation& obligation,

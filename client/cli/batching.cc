@@ -87,7 +87,7 @@ absl::Status Send(const Client& client, const RequestFile& file,
 }  // namespace
 
 absl::Status InferInBatches(const Client& client, const RequestFile& file,
-                            OutcomeSink sink) {
+                            const RequestFlags& flags, OutcomeSink sink) {
   ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info,
                    client.GetServerInfo());
   const int64_t max_items = Limit(info, "max_batch_items");
@@ -98,6 +98,10 @@ absl::Status InferInBatches(const Client& client, const RequestFile& file,
   for (size_t index = 0; index < file.size(); ++index) {
     Item item = {.index = index};
     item.parsed = file.Parse(index, item.request);
+    if (item.parsed.ok()) {
+      const absl::Status applied = flags.ApplyTo(item.request);
+      if (!applied.ok()) item.parsed = At(file.Where(index), applied);
+    }
     const int64_t bytes = BytesInBatch(item.request);
     if (!items.empty() &&
         (std::ssize(items) >= max_items || batch_bytes + bytes > max_bytes)) {

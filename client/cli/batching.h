@@ -6,6 +6,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/cli/request_file.h"
+#include "client/cli/request_flags.h"
 #include "shardplan/client.h"
 
 namespace shardplan::cli {
@@ -20,7 +21,7 @@ using OutcomeSink = absl::FunctionRef<void(
 // refused fails alone. An error is returned only if the server stops
 // answering, and says from which line.
 absl::Status InferInBatches(const Client& client, const RequestFile& file,
-                            OutcomeSink sink);
+                            const RequestFlags& flags, OutcomeSink sink);
 
 }  // namespace shardplan::cli
 

@@ -33,6 +33,9 @@ struct Command {
 };
 
 Command InferCommand();
+Command StrategiesCommand();
+Command ReshardCommand();
+Command PlanCommand();
 Command LocateCommand();
 Command RulesCommand();
 Command InfoCommand();

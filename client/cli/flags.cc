@@ -1,14 +1,27 @@
 #include "client/cli/flags.h"
 
 #include "absl/flags/flag.h"
-#include "shardplan/client.h"
 
 ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
-ABSL_FLAG(absl::Duration, timeout, shardplan::ClientOptions().timeout,
-          "how long each call may take, such as 500ms or 2m");
+ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
+          "how long each call may take (default 30s, and 10m for a plan)");
 ABSL_FLAG(bool, json, false, "print each response as a line of JSON");
 
 ABSL_FLAG(std::string, mesh, "", "the mesh, such as dp=4,tp=8 or 4x8");
 ABSL_FLAG(bool, reverse, false, "place the inputs to suit the outputs");
 ABSL_FLAG(std::string, processes, "",
           "show only these process ids, such as 0,9");
+ABSL_FLAG(std::optional<int32_t>, limit, std::nullopt,
+          "how many to list; 0 is as many as the server allows");
+
+ABSL_FLAG(std::string, policy, "", "how to choose: cheapest or propagate");
+ABSL_FLAG(bool, explain, false, "say why, what must move, and what it costs");
+ABSL_FLAG(std::optional<double>, gap, std::nullopt,
+          "stop within this fraction of the lower bound, such as 0.001");
+ABSL_FLAG(std::string, links, "",
+          "a link per mesh dim, or one for all: 50GB/s+20us,450GB/s+5us");
+ABSL_FLAG(std::string, flops, "", "a process's flops per second, such as 700T");
+ABSL_FLAG(std::string, memory_bandwidth, "",
+          "a process's memory bandwidth, such as 3TB/s");
+ABSL_FLAG(std::string, memory, "",
+          "a process's memory budget, such as 80GB, or none");

@@ -3,17 +3,28 @@
 #ifndef SHARDPLAN_CLIENT_CLI_FLAGS_H_
 #define SHARDPLAN_CLIENT_CLI_FLAGS_H_
 
+#include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/flags/declare.h"
 #include "absl/time/time.h"
 
 ABSL_DECLARE_FLAG(std::string, server);
-ABSL_DECLARE_FLAG(absl::Duration, timeout);
+ABSL_DECLARE_FLAG(std::optional<absl::Duration>, timeout);
 ABSL_DECLARE_FLAG(bool, json);
 
 ABSL_DECLARE_FLAG(std::string, mesh);
 ABSL_DECLARE_FLAG(bool, reverse);
 ABSL_DECLARE_FLAG(std::string, processes);
+ABSL_DECLARE_FLAG(std::optional<int32_t>, limit);
+
+ABSL_DECLARE_FLAG(std::string, policy);
+ABSL_DECLARE_FLAG(bool, explain);
+ABSL_DECLARE_FLAG(std::optional<double>, gap);
+ABSL_DECLARE_FLAG(std::string, links);
+ABSL_DECLARE_FLAG(std::string, flops);
+ABSL_DECLARE_FLAG(std::string, memory_bandwidth);
+ABSL_DECLARE_FLAG(std::string, memory);
 
 #endif  // SHARDPLAN_CLIENT_CLI_FLAGS_H_

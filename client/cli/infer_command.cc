@@ -7,10 +7,9 @@
 #include "client/cli/command.h"
 #include "client/cli/flags.h"
 #include "client/cli/json.h"
-#include "client/cli/notation.h"
 #include "client/cli/one_line_request.h"
 #include "client/cli/request_file.h"
-#include "client/cli/rule_lookup.h"
+#include "client/cli/request_flags.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -29,29 +28,23 @@ An attribute's VALUE is JSON, and a string needs no quotes: axis=-1,
 keepdim=true, 'shape=[0,0,32,128]', dtype=float16. `shardplan rules OP` lists
 an op's operands and attributes.
 
+The answer follows the given placements, or with --policy=cheapest takes the
+least time on the cluster. That and --explain show what must move, and its cost.
+
 Examples:
   shardplan infer matmul --mesh dp=4,tp=8 '64x4096[dp,tp]' '4096x1024[tp,-]'
   shardplan infer sum --mesh 4x8 '64x128[0,1]' axis=-1 keepdim=true
   shardplan infer elu --mesh dp=4 --reverse 64x8 outputs '64x8[dp,-]'
+  shardplan infer softmax --mesh tp=8 '64x4096[-,tp]' --explain
   shardplan infer --json requests.jsonl
 )";
 
-absl::Status InferOneLine(const Invocation& call) {
-  ASSIGN_OR_RETURN(const v1::ProcessMesh mesh,
-                   ParseMesh(absl::GetFlag(FLAGS_mesh)));
-  ASSIGN_OR_RETURN(OneLineRequest line,
-                   ParseOneLineRequest(call.arguments, mesh));
-  if (absl::GetFlag(FLAGS_reverse)) {
-    if (line.outputs.empty()) {
-      return absl::InvalidArgumentError(
-          "--reverse needs the outputs: end with `outputs TENSOR...`");
-    }
-    line.request.set_direction(v1::InferSpmdRequest::REVERSE);
-  }
+absl::Status InferOneLine(const Invocation& call, const RequestFlags& flags) {
   ASSIGN_OR_RETURN(const v1::ListRulesResponse rules, call.client.ListRules());
-  if (const Rule* rule = FindRule(rules, line.request.op())) {
-    WrapLoneNumbers(*rule, line.request);
-  }
+  ASSIGN_OR_RETURN(OneLineRequest line,
+                   ReadOneLineRequest(call.arguments, absl::GetFlag(FLAGS_mesh),
+                                      absl::GetFlag(FLAGS_reverse), rules));
+  RETURN_IF_ERROR(flags.ApplyTo(line.request));
   const auto response = call.client.InferSpmd(line.request);
   if (!response.ok()) return BlameArgument(line, response.status());
   std::cout << (call.json ? ToJson(*response) + "\n"
@@ -66,7 +59,7 @@ std::string ErrorJson(const absl::Status& error) {
   return ToJson(result);
 }
 
-absl::Status InferFile(const Invocation& call) {
+absl::Status InferFile(const Invocation& call, const RequestFlags& flags) {
   if (call.arguments.size() > 1 || absl::GetFlag(FLAGS_reverse)) {
     return absl::InvalidArgumentError(
         "an OP needs --mesh, such as --mesh dp=4,tp=8; without it, infer takes "
@@ -99,7 +92,7 @@ absl::Status InferFile(const Invocation& call) {
       std::cout << FormatAnswer(request, *outcome, rules);
     }
   };
-  RETURN_IF_ERROR(InferInBatches(call.client, file, print));
+  RETURN_IF_ERROR(InferInBatches(call.client, file, flags, print));
   if (failures == 0 || file.size() == 1) return last_failure;
   return absl::InvalidArgumentError(
       absl::StrCat(failures, " of ", file.size(), " requests failed"));
@@ -110,8 +103,9 @@ absl::Status Infer(const Invocation& call) {
     return absl::InvalidArgumentError(
         "infer needs an OP or a FILE; see `shardplan infer --help`");
   }
-  return absl::GetFlag(FLAGS_mesh).empty() ? InferFile(call)
-                                           : InferOneLine(call);
+  ASSIGN_OR_RETURN(const RequestFlags flags, RequestFlags::Parse());
+  return absl::GetFlag(FLAGS_mesh).empty() ? InferFile(call, flags)
+                                           : InferOneLine(call, flags);
 }
 
 }  // namespace
@@ -120,7 +114,8 @@ Command InferCommand() {
   return {.name = "infer",
           .summary = "place an op's inputs and outputs",
           .help = absl::StrCat(kHelp, kTensorHelp),
-          .flags = {"mesh", "reverse"},
+          .flags = {"mesh", "reverse", "policy", "explain", "links", "flops",
+                    "memory_bandwidth"},
           .run = Infer};
 }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <future>
 #include <map>
 #include <optional>
 #include <set>
@@ -185,11 +186,35 @@ absl::Status ParseLeniently(absl::string_view text,
 bool NestsTooDeeply(absl::string_view text) {
   constexpr int kMaxDepth = 100;
   int depth = 0;
-  for (const char c : text) {
+  char quote = 0;  // Of the open string. Protobuf takes either kind.
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quote != 0) {
+      if (c == '\\') ++i;
+      if (c == quote) quote = 0;
+      continue;
+    }
+    if (c == '"' || c == '\'') quote = c;
     if (c == ']') --depth;
     if (c == '[' && ++depth > kMaxDepth) return true;
   }
   return false;
+}
+
+absl::Status CheckMisreads(absl::string_view text,
+                           absl::FunctionRef<std::string(size_t)> where,
+                           const Descriptor& type) {
+  google::protobuf::Arena arena;
+  Value& untyped = *google::protobuf::Arena::CreateMessage<Value>(&arena);
+  RETURN_IF_ERROR(ParseLeniently(text, where, untyped));
+  if (&type != Value::descriptor() && !untyped.has_struct_value()) {
+    return InputError(where(0),
+                      "expected a JSON object; write several requests one per "
+                      "line, not as a list");
+  }
+  const absl::Status misread =
+      MisreadFinder(text).CheckMessage(untyped, type, "");
+  return misread.ok() ? misread : At(where(0), misread);
 }
 
 }  // namespace
@@ -199,18 +224,15 @@ absl::Status ParseJson(absl::string_view text,
                        google::protobuf::Message& message) {
   if (NestsTooDeeply(text))
     return InputError(where(0), "lists nest too deeply");
-  Value untyped;
-  RETURN_IF_ERROR(ParseLeniently(text, where, untyped));
   const Descriptor& type = *message.GetDescriptor();
-  if (&type != Value::descriptor() && !untyped.has_struct_value()) {
-    return InputError(where(0),
-                      "expected a JSON object; write several requests one per "
-                      "line, not as a list");
-  }
-  const absl::Status misread =
-      MisreadFinder(text).CheckMessage(untyped, type, "");
-  if (!misread.ok()) return At(where(0), misread);
-  return ParseLeniently(text, where, message);
+  // A whole model takes seconds to read, so its two readings run side by side.
+  constexpr size_t kBytesWorthAThread = 1 << 18;
+  std::future<absl::Status> parsed =
+      std::async(text.size() < kBytesWorthAThread ? std::launch::deferred
+                                                  : std::launch::async,
+                 [&] { return ParseLeniently(text, where, message); });
+  RETURN_IF_ERROR(CheckMisreads(text, where, type));
+  return parsed.get();
 }
 
 bool IsJsonObject(absl::string_view text) {

@@ -23,7 +23,9 @@ namespace {
 using Commands = std::vector<Command>;
 
 Commands AllCommands() {
-  return {InferCommand(), LocateCommand(), RulesCommand(), InfoCommand()};
+  return {PlanCommand(),    InferCommand(),  StrategiesCommand(),
+          ReshardCommand(), LocateCommand(), RulesCommand(),
+          InfoCommand()};
 }
 
 const Command* FindCommand(const Commands& commands, absl::string_view name) {
@@ -100,7 +102,8 @@ absl::Status CheckFlags(const Commands& commands, const Command& command) {
   if (absl::GetFlag(FLAGS_server).empty()) {
     return absl::InvalidArgumentError("--server needs HOST:PORT");
   }
-  if (absl::GetFlag(FLAGS_timeout) <= absl::ZeroDuration()) {
+  if (const auto timeout = absl::GetFlag(FLAGS_timeout);
+      timeout.has_value() && *timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("--timeout must be positive");
   }
   return absl::OkStatus();

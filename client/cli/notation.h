@@ -24,6 +24,11 @@ namespace shardplan::cli {
 absl::StatusOr<v1::ProcessMesh> ParseMesh(absl::string_view text);
 absl::StatusOr<v1::TensorSpec> ParseTensor(absl::string_view text,
                                            const v1::ProcessMesh& mesh);
+// Another placement for `tensor`: "[-,dp] sum(tp)", or with the tensor's shape
+// before it.
+absl::StatusOr<v1::TensorDistAttr> ParsePlacement(absl::string_view text,
+                                                  const v1::TensorSpec& tensor,
+                                                  const v1::ProcessMesh& mesh);
 // "0,9,31".
 absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text);
 
@@ -38,6 +43,10 @@ std::string FormatShape(absl::Span<const int64_t> shape);
 // spells them.
 std::string FormatPlacement(const v1::TensorSpec& tensor,
                             const v1::ProcessMesh& mesh);
+// `tensor` as `placement` would place it.
+std::string FormatTensor(v1::TensorSpec tensor,
+                         const v1::TensorDistAttr& placement,
+                         const v1::ProcessMesh& mesh);
 std::string FormatTensor(const v1::TensorSpec& tensor,
                          const v1::ProcessMesh& mesh);
 

@@ -91,4 +91,11 @@ std::string FormatTensor(const v1::TensorSpec& tensor,
                       FormatPlacement(tensor, mesh));
 }
 
+std::string FormatTensor(v1::TensorSpec tensor,
+                         const v1::TensorDistAttr& placement,
+                         const v1::ProcessMesh& mesh) {
+  *tensor.mutable_dist_attr() = placement;
+  return FormatTensor(tensor, mesh);
+}
+
 }  // namespace shardplan::cli

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -159,6 +160,18 @@ absl::Status TakePartial(Cursor& in, const v1::ProcessMesh& mesh,
   return in.Take(")") ? absl::OkStatus() : in.Expected("',' or ')'");
 }
 
+absl::Status TakePlacement(Cursor& in, const v1::ProcessMesh& mesh,
+                           v1::TensorSpec& tensor) {
+  RETURN_IF_ERROR(TakeCuts(in, mesh, tensor));
+  while (!in.AtEnd()) RETURN_IF_ERROR(TakePartial(in, mesh, tensor));
+  return absl::OkStatus();
+}
+
+absl::string_view DtypeOf(const v1::TensorSpec& tensor) {
+  if (tensor.dtype().empty()) return "float32";
+  return tensor.dtype();
+}
+
 }  // namespace
 
 bool IsName(absl::string_view word) {
@@ -201,9 +214,34 @@ absl::StatusOr<v1::TensorSpec> ParseTensor(absl::string_view text,
   }
   TakeDtype(in, tensor);
   RETURN_IF_ERROR(TakeShape(in, tensor));
-  RETURN_IF_ERROR(TakeCuts(in, mesh, tensor));
-  while (!in.AtEnd()) RETURN_IF_ERROR(TakePartial(in, mesh, tensor));
+  RETURN_IF_ERROR(TakePlacement(in, mesh, tensor));
   return tensor;
+}
+
+absl::StatusOr<v1::TensorDistAttr> ParsePlacement(absl::string_view text,
+                                                  const v1::TensorSpec& tensor,
+                                                  const v1::ProcessMesh& mesh) {
+  Cursor in(text);
+  if (in.AtEnd()) return in.Expected("a placement, such as [-,dp] or sum(tp)");
+  v1::TensorSpec placed;
+  TakeDtype(in, placed);
+  if (!placed.dtype().empty() && placed.dtype() != DtypeOf(tensor)) {
+    return in.ErrorAt(0,
+                      absl::StrCat("got the dtype ", placed.dtype(),
+                                   ", but the tensor's is ", DtypeOf(tensor)));
+  }
+  if (Cursor ahead = in; in.AtDigit() || ahead.Take("scalar")) {
+    RETURN_IF_ERROR(TakeShape(in, placed));
+    if (!absl::c_equal(placed.shape(), tensor.shape())) {
+      return in.ErrorAt(
+          0,
+          absl::StrCat("got the shape ", FormatShape(placed.shape()),
+                       ", but the tensor's is ", FormatShape(tensor.shape())));
+    }
+  }
+  *placed.mutable_shape() = tensor.shape();
+  RETURN_IF_ERROR(TakePlacement(in, mesh, placed));
+  return placed.dist_attr();
 }
 
 absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text) {

@@ -5,8 +5,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
+#include "client/cli/rule_lookup.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -52,6 +54,20 @@ absl::Status AddAttr(absl::string_view argument,
   return absl::OkStatus();
 }
 
+// Lets axis=-1 stand for axis=[-1] where `rule` takes a list.
+void WrapLoneNumbers(const v1::ListRulesResponse::Rule& rule,
+                     v1::InferSpmdRequest& request) {
+  for (auto& [name, value] : *request.mutable_attrs()->mutable_fields()) {
+    for (const v1::ListRulesResponse::Attr& attr : rule.attrs()) {
+      const bool named = attr.name() == name || attr.alias() == name;
+      if (named && attr.type() == "int[]" && value.has_number_value()) {
+        const double number = value.number_value();
+        value.mutable_list_value()->add_values()->set_number_value(number);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<OneLineRequest> ParseOneLineRequest(
@@ -76,25 +92,32 @@ absl::StatusOr<OneLineRequest> ParseOneLineRequest(
   return line;
 }
 
-void WrapLoneNumbers(const v1::ListRulesResponse::Rule& rule,
-                     v1::InferSpmdRequest& request) {
-  for (auto& [name, value] : *request.mutable_attrs()->mutable_fields()) {
-    for (const v1::ListRulesResponse::Attr& attr : rule.attrs()) {
-      const bool named = attr.name() == name || attr.alias() == name;
-      if (named && attr.type() == "int[]" && value.has_number_value()) {
-        const double number = value.number_value();
-        value.mutable_list_value()->add_values()->set_number_value(number);
-      }
+absl::StatusOr<OneLineRequest> ReadOneLineRequest(
+    absl::Span<const std::string> arguments, absl::string_view mesh_text,
+    bool reverse, const v1::ListRulesResponse& rules) {
+  ASSIGN_OR_RETURN(const v1::ProcessMesh mesh, ParseMesh(mesh_text));
+  ASSIGN_OR_RETURN(OneLineRequest line, ParseOneLineRequest(arguments, mesh));
+  if (reverse) {
+    if (line.outputs.empty()) {
+      return absl::InvalidArgumentError(
+          "--reverse needs the outputs: end with `outputs TENSOR...`");
     }
+    line.request.set_direction(v1::InferSpmdRequest::REVERSE);
   }
+  if (const Rule* rule = FindRule(rules, line.request.op())) {
+    WrapLoneNumbers(*rule, line.request);
+  }
+  return line;
 }
 
 absl::Status BlameArgument(const OneLineRequest& line,
                            const absl::Status& error) {
+  const absl::string_view message =
+      absl::StripPrefix(error.message(), "request.");
   for (const auto& [field, arguments] : {std::pair("inputs", &line.inputs),
                                          std::pair("outputs", &line.outputs)}) {
     for (size_t i = 0; i < arguments->size(); ++i) {
-      if (absl::StartsWith(error.message(), absl::StrCat(field, "[", i, "]"))) {
+      if (absl::StartsWith(message, absl::StrCat(field, "[", i, "]"))) {
         return At(absl::StrCat("'", (*arguments)[i], "'"), error);
       }
     }

@@ -25,12 +25,14 @@ struct OneLineRequest {
 absl::StatusOr<OneLineRequest> ParseOneLineRequest(
     absl::Span<const std::string> arguments, const v1::ProcessMesh& mesh);
 
-// Lets axis=-1 stand for axis=[-1] where `rule` takes a list.
-void WrapLoneNumbers(const v1::ListRulesResponse::Rule& rule,
-                     v1::InferSpmdRequest& request);
+// The request that `arguments` state with the values of --mesh and --reverse. A
+// lone number stands for a list where the op's rule takes one.
+absl::StatusOr<OneLineRequest> ReadOneLineRequest(
+    absl::Span<const std::string> arguments, absl::string_view mesh_text,
+    bool reverse, const v1::ListRulesResponse& rules);
 
 // Puts the argument before a server error that starts with an operand's field,
-// as "inputs[1].shape: ..." does.
+// as "inputs[1].shape: ..." or "request.inputs[1].shape: ..." does.
 absl::Status BlameArgument(const OneLineRequest& line,
                            const absl::Status& error);
 

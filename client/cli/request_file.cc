@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cli/json.h"
+#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
 namespace shardplan::cli {
@@ -20,7 +21,11 @@ namespace {
 
 absl::StatusOr<std::string> ReadBytes(const std::string& path) {
   std::FILE* file = path == "-" ? stdin : std::fopen(path.c_str(), "rb");
-  if (file == nullptr) return absl::InvalidArgumentError(std::strerror(errno));
+  if (file == nullptr) {
+    return absl::Status(errno == ENOENT ? absl::StatusCode::kNotFound
+                                        : absl::StatusCode::kInvalidArgument,
+                        std::strerror(errno));
+  }
   const absl::Cleanup close = [file] { std::fclose(file); };
   std::string bytes;
   char buffer[1 << 16];
@@ -98,6 +103,30 @@ absl::Status RequestFile::Parse(size_t index,
     return absl::StrCat(name_, ":", line, ":", column);
   };
   return ParseJson(text, where, request);
+}
+
+absl::StatusOr<std::string> ReadOneRequest(const std::string& path,
+                                           google::protobuf::Message& request) {
+  ASSIGN_OR_RETURN(const RequestFile file, RequestFile::Read(path));
+  RETURN_IF_ERROR(file.Parse(0, request));
+  if (file.size() == 1) return file.Where(0);
+  return At(file.Where(1),
+            absl::InvalidArgumentError(
+                "expected the end: this command takes one request"));
+}
+
+absl::StatusOr<std::string> ReadWithoutMesh(
+    absl::string_view command, absl::Span<const std::string> arguments,
+    google::protobuf::Message& request) {
+  if (arguments.size() != 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("without --mesh, ", command,
+                     " takes one FILE; see `shardplan ", command, " --help`"));
+  }
+  absl::StatusOr<std::string> where = ReadOneRequest(arguments[0], request);
+  if (!absl::IsNotFound(where.status())) return where;
+  return At(absl::StrCat("without --mesh, ", command, " reads a file"),
+            where.status());
 }
 
 }  // namespace shardplan::cli

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "google/protobuf/message.h"
 
 namespace shardplan::cli {
@@ -40,6 +41,16 @@ class RequestFile {
   std::string text_;
   std::vector<Extent> requests_;
 };
+
+// Reads a file of exactly one request, and returns its "FILE:LINE".
+absl::StatusOr<std::string> ReadOneRequest(const std::string& path,
+                                           google::protobuf::Message& request);
+
+// For a `command` whose arguments are tensors with --mesh, and else one such
+// file.
+absl::StatusOr<std::string> ReadWithoutMesh(
+    absl::string_view command, absl::Span<const std::string> arguments,
+    google::protobuf::Message& request);
 
 }  // namespace shardplan::cli
 

@@ -9,6 +9,9 @@
 namespace shardplan::cli {
 namespace {
 
+// A wider cell shifts the rest of its row, so that it does not pad all others.
+constexpr size_t kWidestColumn = 64;
+
 bool IsContinuationByte(char byte) { return (byte & 0xc0) == 0x80; }
 
 // The length of the printable character that starts `text`, or 0.
@@ -26,7 +29,10 @@ size_t PrintableCharacterBytes(absl::string_view text) {
   constexpr char32_t kFirstCode[] = {0xa0, 0x800, 0x10000};
   const bool surrogate = code >= 0xd800 && code <= 0xdfff;
   const bool valid = code >= kFirstCode[bytes - 2] && code <= 0x10ffff;
-  return valid && !surrogate ? bytes : 0;
+  // These break a line, or reverse the order in which the rest of it is shown.
+  const bool layout =
+      (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+  return valid && !surrogate && !layout ? bytes : 0;
 }
 
 }  // namespace
@@ -63,14 +69,16 @@ std::string FormatTable(Table rows, absl::string_view indent) {
     widths.resize(std::max(widths.size(), row.size()));
     for (size_t i = 0; i < row.size(); ++i) {
       row[i] = Printable(row[i]);
-      widths[i] = std::max(widths[i], Columns(row[i]));
+      const size_t width = Columns(row[i]);
+      if (width <= kWidestColumn) widths[i] = std::max(widths[i], width);
     }
   }
   std::string text;
   for (const std::vector<std::string>& row : rows) {
     std::string line(indent);
     for (size_t i = 0; i < row.size(); ++i) {
-      line.append(row[i]).append(widths[i] - Columns(row[i]) + 2, ' ');
+      const size_t padding = widths[i] - std::min(widths[i], Columns(row[i]));
+      line.append(row[i]).append(padding + 2, ' ');
     }
     absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
   }

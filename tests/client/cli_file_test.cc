@@ -91,6 +91,16 @@ TEST_F(CliTest, RefusesWhatItCouldMisread) {
       {"two pretty-printed requests", "{\n}\n{\n}",
        "<stdin>:3:1: Expected the end"},
       {"endless nesting", std::string(100000, '['), "lists nest too deeply"},
+      {"a null deep in a large request",
+       Elu(StrCat(std::string(1 << 20, ' '), R"("inputs":[{"shape":[null]}])")),
+       "inputs[0].shape[0]: expected one int64, got null"},
+      {"nesting after brackets in a string",
+       StrCat(R"({"op":"\")", std::string(200, ']'), R"(","inputs":)",
+              std::string(200, '[')),
+       "lists nest too deeply"},
+      {"brackets in a string do not nest",
+       Elu(StrCat(R"("a)", std::string(200, '['), R"(":1)")),
+       "got the field 'a[["},
       {"a comment", "// elu\n{\n}", "<stdin>:1: Expected a value, at '// elu'"},
       {"a file cut short", "{\n  \"op\": \"elu\",\n  \"inputs\": [",
        "<stdin>:3:"},
@@ -186,7 +196,12 @@ TEST_F(CliTest, LocatesOnAMeshWithItsOwnProcessIds) {
             "  process  shape  block\n"
             "  7        2      [0:2]\n"
             "  5        1      [2:3]\n"
-            "  groups along 0: {7,5}\n");
+            "  groups along 0: {7,5}\n"
+            "\n"
+            "    0:2   2:3\n"
+            "  +-----+-----+\n"
+            "  | 7   | 5   |\n"
+            "  +-----+-----+\n");
 }
 
 TEST(CliBatchingTest, FitsBatchesToTheServer) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_replace.h"
 #include "gtest/gtest.h"
 #include "tests/support/server_process.h"
 #include "tests/support/subprocess.h"
@@ -13,6 +14,13 @@
 namespace shardplan {
 
 using Words = std::vector<std::string>;
+
+// Keeps expectations free of column widths.
+inline std::string Squeeze(std::string text) {
+  while (absl::StrReplaceAll({{"  ", " "}}, &text) > 0) {
+  }
+  return text;
+}
 
 inline ProcessResult RunCliAt(const std::string& server, Words words,
                               absl::string_view input = "") {

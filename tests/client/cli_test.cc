@@ -1,7 +1,6 @@
 // The CLI's commands, given by arguments, and the demo.
 #include <string>
 
-#include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/client/cli_fixture.h"
@@ -11,13 +10,6 @@ namespace {
 
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
-
-// Keeps expectations free of column widths.
-std::string Squeeze(std::string text) {
-  while (absl::StrReplaceAll({{"  ", " "}}, &text) > 0) {
-  }
-  return text;
-}
 
 TEST_F(CliTest, NamesOperandsAndMoves) {
   const ProcessResult result = Cli({"infer", "matmul", "--mesh", "dp=4,tp=8",
@@ -77,6 +69,15 @@ TEST_F(CliTest, Answers) {
       {"locate as JSON",
        {"locate", mesh, "8[tp]", "--processes=3", "--json"},
        R"({"shards":[{"process_id":"3","offset":["4"],"shape":["4"]}])"},
+      {"a grid of uneven blocks",
+       {"locate", mesh, "5x3[tp,dp]"},
+       "\n 0:2 2:3\n +-----+-----+\n 0:3 | 0 | 2 |\n +-----+-----+\n 3:5 | 1 | "
+       "3 |\n"},
+      {"a grid with copies, partials and empty shards",
+       {"locate", "--mesh=a=2,b=2,c=3", "2[c] sum(a)"},
+       "| 0,3,6,9 | 1,4,7,10 |\n +---------+----------+\n empty on 2,5,8,11\n"
+       " processes along b hold copies of their block\n"
+       " processes along a hold partial values of their block\n"},
       {"all rules", {"rules"}, "\nswiglu(x, y?) -> out\n"},
       {"defaults", {"rules", "sum"}, " axis int[] default []\n"},
       {"a required attribute", {"rules", "reshape"}, " shape int[] required\n"},
@@ -128,6 +129,29 @@ TEST_F(CliTest, SaysWhatIsWrong) {
       {{"info", "--\x1b[2J"}, R"('--\x1b[2J', column 3)"},
       {{"rules", "softplos"}, "softplus"},
       {{"rules", "elu", "sum"}, "at most one OP"},
+      {{"locate", mesh, "8", "--links=1GB/s"}, "locate does not take --links"},
+      {{"info", "--limit=0"}, "info does not take --limit"},
+      {{"infer", "elu", mesh, "8", "--flops=1T"}, "price nothing without"},
+      {{"infer", "elu", mesh, "8", "--policy=best"},
+       "--policy: got 'best', but expected cheapest or propagate"},
+      {{"infer", "elu", mesh, "8", "--explain", "--memory=1GB"},
+       "infer does not take --memory"},
+      {{"strategies"}, "strategies needs an OP or a FILE"},
+      {{"strategies", "elu", "8"}, "without --mesh, strategies takes one FILE"},
+      {{"strategies", "-", "--reverse"}, "--reverse needs --mesh"},
+      {{"reshard", mesh, "8"}, "reshard takes a TENSOR and a TARGET"},
+      {{"reshard", "8[0]"}, "without --mesh, reshard reads a file"},
+      {{"reshard", mesh, "8", "[dp]", "--flops=1T"}, "does not take --flops"},
+      {{"reshard", mesh, "8", "[dp]", "--links=400Gb/s"},
+       "--links: got '400Gb/s', but expected a positive number, then one of "
+       "B/s,"},
+      {{"reshard", mesh, "8", "[dp]", "--links=1GB/s,1GB/s,1GB/s"},
+       "--links: got 3, but the mesh has 2 dims"},
+      {{"plan"}, "plan takes one FILE"},
+      {{"plan", "-", mesh}, "plan does not take --mesh"},
+      {{"plan", "-", "--explain"}, "plan does not take --explain"},
+      {{"plan", "-", "--memory=80"}, "--memory: got '80', but expected"},
+      {{"plan", "-", "--memory=0.1B"}, "expected from 1 to 2^63 bytes"},
       {{"locate", mesh}, "locate takes one TENSOR"},
       {{"locate", "8[0]"}, "without --mesh"},
       {{"locate", mesh, "8", "--processes=1;2"}, "'1;2', column 2"},

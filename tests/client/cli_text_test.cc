@@ -1,9 +1,17 @@
 // The CLI's reading and writing of text, which needs no server.
+#include <map>
+#include <random>
 #include <string>
+#include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/block_grid.h"
+#include "client/cli/folding.h"
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
 #include "client/cli/one_line_request.h"
+#include "client/cli/quantity.h"
 #include "client/cli/rule_lookup.h"
 #include "client/cli/terminal.h"
 #include "gmock/gmock.h"
@@ -75,6 +83,29 @@ TEST(NotationTest, SaysWhereATensorIsWrong) {
   for (const auto& c : kCases) {
     SCOPED_TRACE(c.given);
     EXPECT_THAT(ParseTensor(c.given, Mesh()).status().ToString(),
+                HasSubstr(c.want));
+  }
+}
+
+TEST(NotationTest, ParsesAnotherPlacementOfATensor) {
+  const v1::TensorSpec tensor = *ParseTensor("float16:4x8[dp,-]", Mesh());
+  const struct {
+    std::string given, want;
+  } kCases[] = {
+      {"[-,tp+dp]", "float16:4x8[-,tp+dp]"},
+      {"sum(tp)", "float16:4x8[-,-] sum(tp)"},
+      {"4x8", "float16:4x8[-,-]"},
+      {"float16:4x8[tp,-] max(dp)", "float16:4x8[tp,-] max(dp)"},
+      {"8x4[-,-]", "got the shape 8x4, but the tensor's is 4x8"},
+      {"scalar", "got the shape scalar, but the tensor's is 4x8"},
+      {"int8:4x8", "got the dtype int8, but the tensor's is float16"},
+      {"[dp]", "column 1: expected one entry per dim"},
+      {" ", "expected a placement"},
+  };
+  for (const auto& c : kCases) {
+    const auto placement = ParsePlacement(c.given, tensor, Mesh());
+    EXPECT_THAT(placement.ok() ? FormatTensor(tensor, *placement, Mesh())
+                               : placement.status().ToString(),
                 HasSubstr(c.want));
   }
 }
@@ -170,12 +201,147 @@ TEST(TerminalTest, EscapesAllButPrintableUtf8) {
       {"Latin-1", "caf\xe9 noir", R"(caf\xe9 noir)"},
       {"a character cut short", "\xe7\xb6", R"(\xe7\xb6)"},
       {"an overlong form", "\xc0\x9b", R"(\xc0\x9b)"},
+      {"a line separator", "\u2028", R"(\xe2\x80\xa8)"},
+      {"reversed text", "\u202ea\u202c", R"(\xe2\x80\xaea\xe2\x80\xac)"},
       {"a surrogate", "\xed\xa0\x80", R"(\xed\xa0\x80)"},
   };
   for (const auto& c : kCases) {
     SCOPED_TRACE(c.why);
     EXPECT_EQ(Printable(c.given), c.want);
   }
+}
+
+TEST(TerminalTest, DoesNotPadOtherRowsToALongCell) {
+  const std::string name(200, 'n');
+  EXPECT_EQ(FormatTable({{"ab", "1"}, {name, "2"}, {"c", "3"}}),
+            "ab  1\n" + name + "  2\nc   3\n");
+}
+
+TEST(QuantityTest, ReadsUnits) {
+  EXPECT_EQ(*ParseBytes("80GB"), 80e9);
+  EXPECT_EQ(*ParseBytes(" 1.5 GiB "), 3 << 29);
+  EXPECT_EQ(*ParseBytesPerSecond("5e+1GB/s"), 50e9);
+  EXPECT_EQ(*ParseFlops("700T"), 700e12);
+  EXPECT_EQ(*ParseFlops("7e14"), 700e12);
+  EXPECT_DOUBLE_EQ(*ParseSeconds("20us"), 20e-6);
+  EXPECT_EQ(*ParseSeconds("0s"), 0);
+  for (const char* text : {"", "80", "GB", "80Gb", "80GB/s", "0GB", "-1GB",
+                           "nanGB", "infGB", "1e308TB", "1e999B", "1,5GB"}) {
+    EXPECT_FALSE(ParseBytes(text).ok()) << text;
+  }
+}
+
+TEST(QuantityTest, WritesThreeDigits) {
+  EXPECT_EQ(FormatBytes(0), "0");
+  EXPECT_EQ(FormatBytes(12), "12 B");
+  EXPECT_EQ(FormatBytes(1.5), "1.50 B");
+  EXPECT_EQ(FormatBytes(9996), "10.0 kB");
+  EXPECT_EQ(FormatBytes(999'700), "1.00 MB");
+  EXPECT_EQ(FormatBytes(4e15), "4000 TB");
+  EXPECT_EQ(FormatSeconds(0.61249), "612 ms");
+  EXPECT_EQ(FormatSeconds(20e-6), "20.0 us");
+}
+
+TEST(FoldingTest, JoinsOnlyNamesOfOneKind) {
+  const struct {
+    absl::string_view why;
+    std::vector<Named> given;
+    std::vector<std::string> want;
+  } kCases[] = {
+      {"a range", {{"l9.w"}, {"l11.w"}, {"l10.w"}}, {"l{9..11}.w"}},
+      {"a layer that differs",
+       {{"l0"}, {"b"}, {"l1", 1}, {"l2"}, {"l3"}, {"l4"}},
+       {"l{0,2..4}", "l1", "b"}},
+      {"every other layer", {{"0"}, {"2"}, {"4"}, {"6"}, {"8"}}, {"{0..8..2}"}},
+      {"two numbers",
+       {{"l0.e0"}, {"l0.e1"}, {"l1.e0"}, {"l1.e1"}},
+       {"l{0,1}.e{0,1}"}},
+      {"a missing name",
+       {{"l0.e0"}, {"l0.e1"}, {"l1.e0"}},
+       {"l{0,1}.e0", "l0.e1"}},
+      {"leading zeros", {{"l00"}, {"l01"}, {"l1"}}, {"l0{0,1}", "l1"}},
+      {"digits that are no int64",
+       {{"99999999999999999999.1"}, {"99999999999999999999.2"}},
+       {"99999999999999999999.{1,2}"}},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    std::vector<std::string> patterns;
+    for (const Folded& folded : FoldNames(c.given))
+      patterns.push_back(folded.pattern);
+    EXPECT_EQ(patterns, c.want);
+  }
+}
+
+// The names that a shell would make of `pattern`.
+std::vector<std::string> Expand(const std::string& pattern) {
+  const size_t open = pattern.find('{');
+  if (open == pattern.npos) return {pattern};
+  const size_t close = pattern.find('}');
+  const std::string list = pattern.substr(open + 1, close - open - 1);
+  std::vector<std::string> names;
+  for (const absl::string_view item : absl::StrSplit(list, ',')) {
+    const std::vector<std::string> parts = absl::StrSplit(item, "..");
+    const int last = std::stoi(parts[parts.size() > 1 ? 1 : 0]);
+    const int step = parts.size() > 2 ? std::stoi(parts[2]) : 1;
+    for (int number = std::stoi(parts[0]); number <= last; number += step) {
+      for (const std::string& rest : Expand(pattern.substr(close + 1))) {
+        names.push_back(absl::StrCat(pattern.substr(0, open), number, rest));
+      }
+    }
+  }
+  return names;
+}
+
+TEST(FoldingTest, ExpandsToExactlyTheGivenNames) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 100; ++trial) {
+    std::map<std::string, int> want;
+    for (int i = 0; i < 3 * trial; ++i) {
+      const int layer = random() % 12;
+      const int expert = random() % 3;
+      want[absl::StrCat("l", layer, ".e", expert)] = random() % 8 == 0;
+    }
+    std::vector<Named> names;
+    names.reserve(want.size());
+    for (const auto& [name, kind] : want) names.push_back({name, kind});
+
+    std::map<std::string, int> got;
+    for (const Folded& folded : FoldNames(names)) {
+      const std::vector<std::string> expanded = Expand(folded.pattern);
+      EXPECT_EQ(folded.count, expanded.size());
+      for (const std::string& name : expanded) {
+        EXPECT_TRUE(got.emplace(name, folded.kind).second) << name;
+      }
+    }
+    EXPECT_EQ(got, want);
+  }
+}
+
+TEST(BlockGridTest, FitsALargeMeshInATerminal) {
+  std::vector<Block> blocks;
+  for (int64_t row = 0; row < 64; ++row) {
+    for (int64_t column = 0; column < 64; ++column) {
+      blocks.push_back({64 * row + column, {{row, 1}, {column, 1}}});
+    }
+  }
+  const std::vector<std::string> lines =
+      absl::StrSplit(DrawBlocks(blocks), '\n', absl::SkipEmpty());
+  ASSERT_EQ(lines.size(), 34);
+  for (const std::string& line : lines) EXPECT_LE(line.size(), 100);
+  EXPECT_THAT(lines[30], testing::StartsWith("    ... | ..."));
+  EXPECT_THAT(lines[32], testing::StartsWith("  63:64 | 4032 | 4033 |"));
+  EXPECT_THAT(lines[32], testing::EndsWith("| ... | 4095  |"));
+}
+
+TEST(BlockGridTest, CountsHoldersThatDoNotFitACell) {
+  std::vector<Block> blocks;
+  for (int64_t i = 1; i <= 20; ++i) blocks.push_back({i * i, {{0, -1}}});
+  EXPECT_EQ(DrawBlocks(blocks),
+            "    :\n"
+            "  +---------------+\n"
+            "  | 1 and 19 more |\n"
+            "  +---------------+\n");
 }
 
 }  // namespace

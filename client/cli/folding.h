@@ -1,0 +1,35 @@
+// Writing many numbers, or many numbered names, in a few characters.
+#ifndef SHARDPLAN_CLIENT_CLI_FOLDING_H_
+#define SHARDPLAN_CLIENT_CLI_FOLDING_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+
+namespace shardplan::cli {
+
+// "0..3,7,16..40..8": as in a shell, a range includes its end and may have a
+// step. No number is negative.
+std::string FoldNumbers(absl::Span<const int64_t> numbers);
+
+struct Named {
+  std::string name;
+  int kind;  // Only names of one kind are folded together.
+};
+
+struct Folded {
+  std::string pattern;  // "layer{0..31}.norm{1,2}"
+  int kind;
+  size_t count;
+};
+
+// Joins names that differ only in their numbers. The patterns expand to exactly
+// the given names, which are distinct. They come in the order of their first
+// names, except that those differing only in their numbers stand together.
+std::vector<Folded> FoldNames(absl::Span<const Named> names);
+
+}  // namespace shardplan::cli
+
+#endif  // SHARDPLAN_CLIENT_CLI_FOLDING_H_

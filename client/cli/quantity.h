@@ -1,0 +1,31 @@
+// Sizes, rates and times with their units, as people type and read them.
+#ifndef SHARDPLAN_CLIENT_CLI_QUANTITY_H_
+#define SHARDPLAN_CLIENT_CLI_QUANTITY_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace shardplan::cli {
+
+// Each takes a positive number and a unit. Case matters, so that bits are never
+// read as bytes.
+absl::StatusOr<double> ParseBytes(absl::string_view text);           // 80GB
+absl::StatusOr<double> ParseBytesPerSecond(absl::string_view text);  // 3TB/s
+absl::StatusOr<double> ParseFlops(absl::string_view text);  // 700T or 7e14
+// Takes zero too.
+absl::StatusOr<double> ParseSeconds(absl::string_view text);  // 20us
+
+// Three significant digits and a decimal unit: "1.50 GB", "612 ms".
+std::string FormatBytes(double bytes);
+std::string FormatSeconds(double seconds);
+
+// "1 node", "2 nodes". `plural` is for a noun that does not just take an s.
+std::string Counted(int64_t count, absl::string_view noun,
+                    absl::string_view plural = "");
+
+}  // namespace shardplan::cli
+
+#endif  // SHARDPLAN_CLIENT_CLI_QUANTITY_H_
