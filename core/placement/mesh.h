@@ -39,6 +39,19 @@ class Cuts {
   Iterator begin() const { return {entries_}; }
   Iterator end() const { return {0}; }
 
+  // The outermost `count` cuts, and those inside them.
+  Cuts Before(int count) const {
+    Cuts outer;
+    outer.entries_ = entries_ & ((uint64_t{1} << (kEntryBits * count)) - 1);
+    return outer;
+  }
+  Cuts From(int count) const {
+    Cuts inner;
+    inner.entries_ = entries_ >> (kEntryBits * count);
+    return inner;
+  }
+  bool StartsWith(Cuts outer) const { return Before(outer.size()) == outer; }
+
   MeshDimSet ToSet() const {
     MeshDimSet set;
     for (const int mesh_dim : *this) set.insert(mesh_dim);

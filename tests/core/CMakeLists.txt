@@ -8,11 +8,13 @@ shardplan_add_test(core_test
   SOURCES
     cases.cc
     custom_rule_test.cc
+    exhaustive_reshard.cc
     layer_test.cc
     layout_test.cc
     placement_test.cc
     pointwise_test.cc
     propagate_test.cc
     registry_test.cc
+    shortest_path_test.cc
   LIBRARIES shardplan_inference shardplan_op_table)
 target_compile_definitions(core_test PRIVATE SHARDPLAN_OPS_PAGE="${PROJECT_SOURCE_DIR}/docs/ops.md")

@@ -161,8 +161,7 @@ void AddNormRules(RuleRegistry& registry) {
                 {epsilon, Int("groups", -1), format},
                 GroupNorm},
                {.inputs = "x, scale?, bias?, y, mean, variance, y_grad",
-                .outputs = affine_gradients,
-                .shape_only = "bias"});
+                .outputs = affine_gradients});
 
   const AttrSpec is_test = Bool("is_test", false);
   const AttrSpec momentum = Float("momentum", 0.9);

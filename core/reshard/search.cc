@@ -1,0 +1,153 @@
+#include "core/reshard/search.h"
+
+#include <algorithm>
+
+#include "core/base/status_macros.h"
+#include "core/reshard/steps.h"
+
+namespace shardplan {
+namespace {
+
+constexpr int32_t kNoNode = -1;
+// Mostly for its memory, so that the limit on work bounds that too.
+constexpr int64_t kWorkPerNode = 32;
+
+// Sums that are equal on paper differ in their last bits. Each step adds a
+// share well above that, so that the path with fewer steps weighs less.
+constexpr double kSharePerStep = 0x1p-44;
+
+double Weight(Distance distance) {
+  return distance.seconds * (1 + kSharePerStep * distance.steps);
+}
+
+bool IsShorter(Distance a, Distance b) {
+  return Weight(a) < Weight(b) * (1 - kSharePerStep / 2) ||
+         (a.steps < b.steps && Weight(a) <= Weight(b));
+}
+
+PathEnds EndsAt(const DistAttr& target) {
+  PathEnds ends;
+  ends.AddTarget(target);
+  return ends;
+}
+
+PathEnds WithSource(PathEnds ends, const DistAttr& source) {
+  ends.AddSource(source);
+  return ends;
+}
+
+// If the target only adds to the source, the path that does so: no other is as
+// short. A search would first try every way to slice, since all are free.
+std::optional<Path> FindLocalPath(const DistAttr& source,
+                                  const DistAttr& target) {
+  for (const int mesh_dim : source.partials.mesh_dims()) {
+    if (source.partials[mesh_dim] != target.partials[mesh_dim]) return {};
+  }
+  for (size_t dim = 0; dim < source.cuts.size(); ++dim) {
+    if (!target.cuts[dim].StartsWith(source.cuts[dim])) return {};
+  }
+  Path path = {source};
+  DistAttr at = source;
+  for (size_t dim = 0; dim < source.cuts.size(); ++dim) {
+    if (at.cuts[dim] == target.cuts[dim]) continue;
+    at.cuts[dim] = target.cuts[dim];
+    path.push_back(at);
+  }
+  if (at != target) path.push_back(target);
+  return path;
+}
+
+}  // namespace
+
+ReshardSearch::ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
+                             const TensorSpec& tensor, const DistAttr& target)
+    : ReshardSearch(mesh, cluster, tensor, EndsAt(target)) {
+  bound_.emplace(graph_, graph_.Pack(target));
+}
+
+ReshardSearch::ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
+                             const TensorSpec& tensor, PathEnds ends)
+    : source_(tensor.dist_attr),
+      graph_(mesh, cluster, tensor.shape, tensor.dtype,
+             WithSource(ends, source_)) {}
+
+void ReshardSearch::Reach(PackedPlacement placement, Distance reached,
+                          int32_t parent, bool permuted) {
+  const auto [found, is_new] = index_of_.try_emplace(placement, nodes_.size());
+  if (is_new) {
+    nodes_.push_back({.placement = placement,
+                      .left = bound_ ? bound_->From(placement) : Distance()});
+  }
+  Node& node = nodes_[found->second];
+  if (!is_new) {
+    // Only a bound can lead to a node before its best path does.
+    if (node.expanded && !bound_) return;
+    if (!IsShorter(reached, node.reached)) return;
+  }
+  node = {placement, reached, node.left, parent, permuted};
+  const Distance whole = reached + node.left;
+  queue_.push({Weight(whole), static_cast<int16_t>(whole.steps),
+               static_cast<int16_t>(node.left.steps), found->second});
+}
+
+absl::Status ReshardSearch::Expand(int32_t index, WorkMeter& meter) {
+  nodes_[index].expanded = true;
+  const Node node = nodes_[index];
+  // One PERMUTE does the work of two in a row for less, unless one is free.
+  const bool permutes = !node.permuted || graph_.has_unit_dims();
+  return graph_.ForEachStep(
+      node.placement, {.permutes = permutes}, meter,
+      [&](PackedPlacement to, StepKind kind, double seconds) {
+        const size_t known = nodes_.size();
+        Reach(to, node.reached + Distance{seconds, 1}, index,
+              kind == StepKind::kPermute);
+        if (nodes_.size() > known) meter.Add(kWorkPerNode);
+      });
+}
+
+absl::StatusOr<int32_t> ReshardSearch::Settle(PackedPlacement goal,
+                                              double most_seconds,
+                                              WorkMeter& meter) {
+  if (nodes_.empty()) {
+    constexpr size_t kUsualNodes = 96;
+    nodes_.reserve(kUsualNodes);
+    index_of_.reserve(kUsualNodes);
+    Reach(graph_.Pack(source_), {}, kNoNode, /*permuted=*/false);
+  }
+  if (const auto found = index_of_.find(goal);
+      found != index_of_.end() && nodes_[found->second].expanded) {
+    return found->second;
+  }
+  // The queue never runs out first: every placement can be reached.
+  while (true) {
+    const Waiting next = queue_.top();
+    const Node& node = nodes_[next.node];
+    if (node.placement == goal) return next.node;
+    if (next.weight > Weight({most_seconds, next.steps + 1})) return kNoNode;
+    queue_.pop();
+    if (!node.expanded) RETURN_IF_ERROR(Expand(next.node, meter));
+  }
+}
+
+absl::StatusOr<std::optional<Reshard>> ReshardSearch::To(const DistAttr& target,
+                                                         double most_seconds,
+                                                         WorkMeter& meter) {
+  const PackedPlacement goal = graph_.Pack(target);
+  std::optional<Path> path;
+  if (!graph_.has_unit_dims()) {
+    path =
+        FindLocalPath(graph_.Unpack(graph_.Pack(source_)), graph_.Unpack(goal));
+  }
+  if (!path) {
+    ASSIGN_OR_RETURN(int32_t index, Settle(goal, most_seconds, meter));
+    if (index == kNoNode) return std::nullopt;
+    path.emplace();
+    for (; index != kNoNode; index = nodes_[index].parent) {
+      path->push_back(graph_.Unpack(nodes_[index].placement));
+    }
+    std::reverse(path->begin(), path->end());
+  }
+  return StepsAlong(graph_, source_, *path, target, meter);
+}
+
+}  // namespace shardplan

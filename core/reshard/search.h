@@ -1,0 +1,79 @@
+#ifndef SHARDPLAN_CORE_RESHARD_SEARCH_H_
+#define SHARDPLAN_CORE_RESHARD_SEARCH_H_
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <queue>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "core/base/stop.h"
+#include "core/reshard/bound.h"
+#include "core/reshard/reshard.h"
+#include "core/reshard/step_graph.h"
+
+namespace shardplan {
+
+// Shortest paths from one placement of a tensor, found best first and only as
+// far as they are asked for. The mesh and the cluster must outlive it.
+class ReshardSearch {
+ public:
+  static constexpr double kAnySeconds = std::numeric_limits<double>::infinity();
+
+  // For one target, which it then heads for (A*).
+  ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
+                const TensorSpec& tensor, const DistAttr& target);
+  // For any number of targets within `ends`, which share the work (Dijkstra).
+  ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
+                const TensorSpec& tensor, PathEnds ends);
+  ReshardSearch(const ReshardSearch&) = delete;
+  ReshardSearch& operator=(const ReshardSearch&) = delete;
+
+  // The cheapest reshard to `target`. May give none if that takes more than
+  // `most_seconds`. After an error, the search is of no more use.
+  absl::StatusOr<std::optional<Reshard>> To(const DistAttr& target,
+                                            double most_seconds,
+                                            WorkMeter& meter);
+
+ private:
+  struct Node {
+    PackedPlacement placement;
+    Distance reached;  // By the best path so far.
+    Distance left;     // At least.
+    int32_t parent;
+    bool permuted = false;  // By that path's last step.
+    bool expanded = false;
+  };
+  struct Waiting {
+    double weight;  // Of the whole path through the node, at least.
+    int16_t steps;
+    int16_t steps_left;
+    int32_t node;
+
+    bool operator>(const Waiting& other) const {
+      return std::tie(weight, steps, steps_left, node) >
+             std::tie(other.weight, other.steps, other.steps_left, other.node);
+    }
+  };
+
+  void Reach(PackedPlacement placement, Distance reached, int32_t parent,
+             bool permuted);
+  absl::Status Expand(int32_t index, WorkMeter& meter);
+  // The node of `goal` once its path is final, or -1.
+  absl::StatusOr<int32_t> Settle(PackedPlacement goal, double most_seconds,
+                                 WorkMeter& meter);
+
+  DistAttr source_;
+  StepGraph graph_;
+  std::optional<DistanceBound> bound_;
+  std::vector<Node> nodes_;
+  absl::flat_hash_map<PackedPlacement, int32_t> index_of_;
+  std::priority_queue<Waiting, std::vector<Waiting>, std::greater<>> queue_;
+};
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_RESHARD_SEARCH_H_

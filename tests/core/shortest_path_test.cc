@@ -1,0 +1,187 @@
+// Compares the three ways to a reshard's cost with an exhaustive search.
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/placement/text.h"
+#include "core/reshard/reshard.h"
+#include "core/reshard/reshard_table.h"
+#include "core/reshard/search.h"
+#include "gtest/gtest.h"
+#include "tests/core/exhaustive_reshard.h"
+
+namespace shardplan {
+namespace {
+
+constexpr size_t kAll = 1'000'000;
+constexpr double kRounding = 1e-12;
+constexpr ReduceSet kSum = {Reduce::kSum};
+
+// Links on which latency, bandwidth or a mix decides, for tensors of some
+// hundred bytes.
+std::vector<ClusterSpec> Clusters(int mesh_rank, std::mt19937& random) {
+  std::vector<ClusterSpec> specs(4);
+  const double bandwidths[] = {1, 1, 3, 20}, latencies[] = {0, 2, 30, 500};
+  for (int mesh_dim = 0; mesh_dim < mesh_rank; ++mesh_dim) {
+    specs[1].links.push_back({.bytes_per_second = 7});
+    specs[2].links.push_back({1.0 + 9 * mesh_dim * mesh_dim, 1.5});
+    specs[3].links.push_back(
+        {bandwidths[random() % 4], latencies[random() % 4]});
+  }
+  return specs;
+}
+
+// Up to `most` distinct indices below `count`.
+std::vector<size_t> Sample(size_t count, size_t most, std::mt19937& random) {
+  std::vector<size_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  if (most >= count) return indices;
+  std::shuffle(indices.begin(), indices.end(), random);
+  indices.resize(most);
+  return indices;
+}
+
+// What is wrong with `reshard`, or nothing.
+std::string Fault(const ExhaustiveReshard& rules, const DistAttr& source,
+                  const DistAttr& target, const Reshard& reshard,
+                  ExhaustiveReshard::Length best, int spare_steps) {
+  const DistAttr* at = &source;
+  Cost total;
+  for (const ReshardStep& step : reshard.steps) {
+    const auto& valid = rules.placements();
+    if (std::find(valid.begin(), valid.end(), step.result) == valid.end()) {
+      return "an invalid placement on the way";
+    }
+    if (rules.Step(*at, step.result) != step) {
+      return absl::StrCat("a wrong ", StepKindName(step.kind));
+    }
+    total += step.cost;
+    at = &step.result;
+  }
+  if (*at != target) return "it ends elsewhere";
+  if (total != reshard.cost) return "its cost is not its steps'";
+  if (std::abs(total.seconds() - best.seconds) > kRounding * best.seconds ||
+      std::ssize(reshard.steps) > best.steps + spare_steps) {
+    return absl::StrCat(total.seconds(), " s in ", reshard.steps.size(),
+                        " steps, not ", best.seconds, " s in ", best.steps);
+  }
+  return "";
+}
+
+void ExpectShortestOn(const ProcessMesh& mesh, const Cluster& cluster,
+                      const Shape& shape, DType dtype, ReduceSet kinds,
+                      size_t sample, std::mt19937& random) {
+  const ExhaustiveReshard rules(mesh, cluster, shape, dtype, kinds);
+  const std::vector<DistAttr>& all = rules.placements();
+  const std::vector<size_t> from = Sample(all.size(), sample, random);
+  const std::vector<size_t> to = Sample(all.size(), sample, random);
+  std::vector<DistAttr> sources, targets;
+  PathEnds ends;
+  for (const size_t i : from) sources.push_back(all[i]);
+  for (const size_t i : to) ends.AddTarget(targets.emplace_back(all[i]));
+  const ReshardTable table =
+      ReshardTable::Create(mesh, cluster, shape, dtype, sources, targets)
+          .value();
+
+  // On larger meshes, mesh dims of size 1 may take free steps of their own.
+  int spare_steps = 0;
+  for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
+    if (mesh.size(mesh_dim) == 1 &&
+        mesh.rank() > StepGraph::kMaxRankWithUnitDims)
+      spare_steps = 2;
+  }
+  const Stop never;
+  const PlacementText text;
+  for (size_t s = 0; s < sources.size(); ++s) {
+    const TensorSpec tensor = {shape, sources[s], dtype};
+    const auto lengths = rules.From(from[s]);
+    WorkMeter meter("mesh", kMaxStrategyWork, never);
+    ReshardSearch shared(mesh, cluster, tensor, ends);
+    for (size_t t = 0; t < targets.size(); ++t) {
+      const ExhaustiveReshard::Length best = lengths[to[t]];
+      const auto pair = [&] {
+        return text.Format(sources[s]) + " to " + text.Format(targets[t]);
+      };
+      ASSERT_NEAR(table.seconds(s, t), best.seconds, kRounding * best.seconds)
+          << pair();
+      const Reshard alone =
+          PlanReshard(mesh, cluster, tensor, targets[t]).value();
+      ASSERT_EQ(Fault(rules, sources[s], targets[t], alone, best, spare_steps),
+                "")
+          << pair();
+      const Reshard among_many =
+          shared.To(targets[t], best.seconds, meter).value().value();
+      ASSERT_EQ(
+          Fault(rules, sources[s], targets[t], among_many, best, spare_steps),
+          "")
+          << pair();
+    }
+  }
+}
+
+// Checks `sample` sources against as many targets, on each kind of cluster.
+void ExpectShortest(const Shape& mesh_shape, const Shape& shape,
+                    ReduceSet kinds, size_t sample = kAll) {
+  const ProcessMesh mesh = ProcessMesh::Create(mesh_shape).value();
+  const DType dtype =
+      kinds.contains(Reduce::kAny) ? DType::kBool : DType::kFloat32;
+  std::mt19937 random(ElementCount(shape) + mesh.process_count());
+  int index = 0;
+  for (const ClusterSpec& spec : Clusters(mesh.rank(), random)) {
+    SCOPED_TRACE(absl::StrCat("mesh ", FormatSizes(mesh_shape), ", shape ",
+                              FormatSizes(shape), ", cluster ", index++));
+    ExpectShortestOn(mesh, Cluster::Create(mesh, spec).value(), shape, dtype,
+                     kinds, sample, random);
+  }
+}
+
+TEST(ShortestPathTest, AllPairsWithEveryKindOfPartial) {
+  const ReduceSet of_bools = kEveryKind - ReduceSet{Reduce::kAvg};
+  const ReduceSet of_floats =
+      kEveryKind - ReduceSet{Reduce::kAny, Reduce::kAll};
+  for (const ReduceSet kinds : {of_floats, of_bools}) {
+    ExpectShortest({4}, {8, 5}, kinds);
+    ExpectShortest({2, 2}, {8, 4}, kinds);
+    ExpectShortest({2, 3}, {7, 5}, kinds);
+  }
+}
+
+TEST(ShortestPathTest, AllPairsOnTwoMeshDims) {
+  ExpectShortest({2, 4}, {8, 16, 8}, kSum);
+  ExpectShortest({2, 4}, {10, 3, 1}, kSum);
+  ExpectShortest({3, 3}, {7, 7, 7, 9}, kSum);
+  ExpectShortest({4, 2}, {15}, kLinearKinds);
+}
+
+TEST(ShortestPathTest, ScalarsAndEmptyTensors) {
+  ExpectShortest({2, 3, 2}, {}, {Reduce::kSum, Reduce::kAvg, Reduce::kMax});
+  ExpectShortest({2, 3}, {0, 5}, kSum);
+  ExpectShortest({2, 2, 4}, {0}, kSum);
+}
+
+TEST(ShortestPathTest, MeshDimsOfSizeOne) {
+  ExpectShortest({1}, {4, 3}, {Reduce::kSum, Reduce::kMax});
+  ExpectShortest({1, 1}, {4, 3}, {Reduce::kSum, Reduce::kMax});
+  ExpectShortest({1, 4}, {8, 5}, {Reduce::kSum, Reduce::kMax});
+  ExpectShortest({2, 1, 2}, {8, 5}, kSum, 30);
+  ExpectShortest({1, 3, 1}, {6, 5}, kSum, 30);
+  ExpectShortest({2, 1, 4, 1}, {8, 5}, kSum, 15);
+}
+
+TEST(ShortestPathTest, SampleOnThreeMeshDims) {
+  ExpectShortest({2, 4, 8}, {64, 64, 128}, kSum, 25);
+  ExpectShortest({2, 2, 4}, {10, 7}, {Reduce::kSum, Reduce::kAvg, Reduce::kMax},
+                 25);
+  ExpectShortest({2, 3, 6}, {11, 36}, kSum, 25);
+  ExpectShortest({2, 2, 2}, {8, 8, 16, 8}, kSum, 15);
+}
+
+TEST(ShortestPathTest, SampleOnFourMeshDims) {
+  ExpectShortest({2, 2, 2, 4}, {32, 13}, kSum, 12);
+  ExpectShortest({2, 3, 2, 3}, {35}, kLinearKinds, 12);
+}
+
+}  // namespace
+}  // namespace shardplan
