@@ -10,7 +10,7 @@ shardplan_core_library(base absl::status absl::statusor absl::strings)
 shardplan_core_library(placement shardplan_base absl::flat_hash_map absl::inlined_vector absl::span)
 shardplan_core_library(rules shardplan_placement absl::int128)
 shardplan_core_library(reshard shardplan_placement absl::function_ref absl::int128)
-shardplan_core_library(inference shardplan_rules shardplan_reshard absl::function_ref absl::str_format)
+shardplan_core_library(inference shardplan_rules shardplan_reshard absl::node_hash_map absl::str_format)
 
 # GCC takes InlinedVector's copying of its spare capacity for a read of uninitialised memory.
 target_compile_options(shardplan_base PUBLIC

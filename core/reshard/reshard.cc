@@ -1,9 +1,6 @@
 #include "core/reshard/reshard.h"
 
-#include <utility>
-
 #include "core/base/errors.h"
-#include "core/base/status_macros.h"
 #include "core/placement/local.h"
 #include "core/reshard/search.h"
 
@@ -21,10 +18,7 @@ absl::StatusOr<Reshard> PlanReshard(const ProcessMesh& mesh,
   }
   if (tensor.dist_attr == target) return Reshard();
   WorkMeter meter("process_mesh", kMaxReshardWork, stop);
-  ASSIGN_OR_RETURN(std::optional<Reshard> reshard,
-                   ReshardSearch(mesh, cluster, tensor, target)
-                       .To(target, ReshardSearch::kAnySeconds, meter));
-  return *std::move(reshard);
+  return ReshardSearch::Plan(mesh, cluster, tensor, target, meter);
 }
 
 }  // namespace shardplan

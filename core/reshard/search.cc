@@ -1,6 +1,7 @@
 #include "core/reshard/search.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/status_macros.h"
 #include "core/reshard/steps.h"
@@ -23,12 +24,6 @@ double Weight(Distance distance) {
 bool IsShorter(Distance a, Distance b) {
   return Weight(a) < Weight(b) * (1 - kSharePerStep / 2) ||
          (a.steps < b.steps && Weight(a) <= Weight(b));
-}
-
-PathEnds EndsAt(const DistAttr& target) {
-  PathEnds ends;
-  ends.AddTarget(target);
-  return ends;
 }
 
 PathEnds WithSource(PathEnds ends, const DistAttr& source) {
@@ -59,17 +54,35 @@ std::optional<Path> FindLocalPath(const DistAttr& source,
 
 }  // namespace
 
-ReshardSearch::ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
-                             const TensorSpec& tensor, const DistAttr& target)
-    : ReshardSearch(mesh, cluster, tensor, EndsAt(target)) {
-  bound_.emplace(graph_, graph_.Pack(target));
+absl::StatusOr<Reshard> ReshardSearch::Plan(const ProcessMesh& mesh,
+                                            const Cluster& cluster,
+                                            const TensorSpec& tensor,
+                                            const DistAttr& target,
+                                            WorkMeter& meter) {
+  PathEnds ends;
+  ends.AddTarget(target);
+  ReshardSearch search(mesh, cluster, tensor, ends, meter);
+  search.bound_.emplace(search.graph_, search.graph_.Pack(target));
+  ASSIGN_OR_RETURN(std::optional<Reshard> reshard,
+                   search.To(target, kAnySeconds));
+  return *std::move(reshard);
 }
 
 ReshardSearch::ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
-                             const TensorSpec& tensor, PathEnds ends)
+                             const TensorSpec& tensor, const PathEnds& ends,
+                             WorkMeter& meter)
     : source_(tensor.dist_attr),
       graph_(mesh, cluster, tensor.shape, tensor.dtype,
-             WithSource(ends, source_)) {}
+             WithSource(ends, source_)),
+      start_(graph_.Pack(source_)),
+      meter_(meter) {
+  // The graph keeps a group for each set of mesh dims.
+  meter.Add(kWorkPerNode + 2 * int64_t{graph_.mesh_dims().bits()});
+}
+
+double ReshardSearch::LeastSeconds(const DistAttr& target) const {
+  return DistanceBound(graph_, graph_.Pack(target)).From(start_).seconds;
+}
 
 void ReshardSearch::Reach(PackedPlacement placement, Distance reached,
                           int32_t parent, bool permuted) {
@@ -90,29 +103,28 @@ void ReshardSearch::Reach(PackedPlacement placement, Distance reached,
                static_cast<int16_t>(node.left.steps), found->second});
 }
 
-absl::Status ReshardSearch::Expand(int32_t index, WorkMeter& meter) {
+absl::Status ReshardSearch::Expand(int32_t index) {
   nodes_[index].expanded = true;
   const Node node = nodes_[index];
   // One PERMUTE does the work of two in a row for less, unless one is free.
   const bool permutes = !node.permuted || graph_.has_unit_dims();
   return graph_.ForEachStep(
-      node.placement, {.permutes = permutes}, meter,
+      node.placement, {.permutes = permutes}, meter_,
       [&](PackedPlacement to, StepKind kind, double seconds) {
         const size_t known = nodes_.size();
         Reach(to, node.reached + Distance{seconds, 1}, index,
               kind == StepKind::kPermute);
-        if (nodes_.size() > known) meter.Add(kWorkPerNode);
+        if (nodes_.size() > known) meter_.Add(kWorkPerNode);
       });
 }
 
 absl::StatusOr<int32_t> ReshardSearch::Settle(PackedPlacement goal,
-                                              double most_seconds,
-                                              WorkMeter& meter) {
+                                              double most_seconds) {
   if (nodes_.empty()) {
     constexpr size_t kUsualNodes = 96;
     nodes_.reserve(kUsualNodes);
     index_of_.reserve(kUsualNodes);
-    Reach(graph_.Pack(source_), {}, kNoNode, /*permuted=*/false);
+    Reach(start_, {}, kNoNode, /*permuted=*/false);
   }
   if (const auto found = index_of_.find(goal);
       found != index_of_.end() && nodes_[found->second].expanded) {
@@ -125,21 +137,20 @@ absl::StatusOr<int32_t> ReshardSearch::Settle(PackedPlacement goal,
     if (node.placement == goal) return next.node;
     if (next.weight > Weight({most_seconds, next.steps + 1})) return kNoNode;
     queue_.pop();
-    if (!node.expanded) RETURN_IF_ERROR(Expand(next.node, meter));
+    if (!node.expanded) RETURN_IF_ERROR(Expand(next.node));
   }
 }
 
 absl::StatusOr<std::optional<Reshard>> ReshardSearch::To(const DistAttr& target,
-                                                         double most_seconds,
-                                                         WorkMeter& meter) {
+                                                         double most_seconds) {
+  RETURN_IF_ERROR(meter_.Check());
   const PackedPlacement goal = graph_.Pack(target);
   std::optional<Path> path;
   if (!graph_.has_unit_dims()) {
-    path =
-        FindLocalPath(graph_.Unpack(graph_.Pack(source_)), graph_.Unpack(goal));
+    path = FindLocalPath(graph_.Unpack(start_), graph_.Unpack(goal));
   }
   if (!path) {
-    ASSIGN_OR_RETURN(int32_t index, Settle(goal, most_seconds, meter));
+    ASSIGN_OR_RETURN(int32_t index, Settle(goal, most_seconds));
     if (index == kNoNode) return std::nullopt;
     path.emplace();
     for (; index != kNoNode; index = nodes_[index].parent) {
@@ -147,7 +158,7 @@ absl::StatusOr<std::optional<Reshard>> ReshardSearch::To(const DistAttr& target,
     }
     std::reverse(path->begin(), path->end());
   }
-  return StepsAlong(graph_, source_, *path, target, meter);
+  return StepsAlong(graph_, source_, *path, target, meter_);
 }
 
 }  // namespace shardplan

@@ -18,25 +18,31 @@
 namespace shardplan {
 
 // Shortest paths from one placement of a tensor, found best first and only as
-// far as they are asked for. The mesh and the cluster must outlive it.
+// far as they are asked for. The mesh, cluster and meter must outlive it.
 class ReshardSearch {
  public:
   static constexpr double kAnySeconds = std::numeric_limits<double>::infinity();
 
-  // For one target, which it then heads for (A*).
-  ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
-                const TensorSpec& tensor, const DistAttr& target);
+  // The cheapest reshard to one target, by a search that heads for it (A*).
+  static absl::StatusOr<Reshard> Plan(const ProcessMesh& mesh,
+                                      const Cluster& cluster,
+                                      const TensorSpec& tensor,
+                                      const DistAttr& target, WorkMeter& meter);
+
   // For any number of targets within `ends`, which share the work (Dijkstra).
   ReshardSearch(const ProcessMesh& mesh, const Cluster& cluster,
-                const TensorSpec& tensor, PathEnds ends);
+                const TensorSpec& tensor, const PathEnds& ends,
+                WorkMeter& meter);
   ReshardSearch(const ReshardSearch&) = delete;
   ReshardSearch& operator=(const ReshardSearch&) = delete;
 
   // The cheapest reshard to `target`. May give none if that takes more than
   // `most_seconds`. After an error, the search is of no more use.
   absl::StatusOr<std::optional<Reshard>> To(const DistAttr& target,
-                                            double most_seconds,
-                                            WorkMeter& meter);
+                                            double most_seconds);
+
+  // No more than that reshard takes, up to rounding, without searching.
+  double LeastSeconds(const DistAttr& target) const;
 
  private:
   struct Node {
@@ -61,13 +67,14 @@ class ReshardSearch {
 
   void Reach(PackedPlacement placement, Distance reached, int32_t parent,
              bool permuted);
-  absl::Status Expand(int32_t index, WorkMeter& meter);
+  absl::Status Expand(int32_t index);
   // The node of `goal` once its path is final, or -1.
-  absl::StatusOr<int32_t> Settle(PackedPlacement goal, double most_seconds,
-                                 WorkMeter& meter);
+  absl::StatusOr<int32_t> Settle(PackedPlacement goal, double most_seconds);
 
   DistAttr source_;
   StepGraph graph_;
+  PackedPlacement start_;
+  WorkMeter& meter_;
   std::optional<DistanceBound> bound_;
   std::vector<Node> nodes_;
   absl::flat_hash_map<PackedPlacement, int32_t> index_of_;

@@ -46,33 +46,6 @@ int ParseMeshDim(absl::string_view name) {
   return static_cast<int>(found - kMeshDims);
 }
 
-TensorSpec ParseTensor(absl::string_view word) {
-  if (word == "_") return {.absent = true};
-  TensorSpec tensor;
-  if (const size_t colon = word.find(':'); colon != absl::string_view::npos) {
-    tensor.dtype = ParseDType(word.substr(0, colon)).value();
-    word.remove_prefix(colon + 1);
-  }
-  Words parts = absl::StrSplit(word, absl::ByAnyChar("[]"));
-  parts.resize(3);
-  tensor.shape = ParseSizes(parts[0], "x");
-  tensor.dist_attr.cuts.resize(tensor.shape.size());
-  const Words dims = Split(parts[1], ",");
-  for (size_t dim = 0; dim < dims.size(); ++dim) {
-    for (const absl::string_view name : Split(dims[dim], "+-")) {
-      tensor.dist_attr.cuts.at(dim).push_back(ParseMeshDim(name));
-    }
-  }
-  const Words partials = Split(parts[2], "()");
-  for (size_t i = 0; i < partials.size(); i += 2) {
-    for (const Reduce kind : kEveryKind) {
-      if (!absl::EqualsIgnoreCase(partials[i], ReduceName(kind))) continue;
-      tensor.dist_attr.partials.Add(ParseMeshDim(partials.at(i + 1)), kind);
-    }
-  }
-  return tensor;
-}
-
 AttrValue ParseValue(absl::string_view text) {
   if (text == "true" || text == "false") return text == "true";
   if (absl::StartsWith(text, "[")) return ParseSizes(text, "[,]");
@@ -113,6 +86,35 @@ std::string Format(const TensorSpec& tensor, bool with_shape) {
   return text;
 }
 
+}  // namespace
+
+TensorSpec ParseTensor(absl::string_view word) {
+  if (word == "_") return {.absent = true};
+  TensorSpec tensor;
+  if (const size_t colon = word.find(':'); colon != absl::string_view::npos) {
+    tensor.dtype = ParseDType(word.substr(0, colon)).value();
+    word.remove_prefix(colon + 1);
+  }
+  Words parts = absl::StrSplit(word, absl::ByAnyChar("[]"));
+  parts.resize(3);
+  tensor.shape = ParseSizes(parts[0], "x");
+  tensor.dist_attr.cuts.resize(tensor.shape.size());
+  const Words dims = Split(parts[1], ",");
+  for (size_t dim = 0; dim < dims.size(); ++dim) {
+    for (const absl::string_view name : Split(dims[dim], "+-")) {
+      tensor.dist_attr.cuts.at(dim).push_back(ParseMeshDim(name));
+    }
+  }
+  const Words partials = Split(parts[2], "()");
+  for (size_t i = 0; i < partials.size(); i += 2) {
+    for (const Reduce kind : kEveryKind) {
+      if (!absl::EqualsIgnoreCase(partials[i], ReduceName(kind))) continue;
+      tensor.dist_attr.partials.Add(ParseMeshDim(partials.at(i + 1)), kind);
+    }
+  }
+  return tensor;
+}
+
 std::string Format(const Answer& answer) {
   std::vector<std::string> words;
   for (const TensorSpec& input : answer.inputs) {
@@ -129,8 +131,7 @@ std::string Format(const Answer& answer) {
   return absl::StrJoin(words, " ");
 }
 
-absl::StatusOr<Answer> InferCall(
-    absl::string_view call, const std::vector<CustomRuleText>& custom_rules) {
+ParsedCall ParseCall(absl::string_view call) {
   const Words words = Split(call, " ");
   Shape mesh_shape = {2, 2};
   OpQuery query;
@@ -149,20 +150,20 @@ absl::StatusOr<Answer> InferCall(
       tensors->push_back(ParseTensor(word));
     }
   }
-  RuleBook rules(BuiltinRules());
-  for (const CustomRuleText& text : custom_rules) {
-    RETURN_IF_ERROR(rules.AddCustomRule(text));
-  }
-  ASSIGN_OR_RETURN(const Rule* const rule, rules.Find(words[0]));
-  ASSIGN_OR_RETURN(const ProcessMesh mesh, ProcessMesh::Create(mesh_shape));
-  return Infer(*rule, mesh, query);
+  return {words[0], ProcessMesh::Create(mesh_shape).value(), std::move(query)};
 }
-
-}  // namespace
 
 std::string Ask(absl::string_view call,
                 const std::vector<CustomRuleText>& custom_rules) {
-  const absl::StatusOr<Answer> answer = InferCall(call, custom_rules);
+  const absl::StatusOr<Answer> answer = [&]() -> absl::StatusOr<Answer> {
+    RuleBook rules(BuiltinRules());
+    for (const CustomRuleText& text : custom_rules) {
+      RETURN_IF_ERROR(rules.AddCustomRule(text));
+    }
+    const ParsedCall parsed = ParseCall(call);
+    ASSIGN_OR_RETURN(const Rule* const rule, rules.Find(parsed.op));
+    return Infer(*rule, parsed.mesh, parsed.query);
+  }();
   return answer.ok() ? Format(*answer) : answer.status().ToString();
 }
 

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
+#include "core/inference/infer.h"
 #include "core/rules/custom_rule.h"
 
 namespace shardplan {
@@ -25,6 +26,17 @@ struct Case {
   absl::string_view call;
   absl::string_view want;
 };
+
+struct ParsedCall {
+  absl::string_view op;
+  ProcessMesh mesh;
+  OpQuery query;
+};
+
+// The result refers to `call`.
+ParsedCall ParseCall(absl::string_view call);
+TensorSpec ParseTensor(absl::string_view word);
+std::string Format(const Answer& answer);
 
 // The answer to `call`, or its error as "CODE: message".
 std::string Ask(absl::string_view call,

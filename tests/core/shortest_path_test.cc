@@ -98,7 +98,7 @@ void ExpectShortestOn(const ProcessMesh& mesh, const Cluster& cluster,
     const TensorSpec tensor = {shape, sources[s], dtype};
     const auto lengths = rules.From(from[s]);
     WorkMeter meter("mesh", kMaxStrategyWork, never);
-    ReshardSearch shared(mesh, cluster, tensor, ends);
+    ReshardSearch shared(mesh, cluster, tensor, ends, meter);
     for (size_t t = 0; t < targets.size(); ++t) {
       const ExhaustiveReshard::Length best = lengths[to[t]];
       const auto pair = [&] {
@@ -106,13 +106,15 @@ void ExpectShortestOn(const ProcessMesh& mesh, const Cluster& cluster,
       };
       ASSERT_NEAR(table.seconds(s, t), best.seconds, kRounding * best.seconds)
           << pair();
+      ASSERT_LE(shared.LeastSeconds(targets[t]), best.seconds * (1 + kRounding))
+          << pair();
       const Reshard alone =
           PlanReshard(mesh, cluster, tensor, targets[t]).value();
       ASSERT_EQ(Fault(rules, sources[s], targets[t], alone, best, spare_steps),
                 "")
           << pair();
       const Reshard among_many =
-          shared.To(targets[t], best.seconds, meter).value().value();
+          shared.To(targets[t], best.seconds).value().value();
       ASSERT_EQ(
           Fault(rules, sources[s], targets[t], among_many, best, spare_steps),
           "")
