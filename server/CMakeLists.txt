@@ -2,11 +2,15 @@ find_package(civetweb CONFIG REQUIRED)
 
 # Everything but main and the transport, so that tests and benchmarks can call handlers directly.
 add_library(shardplan_handlers STATIC
+  codec/attrs.cc
+  codec/cost.cc
   codec/inference.cc
   codec/placement.cc
+  handlers/batch.cc
   handlers/catalog.cc
   handlers/inference.cc
   handlers/reply.cc
+  handlers/reshard.cc
   handlers/shards.cc
   metrics/metrics.cc)
 target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")

@@ -17,16 +17,24 @@ inline constexpr Limit kMaxBatchBytes = {"max_batch_infer_spmd_request_bytes",
                                          16 * kMiB};
 inline constexpr Limit kMaxLocateBytes = {"max_locate_shards_request_bytes",
                                           8 * kMiB};
+inline constexpr Limit kMaxReshardBytes = {"max_plan_reshard_request_bytes",
+                                           4 * kMiB};
+inline constexpr Limit kMaxListStrategiesBytes = {
+    "max_list_strategies_request_bytes", 4 * kMiB};
 inline constexpr Limit kMaxListRulesBytes = {"max_list_rules_request_bytes",
                                              kKiB};
 inline constexpr Limit kMaxServerInfoBytes = {
     "max_get_server_info_request_bytes", kKiB};
 inline constexpr Limit kMaxBatchItems = {"max_batch_items", 50'000};
+// Of all its items' searches together, in the units of a WorkMeter.
+inline constexpr Limit kMaxBatchWork = {"max_batch_work", 500'000'000};
 inline constexpr Limit kMaxReplyBytes = {"max_reply_bytes", 64 * kMiB};
 
 inline constexpr Limit kServerLimits[] = {
-    kMaxInferBytes,      kMaxBatchBytes, kMaxLocateBytes, kMaxListRulesBytes,
-    kMaxServerInfoBytes, kMaxBatchItems, kMaxReplyBytes};
+    kMaxInferBytes,      kMaxBatchBytes,          kMaxLocateBytes,
+    kMaxReshardBytes,    kMaxListStrategiesBytes, kMaxListRulesBytes,
+    kMaxServerInfoBytes, kMaxBatchItems,          kMaxBatchWork,
+    kMaxReplyBytes};
 
 }  // namespace shardplan::server
 

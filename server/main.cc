@@ -25,8 +25,8 @@ ABSL_FLAG(Address, listen, (Address{"127.0.0.1", 50051}),
 ABSL_FLAG(Address, metrics_listen, (Address{"127.0.0.1", 9464}),
           "HOST:PORT for Prometheus metrics, at /metrics.");
 ABSL_FLAG(int, workers, 0,
-          "Threads for batches and other long calls. 0 takes one per core, and "
-          "at least 2.");
+          "Threads for batches and other long calls, and as many again for "
+          "long searches. 0 takes one per core, and at least 2.");
 ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
           "How long calls in flight may take to finish after SIGTERM.");
 
@@ -63,13 +63,13 @@ absl::Status Serve() {
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};
-  WorkerPool pool(workers);
+  Pools pools = {WorkerPool(workers), WorkerPool(workers)};
   ASSIGN_OR_RETURN(
       const MetricsEndpoint http,
       MetricsEndpoint::Start(absl::GetFlag(FLAGS_metrics_listen), metrics));
   ASSIGN_OR_RETURN(
       const std::unique_ptr<GrpcEndpoint> grpc,
-      GrpcEndpoint::Start(absl::GetFlag(FLAGS_listen), environment, pool));
+      GrpcEndpoint::Start(absl::GetFlag(FLAGS_listen), environment, pools));
   std::cout << "shardplan-server " << kVersion << " listening on "
             << grpc->address().ToString() << ", metrics on "
             << http.address().ToString() << std::endl;

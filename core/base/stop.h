@@ -30,6 +30,8 @@ class Stop {
 // machine, and polls a Stop as it goes. A unit is some tens of nanoseconds.
 class WorkMeter {
  public:
+  static constexpr int64_t kUnitsPerPoll = 1 << 14;
+
   // Errors are about `field`. It and `stop` must outlive the meter.
   WorkMeter(absl::string_view field, const Limit& limit, const Stop& stop)
       : field_(field), limit_(limit), stop_(stop) {}
@@ -45,8 +47,6 @@ class WorkMeter {
   }
 
  private:
-  static constexpr int64_t kUnitsPerPoll = 1 << 14;
-
   absl::Status Poll();
 
   absl::string_view field_;

@@ -1,10 +1,11 @@
 #include "server/codec/inference.h"
 
-#include <algorithm>
-#include <string>
+#include <utility>
 
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "server/codec/attrs.h"
+#include "server/codec/cost.h"
 #include "server/codec/placement.h"
 #include "server/codec/wire.h"
 
@@ -12,96 +13,10 @@ namespace shardplan::server {
 namespace {
 
 using ::google::protobuf::RepeatedPtrField;
-using ::google::protobuf::Value;
 
 static_assert(static_cast<int>(Duty::kMaskLookup) ==
                   v1::Obligation::MASK_LOOKUP &&
               static_cast<int>(Duty::kLocalShape) == v1::Obligation::Kind_MAX);
-
-std::string Describe(const Value& value) {
-  switch (value.kind_case()) {
-    case Value::kNumberValue:
-      return absl::StrCat(value.number_value());
-    case Value::kStringValue:
-      return Quote(value.string_value());
-    case Value::kBoolValue:
-      return value.bool_value() ? "true" : "false";
-    case Value::kListValue:
-      return "a list";
-    case Value::kStructValue:
-      return "an object";
-    default:
-      return "null";
-  }
-}
-
-absl::Status DecodeValue(absl::string_view name, const Value& message,
-                         AttrValue& value) {
-  const auto field = [name] {
-    return absl::StrCat("attrs[", Quote(name), "]");
-  };
-  absl::Status known = CheckKnownFields(message);
-  if (message.has_number_value()) {
-    value = message.number_value();
-  } else if (message.has_bool_value()) {
-    value = message.bool_value();
-  } else if (message.has_string_value()) {
-    value = absl::string_view(message.string_value());
-  } else if (message.has_list_value()) {
-    known.Update(CheckKnownFields(message.list_value()));
-    IntList& list = value.emplace<IntList>();
-    for (const Value& element : message.list_value().values()) {
-      const std::optional<int64_t> integer = ToInteger(element.number_value());
-      if (!element.has_number_value() || !integer.has_value()) {
-        return Invalid(Indexed(field(), list.size()), ": got ",
-                       Describe(element), ", but a list holds integers");
-      }
-      known.Update(CheckKnownFields(element));
-      list.push_back(*integer);
-    }
-  } else if (known.ok()) {
-    return Invalid(field(), ": got ", Describe(message),
-                   ", but expected a bool, number, string or list of integers");
-  }
-  return known.ok() ? known : Within(field(), known);
-}
-
-// A map's entries by key. Its own order varies from run to run, and the first
-// error must not.
-template <typename Map>
-auto SortedEntries(const Map& map) {
-  absl::InlinedVector<const typename Map::value_type*, 8> entries;
-  for (const auto& entry : map) entries.push_back(&entry);
-  std::sort(entries.begin(), entries.end(),
-            [](const auto* a, const auto* b) { return a->first < b->first; });
-  return entries;
-}
-
-absl::Status DecodeAttrs(const google::protobuf::Struct& message,
-                         OpQuery& query) {
-  const absl::Status known = CheckKnownFields(message);
-  if (!known.ok()) return Within("attrs", known);
-  for (const auto* entry : SortedEntries(message.fields())) {
-    Attr& attr = query.attrs.emplace_back();
-    attr.name = entry->first;
-    RETURN_IF_ERROR(DecodeValue(attr.name, entry->second, attr.value));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status DecodeTensors(absl::string_view field,
-                           const RepeatedPtrField<v1::TensorSpec>& messages,
-                           const ProcessMesh& mesh, TensorSpecs& tensors) {
-  if (messages.size() > kMaxOperands.value) {
-    return PastLimit(field, messages.size(), "tensors", kMaxOperands);
-  }
-  for (int i = 0; i < messages.size(); ++i) {
-    const absl::Status status =
-        Decode(messages[i], mesh, tensors.emplace_back());
-    if (!status.ok()) return Within(Indexed(field, i), status);
-  }
-  return absl::OkStatus();
-}
 
 absl::Status AddCustomRule(const v1::CustomRule& message, RuleBook& rules) {
   RETURN_IF_ERROR(CheckKnownFields(message));
@@ -116,15 +31,45 @@ absl::Status AddCustomRule(const v1::CustomRule& message, RuleBook& rules) {
   return rules.AddCustomRule(text);
 }
 
+// A Strategy and an InferSpmdResponse have these fields in common.
+template <typename Message>
+void EncodeAnswer(const Answer& answer, Message& message) {
+  for (const TensorSpec& input : answer.inputs) {
+    Encode(input, *message.add_inputs());
+  }
+  for (const TensorSpec& output : answer.outputs) {
+    Encode(output, *message.add_outputs());
+  }
+  for (const auto& [duty, mesh_dims] : answer.obligations) {
+    v1::Obligation& obligation = *message.add_obligations();
+    obligation.set_kind(static_cast<v1::Obligation::Kind>(duty));
+    for (const int mesh_dim : mesh_dims) obligation.add_mesh_dims(mesh_dim);
+  }
+}
+
+template <typename Message>
+void EncodePriced(const PricedAnswer& priced, Message& message) {
+  EncodeAnswer(priced.answer, message);
+  for (int i = 0; i < message.obligations_size(); ++i) {
+    v1::Obligation& obligation = *message.mutable_obligations(i);
+    if (obligation.kind() == v1::Obligation::KERNEL_COMMUNICATES) {
+      Encode(priced.obligation_costs[i], *obligation.mutable_cost());
+    }
+  }
+  for (const Reshard& reshard : priced.reshards) {
+    Encode(reshard, *message.add_reshards());
+  }
+  Encode(priced.cost, *message.mutable_cost());
+}
+
 }  // namespace
 
 absl::Status Decode(const v1::InferSpmdRequest& request,
                     const ProcessMesh& mesh, OpQuery& query) {
   using Request = v1::InferSpmdRequest;
   if (!Request::Direction_IsValid(request.direction())) {
-    return Invalid("direction: got ", static_cast<int>(request.direction()),
-                   ", but this server knows 0 to ",
-                   static_cast<int>(Request::Direction_MAX));
+    return UnknownValue("direction", request.direction(),
+                        Request::Direction_MAX);
   }
   if (request.direction() == Request::REVERSE) {
     query.direction = Direction::kReverse;
@@ -133,7 +78,7 @@ absl::Status Decode(const v1::InferSpmdRequest& request,
       DecodeTensors("inputs", request.inputs(), mesh, query.inputs));
   RETURN_IF_ERROR(
       DecodeTensors("outputs", request.outputs(), mesh, query.outputs));
-  return request.has_attrs() ? DecodeAttrs(request.attrs(), query)
+  return request.has_attrs() ? DecodeAttrs(request.attrs(), query.attrs)
                              : absl::OkStatus();
 }
 
@@ -146,18 +91,40 @@ absl::Status DecodeCustomRules(const RepeatedPtrField<v1::CustomRule>& messages,
   return absl::OkStatus();
 }
 
+absl::StatusOr<Policy> DecodePolicy(v1::Policy policy, Policy unspecified) {
+  switch (policy) {
+    case v1::POLICY_UNSPECIFIED:
+      return unspecified;
+    case v1::PROPAGATE:
+      return Policy::kPropagate;
+    case v1::CHEAPEST:
+      return Policy::kCheapest;
+    default:
+      return UnknownValue("policy", policy, v1::Policy_MAX);
+  }
+}
+
+absl::StatusOr<Pricing> DecodePricing(const v1::Cluster& cluster_message,
+                                      const v1::ProcessMesh& mesh_message,
+                                      const ProcessMesh& mesh,
+                                      const Stop& stop) {
+  ASSIGN_OR_RETURN(Cluster cluster, DecodeCluster(cluster_message, mesh));
+  const auto& names = mesh_message.dim_names();
+  return Pricing{std::move(cluster),
+                 PlacementText({names.begin(), names.end()}), stop};
+}
+
 void Encode(const Answer& answer, v1::InferSpmdResponse& response) {
-  for (const TensorSpec& input : answer.inputs) {
-    Encode(input, *response.add_inputs());
-  }
-  for (const TensorSpec& output : answer.outputs) {
-    Encode(output, *response.add_outputs());
-  }
-  for (const auto& [duty, mesh_dims] : answer.obligations) {
-    v1::Obligation& obligation = *response.add_obligations();
-    obligation.set_kind(static_cast<v1::Obligation::Kind>(duty));
-    for (const int mesh_dim : mesh_dims) obligation.add_mesh_dims(mesh_dim);
-  }
+  EncodeAnswer(answer, response);
+}
+
+void Encode(const ExplainedAnswer& answer, v1::InferSpmdResponse& response) {
+  EncodePriced(answer.priced, response);
+  response.set_explanation(answer.explanation);
+}
+
+void Encode(const PricedAnswer& priced, v1::Strategy& strategy) {
+  EncodePriced(priced, strategy);
 }
 
 }  // namespace shardplan::server

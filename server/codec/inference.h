@@ -2,7 +2,7 @@
 #ifndef SHARDPLAN_SERVER_CODEC_INFERENCE_H_
 #define SHARDPLAN_SERVER_CODEC_INFERENCE_H_
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "core/inference/infer.h"
 #include "core/rules/rule_book.h"
 #include "shardplan/v1/inference.pb.h"
@@ -17,7 +17,17 @@ absl::Status DecodeCustomRules(
     const google::protobuf::RepeatedPtrField<v1::CustomRule>& messages,
     RuleBook& rules);
 
+absl::StatusOr<Policy> DecodePolicy(v1::Policy policy, Policy unspecified);
+
+// `mesh` was decoded from `mesh_message`.
+absl::StatusOr<Pricing> DecodePricing(const v1::Cluster& cluster_message,
+                                      const v1::ProcessMesh& mesh_message,
+                                      const ProcessMesh& mesh,
+                                      const Stop& stop);
+
 void Encode(const Answer& answer, v1::InferSpmdResponse& response);
+void Encode(const ExplainedAnswer& answer, v1::InferSpmdResponse& response);
+void Encode(const PricedAnswer& priced, v1::Strategy& strategy);
 
 }  // namespace shardplan::server
 

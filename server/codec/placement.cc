@@ -29,11 +29,14 @@ absl::Status CheckNames(const v1::ProcessMesh& message) {
   return absl::OkStatus();
 }
 
-// Reads one tensor's placement, in which each mesh dim may have one use.
+// Reads one placement, in which each mesh dim may have one use.
 class DistAttrDecoder {
  public:
-  DistAttrDecoder(const ProcessMesh& mesh, TensorSpec& tensor)
-      : mesh_(mesh), tensor_(tensor) {}
+  // `dist_attr` has the tensor's rank and is otherwise new. Without a `dtype`,
+  // any kind of partial passes.
+  DistAttrDecoder(const ProcessMesh& mesh, std::optional<DType> dtype,
+                  DistAttr& dist_attr)
+      : mesh_(mesh), dtype_(dtype), dist_attr_(dist_attr) {}
 
   absl::Status Decode(const v1::TensorDistAttr& message) {
     RETURN_IF_ERROR(CheckKnownFields(message));
@@ -71,12 +74,12 @@ class DistAttrDecoder {
           "multi_dims_mapping: got it beside dims_mapping, but only "
           "one may be set");
     }
-    if (single + multi > 0 && single + multi != tensor_.rank()) {
+    auto& cuts = dist_attr_.cuts;
+    if (single + multi > 0 && single + multi != std::ssize(cuts)) {
       return Invalid(single > 0 ? "dims_mapping" : "multi_dims_mapping",
                      ": got length ", single + multi,
-                     ", but the tensor has rank ", tensor_.rank());
+                     ", but the tensor has rank ", cuts.size());
     }
-    auto& cuts = tensor_.dist_attr.cuts;
     for (int dim = 0; dim < single; ++dim) {
       const int mesh_dim = message.dims_mapping(dim);
       if (mesh_dim == -1) continue;
@@ -112,16 +115,14 @@ class DistAttrDecoder {
       return CannotUse("mesh_dim", message.mesh_dim());
     }
     if (!Partial::Reduce_IsValid(message.reduce())) {
-      return Invalid("reduce: got ", static_cast<int>(message.reduce()),
-                     ", but this server knows 0 to ",
-                     static_cast<int>(Partial::Reduce_MAX));
+      return UnknownValue("reduce", message.reduce(), Partial::Reduce_MAX);
     }
     const Reduce kind =
         std::max(static_cast<Reduce>(message.reduce()), Reduce::kSum);
-    Partials& partials = tensor_.dist_attr.partials;
-    if (!CanHold(tensor_.dtype, kind)) {
+    Partials& partials = dist_attr_.partials;
+    if (dtype_.has_value() && !CanHold(*dtype_, kind)) {
       return Invalid("reduce: got ", ReduceName(kind), " on ",
-                     DTypeName(tensor_.dtype), ", but it needs a ",
+                     DTypeName(*dtype_), ", but it needs a ",
                      kind == Reduce::kAvg ? "floating or complex" : "bool",
                      " tensor");
     }
@@ -135,31 +136,10 @@ class DistAttrDecoder {
   }
 
   const ProcessMesh& mesh_;
-  TensorSpec& tensor_;
+  std::optional<DType> dtype_;
+  DistAttr& dist_attr_;
   MeshDimSet used_;
 };
-
-void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message) {
-  if (std::any_of(dist_attr.cuts.begin(), dist_attr.cuts.end(),
-                  [](Cuts cuts) { return cuts.size() > 1; })) {
-    for (const Cuts cuts : dist_attr.cuts) {
-      auto& entry = *message.add_multi_dims_mapping();
-      for (const int mesh_dim : cuts) entry.add_mesh_dims(mesh_dim);
-    }
-  } else {
-    auto& mapping = *message.mutable_dims_mapping();
-    mapping.Reserve(static_cast<int>(dist_attr.cuts.size()));
-    for (const Cuts cuts : dist_attr.cuts) {
-      mapping.AddAlreadyReserved(cuts.empty() ? -1 : *cuts.begin());
-    }
-  }
-  for (const int mesh_dim : dist_attr.partials.mesh_dims()) {
-    Partial& partial = *message.add_partial();
-    partial.set_mesh_dim(mesh_dim);
-    partial.set_reduce(
-        static_cast<Partial::Reduce>(dist_attr.partials[mesh_dim]));
-  }
-}
 
 }  // namespace
 
@@ -192,8 +172,53 @@ absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
     tensor.dtype = *dtype;
   }
   const absl::Status status =
-      DistAttrDecoder(mesh, tensor).Decode(message.dist_attr());
+      DistAttrDecoder(mesh, tensor.dtype, tensor.dist_attr)
+          .Decode(message.dist_attr());
   return status.ok() ? status : Within("dist_attr", status);
+}
+
+absl::Status DecodeTensors(
+    absl::string_view field,
+    const google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages,
+    const ProcessMesh& mesh, TensorSpecs& tensors) {
+  if (messages.size() > kMaxOperands.value) {
+    return PastLimit(field, messages.size(), "tensors", kMaxOperands);
+  }
+  for (int i = 0; i < messages.size(); ++i) {
+    const absl::Status status =
+        Decode(messages[i], mesh, tensors.emplace_back());
+    if (!status.ok()) return Within(Indexed(field, i), status);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeDistAttr(const v1::TensorDistAttr& message,
+                            const ProcessMesh& mesh, int rank,
+                            std::optional<DType> dtype, DistAttr& dist_attr) {
+  dist_attr.cuts.resize(rank);
+  return DistAttrDecoder(mesh, dtype, dist_attr).Decode(message);
+}
+
+void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message) {
+  if (std::any_of(dist_attr.cuts.begin(), dist_attr.cuts.end(),
+                  [](Cuts cuts) { return cuts.size() > 1; })) {
+    for (const Cuts cuts : dist_attr.cuts) {
+      auto& entry = *message.add_multi_dims_mapping();
+      for (const int mesh_dim : cuts) entry.add_mesh_dims(mesh_dim);
+    }
+  } else {
+    auto& mapping = *message.mutable_dims_mapping();
+    mapping.Reserve(static_cast<int>(dist_attr.cuts.size()));
+    for (const Cuts cuts : dist_attr.cuts) {
+      mapping.AddAlreadyReserved(cuts.empty() ? -1 : *cuts.begin());
+    }
+  }
+  for (const int mesh_dim : dist_attr.partials.mesh_dims()) {
+    Partial& partial = *message.add_partial();
+    partial.set_mesh_dim(mesh_dim);
+    partial.set_reduce(
+        static_cast<Partial::Reduce>(dist_attr.partials[mesh_dim]));
+  }
 }
 
 void Encode(const TensorSpec& tensor, v1::TensorSpec& message) {

@@ -3,6 +3,8 @@
 #ifndef SHARDPLAN_SERVER_CODEC_PLACEMENT_H_
 #define SHARDPLAN_SERVER_CODEC_PLACEMENT_H_
 
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "core/placement/mesh.h"
 #include "core/placement/tensor_spec.h"
@@ -17,6 +19,18 @@ absl::StatusOr<ProcessMesh> DecodeMesh(const v1::ProcessMesh& message);
 absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
                     TensorSpec& tensor);
 
+// Adds an op's inputs or outputs to `tensors`. Errors are about `field`.
+absl::Status DecodeTensors(
+    absl::string_view field,
+    const google::protobuf::RepeatedPtrField<v1::TensorSpec>& messages,
+    const ProcessMesh& mesh, TensorSpecs& tensors);
+
+// Fills a new `dist_attr` for a tensor of `rank` and, if it is known, `dtype`.
+absl::Status DecodeDistAttr(const v1::TensorDistAttr& message,
+                            const ProcessMesh& mesh, int rank,
+                            std::optional<DType> dtype, DistAttr& dist_attr);
+
+void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message);
 void Encode(const TensorSpec& tensor, v1::TensorSpec& message);
 
 }  // namespace shardplan::server

@@ -1,7 +1,7 @@
 #include <string>
-#include <variant>
 
 #include "core/base/status_macros.h"
+#include "server/codec/attrs.h"
 #include "server/codec/wire.h"
 #include "server/handlers/handlers.h"
 #include "server/limits.h"
@@ -23,21 +23,6 @@ void Encode(const OperandSpecs& operands,
   }
 }
 
-void Encode(const AttrValue& value, google::protobuf::Value& message) {
-  if (const auto* flag = std::get_if<bool>(&value)) {
-    message.set_bool_value(*flag);
-  } else if (const auto* number = std::get_if<double>(&value)) {
-    message.set_number_value(*number);
-  } else if (const auto* text = std::get_if<absl::string_view>(&value)) {
-    message.set_string_value(std::string(*text));
-  } else {
-    auto& list = *message.mutable_list_value();
-    for (const int64_t element : std::get<IntList>(value)) {
-      list.add_values()->set_number_value(static_cast<double>(element));
-    }
-  }
-}
-
 void Encode(const Rule& rule, Catalog::Rule& message) {
   message.set_op(rule.op);
   message.set_alias_of(rule.alias_of);
@@ -49,7 +34,7 @@ void Encode(const Rule& rule, Catalog::Rule& message) {
     attr.set_type(std::string(AttrTypeName(spec.type)));
     attr.set_alias(std::string(spec.alias));
     if (spec.default_value.has_value()) {
-      Encode(*spec.default_value, *attr.mutable_default_value());
+      server::Encode(*spec.default_value, *attr.mutable_default_value());
     }
   }
 }
@@ -58,6 +43,7 @@ void Encode(const Rule& rule, Catalog::Rule& message) {
 
 absl::StatusOr<Parts> HandleListRules(const Environment& environment,
                                       absl::string_view request,
+                                      const Stop& /*stop*/,
                                       ReplyWriter& writer) {
   v1::ListRulesRequest empty;
   RETURN_IF_ERROR(Parse(request, empty));
@@ -71,6 +57,7 @@ absl::StatusOr<Parts> HandleListRules(const Environment& environment,
 
 absl::StatusOr<Parts> HandleGetServerInfo(const Environment& /*environment*/,
                                           absl::string_view request,
+                                          const Stop& /*stop*/,
                                           ReplyWriter& writer) {
   v1::GetServerInfoRequest empty;
   RETURN_IF_ERROR(Parse(request, empty));

@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "core/base/stop.h"
 #include "core/rules/registry.h"
 #include "server/handlers/reply.h"
 #include "server/metrics/metrics.h"
@@ -17,16 +18,19 @@ struct Environment {
 };
 
 // Writes the start of the reply and returns the parts that follow it.
-// `request` is the serialized message, and outlives them.
+// `request` is the serialized message, and outlives them. If `stop` ends a
+// search, the handler has written nothing, so it can be run again.
 using Handler = absl::StatusOr<Parts>(const Environment& environment,
                                       absl::string_view request,
-                                      ReplyWriter& writer);
+                                      const Stop& stop, ReplyWriter& writer);
 
 Handler HandleInferSpmd;
 Handler HandleBatchInferSpmd;
 Handler HandleListRules;
 Handler HandleGetServerInfo;
 Handler HandleLocateShards;
+Handler HandlePlanReshard;
+Handler HandleListStrategies;
 
 }  // namespace shardplan::server
 

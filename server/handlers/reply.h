@@ -10,6 +10,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "core/base/stop.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -33,10 +34,12 @@ class ReplyWriter {
 };
 
 // The work that a handler leaves to the worker pool. Parts run in any order and
-// at once; each should be short, since calls take turns between parts.
+// at once; each should be short, since calls take turns between parts. If
+// `stop` ends one, a further call with the same writer continues it.
 struct Parts {
   int count = 0;
-  std::function<absl::Status(int part, ReplyWriter& writer)> write;
+  std::function<absl::Status(int part, const Stop& stop, ReplyWriter& writer)>
+      write;
 };
 
 }  // namespace shardplan::server

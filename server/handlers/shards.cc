@@ -23,9 +23,7 @@ class Locator {
   absl::Status Start(absl::string_view bytes) {
     RETURN_IF_ERROR(Parse(bytes, request_));
     ASSIGN_OR_RETURN(mesh_, DecodeMesh(request_.process_mesh()));
-    if (!request_.has_tensor()) {
-      return Invalid("tensor: got nothing, but one is required");
-    }
+    if (!request_.has_tensor()) return Missing("tensor");
     absl::Status status = Decode(request_.tensor(), *mesh_, tensor_);
     if (status.ok()) status = CheckLocatable(tensor_);
     if (!status.ok()) return Within("tensor", status);
@@ -86,10 +84,12 @@ class Locator {
 
 absl::StatusOr<Parts> HandleLocateShards(const Environment& /*environment*/,
                                          absl::string_view request,
+                                         const Stop& /*stop*/,
                                          ReplyWriter& /*writer*/) {
   const auto locator = std::make_shared<Locator>();
   RETURN_IF_ERROR(locator->Start(request));
-  return Parts{locator->part_count(), [locator](int part, ReplyWriter& writer) {
+  return Parts{locator->part_count(),
+               [locator](int part, const Stop& /*stop*/, ReplyWriter& writer) {
                  return locator->Write(part, writer);
                }};
 }

@@ -44,7 +44,8 @@ Metrics::Metrics(const RuleRegistry& rules)
               .Help("Batch items that got an error, by gRPC status code.")
               .Register(registry_),
           {},
-          {Code::kInvalidArgument, Code::kNotFound, Code::kResourceExhausted}) {
+          {Code::kInvalidArgument, Code::kNotFound, Code::kResourceExhausted,
+           Code::kFailedPrecondition}) {
   auto& inferences =
       prometheus::BuildCounter()
           .Name("shardplan_inferences_total")
@@ -67,13 +68,13 @@ MethodMetrics Metrics::AddMethod(const std::string& method) {
   const prometheus::Histogram::BucketBoundaries seconds = {
       5e-6, 1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
       0.01, 0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};
-  return {
-      .calls = CodeCounters(
-          calls_, labels,
-          {Code::kOk, Code::kCancelled, Code::kInvalidArgument,
-           Code::kDeadlineExceeded, Code::kNotFound, Code::kResourceExhausted}),
-      .duration = durations_.Add(labels, seconds),
-      .in_flight = in_flight_.Add(labels)};
+  return {.calls = CodeCounters(
+              calls_, labels,
+              {Code::kOk, Code::kCancelled, Code::kInvalidArgument,
+               Code::kDeadlineExceeded, Code::kNotFound,
+               Code::kResourceExhausted, Code::kFailedPrecondition}),
+          .duration = durations_.Add(labels, seconds),
+          .in_flight = in_flight_.Add(labels)};
 }
 
 void Metrics::CountInference(const Rule& rule) const {

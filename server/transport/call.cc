@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 
@@ -35,19 +36,13 @@ class Call final : public grpc::ServerUnaryReactor {
                                 absl::StatusCode::kResourceExhausted));
     }
     if (size >= method_.inline_bytes) return std::nullopt;
-    return RunHandler();
+    return RunHandler(/*may_search=*/false);
   }
 
   // Does the rest, and deletes this when gRPC is done with the call.
   void ContinueOnPool() {
     ++method_.open_calls;
-    if (parts_.count > 0) return StartParts();
-    method_.pool.Post([this] {
-      const absl::Status wanted = CheckStillWanted();
-      const std::optional<grpc::Status> outcome =
-          wanted.ok() ? RunHandler() : Conclude(wanted);
-      outcome.has_value() ? Finish(*outcome) : StartParts();
-    });
+    Continue();
   }
 
  private:
@@ -61,11 +56,31 @@ class Call final : public grpc::ServerUnaryReactor {
     if (context_.deadline() <= std::chrono::system_clock::now()) {
       return absl::DeadlineExceededError("the call's deadline has passed");
     }
-    return cancelled_ ? absl::CancelledError("the call was cancelled")
-                      : absl::OkStatus();
+    return cancelled_ || failed_
+               ? absl::CancelledError("the call was cancelled")
+               : absl::OkStatus();
   }
 
-  absl::Status CallHandler() {
+  // Returns the outcome of `work`, or nothing if it has to go on in the search
+  // pool.
+  std::optional<absl::Status> Attempt(
+      bool may_search,
+      absl::FunctionRef<absl::Status(const Stop&)> work) const {
+    if (may_search) return work(Stop([this] { return CheckStillWanted(); }));
+    bool too_long = false;
+    absl::Status status = work(Stop([&too_long] {
+      too_long = true;
+      return absl::AbortedError("");
+    }));
+    if (too_long && !status.ok()) return std::nullopt;
+    return status;
+  }
+
+  bool MaySearchIn(const WorkerPool& pool) const {
+    return &pool != &method_.pools.turns;
+  }
+
+  absl::Status CallHandler(const Stop& stop) {
     if (!request_.TrySingleSlice(&request_bytes_).ok() &&
         !request_.DumpToSingleSlice(&request_bytes_).ok()) {
       return Invalid("request: got no readable message");
@@ -74,39 +89,69 @@ class Call final : public grpc::ServerUnaryReactor {
         reinterpret_cast<const char*>(request_bytes_.begin()),
         request_bytes_.size());
     ReplyWriter writer(head_, reply_bytes_);
-    ASSIGN_OR_RETURN(parts_,
-                     method_.handler(method_.environment, request, writer));
+    ASSIGN_OR_RETURN(
+        parts_, method_.handler(method_.environment, request, stop, writer));
     return absl::OkStatus();
   }
 
-  // Returns the outcome, unless parts remain.
-  std::optional<grpc::Status> RunHandler() {
-    const absl::Status status = CallHandler();
-    if (status.ok() && parts_.count > 0) return std::nullopt;
-    return Conclude(status);
+  // Returns the outcome, unless work remains.
+  std::optional<grpc::Status> RunHandler(bool may_search) {
+    const std::optional<absl::Status> status = Attempt(
+        may_search, [this](const Stop& stop) { return CallHandler(stop); });
+    if (!status.has_value()) {
+      handler_pool_ = &method_.pools.searches;
+      return std::nullopt;
+    }
+    if (status->ok() && parts_.count > 0) return std::nullopt;
+    return Conclude(*status);
+  }
+
+  void Continue() {
+    if (parts_.count > 0) return StartParts();
+    handler_pool_->Post([this] {
+      const absl::Status wanted = CheckStillWanted();
+      const std::optional<grpc::Status> outcome =
+          wanted.ok() ? RunHandler(MaySearchIn(*handler_pool_))
+                      : Conclude(wanted);
+      outcome.has_value() ? Finish(*outcome) : Continue();
+    });
   }
 
   void StartParts() {
     part_bytes_.resize(parts_.count);
     // The last runner may end the call before this loop does.
-    WorkerPool& pool = method_.pool;
+    WorkerPool& pool = method_.pools.turns;
     const int runners = std::min(parts_.count, pool.size());
     runners_ = runners;
     for (int i = 0; i < runners; ++i) pool.Post([this] { RunNextPart(); });
   }
 
-  // After one part, a runner queues again behind every other call's.
   void RunNextPart() {
     const int part = next_part_++;
     if (part < parts_.count && !failed_) {
-      ReplyWriter writer(part_bytes_[part], reply_bytes_);
-      absl::Status status = CheckStillWanted();
-      if (status.ok()) status = parts_.write(part, writer);
-      if (!status.ok() && !failed_.exchange(true)) failure_ = std::move(status);
-      if (next_part_ < parts_.count) {
-        return method_.pool.Post([this] { RunNextPart(); });
-      }
+      return RunPart(part, /*may_search=*/false);
     }
+    EndRunner();
+  }
+
+  // After one part, a runner queues again behind every other call's.
+  void RunPart(int part, bool may_search) {
+    std::optional<absl::Status> status =
+        Attempt(may_search, [&](const Stop& stop) {
+          RETURN_IF_ERROR(CheckStillWanted());
+          ReplyWriter writer(part_bytes_[part], reply_bytes_);
+          return parts_.write(part, stop, writer);
+        });
+    if (!status.has_value()) {
+      return method_.pools.searches.Post(
+          [this, part] { RunPart(part, /*may_search=*/true); });
+    }
+    if (!status->ok() && !failed_.exchange(true)) failure_ = *std::move(status);
+    if (next_part_ >= parts_.count) return EndRunner();
+    method_.pools.turns.Post([this] { RunNextPart(); });
+  }
+
+  void EndRunner() {
     if (--runners_ == 0) Finish(Conclude(failure_));
   }
 
@@ -133,6 +178,7 @@ class Call final : public grpc::ServerUnaryReactor {
       std::chrono::steady_clock::now();
   std::atomic<bool> cancelled_ = false;
 
+  WorkerPool* handler_pool_ = &method_.first_pool;
   grpc::Slice request_bytes_;
   std::string head_;
   Parts parts_;

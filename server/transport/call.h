@@ -20,18 +20,22 @@ namespace shardplan::server {
 struct Method {
   Handler* handler;
   Limit max_request_bytes;
-  // Smaller requests start on gRPC's own thread: a hand-over to the pool would
+  // Smaller requests start on gRPC's own thread: a hand-over to a pool would
   // cost more than they do.
   int64_t inline_bytes;
+  // Where the others start. On gRPC's thread and in `pools.turns`, a search
+  // gets no further than its first poll: it is then begun again in
+  // `pools.searches`.
+  WorkerPool& first_pool;
+  Pools& pools;
   const Environment& environment;
-  WorkerPool& pool;
   MethodMetrics metrics;
-  // Calls of any method that went to the pool, counted until their replies have
+  // Calls of any method that went to a pool, counted until their replies have
   // been sent.
   std::atomic<int>& open_calls;
 };
 
-// Starts one call. It ends at once, or later on the pool.
+// Starts one call. It ends at once, or later on a pool.
 grpc::ServerUnaryReactor* StartCall(const Method& method,
                                     grpc::CallbackServerContext& context,
                                     const grpc::ByteBuffer& request,

@@ -26,38 +26,46 @@ using RawService = Planner::WithRawCallbackMethod_InferSpmd<
         Planner::WithRawCallbackMethod_ListRules<
             Planner::WithRawCallbackMethod_GetServerInfo<
                 Planner::WithRawCallbackMethod_LocateShards<
-                    Planner::Service>>>>>;
+                    Planner::WithRawCallbackMethod_PlanReshard<
+                        Planner::WithRawCallbackMethod_ListStrategies<
+                            Planner::Service>>>>>>>;
 
 // Overrides the RPC `name` to run Handle<name>.
-#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes)                \
-  const Method name##_ = {Handle##name, max_request_bytes,                     \
-                          inline_bytes, environment_,                          \
-                          pool_,        environment_.metrics.AddMethod(#name), \
-                          open_calls_};                                        \
-  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,         \
-                                 const grpc::ByteBuffer* request,              \
-                                 grpc::ByteBuffer* response) override {        \
-    return StartCall(name##_, *context, *request, *response);                  \
+#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes, first_pool) \
+  const Method name##_ = {Handle##name,                                     \
+                          max_request_bytes,                                \
+                          inline_bytes,                                     \
+                          pools_.first_pool,                                \
+                          pools_,                                           \
+                          environment_,                                     \
+                          environment_.metrics.AddMethod(#name),            \
+                          open_calls_};                                     \
+  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,      \
+                                 const grpc::ByteBuffer* request,           \
+                                 grpc::ByteBuffer* response) override {     \
+    return StartCall(name##_, *context, *request, *response);               \
   }
 
 class PlannerService final : public RawService {
  public:
-  PlannerService(const Environment& environment, WorkerPool& pool,
+  PlannerService(const Environment& environment, Pools& pools,
                  std::atomic<int>& open_calls)
-      : environment_(environment), pool_(pool), open_calls_(open_calls) {}
+      : environment_(environment), pools_(pools), open_calls_(open_calls) {}
 
  private:
   const Environment& environment_;
-  WorkerPool& pool_;
+  Pools& pools_;
   std::atomic<int>& open_calls_;
 
   // NOLINTBEGIN(readability-identifier-naming): members take the RPC's name.
-  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, 4 * kKiB)
-  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, 64 * kKiB)
-  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kKiB)
+  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, 4 * kKiB, turns)
+  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, 64 * kKiB, turns)
+  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kKiB, turns)
+  SHARDPLAN_METHOD(PlanReshard, kMaxReshardBytes, 4 * kKiB, turns)
   // A short request to these can ask for a long reply.
-  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, 0)
-  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, 0)
+  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, 0, turns)
+  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, 0, turns)
+  SHARDPLAN_METHOD(ListStrategies, kMaxListStrategiesBytes, 0, searches)
   // NOLINTEND(readability-identifier-naming)
 };
 
@@ -69,10 +77,10 @@ GrpcEndpoint::GrpcEndpoint() = default;
 GrpcEndpoint::~GrpcEndpoint() = default;
 
 absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
-    const Address& address, const Environment& environment, WorkerPool& pool) {
+    const Address& address, const Environment& environment, Pools& pools) {
   std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
   endpoint->address_ = address;
-  endpoint->service_ = std::make_unique<PlannerService>(environment, pool,
+  endpoint->service_ = std::make_unique<PlannerService>(environment, pools,
                                                         endpoint->open_calls_);
 
   grpc::EnableDefaultHealthCheckService(true);

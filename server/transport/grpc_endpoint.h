@@ -20,9 +20,9 @@ namespace shardplan::server {
 // Serves ShardPlanner, with gRPC's health and reflection services.
 class GrpcEndpoint {
  public:
-  // `environment` and `pool` must outlive the endpoint.
+  // `environment` and `pools` must outlive the endpoint.
   static absl::StatusOr<std::unique_ptr<GrpcEndpoint>> Start(
-      const Address& address, const Environment& environment, WorkerPool& pool);
+      const Address& address, const Environment& environment, Pools& pools);
   ~GrpcEndpoint();
 
   // With the port that was bound.

@@ -32,6 +32,14 @@ class WorkerPool {
   std::vector<std::thread> threads_;
 };
 
+// Work waits only behind work of its own scale.
+struct Pools {
+  // Milliseconds: long requests, and the parts of long replies.
+  WorkerPool turns;
+  // Up to seconds: searches for one op or one reshard.
+  WorkerPool searches;
+};
+
 }  // namespace shardplan::server
 
 #endif  // SHARDPLAN_SERVER_TRANSPORT_WORKER_POOL_H_

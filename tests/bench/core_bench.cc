@@ -49,11 +49,11 @@ absl::Status Handle(server::Handler& handler,
   std::string head;
   server::ReplyWriter head_writer(head, reply_bytes);
   ASSIGN_OR_RETURN(const server::Parts parts,
-                   handler(environment, request, head_writer));
+                   handler(environment, request, Stop(), head_writer));
   for (int part = 0; part < parts.count; ++part) {
     std::string bytes;
     server::ReplyWriter writer(bytes, reply_bytes);
-    RETURN_IF_ERROR(parts.write(part, writer));
+    RETURN_IF_ERROR(parts.write(part, Stop(), writer));
   }
   return absl::OkStatus();
 }

@@ -24,6 +24,9 @@ inline constexpr char kGetServerInfo[] =
     "/shardplan.v1.ShardPlanner/GetServerInfo";
 inline constexpr char kLocateShards[] =
     "/shardplan.v1.ShardPlanner/LocateShards";
+inline constexpr char kPlanReshard[] = "/shardplan.v1.ShardPlanner/PlanReshard";
+inline constexpr char kListStrategies[] =
+    "/shardplan.v1.ShardPlanner/ListStrategies";
 inline constexpr char kHealthCheck[] = "/grpc.health.v1.Health/Check";
 inline constexpr char kHealthWatch[] = "/grpc.health.v1.Health/Watch";
 

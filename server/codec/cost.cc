@@ -1,0 +1,57 @@
+#include "server/codec/cost.h"
+
+#include <utility>
+
+#include "core/base/errors.h"
+#include "server/codec/placement.h"
+#include "server/codec/wire.h"
+
+namespace shardplan::server {
+
+using Step = v1::Reshard::Step;
+static_assert(static_cast<int>(StepKind::kAllReduce) == Step::ALL_REDUCE &&
+              static_cast<int>(StepKind::kMakePartial) == Step::Kind_MAX);
+
+absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
+                                      const ProcessMesh& mesh) {
+  if (const absl::Status known = CheckKnownFields(message); !known.ok()) {
+    return Within("cluster", known);
+  }
+  ClusterSpec spec = {
+      .flops_per_second = message.flops_per_second(),
+      .memory_bytes_per_second = message.memory_bytes_per_second(),
+      .memory_bytes = message.memory_bytes()};
+  for (const v1::Cluster::Link& link : message.links()) {
+    if (const absl::Status known = CheckKnownFields(link); !known.ok()) {
+      return Within(Indexed("cluster.links", spec.links.size()), known);
+    }
+    spec.links.push_back({link.bytes_per_second(), link.latency_seconds()});
+  }
+  return Cluster::Create(mesh, std::move(spec));
+}
+
+void Encode(const Cost& cost, v1::Cost& message) {
+  message.set_seconds(cost.seconds());
+  message.set_bytes_sent(cost.bytes_sent);
+  message.set_collectives(static_cast<int32_t>(cost.collectives));
+  message.set_communication_seconds(cost.communication_seconds);
+  message.set_compute_seconds(cost.compute_seconds);
+}
+
+void Encode(const Reshard& reshard, v1::Reshard& message) {
+  message.set_reused(reshard.reused);
+  message.set_shape_only(reshard.shape_only);
+  if (reshard.reused || reshard.shape_only) return;
+  for (const ReshardStep& step : reshard.steps) {
+    Step& encoded = *message.add_steps();
+    encoded.set_kind(static_cast<Step::Kind>(step.kind));
+    for (const int mesh_dim : step.mesh_dims) encoded.add_mesh_dims(mesh_dim);
+    Encode(step.result, *encoded.mutable_result());
+    Encode(step.cost, *encoded.mutable_cost());
+    if (step.gathered_dim) encoded.set_gathered_dim(*step.gathered_dim);
+    if (step.scattered_dim) encoded.set_scattered_dim(*step.scattered_dim);
+  }
+  Encode(reshard.cost, *message.mutable_cost());
+}
+
+}  // namespace shardplan::server
