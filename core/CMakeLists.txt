@@ -11,6 +11,10 @@ shardplan_core_library(placement shardplan_base absl::flat_hash_map absl::inline
 shardplan_core_library(rules shardplan_placement absl::int128)
 shardplan_core_library(reshard shardplan_placement absl::function_ref absl::int128)
 shardplan_core_library(inference shardplan_rules shardplan_reshard absl::node_hash_map absl::str_format)
+shardplan_core_library(solver absl::flat_hash_map absl::inlined_vector absl::span absl::statusor)
+
+# Its loops must be vectorised, and must round alike on every processor.
+target_compile_options(shardplan_solver PRIVATE $<$<CONFIG:Release>:-O3> -ffp-contract=off)
 
 # GCC takes InlinedVector's copying of its spare capacity for a read of uninitialised memory.
 target_compile_options(shardplan_base PUBLIC

@@ -1,0 +1,59 @@
+// Cost tables, and the product over (min, +) where the solver spends its time.
+#ifndef SHARDPLAN_CORE_SOLVER_MATRIX_H_
+#define SHARDPLAN_CORE_SOLVER_MATRIX_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace shardplan::solver {
+
+class Matrix {
+ public:
+  // One way to multiply by it.
+  class View {
+   public:
+    // Sets out[j] to the least in[i] + scale * entry(i, j), where `scale` is
+    // positive. Where `wanted` is forbidden, `out` may be too. Returns the
+    // work done.
+    int64_t MinPlus(const double* in, double scale, const double* wanted,
+                    double* out) const;
+
+   private:
+    friend class Matrix;
+    View(int ins, int outs, const double* by_in, const double* by_out)
+        : ins_(ins), outs_(outs), by_in_(by_in), by_out_(by_out) {}
+
+    size_t ins_;
+    size_t outs_;
+    const double* by_in_;
+    const double* by_out_;
+  };
+
+  // `entries` is row-major.
+  Matrix(int rows, int columns, std::vector<double> entries);
+
+  int rows() const { return rows_; }
+  int columns() const { return columns_; }
+  double at(int row, int column) const {
+    return by_row_[static_cast<size_t>(row) * columns_ + column];
+  }
+
+  View RowsToColumns() const {
+    return {rows_, columns_, by_row_.data(), by_column_.data()};
+  }
+  View ColumnsToRows() const {
+    return {columns_, rows_, by_column_.data(), by_row_.data()};
+  }
+
+ private:
+  int rows_;
+  int columns_;
+  // Both layouts, so that either product reads memory in order.
+  std::vector<double> by_row_;
+  std::vector<double> by_column_;
+};
+
+}  // namespace shardplan::solver
+
+#endif  // SHARDPLAN_CORE_SOLVER_MATRIX_H_

@@ -1,0 +1,113 @@
+// A choice of one value per variable at the least total cost, with usage under
+// a limit at every moment. The solver knows nothing of what the values mean.
+#ifndef SHARDPLAN_CORE_SOLVER_PROBLEM_H_
+#define SHARDPLAN_CORE_SOLVER_PROBLEM_H_
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
+
+namespace shardplan::solver {
+
+// The cost of what is not allowed. No cost or usage is negative.
+inline constexpr double kForbidden = std::numeric_limits<double>::infinity();
+
+// The moments from `begin` up to, but not including, `end`.
+struct Interval {
+  int begin;
+  int end;
+};
+
+// What one unit of usage is charged at each moment.
+class Prices {
+ public:
+  Prices() = default;  // Nothing is charged.
+  explicit Prices(absl::Span<const double> per_moment)
+      : before_(per_moment.size() + 1) {
+    std::partial_sum(per_moment.begin(), per_moment.end(), &before_[1]);
+  }
+
+  double Over(Interval interval) const {
+    if (before_.empty() || interval.end <= interval.begin) return 0;
+    return before_[interval.end] - before_[interval.begin];
+  }
+  double total() const { return before_.empty() ? 0 : before_.back(); }
+
+ private:
+  std::vector<double> before_;  // The sum over all earlier moments.
+};
+
+// Its tables are indexed by value, and borrowed, so that variables share them.
+struct Variable {
+  struct Load {
+    Interval interval;
+    absl::Span<const double> usage;
+  };
+
+  absl::Span<const double> costs;
+  absl::InlinedVector<Load, 2> loads;
+  // Roughly how much usage each value brings about, in terms too. The search
+  // first splits the variables where this differs most. May be empty.
+  absl::Span<const double> footprints;
+};
+
+// How a term sees a variable: values with one label are alike to it.
+struct Port {
+  int variable;
+  absl::Span<const int> labels;  // By value.
+  int label_count;
+};
+
+// A cost, and perhaps usage, that depends on several distinct variables.
+class Term {
+ public:
+  using Ports = absl::InlinedVector<Port, 2>;
+  // Per port, a cost to add for each of its labels.
+  using Offers = absl::Span<const double* const>;
+
+  explicit Term(Ports ports) : ports_(std::move(ports)) {}
+  virtual ~Term() = default;
+
+  const Ports& ports() const { return ports_; }
+
+  // From now on the term's cost includes its usage at these prices.
+  virtual void Reprice(const Prices& /*prices*/) {}
+
+  // For each label of port `target`, sets `least` to the least sum of the
+  // term's cost and the other ports' offers. It may skip the labels that the
+  // target's own offer forbids. Returns about how many additions that took.
+  virtual int64_t Minimize(int target, Offers offers, double* least,
+                           std::vector<double>& scratch) const = 0;
+
+ private:
+  Ports ports_;
+};
+
+using Values = std::vector<int>;  // By variable.
+
+struct Outcome {
+  double cost = 0;
+  std::vector<double> usage;  // By moment.
+};
+
+struct Problem {
+  // The search is quickest if each term's variables are close in this order.
+  std::vector<Variable> variables;
+  std::vector<std::unique_ptr<Term>> terms;
+  int moments = 0;
+  double usage_limit = kForbidden;
+  // What a choice really comes to. Variables and terms guide the search and
+  // bound it: they may state less cost or usage than this, but never more.
+  std::function<Outcome(const Values&)> evaluate;
+};
+
+}  // namespace shardplan::solver
+
+#endif  // SHARDPLAN_CORE_SOLVER_PROBLEM_H_

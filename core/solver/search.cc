@@ -1,0 +1,213 @@
+#include "core/solver/search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "core/solver/beam.h"
+#include "core/solver/split.h"
+
+namespace shardplan::solver {
+namespace {
+
+// Sums of doubles agree to about this.
+constexpr double kRounding = 1e-10;
+constexpr int kFirstSweeps = 4;
+constexpr int kFirstWidth = 4;
+// A beam keeps its width times the number of variables in memory.
+constexpr int64_t kMostBeamEntries = 1 << 22;
+constexpr int kWidest = 4096;
+constexpr int kWidestInBranch = 16;
+constexpr int kMostRounds = 200;
+constexpr int kMostRoundsInBranch = 12;
+constexpr double kCapGrowth = 4;
+constexpr double kCapRange = 1e9;
+const bool kTrace = getenv("TRACE");
+
+}  // namespace
+
+Search::Search(Problem& problem, Objective objective, double relative_gap,
+               int64_t work_limit, Effort& effort)
+    : problem_(problem),
+      objective_(objective),
+      relative_gap_(relative_gap),
+      work_left_(work_limit),
+      effort_(effort),
+      step_began_(effort.spent()),
+      relaxation_(problem, effort),
+      market_(objective.limit, effort),
+      incumbent_(problem, objective, effort) {
+  regions_.insert({0, {.domains = relaxation_.domains(), .is_root = true}});
+}
+
+bool Search::exhausted() const {
+  return regions_.empty() || work_left_ <= 0 || effort_.stopped();
+}
+
+double Search::lower_bound() const {
+  return std::min(incumbent_.value(),
+                  regions_.empty() ? kForbidden : regions_.begin()->first);
+}
+
+bool Search::OutOfWork() const {
+  return effort_.stopped() || effort_.spent() - step_began_ >= work_left_;
+}
+
+bool Search::WithinGap(double bound, double gap) const {
+  const double best = incumbent_.value();
+  return bound == kForbidden ||
+         (best != kForbidden && best <= bound * (1 + gap + kRounding));
+}
+
+double Search::Tolerance(double bound) const {
+  return std::abs(bound) * std::clamp(relative_gap_ / 4, kRounding, 0.01);
+}
+
+bool Search::Contains(const Domains& domains, const Values& values) const {
+  effort_.Add(std::ssize(values));
+  for (int variable = 0; variable < std::ssize(values); ++variable) {
+    if (!domains[relaxation_.first_value(variable) + values[variable]]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
+                               Region& region) {
+  relaxation_.Reprice(prices);
+  const double allowance =
+      prices.total() == 0 ? 0 : prices.total() * objective_.limit;
+  const auto raise = [&](double bound) {
+    if (bound <= region.bound) return;
+    region.bound = bound;
+    region.prices = prices;
+  };
+  double bound = -kForbidden;
+  int sweeps = 0;
+  for (; sweeps < intensity.sweeps; ++sweeps) {
+    const double before = bound;
+    // Rounding in the allowance must not pass for a bound.
+    bound = relaxation_.Sweep(incumbent_.value() + allowance) -
+            allowance * (1 + kRounding / 1000);
+    raise(bound);
+    if (WithinGap(bound, 0) && incumbent_.best()) return {};
+    if (bound - before <= Tolerance(bound) / 16 || OutOfWork()) break;
+  }
+  const auto swept = effort_.spent();
+  BeamResult beam = BeamSearch(relaxation_, intensity.width, effort_);
+  raise(bound + beam.least_excess);
+  Round round = {incumbent_.Try(std::move(beam.values)),
+          beam.excess - beam.least_excess};
+  if (kTrace) fprintf(stderr, "root=%d price %.3g sweeps %d width %d dual %.9g +%.3g beam %.9g cost %.9g peak %.6g | bound %.9g best %.9g work %.1f %.1f\n", region.is_root, prices.total(), sweeps, intensity.width, bound, beam.least_excess, bound + beam.excess, round.sample->outcome.cost, round.sample->peak, region.bound, incumbent_.value(), swept / 1e6, effort_.spent() / 1e6);
+  return round;
+}
+
+std::optional<Quote> Search::NextQuote(double reached,
+                                       std::vector<SamplePtr>& mixture) {
+  if (market_.samples().empty()) return std::nullopt;
+  if (price_cap_ == 0) {
+    const Sample& first = *market_.samples()[0];
+    const double cost = first.outcome.cost > 0 ? first.outcome.cost : 1;
+    const bool soft = objective_.penalty != kForbidden;
+    price_cap_ = soft ? objective_.penalty
+                      : cost / std::max(first.peak, 1.0) / kCapGrowth;
+    highest_cap_ = soft ? price_cap_ : price_cap_ * kCapRange;
+  }
+  Quote quote = market_.Settle(price_cap_);
+  if (quote.capped && price_cap_ < highest_cap_ && reached > -kForbidden) {
+    price_cap_ *= kCapGrowth;
+    quote = market_.Settle(price_cap_);
+  }
+  mixture = quote.mixture;
+  if (quote.value - reached <= Tolerance(reached)) return std::nullopt;
+  return quote;
+}
+
+std::vector<SamplePtr> Search::Explore(Region& region) {
+  relaxation_.Restrict(region.domains);
+  market_.RemoveIf([&](const Sample& sample) {
+    return !Contains(region.domains, sample.values);
+  });
+  const int64_t widest = std::min<int64_t>(
+      region.is_root ? kWidest : kWidestInBranch,
+      kMostBeamEntries / (1 + std::ssize(problem_.variables)));
+  const int rounds = region.is_root ? kMostRounds : kMostRoundsInBranch;
+
+  Intensity intensity = {kFirstSweeps, kFirstWidth};
+  Prices prices = region.prices;
+  std::vector<SamplePtr> mixture;
+  for (int i = 0; i < rounds; ++i) {
+    const Round round = RunRound(prices, intensity, region);
+    if (!round.sample || WithinGap(region.bound, relative_gap_)) break;
+    mixture = {round.sample};
+    if (round.sample->outcome.cost != kForbidden) market_.Add(round.sample);
+    if (OutOfWork()) break;
+
+    if (objective_.limit != kForbidden) {
+      double reached = kForbidden;
+      for (const SamplePtr& sample : market_.samples()) {
+        reached = std::min(reached, market_.Value(*sample, prices));
+      }
+      if (const std::optional<Quote> quote = NextQuote(reached, mixture)) {
+        prices = quote->prices;
+        // Rough answers are enough only while the prices are far off.
+        if (round.doubt < quote->value - reached) continue;
+        if (intensity.width >= kWidestInBranch) continue;
+      } else {
+        Recombine(mixture);
+        if (WithinGap(region.bound, relative_gap_)) break;
+      }
+    }
+    if (round.doubt <= Tolerance(region.bound)) break;
+    if (intensity.width * 2 > widest) break;
+    intensity = {std::min(intensity.sweeps * 2, 64), intensity.width * 2};
+  }
+  return mixture;
+}
+
+void Search::Recombine(const std::vector<SamplePtr>& mixture) {
+  if (mixture.size() < 2 || objective_.penalty != kForbidden) return;
+  for (const SamplePtr& cheaper : mixture) {
+    if (cheaper->peak <= objective_.limit) continue;
+    if (cheaper->outcome.cost >= incumbent_.value()) continue;
+    for (const SamplePtr& fitting : mixture) {
+      if (fitting->peak > objective_.limit) continue;
+      incumbent_.Splice(*fitting, *cheaper);
+    }
+    if (incumbent_.value() == kForbidden) continue;
+    const SamplePtr best = incumbent_.best();
+    incumbent_.Splice(*best, *cheaper);
+    incumbent_.Graft(*cheaper);
+  }
+}
+
+void Search::Split(Region region, const std::vector<SamplePtr>& mixture) {
+  region.is_root = false;
+  region.domains = relaxation_.domains();
+  std::optional<std::pair<Domains, Domains>> halves =
+      SplitDomains(relaxation_, region.domains, mixture);
+  effort_.Add(4 * std::ssize(region.domains));
+  if (!halves) {
+    incumbent_.Try(FirstValues(relaxation_, region.domains));
+    return;
+  }
+  for (Domains* half : {&halves->first, &halves->second}) {
+    regions_.insert(
+        {region.bound, {std::move(*half), region.prices, region.bound}});
+  }
+}
+
+void Search::Step() {
+  step_began_ = effort_.spent();
+  Region region = std::move(regions_.extract(regions_.begin()).mapped());
+  if (!WithinGap(region.bound, 0)) {
+    const std::vector<SamplePtr> mixture = Explore(region);
+    if (!WithinGap(region.bound, 0)) Split(std::move(region), mixture);
+  }
+  work_left_ -= effort_.spent() - step_began_;
+}
+
+}  // namespace shardplan::solver

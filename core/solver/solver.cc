@@ -1,0 +1,64 @@
+#include "core/solver/solver.h"
+
+#include <algorithm>
+
+#include "core/solver/effort.h"
+#include "core/solver/search.h"
+
+namespace shardplan::solver {
+namespace {
+
+// How close to the least peak is enough, once it is known that none fits.
+constexpr double kPeakGap = 0.002;
+
+// Searches for the least peak, until a choice fits. Its course does not depend
+// on the limit, so with the peak that it reached as the limit, it gets there.
+SamplePtr FindLeastPeak(Problem& problem, const Options& options,
+                        Effort& effort) {
+  // One unit of usage outweighs the cost, which only breaks ties.
+  const double some_cost =
+      problem.evaluate(Values(problem.variables.size())).cost;
+  const double penalty =
+      some_cost > 0 && some_cost != kForbidden ? 1e3 * some_cost : 1;
+  Search search(problem, {.limit = 0, .penalty = penalty},
+                std::min(options.relative_gap, kPeakGap), options.work_limit,
+                effort);
+  while (true) {
+    search.Step();
+    const SamplePtr& best = search.incumbent().best();
+    const double least = search.lower_bound() / penalty;
+    const bool settled = search.within_gap() || least > best->peak - 0.5;
+    if (best->peak <= problem.usage_limit || search.exhausted() ||
+        (settled && least > problem.usage_limit + 0.5)) {
+      return best;
+    }
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
+  Effort effort(options.stop);
+  Search search(problem, {.limit = problem.usage_limit}, options.relative_gap,
+                options.work_limit, effort);
+  search.Step();
+  SamplePtr best = search.incumbent().best();
+  if (best->peak > problem.usage_limit) {
+    best = search.incumbent().Try(
+        FindLeastPeak(problem, options, effort)->values);
+  }
+  const bool fits = best->peak <= problem.usage_limit;
+  if (fits) {
+    while (!search.within_gap() && !search.exhausted()) search.Step();
+    best = search.incumbent().best();
+  }
+  if (effort.stopped()) return effort.status();
+  return Result{.values = best->values,
+                .cost = best->outcome.cost,
+                .peak_usage = best->peak,
+                .fits = fits,
+                .lower_bound = search.lower_bound(),
+                .work = effort.spent()};
+}
+
+}  // namespace shardplan::solver

@@ -1,0 +1,59 @@
+#include "core/solver/tables.h"
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <utility>
+
+namespace shardplan::solver {
+
+int64_t TableTerm::Minimize(int target, Offers offers, double* least,
+                            std::vector<double>& /*scratch*/) const {
+  const Matrix::View view =
+      target == 0 ? costs_.ColumnsToRows() : costs_.RowsToColumns();
+  return view.MinPlus(offers[1 - target], /*scale=*/1, offers[target], least);
+}
+
+TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
+                           double usage_limit)
+    : nodes_(std::move(nodes)), edges_(std::move(edges)) {
+  for (const Node& node : nodes_) {
+    problem_.variables.push_back({.costs = node.costs,
+                                  .loads = {{node.interval, node.usage}},
+                                  .footprints = node.usage});
+    problem_.moments = std::max(problem_.moments, node.interval.end);
+    identity_.resize(std::max(identity_.size(), node.costs.size()));
+  }
+  std::iota(identity_.begin(), identity_.end(), 0);
+  const auto port = [&](int node, int values) {
+    return Port{node, absl::MakeConstSpan(identity_).first(values), values};
+  };
+  for (const Edge& edge : edges_) {
+    problem_.terms.push_back(std::make_unique<TableTerm>(
+        port(edge.first, edge.costs.rows()),
+        port(edge.second, edge.costs.columns()), edge.costs));
+  }
+  problem_.usage_limit = usage_limit;
+  problem_.evaluate = [this](const Values& values) { return Evaluate(values); };
+}
+
+Outcome TableProblem::Evaluate(const Values& values) const {
+  Outcome outcome;
+  std::vector<double>& usage = outcome.usage;
+  usage.resize(problem_.moments + 1);
+  for (size_t i = 0; i < nodes_.size(); ++i) {
+    const Node& node = nodes_[i];
+    outcome.cost += node.costs[values[i]];
+    if (node.interval.begin >= node.interval.end) continue;
+    usage[node.interval.begin] += node.usage[values[i]];
+    usage[node.interval.end] -= node.usage[values[i]];
+  }
+  usage.pop_back();
+  std::partial_sum(usage.begin(), usage.end(), usage.begin());
+  for (const Edge& edge : edges_) {
+    outcome.cost += edge.costs.at(values[edge.first], values[edge.second]);
+  }
+  return outcome;
+}
+
+}  // namespace shardplan::solver

@@ -1,0 +1,59 @@
+// Terms and whole problems that are plain tables.
+#ifndef SHARDPLAN_CORE_SOLVER_TABLES_H_
+#define SHARDPLAN_CORE_SOLVER_TABLES_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "core/solver/matrix.h"
+#include "core/solver/problem.h"
+
+namespace shardplan::solver {
+
+// A cost for each pair of labels. It borrows the matrix.
+class TableTerm : public Term {
+ public:
+  TableTerm(Port rows, Port columns, const Matrix& costs)
+      : Term({rows, columns}), costs_(costs) {}
+
+  int64_t Minimize(int target, Offers offers, double* least,
+                   std::vector<double>& scratch) const override;
+
+ private:
+  const Matrix& costs_;
+};
+
+// A problem whose terms each join two variables.
+class TableProblem {
+ public:
+  struct Node {
+    std::vector<double> costs;  // By value.
+    std::vector<double> usage;  // By value, during `interval`.
+    Interval interval;
+  };
+  struct Edge {
+    int first;   // The node whose values are the rows.
+    int second;  // Another node.
+    Matrix costs;
+  };
+
+  // The problem's variables are the nodes, in their order.
+  TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
+               double usage_limit);
+  TableProblem(const TableProblem&) = delete;
+  TableProblem& operator=(const TableProblem&) = delete;
+
+  Problem& problem() { return problem_; }
+
+ private:
+  Outcome Evaluate(const Values& values) const;
+
+  std::vector<Node> nodes_;
+  std::vector<Edge> edges_;
+  std::vector<int> identity_;  // Each value is its own label.
+  Problem problem_;
+};
+
+}  // namespace shardplan::solver
+
+#endif  // SHARDPLAN_CORE_SOLVER_TABLES_H_
