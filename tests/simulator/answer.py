@@ -1,7 +1,7 @@
 """An InferSpmd answer as plain values, checked against the contract's form."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from shardplan.v1 import inference_pb2, placement_pb2
@@ -30,6 +30,14 @@ class Answer(NamedTuple):
     def tensors(self) -> list[Placed]:
         return [tensor for tensor in self.inputs + self.outputs if tensor]
 
+    def without_unit_dims(self, mesh: Mesh) -> Hashable:
+        """Equal for answers that differ only along mesh dims of size 1."""
+        placements = (t and t.placement.without_unit_dims(mesh) for t in self.inputs + self.outputs)
+        owed = (
+            (kind, tuple(d for d in dims if mesh[d] > 1)) for kind, dims in self.obligations.items()
+        )
+        return tuple(placements), frozenset((kind, dims) for kind, dims in owed if dims)
+
 
 @functools.cache
 def encode_placement(placement: Placement) -> placement_pb2.TensorDistAttr:
@@ -45,6 +53,11 @@ def encode_placement(placement: Placement) -> placement_pb2.TensorDistAttr:
     return message
 
 
+def encode_tensor(tensor: Placed) -> placement_pb2.TensorSpec:
+    dist_attr = encode_placement(tensor.placement)
+    return placement_pb2.TensorSpec(shape=tensor.shape, dtype=tensor.dtype, dist_attr=dist_attr)
+
+
 def decode_placement(spec: placement_pb2.TensorSpec) -> Placement:
     """Reads any form that a request may use."""
     message = spec.dist_attr
@@ -58,7 +71,9 @@ def decode_placement(spec: placement_pb2.TensorSpec) -> Placement:
     return Placement(cuts, tuple(sorted(partial)))
 
 
-def decode_answer(response: inference_pb2.InferSpmdResponse, mesh: Mesh) -> Answer:
+def decode_answer(
+    response: inference_pb2.InferSpmdResponse | inference_pb2.Strategy, mesh: Mesh
+) -> Answer:
     """Raises WrongAnswerError if the response is not well formed."""
     return Answer(
         _decode_tensors("inputs", response.inputs, mesh),
@@ -73,10 +88,15 @@ def _decode_tensors(
     tensors = []
     for position, spec in enumerate(specs):
         try:
-            tensors.append(_decode_tensor(spec.SerializeToString(), mesh))
+            tensors.append(decode_tensor(spec, mesh))
         except WrongAnswerError as error:
             raise WrongAnswerError(f"{field}[{position}]: {error}") from None
     return tuple(tensors)
+
+
+def decode_tensor(spec: placement_pb2.TensorSpec, mesh: Mesh) -> Placed | None:
+    """Raises WrongAnswerError if a response's tensor is not well formed."""
+    return _decode_tensor(spec.SerializeToString(), mesh)
 
 
 # Answers for one call repeat most of their tensors.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardplan.v1 import inference_pb2
-from tests.simulator.answer import Answer, Placed, encode_placement
+from tests.simulator.answer import Answer, Placed, encode_tensor
 from tests.simulator.layout import Mesh, MeshDims, Placement
 
 
@@ -47,6 +47,5 @@ def request(
         if tensor is None:
             message.inputs.add(absent=True)
         else:
-            dist_attr = encode_placement(tensor.placement)
-            message.inputs.add(shape=tensor.shape, dtype=tensor.dtype, dist_attr=dist_attr)
+            message.inputs.append(encode_tensor(tensor))
     return message
