@@ -16,6 +16,7 @@ from tests.simulator.op import Op
 from tests.simulator.ops import OPS
 from tests.simulator.partials import is_floating
 from tests.simulator.rules import Attrs, Rule, by_name, each, flatten
+from tests.simulator.shape_only import SHAPE_ONLY, without_values
 from tests.simulator.trial import TensorType, Trial, forward_trial
 
 # The names under which random custom rules are tried.
@@ -38,11 +39,26 @@ class Target(NamedTuple):
     def complete(self, attrs: Attrs) -> Attrs:
         return self.kernel_rule.with_defaults(self.rule.with_defaults(attrs))
 
+    @property
+    def name(self) -> str:
+        """The op's name, or that of the op behind an alias."""
+        return self.kernel_rule.op + "_grad" * self.is_gradient
+
+    def are_shape_only(self, inputs: Sequence[Any]) -> list[bool]:
+        """For each flat input, whether it is present but its values are not read."""
+        names = SHAPE_ONLY.get(self.name, ())
+        groups = by_name(self.rule.inputs, inputs).items()
+        flags = [n in names and t is not None for n, entry in groups for t in flatten([entry])]
+        return flags[: len(inputs)]
+
     def trial(self, inputs: Sequence[TensorType | None], attrs: Attrs, seed: int) -> Trial:
+        attrs = self.complete(attrs)
         if self.is_gradient:
-            forward = self.kernel_rule
-            return gradient_trial(self.op, forward, self.rule, inputs, self.complete(attrs), seed)
-        return forward_trial(self.op, self.rule, inputs, self.complete(attrs), seed)
+            trial = gradient_trial(self.op, self.kernel_rule, self.rule, inputs, attrs, seed)
+        else:
+            trial = forward_trial(self.op, self.rule, inputs, attrs, seed)
+        kernel = without_values(trial.kernel, self.are_shape_only(trial.inputs))
+        return dataclasses.replace(trial, kernel=kernel)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch import Tensor
 from shardplan.v1 import inference_pb2
 from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
-from tests.simulator.op import Op
-from tests.simulator.rules import Operand, Rule
+from tests.simulator.op import Arithmetic, Op
+from tests.simulator.rules import Attrs, Operand, Rule
 
 _LEADING = "..."
 # A tensor's dims, each as its factors, major first.
@@ -76,14 +76,26 @@ def custom_op(rule: inference_pb2.CustomRule) -> tuple[Op, Rule, Rule]:
     input_terms, output_terms = map(_parse, rule.signature.split("->"))
     given_sizes, declared_whole, summed = dict(rule.sizes), set(rule.whole), set(rule.summed)
 
-    def kernel(*inputs: Tensor, input_shapes: list[Shape]) -> tuple[Tensor, ...]:
+    def spelled_out(input_shapes: list[Shape]) -> tuple[list[_Term], list[_Term], dict[str, int]]:
         leading = [len(s) - len(t) + 1 for s, t in zip(input_shapes, input_terms, strict=True)]
         ins = list(map(_spell_out, input_terms, leading))
         most = max(
             (n for n, t in zip(leading, input_terms, strict=True) if [_LEADING] in t), default=0
         )
         outs = [_spell_out(term, most) for term in output_terms]
-        sizes = _factor_sizes(ins, input_shapes, given_sizes)
+        return ins, outs, _factor_sizes(ins, input_shapes, given_sizes)
+
+    def points(shapes: Mapping[str, Shape], attrs: Attrs) -> int:
+        ins, _, sizes = spelled_out(attrs["input_shapes"])
+        local: dict[str, int] = {}
+        for position, term in enumerate(ins):
+            for factors, size in zip(term, shapes[f"x{position}"], strict=True):
+                for factor, own in zip(factors, _local_sizes(factors, size, sizes), strict=True):
+                    local[factor] = max(own, local.get(factor, 0))
+        return math.prod((sizes | local).values())
+
+    def kernel(*inputs: Tensor, input_shapes: list[Shape]) -> tuple[Tensor, ...]:
+        ins, outs, sizes = spelled_out(input_shapes)
         read = list(dict.fromkeys(f for term in ins for factors in term for f in factors))
         written = [[f for factors in term for f in factors] for term in outs]
         grid = list(dict.fromkeys(read + [f for factors in written for f in factors]))
@@ -108,8 +120,9 @@ def custom_op(rule: inference_pb2.CustomRule) -> tuple[Op, Rule, Rule]:
         return tuple(Operand(f"{prefix}{n}{suffix}") for n in range(len(terms)))
 
     inputs = operands("x", input_terms)
+    contraction = Arithmetic(points, tuple(operand.name for operand in inputs))
     return (
-        Op(kernel, draw=None),
+        Op(kernel, draw=None, arithmetic=contraction if summed and len(inputs) > 1 else None),
         Rule(rule.op, inputs, operands("out", output_terms)),
         Rule(
             rule.op + "_grad",

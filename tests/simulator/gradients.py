@@ -141,6 +141,41 @@ def _local_autograd(
     return kernel
 
 
+def differentiated(rule: Rule, inputs: Mapping[str, Any]) -> list[Any]:
+    """The forward input of which each of a gradient op's flat outputs is the gradient."""
+    return flatten(inputs[_stem(operand.name)] for operand in rule.outputs)
+
+
+def gradient_kernel(
+    op: Op,
+    forward: Rule,
+    rule: Rule,
+    inputs: Mapping[str, Any],
+    given: Mapping[str, Any],
+    attrs: Attrs,
+) -> tuple[dict[str, int], LocalKernel]:
+    """The positions and the kernel of a call with the `given` operands, after forward `inputs`."""
+    roles = _Roles(forward, rule)
+    # The forward kernel asks about forward names: each stands for the operand placed like it.
+    own = positions_of(given)
+    first_output = len(flatten(given.values()))
+    positions = positions_of({name: inputs[name] for name in roles.differentiated}, first_output)
+    positions |= {name: own[other] for name, other in op.gradient.like.items()}
+    positions |= {name: own[name + _SUFFIX] for name in roles.seeded_results} | own
+
+    inputs = {name: entry if name in positions else None for name, entry in inputs.items()}
+    seeds = {name: given[name + _SUFFIX] for name in roles.seeded_results}
+    attrs = attrs | {"input_shapes": shapes_of(inputs), "output_shapes": shapes_of(seeds)}
+    if op.gradient.kernel is None:
+        return positions, _local_autograd(op, rule, roles, inputs, attrs)
+    run = bind(op.gradient.kernel, attrs)
+
+    def kernel(process: Process, shards: list[Any]) -> list[Any]:
+        return flatten(run(process, by_name(rule.inputs, shards).values()))
+
+    return positions, kernel
+
+
 def gradient_trial(
     op: Op, forward: Rule, rule: Rule, types: Sequence[TensorType | None], attrs: Attrs, seed: int
 ) -> Trial:
@@ -155,8 +190,8 @@ def gradient_trial(
     }
 
     leaves = _as_leaves(roles, {name: each(to_torch, entry) for name, entry in inputs.items()})
-    attrs = attrs | {"input_shapes": shapes_of(inputs), "output_shapes": shapes_of(seeds)}
-    run = bind(op.gradient.forward or op.kernel, attrs)
+    shapes = {"input_shapes": shapes_of(inputs), "output_shapes": shapes_of(seeds)}
+    run = bind(op.gradient.forward or op.kernel, attrs | shapes)
     results = run(sole_process(inputs, seed), leaves.values())
     gradients = _backward(
         roles,
@@ -173,25 +208,9 @@ def gradient_trial(
     }
     known = handed | inputs | seeds
     given = {name: known.get(name) for name in given_types}
-    flat_inputs = flatten(given.values())
-    differentiated = {name: inputs[name] for name in roles.differentiated}
     outputs = [
         like and Value(gradient.numpy(), like.dtype)
-        for like, gradient in zip(flatten(differentiated.values()), gradients, strict=True)
+        for like, gradient in zip(differentiated(rule, inputs), gradients, strict=True)
     ]
-
-    # The forward kernel asks about forward names: each stands for the operand placed like it.
-    own = positions_of(given)
-    positions = positions_of(differentiated, len(flat_inputs))
-    positions |= {name: own[other] for name, other in op.gradient.like.items()}
-    positions |= {name: own[name + _SUFFIX] for name in roles.seeded_results} | own
-
-    if op.gradient.kernel is None:
-        kernel = _local_autograd(op, rule, roles, inputs, attrs)
-    else:
-        run_gradient = bind(op.gradient.kernel, attrs)
-
-        def kernel(process: Process, shards: list[Any]) -> list[Any]:
-            return flatten(run_gradient(process, by_name(rule.inputs, shards).values()))
-
-    return Trial(flat_inputs, outputs, positions, kernel, seed)
+    positions, kernel = gradient_kernel(op, forward, rule, inputs, given, attrs)
+    return Trial(flatten(given.values()), outputs, positions, kernel, seed)

@@ -18,9 +18,12 @@ from tests.simulator.calls import CUSTOM_OPS, NoKernelError, resolve
 from tests.simulator.features import ALL_FEATURES
 from tests.simulator.properties import Tally, call_name, check_random_call
 from tests.simulator.server import connect
+from tests.simulator.strategies import check_listed_strategies
 from tests.support.server_process import running_server
 
 _REQUESTS_PER_CALL = 12
+# Executing all of a call's strategies takes about as long as this many calls' requests.
+_CALLS_PER_LIST = 8
 _CALLS_PER_TASK = 400
 _PROGRESS_INTERVAL_SECONDS = 15
 # One broken rule fails thousands of requests alike.
@@ -47,6 +50,8 @@ def _run_task(task: _Task) -> tuple[Tally, float]:
             op = task.ops[turn]
             try:
                 tally.add(check_random_call(server, op, task.seed, number, requests))
+                if number % _CALLS_PER_LIST == 0:
+                    tally.add(check_listed_strategies(server, op, task.seed, number))
             except grpc.RpcError as error:
                 # Unlike the error, this survives the way back from a worker.
                 raise ConnectionError(f"{call_name(op, task.seed, number)}: {error}") from None
@@ -108,6 +113,7 @@ def _summarize(tally: Tally, cpu_seconds: float, ops: Sequence[str]) -> None:
         f"{counts['requests']} requests over {len(ops)} ops: {counts['executed']} executed, "
         f"{counts['repeated']} repeated an executed answer, {counts['guarantee void']} cut an "
         f"unknown size unevenly, {counts['failed']} failed; {counts['asked again']} asked again; "
+        f"{counts['strategies']} listed strategies executed; "
         f"{1000 * cpu_seconds / counts['requests']:.2f} ms of simulator CPU per request"
     )
     _note(f"{len(tally.failures)} failures")

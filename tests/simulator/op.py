@@ -34,6 +34,16 @@ class Gradient:
 
 
 @dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """The flops of a contraction, or of attention."""
+
+    # How many points it loops over, from the forward operands' local shapes and the attributes.
+    points: Callable[[Mapping[str, Any], Attrs], int]
+    # The inputs that a contraction multiplies. Empty: it is attention.
+    multiplied: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Op:
     kernel: Kernel
     # None for a custom rule's op, whose shapes are drawn along with the rule.
@@ -54,6 +64,7 @@ class Op:
     # Whether the request has to state the outputs' shapes.
     reads_output_shapes: bool = False
     can_be_cut: bool = True
+    arithmetic: Arithmetic | None = None
 
     def values_of(self, name: str) -> Values:
         return self.values if isinstance(self.values, Values) else self.values.get(name, REALS)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from shardplan.v1 import inference_pb2, service_pb2_grpc
 from tests.simulator.answer import Answer, decode_answer, decode_placement
@@ -15,7 +16,7 @@ from tests.simulator.calls import Call, random_call
 from tests.simulator.execution import check_sound
 from tests.simulator.features import CUT, features_of
 from tests.simulator.layout import UNKNOWN_SIZE, Mesh, WrongAnswerError
-from tests.simulator.requests import MESHES, Request, base_request, place_randomly
+from tests.simulator.requests import MESHES, Request, place_randomly, random_base_request
 from tests.simulator.server import DEADLINE_SECONDS, Server
 from tests.simulator.trial import Trial
 
@@ -29,7 +30,8 @@ class Tally:
     """What a run did and found."""
 
     # "requests" splits into "executed", "repeated" (the same answer for the same call),
-    # "guarantee void" and "failed". "asked again" counts the extra requests that check stability.
+    # "guarantee void" and "failed". "asked again" counts the extra requests that check stability,
+    # and "strategies" the listed strategies that were executed.
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     # Executed answers by feature, and by op those that cut something.
     features: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -42,6 +44,16 @@ class Tally:
         self.features += other.features
         self.cut_answers += other.cut_answers
         self.failures += other.failures
+
+    def add_executed(self, op: str, features: set[str]) -> None:
+        self.features.update(features)
+        self.cut_answers[op] += CUT in features
+
+    def add_failure(self, name: str, fault: Exception, request: Request, answer: Message) -> None:
+        failure = {"name": name, "fault": str(fault)}
+        for key, message in (("request", request), ("answer", answer)):
+            failure[key] = json_format.MessageToDict(message, preserving_proto_field_name=True)
+        self.failures.append(failure)
 
 
 def _is_replicated(request: Request) -> bool:
@@ -59,12 +71,6 @@ def _voids_guarantee(answer: Answer, trial: Trial, mesh: Mesh) -> bool:
             tensor.shape, value.shape, tensor.placement.cuts, strict=False
         )
     )
-
-
-def _ignoring_unit_dims(answer: Answer, mesh: Mesh) -> tuple[Any, ...]:
-    placements = [t and t.placement.without_unit_dims(mesh) for t in answer.inputs + answer.outputs]
-    owed = {kind: [d for d in dims if mesh[d] > 1] for kind, dims in answer.obligations.items()}
-    return placements, {kind: dims for kind, dims in owed.items() if dims}
 
 
 def _with_own_placements(request: Request, response: Response) -> Request:
@@ -92,10 +98,7 @@ class _CallChecker:
         return list(zip(batch.requests, results, strict=True))
 
     def _report(self, request: Request, result: Any, fault: Exception) -> None:
-        failure = {"name": self._name, "fault": str(fault)}
-        for key, message in (("request", request), ("answer", result.response)):
-            failure[key] = json_format.MessageToDict(message, preserving_proto_field_name=True)
-        self.tally.failures.append(failure)
+        self.tally.add_failure(self._name, fault, request, result.response)
 
     def check(self, batch: inference_pb2.BatchInferSpmdRequest) -> None:
         for request, result in self._ask(batch):
@@ -132,9 +135,8 @@ class _CallChecker:
             return "guarantee void"
         check_sound(trial, mesh, answer, self._rng)
         self._sound[key] = answer
-        features = features_of(answer, mesh, request.direction == Request.REVERSE)
-        self.tally.features.update(features)
-        self.tally.cut_answers[request.op] += CUT in features
+        is_reverse = request.direction == Request.REVERSE
+        self.tally.add_executed(request.op, features_of(answer, mesh, is_reverse))
         return "executed"
 
     def _check_stability(self) -> None:
@@ -150,9 +152,10 @@ class _CallChecker:
         ):
             try:
                 response = _response_of(result)
-                if response.SerializeToString() != first and _ignoring_unit_dims(
-                    decode_answer(response, mesh), mesh
-                ) != _ignoring_unit_dims(self._sound[mesh, first], mesh):
+                if response.SerializeToString() != first and (
+                    decode_answer(response, mesh).without_unit_dims(mesh)
+                    != self._sound[mesh, first].without_unit_dims(mesh)
+                ):
                     raise WrongAnswerError("these placements were an answer, but are changed")
             except WrongAnswerError as fault:
                 self._report(request, result, fault)
@@ -174,7 +177,8 @@ def check_random_call(server: Server, op: str, seed: int, number: int, requests:
     name = call_name(op, seed, number)
     call = random_call(op, server.rules, name)
     rng = random.Random(call.trial.seed)
-    bases = [(mesh, base_request(call, mesh, rng)) for mesh in rng.sample(MESHES, _MESHES_PER_CALL)]
+    meshes = rng.sample(MESHES, _MESHES_PER_CALL)
+    bases = [(mesh, random_base_request(call, mesh, rng)) for mesh in meshes]
     batch = inference_pb2.BatchInferSpmdRequest()
     for position in range(requests):
         mesh, base = bases[position % len(bases)]

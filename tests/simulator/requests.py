@@ -21,8 +21,8 @@ MESHES: tuple[Mesh, ...] = (
 _PARTIAL_KINDS = ("SUM", "SUM", "SUM", *partials.KINDS)
 
 
-def base_request(call: Call, mesh: Mesh, rng: random.Random) -> Request:
-    """The call with every output stated and nothing placed. At times some sizes are unknown."""
+def base_request(call: Call, mesh: Mesh) -> Request:
+    """The call with every output stated and nothing placed."""
     request = Request(op=call.target.rule.op, custom_rules=call.custom_rules)
     request.process_mesh.shape.extend(mesh)
     request.attrs.update(call.attrs)
@@ -32,6 +32,12 @@ def base_request(call: Call, mesh: Mesh, rng: random.Random) -> Request:
                 specs.add(absent=True)
             else:
                 specs.add(shape=tensor.shape, dtype=tensor.dtype)
+    return request
+
+
+def random_base_request(call: Call, mesh: Mesh, rng: random.Random) -> Request:
+    """At times some of its sizes are unknown."""
+    request = base_request(call, mesh)
     if rng.random() < 0.25:
         _hide_sizes(request, call, mesh, rng)
     return request
@@ -89,7 +95,8 @@ def _draw_partials(mesh: Mesh, dtype: str, rng: random.Random) -> dict[int, str]
     }
 
 
-def _place(specs: Sequence[placement_pb2.TensorSpec], mesh: Mesh, rng: random.Random) -> None:
+def place(specs: Sequence[placement_pb2.TensorSpec], mesh: Mesh, rng: random.Random) -> None:
+    """Gives some or all of the tensors a random placement."""
     present = [spec for spec in specs if not spec.absent]
     if not present:
         return
@@ -118,6 +125,6 @@ def place_randomly(request: Request, call: Call, mesh: Mesh, rng: random.Random)
     elif not needs_outputs and rng.random() < 0.9:
         del request.outputs[:]
     if is_placed:
-        _place(request.outputs, mesh, rng)
+        place(request.outputs, mesh, rng)
         if not is_reverse or rng.random() < 0.5:
-            _place(request.inputs, mesh, rng)
+            place(request.inputs, mesh, rng)

@@ -113,6 +113,17 @@ def output_values(
     }
 
 
+def forward_kernel(
+    op: Op, rule: Rule, inputs: Mapping[str, Any], outputs: Mapping[str, Any], attrs: Attrs
+) -> tuple[dict[str, int], LocalKernel]:
+    """The positions and the kernel of a call with these operands, by name."""
+    run = bind(op.kernel, attrs | {"input_shapes": shapes_of(inputs)})
+    return (
+        positions_of(outputs, len(flatten(inputs.values()))) | positions_of(inputs),
+        lambda process, shards: flatten(run(process, by_name(rule.inputs, shards).values())),
+    )
+
+
 def forward_trial(
     op: Op, rule: Rule, types: Sequence[TensorType | None], attrs: Attrs, seed: int
 ) -> Trial:
@@ -120,11 +131,5 @@ def forward_trial(
     run = bind(op.kernel, attrs | {"input_shapes": shapes_of(inputs)})
     results = run(sole_process(inputs, seed), [each(to_torch, v) for v in inputs.values()])
     outputs = output_values(op, rule.outputs, results, inputs, attrs)
-    flat_inputs = flatten(inputs.values())
-    return Trial(
-        flat_inputs,
-        flatten(outputs.values()),
-        positions_of(outputs, len(flat_inputs)) | positions_of(inputs),
-        lambda process, shards: flatten(run(process, by_name(rule.inputs, shards).values())),
-        seed,
-    )
+    positions, kernel = forward_kernel(op, rule, inputs, outputs, attrs)
+    return Trial(flatten(inputs.values()), flatten(outputs.values()), positions, kernel, seed)

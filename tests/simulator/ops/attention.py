@@ -1,13 +1,15 @@
 """Attention and rotary position embeddings."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from tests.simulator.draw import Draw
-from tests.simulator.op import Drawn, Op
+from tests.simulator.op import Arithmetic, Drawn, Op
 from tests.simulator.ops.sampling import seed_offset
 from tests.simulator.process import Process
-from tests.simulator.values import SEEDS, indices
+from tests.simulator.values import Values, indices
 
 # Finite, so that a row with every key masked yields numbers to compare rather than NaN.
 _MASKED_SCORE = -40.0
@@ -175,22 +177,27 @@ def _draw_rotary(d: Draw) -> Drawn:
 
 
 _ATTENTION_DTYPES = {"softmax_lse": "float32", "seed_offset": "int64"}
+_ATTENTION = Arithmetic(lambda s, _: math.prod(s["q"]) * s["k"][1])
+# The gradient op is not handed this, so its rerun must arrive at the same state without it.
+_FIXED_STATE = Values(lambda *_: seed_offset().numpy(), ("int64",))
 
 OPS = {
     "flash_attn": Op(
         _flash_attn,
         _draw_flash_attn,
-        {"fixed_seed_offset": SEEDS},
+        {"fixed_seed_offset": _FIXED_STATE},
         output_dtypes=_ATTENTION_DTYPES,
+        arithmetic=_ATTENTION,
     ),
     "flashmask_attention": Op(
         _flashmask_attention,
         _draw_flashmask_attention,
         {
-            "fixed_seed_offset": SEEDS,
+            "fixed_seed_offset": _FIXED_STATE,
             "startend_row_indices": indices(lambda c: c.shapes["q"][1] + 1),
         },
         output_dtypes=_ATTENTION_DTYPES,
+        arithmetic=_ATTENTION,
     ),
     "fused_rotary_position_embedding": Op(
         _rotary, _draw_rotary, {"position_ids": indices(lambda c: c.shapes["position_ids"][1])}

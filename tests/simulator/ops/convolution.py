@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
-from tests.simulator.op import Drawn, Op
+from tests.simulator.op import Arithmetic, Drawn, Op
 from tests.simulator.process import Process
 from tests.simulator.rules import Attrs
 from tests.simulator.values import Context, Values
@@ -213,11 +213,15 @@ def _boxes_per_image(rng: np.random.Generator, shape: Shape, context: Context) -
     return rng.multinomial(context.shapes["boxes"][0], np.full(shape, 1 / shape[0]))
 
 
+# Each element of the output, or of a transposed convolution's input, meets one row of the filter.
+_CONV = Arithmetic(lambda s, _: math.prod(s["out"] + s["filter"][1:]), ("input", "filter"))
+_TRANSPOSED = Arithmetic(lambda s, _: math.prod(s["x"] + s["filter"][1:]), ("x", "filter"))
+
 OPS = {
-    "conv2d": Op(_conv, lambda d: _draw_conv(d, 2)),
-    "conv2d_transpose": Op(_conv_transpose, _draw_conv_transpose),
-    "conv3d": Op(_conv, lambda d: _draw_conv(d, 3)),
-    "depthwise_conv2d": Op(_conv, lambda d: _draw_conv(d, 2, is_depthwise=True)),
+    "conv2d": Op(_conv, lambda d: _draw_conv(d, 2), arithmetic=_CONV),
+    "conv2d_transpose": Op(_conv_transpose, _draw_conv_transpose, arithmetic=_TRANSPOSED),
+    "conv3d": Op(_conv, lambda d: _draw_conv(d, 3), arithmetic=_CONV),
+    "depthwise_conv2d": Op(_conv, lambda d: _draw_conv(d, 2, is_depthwise=True), arithmetic=_CONV),
     "roi_align": Op(
         _roi_align,
         _draw_roi_align,

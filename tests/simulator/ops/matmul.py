@@ -1,12 +1,16 @@
 """Contractions."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
-from tests.simulator.op import Drawn, Op
+from tests.simulator.op import Arithmetic, Drawn, Op
 from tests.simulator.rules import Attrs
 
 _ACTIVATIONS = {"relu": torch.relu, "gelu": functional.gelu}
@@ -113,15 +117,36 @@ def _accumulator_dtype(dtype: str, attrs: Attrs) -> str:
     return "float32" if is_half and attrs["multi_precision"] else dtype
 
 
+def _product(x: str, y: str, transposes_x: str = "") -> Arithmetic:
+    def points(shapes: Mapping[str, Any], attrs: Attrs) -> int:
+        is_transposed = attrs.get(transposes_x) and len(shapes[x]) > 1
+        return math.prod(shapes["out"]) * shapes[x][-2 if is_transposed else -1]
+
+    return Arithmetic(points, (x, y))
+
+
+def _einsum_points(shapes: Mapping[str, Any], attrs: Attrs) -> int:
+    terms = attrs["equation"].split("->")[0].split(",")
+    letters = zip("".join(terms), sum(shapes["x"], ()), strict=True)
+    return math.prod({letter: size for letter, size in letters if size != 1}.values())
+
+
 OPS = {
-    "bmm": Op(torch.bmm, _draw_bmm),
-    "einsum": Op(lambda x, *, equation: torch.einsum(equation, *x), _draw_einsum),
-    "fused_gemm_epilogue": Op(_gemm_epilogue, _draw_gemm_epilogue),
+    "bmm": Op(torch.bmm, _draw_bmm, arithmetic=_product("x", "y")),
+    "einsum": Op(
+        lambda x, *, equation: torch.einsum(equation, *x),
+        _draw_einsum,
+        arithmetic=Arithmetic(_einsum_points, ("x",)),
+    ),
+    "fused_gemm_epilogue": Op(
+        _gemm_epilogue, _draw_gemm_epilogue, arithmetic=_product("x", "y", "trans_x")
+    ),
     "fused_linear_param_grad_add": Op(
         _param_grad_add,
         _draw_param_grad_add,
         output_dtypes=dict.fromkeys(("dweight_out", "dbias_out"), _accumulator_dtype),
+        arithmetic=Arithmetic(lambda s, _: math.prod(s["x"]) * s["dout"][-1], ("x", "dout")),
     ),
-    "linear_v2": Op(_linear, _draw_linear),
-    "matmul": Op(_matmul, _draw_matmul),
+    "linear_v2": Op(_linear, _draw_linear, arithmetic=_product("input", "weight")),
+    "matmul": Op(_matmul, _draw_matmul, arithmetic=_product("x", "y", "transpose_x")),
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tests.simulator.draw import Draw
-from tests.simulator.op import Drawn, Op
+from tests.simulator.op import Drawn, Gradient, Kernel, Op
 from tests.simulator.values import ANY_DTYPE, COARSE, NUMBERS
 
 
@@ -63,8 +63,22 @@ def _draw_unique(d: Draw) -> Drawn:
     }
 
 
+def _put_back(x: Tensor, indices: Tensor, out_grad: Tensor, *, axis: int) -> Tensor:
+    if indices.shape != out_grad.shape:
+        raise ValueError("the indices do not match out_grad")
+    return torch.zeros_like(x).scatter_add(axis, indices, out_grad)
+
+
+def _running_extremum(scan: Kernel) -> Op:
+    return Op(
+        lambda x, *, axis: scan(x, axis),
+        _along_axis(dtype=("int64", "int32")),
+        output_dtypes=_OUT_LIKE_X,
+        gradient=Gradient(_put_back),
+    )
+
+
 _BOTH = (False, True)
-_DRAW_RUNNING_EXTREMUM = _along_axis(dtype=("int64", "int32"))
 _INT64_INDICES = {"indices": "int64"}
 # The dtype attribute is that of the indices.
 _OUT_LIKE_X = {"out": "x"}
@@ -75,13 +89,10 @@ OPS = {
         _along_axis(descending=_BOTH, stable=_BOTH),
         dtypes=NUMBERS,
         output_dtypes=_INT64_INDICES,
+        gradient=Gradient(lambda order, x, grad, *, axis: _put_back(x, order, grad, axis=axis)),
     ),
-    "cummax": Op(
-        lambda x, *, axis: x.cummax(axis), _DRAW_RUNNING_EXTREMUM, output_dtypes=_OUT_LIKE_X
-    ),
-    "cummin": Op(
-        lambda x, *, axis: x.cummin(axis), _DRAW_RUNNING_EXTREMUM, output_dtypes=_OUT_LIKE_X
-    ),
+    "cummax": _running_extremum(torch.cummax),
+    "cummin": _running_extremum(torch.cummin),
     "cumsum": Op(_cumsum, _draw_cumsum, dtypes=NUMBERS),
     "log_softmax": Op(lambda x, *, axis: x.log_softmax(axis), _along_axis()),
     "nonzero": Op(
@@ -97,6 +108,7 @@ OPS = {
         lambda x, *, k, axis, largest: x.topk(k, axis, largest),
         _draw_topk,
         output_dtypes=_INT64_INDICES,
+        gradient=Gradient(_put_back),
     ),
     "unique": Op(_unique, _draw_unique, COARSE, NUMBERS, _OUT_LIKE_X, can_be_cut=False),
 }
