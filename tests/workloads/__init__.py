@@ -25,17 +25,18 @@ def plan_request(
     tiny: bool = False,
     training: bool = False,
     pins: str = "none",
+    batch: int | None = None,
 ) -> Json:
     """A PlanGraphRequest in its JSON form.
 
     A tiny model is small enough to execute, and has no memory budget. The mesh is 4x8 by default,
-    or 2x2 for a tiny model.
+    or 2x2 for a tiny model. The batch grows with the mesh by default.
     """
     for field, value, known in (("model", model, MODELS), ("pins", pins, PINS)):
         if value not in known:
             raise ValueError(f"{field}: got {value!r}, expected one of {', '.join(known)}")
     mesh = list(mesh or ((2, 2) if tiny else (4, 8)))
-    graph = Builder(mesh, layers, tiny, pins)
+    graph = Builder(mesh, layers, tiny, pins, batch)
     MODELS[model](graph)
 
     parameters = sum(math.prod(i["tensor"]["shape"]) for i in graph.inputs if i["parameter"])

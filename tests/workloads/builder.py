@@ -12,10 +12,12 @@ Json = dict[str, Any]
 class Builder:
     """Collects a graph. Methods return the name of the tensor that they add."""
 
-    def __init__(self, mesh: Sequence[int], layers: int, tiny: bool, pins: str) -> None:
+    def __init__(
+        self, mesh: Sequence[int], layers: int, tiny: bool, pins: str, batch: int | None
+    ) -> None:
         self.layers, self.tiny = layers, tiny
         self._mesh, self._pins = mesh, pins
-        self.batch = mesh[0] * max(1, math.prod(mesh[1:]) // 2)
+        self.batch = batch or mesh[0] * max(1, math.prod(mesh[1:]) // 2)
         self.inputs: list[Json] = []
         self.nodes: list[Json] = []
 

@@ -1,0 +1,3 @@
+from tests.simulator.conftest import server
+
+__all__ = ["server"]
