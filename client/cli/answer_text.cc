@@ -117,10 +117,11 @@ std::string FormatChoice(const v1::InferSpmdRequest& request,
                          const v1::InferSpmdResponse& response,
                          const v1::ListRulesResponse& rules) {
   std::string text = FormatOperands(request, response, rules);
-  if (response.has_cost()) {
+  if (!response.explanation().empty()) {
+    text += "\n";
+  } else if (response.has_cost()) {
     absl::StrAppend(&text, "  takes ", FormatCost(response.cost()), "\n");
   }
-  if (!response.explanation().empty()) text += "\n";
   for (const absl::string_view line :
        absl::StrSplit(response.explanation(), '\n', absl::SkipEmpty())) {
     absl::StrAppend(&text, "  ", Printable(line), "\n");

@@ -10,7 +10,7 @@
 namespace shardplan::cli {
 
 // A heading, a line per operand that says whether it must move, and a line per
-// obligation; then the cost and the explanation, if there are any. Operands of
+// obligation; then the explanation or else the cost, if any. Operands of
 // an op that `rules` lacks go by position.
 std::string FormatAnswer(const v1::InferSpmdRequest& request,
                          const v1::InferSpmdResponse& response,

@@ -23,8 +23,8 @@ constexpr absl::string_view kHelp = R"(Usage:
   shardplan locate FILE|-
 
 Prints each process's block, and the process groups along each mesh dim. A 1-D
-or 2-D tensor is also drawn as a grid, with the holders' ids in each block. FILE,
-or standard input for -, holds one LocateShardsRequest as JSON.
+or 2-D tensor is also drawn as a grid, with the holders' ids in each block.
+FILE, or standard input for -, holds one LocateShardsRequest as JSON.
 
 Example:
   shardplan locate --mesh dp=2,tp=2 '10x6[dp+tp,-]'

@@ -16,8 +16,8 @@ constexpr char kHelp[] = R"(Usage:
 
 FILE, or standard input for -, holds one PlanGraphRequest as JSON. A flag
 replaces what the file says. Prints the step's time, memory and traffic on the
-busiest process, and where the inputs and parameters lie. --json prints the whole
-plan instead.
+busiest process, and where the inputs and parameters lie. --json prints the
+whole plan instead.
 
 Examples:
   shardplan plan examples/mlp.json

@@ -109,9 +109,9 @@ class Traffic {
     }
   }
 
-  void Add(std::string name, absl::Span<const int32_t> mesh_dims,
+  void Add(const std::string& name, absl::Span<const int32_t> mesh_dims,
            const v1::Cost& cost) {
-    Key key = {std::move(name), {mesh_dims.begin(), mesh_dims.end()}};
+    Key key = {name, {mesh_dims.begin(), mesh_dims.end()}};
     absl::c_sort(key.second);
     for (Sum* sum : {&sums_[key], &total_}) {
       sum->calls += cost.collectives();

@@ -16,13 +16,13 @@ namespace shardplan::cli {
 namespace {
 
 constexpr absl::string_view kHelp = R"(Usage:
-  shardplan strategies OP --mesh MESH INPUT... [NAME=VALUE...] [outputs OUTPUT...]
+  shardplan strategies OP --mesh MESH INPUT... [NAME=VALUE...] [outputs ...]
   shardplan strategies FILE|-
 
-Takes an op as `shardplan infer` does, and lists its 10 cheapest strategies, each
-with what must move and what it costs. FILE, or standard input for -, holds one
-ListStrategiesRequest as JSON, with its own limit. --policy or --explain adds
-infer's answer, to compare with the list.
+Takes an op as `shardplan infer` does, and lists its 10 cheapest strategies,
+each with what must move and what it costs. FILE, or standard input for -, holds
+one ListStrategiesRequest as JSON, with its own limit. --policy or --explain
+adds infer's answer, to compare with the list.
 
 Examples:
   shardplan strategies matmul --mesh dp=4,tp=8 '8192x4096[dp,-]' 4096x4096
