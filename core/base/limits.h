@@ -33,12 +33,21 @@ inline constexpr Limit kMaxStrategyWork = {"max_strategy_work", 100'000'000};
 inline constexpr Limit kMaxStrategies = {"max_strategies", 10'000};
 // So is one whose strategies have more operands than this in all.
 inline constexpr Limit kMaxListedOperands = {"max_listed_operands", 100'000};
+// Before training adds its own.
+inline constexpr Limit kMaxGraphNodes = {"max_graph_nodes", 200'000};
+// In the units of a WorkMeter: for all of one graph's strategies and reshards.
+inline constexpr Limit kMaxGraphWork = {"max_graph_work", 1'000'000'000};
+// The size of a graph search's tables, in entries of 8 bytes.
+inline constexpr Limit kMaxSearchEntries = {"max_search_entries", 150'000'000};
+// In the solver's units. There a search ends with the best plan that it has.
+inline constexpr Limit kMaxSolverWork = {"max_solver_work", 30'000'000'000};
 
 inline constexpr Limit kCoreLimits[] = {
     kMaxTensorRank,  kMaxTensorElements,   kMaxMeshRank,
     kMaxProcesses,   kMaxOperands,         kMaxSignatureBytes,
     kMaxReshardWork, kMaxReshardTableWork, kMaxStrategyWork,
-    kMaxStrategies,  kMaxListedOperands};
+    kMaxStrategies,  kMaxListedOperands,   kMaxGraphNodes,
+    kMaxGraphWork,   kMaxSearchEntries,    kMaxSolverWork};
 
 }  // namespace shardplan
 

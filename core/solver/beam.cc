@@ -179,7 +179,8 @@ class Beam {
       const auto [entry, is_new] =
           marginal_at_.try_emplace(labels, marginals_.size());
       if (is_new) AddMarginal(state, link);
-      additions.push_back({relaxation_.port(link).labels.data(), entry->second});
+      additions.push_back(
+          {relaxation_.port(link).labels.data(), entry->second});
     }
 
     int64_t work = kWorkPerLookup * std::ssize(started_);

@@ -49,7 +49,8 @@ class Relaxation {
   size_t first_value(int variable) const { return first_value_[variable]; }
   absl::Span<const Link> links(int variable) const {
     return absl::MakeConstSpan(links_).subspan(
-        first_link_[variable], first_link_[variable + 1] - first_link_[variable]);
+        first_link_[variable],
+        first_link_[variable + 1] - first_link_[variable]);
   }
   const Port& port(const Link& link) const {
     return problem_.terms[link.term]->ports()[link.port];

@@ -100,8 +100,15 @@ Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
   BeamResult beam = BeamSearch(relaxation_, intensity.width, effort_);
   raise(bound + beam.least_excess);
   Round round = {incumbent_.Try(std::move(beam.values)),
-          beam.excess - beam.least_excess};
-  if (kTrace) fprintf(stderr, "root=%d price %.3g sweeps %d width %d dual %.9g +%.3g beam %.9g cost %.9g peak %.6g | bound %.9g best %.9g work %.1f %.1f\n", region.is_root, prices.total(), sweeps, intensity.width, bound, beam.least_excess, bound + beam.excess, round.sample->outcome.cost, round.sample->peak, region.bound, incumbent_.value(), swept / 1e6, effort_.spent() / 1e6);
+                 beam.excess - beam.least_excess};
+  if (kTrace)
+    fprintf(stderr,
+            "root=%d price %.3g sweeps %d width %d dual %.9g +%.3g beam %.9g "
+            "cost %.9g peak %.6g | bound %.9g best %.9g work %.1f %.1f\n",
+            region.is_root, prices.total(), sweeps, intensity.width, bound,
+            beam.least_excess, bound + beam.excess, round.sample->outcome.cost,
+            round.sample->peak, region.bound, incumbent_.value(), swept / 1e6,
+            effort_.spent() / 1e6);
   return round;
 }
 

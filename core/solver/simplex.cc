@@ -42,9 +42,9 @@ LinearOptimum MaximizeFirst(std::vector<Constraint> constraints,
   std::iota(variables.begin(), variables.end(), 0);
 
   for (int pivots = 0; pivots < kMostPivotsPerRow * rows; ++pivots) {
-    const auto column = static_cast<int>(
-        std::min_element(objective.begin(), objective.end()) -
-        objective.begin());
+    const auto column =
+        static_cast<int>(std::min_element(objective.begin(), objective.end()) -
+                         objective.begin());
     if (objective[column] > -kTolerance) break;
     const auto ratio = [&](int row) {
       return tableau[row].limit / tableau[row].coefficients[column];

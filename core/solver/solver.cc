@@ -44,8 +44,8 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   search.Step();
   SamplePtr best = search.incumbent().best();
   if (best->peak > problem.usage_limit) {
-    best = search.incumbent().Try(
-        FindLeastPeak(problem, options, effort)->values);
+    best =
+        search.incumbent().Try(FindLeastPeak(problem, options, effort)->values);
   }
   const bool fits = best->peak <= problem.usage_limit;
   if (fits) {

@@ -1,0 +1,151 @@
+#include "core/graph/program.h"
+
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
+#include "core/inference/price.h"
+
+namespace shardplan {
+namespace {
+
+// Writes a value so that no other value, and no sequence of them, reads alike.
+struct AppendValue {
+  void operator()(bool flag) const { key += flag ? "T" : "F"; }
+  void operator()(double number) const {
+    absl::StrAppendFormat(&key, "%a;", number);
+  }
+  void operator()(absl::string_view text) const {
+    absl::StrAppend(&key, "'", text.size(), ":", text);
+  }
+  void operator()(const IntList& list) const {
+    absl::StrAppend(&key, "[", absl::StrJoin(list, ","), "]");
+  }
+
+  std::string& key;
+};
+
+std::string KernelKey(const KernelCall& call, const Ids& input_types) {
+  std::string key;
+  const AppendValue append = {key};
+  append(absl::string_view(call.rule->op));
+  absl::StrAppend(&key, absl::StrJoin(input_types, ","), ";", call.gradient_of);
+  for (const bool needed : call.needed) append(needed);
+  for (const auto& [name, value] : call.attrs) {
+    append(name);
+    std::visit(append, value);
+  }
+  for (const TensorSpec& output : call.output_specs) {
+    append(output.shape);
+    absl::StrAppend(&key, output.absent ? "absent" : DTypeName(output.dtype));
+  }
+  return key;
+}
+
+}  // namespace
+
+bool Pin::Admits(const DistAttr& placement) const {
+  DistAttr closed;
+  for (const Cuts cuts : placement.cuts) {
+    Cuts& kept = closed.cuts.emplace_back();
+    for (const int mesh_dim : cuts) {
+      if (!open_mesh_dims.contains(mesh_dim)) kept.push_back(mesh_dim);
+    }
+  }
+  for (const int mesh_dim : placement.partials.mesh_dims() - open_mesh_dims) {
+    closed.partials.Add(mesh_dim, placement.partials[mesh_dim]);
+  }
+  return closed == dist_attr;
+}
+
+int Program::InternType(ShapeView shape, DType dtype) {
+  const auto [entry, is_new] = type_ids_.try_emplace(
+      std::pair(Shape(shape.begin(), shape.end()), dtype), types.size());
+  if (is_new) {
+    types.push_back({.shape = entry->first.first, .dtype = dtype});
+    types.back().dist_attr.cuts.resize(shape.size());
+  }
+  return entry->second;
+}
+
+absl::StatusOr<int> Program::InternKernel(KernelCall& call) {
+  Ids input_types;
+  for (const int input : call.inputs) {
+    input_types.push_back(input == kNone ? kNone : tensors[input].type);
+  }
+  std::string key = KernelKey(call, input_types);
+  if (const auto known = kernel_ids_.find(key); known != kernel_ids_.end()) {
+    return known->second;
+  }
+
+  Kernel kernel = {.rule = call.rule,
+                   .attrs = std::move(call.attrs),
+                   .input_types = input_types};
+  for (const int type : input_types) {
+    kernel.inputs.push_back(type == kNone ? TensorSpec{.absent = true}
+                                          : types[type]);
+  }
+  Signature& signature = kernel.signature;
+  ASSIGN_OR_RETURN(signature, ApplyRule(*call.rule, kernel.inputs,
+                                        call.output_specs, kernel.attrs));
+  RETURN_IF_ERROR(CheckPriceable(signature, kernel.inputs));
+  for (size_t i = 0; i < signature.outputs.size(); ++i) {
+    Operand& output = signature.outputs[i];
+    if (i < call.needed.size() && !call.needed[i]) output.present = false;
+    kernel.output_types.push_back(
+        output.present
+            ? InternType(signature.ShapeOf(output.dims), output.dtype)
+            : kNone);
+  }
+  kernels.push_back(std::move(kernel));
+  return kernel_ids_[std::move(key)] = static_cast<int>(kernels.size()) - 1;
+}
+
+int Program::AddInput(const TensorSpec& spec) {
+  tensors.push_back({.type = InternType(spec.shape, spec.dtype)});
+  return input_count++;
+}
+
+absl::Status Program::AddStep(KernelCall call, int backward_of) {
+  ASSIGN_OR_RETURN(const int kernel, InternKernel(call));
+  Step step = {kernel, std::move(call.inputs), {}, backward_of};
+  for (const int type : kernels[kernel].output_types) {
+    const auto slot = static_cast<int>(step.outputs.size());
+    step.outputs.push_back(type == kNone ? kNone
+                                         : static_cast<int>(tensors.size()));
+    if (type == kNone) continue;
+    tensors.push_back({.type = type,
+                       .producer = static_cast<int>(steps.size()),
+                       .slot = slot});
+  }
+  steps.push_back(std::move(step));
+  return absl::OkStatus();
+}
+
+bool Program::Name(int tensor, absl::string_view name) {
+  if (!tensor_named_.try_emplace(name, tensor).second) return false;
+  tensors[tensor].name = std::string(name);
+  return true;
+}
+
+int Program::Find(absl::string_view name) const {
+  const auto entry = tensor_named_.find(name);
+  return entry == tensor_named_.end() ? kNone : entry->second;
+}
+
+std::string Program::Describe(absl::string_view op, const Ids& inputs) const {
+  constexpr size_t kMaxShown = 6;
+  const auto append = [&](std::string* out, int input) {
+    out->append(Quote(input == kNone ? "" : tensors[input].name));
+  };
+  return absl::StrCat(
+      op, "(",
+      absl::StrJoin(absl::MakeConstSpan(inputs).subspan(0, kMaxShown), ", ",
+                    append),
+      inputs.size() > kMaxShown ? ", ...)" : ")");
+}
+
+}  // namespace shardplan
