@@ -27,7 +27,7 @@ inline constexpr Limit kMaxServerInfoBytes = {
     "max_get_server_info_request_bytes", kKiB};
 inline constexpr Limit kMaxBatchItems = {"max_batch_items", 50'000};
 // Of all its items' searches together, in the units of a WorkMeter.
-inline constexpr Limit kMaxBatchWork = {"max_batch_work", 500'000'000};
+inline constexpr Limit kMaxBatchWork = {"max_batch_work", 300'000'000};
 inline constexpr Limit kMaxReplyBytes = {"max_reply_bytes", 64 * kMiB};
 
 inline constexpr Limit kServerLimits[] = {

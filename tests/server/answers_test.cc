@@ -231,12 +231,15 @@ TEST_F(AnswersTest, SameRequestGivesSameBytesOnEveryServer) {
       {kInferSpmd, MatmulBytes()},
       {kBatchInferSpmd,
        Repeat(BatchBytes({MatmulBytes(), refused, UnknownOpBytes()}), 200)},
+      {kInferSpmd, HardCheapestBytes(kLongSearchRank)},
+      {kPlanReshard, HardReshardBytes(kLongSearchRank)},
+      {kListStrategies, ListBytes(MatmulBytes())},
       {kListRules, ""},
       {kGetServerInfo, ""},
       {kLocateShards, LocateBytes(R"(process_mesh { shape: [100, 50] }
            tensor { shape: 999 dist_attr { dims_mapping: 0 } })")},
   };
-  const auto other_server = ServerProcess::Start();
+  const auto other_server = ServerProcess::Start({"--workers=5"});
   ASSERT_TRUE(other_server.ok()) << other_server.status();
   const Channel other((*other_server)->address());
   for (const auto& [method, request] : requests) {

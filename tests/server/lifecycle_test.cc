@@ -131,7 +131,7 @@ TEST_F(LifecycleTest, ReflectionDescribesTheServices) {
   } kCases[] = {
       {kPlanner,
        {"InferSpmd", "BatchInferSpmd", "ListRules", "GetServerInfo",
-        "LocateShards"}},
+        "LocateShards", "PlanReshard", "ListStrategies", "PlanGraph"}},
       {kHealth, {"Check", "Watch"}},
   };
   for (const auto& c : kCases) {

@@ -37,6 +37,17 @@ std::string LocateOfBytes(int64_t bytes) {
                 v1::LocateShardsRequest::kProcessMeshFieldNumber, bytes);
 }
 
+std::string ReshardOfBytes(int64_t bytes) {
+  return Padded(ReshardBytes("process_mesh { shape: 2 } tensor {}"),
+                v1::PlanReshardRequest::kProcessMeshFieldNumber, bytes);
+}
+
+std::string ListOfBytes(int64_t bytes) {
+  // A 1-byte tag and, for megabytes, a 4-byte length.
+  return BytesField(v1::ListStrategiesRequest::kRequestFieldNumber,
+                    InferOfBytes(bytes - 5));
+}
+
 std::string BatchOfBytes(int64_t bytes) {
   // Items of this size, or up to twice it, have a 1-byte tag and 3-byte length.
   constexpr int64_t kItemBytes = 1 << 19;
@@ -132,14 +143,38 @@ const LimitCase kCases[] = {
      "request", kExhausted},
     {"max_locate_shards_request_bytes", kLocateShards, LocateOfBytes, "request",
      kExhausted},
+    {"max_plan_reshard_request_bytes", kPlanReshard, ReshardOfBytes, "request",
+     kExhausted},
+    {"max_list_strategies_request_bytes", kListStrategies, ListOfBytes,
+     "request", kExhausted},
     {"max_list_rules_request_bytes", kListRules, ZerosOfBytes, "request",
      kExhausted, kInvalid},
     {"max_get_server_info_request_bytes", kGetServerInfo, ZerosOfBytes,
      "request", kExhausted, kInvalid},
 };
 
-// Has a test of its own, since no request asks for a reply of a given size.
+// No request asks for a given amount of these, so each has a request that needs
+// more, or a test of its own.
+struct WorkCase {
+  std::string limit;
+  const char* method;
+  std::string (*request)();
+  std::string field;
+};
+
+const WorkCase kWorkCases[] = {
+    {"max_reshard_work", kPlanReshard, [] { return HardReshardBytes(12); },
+     "process_mesh"},
+    {"max_strategy_work", kInferSpmd, [] { return HardCheapestBytes(12); },
+     "process_mesh"},
+    {"max_batch_work", kBatchInferSpmd,
+     [] { return Repeat(BatchBytes({HardCheapestBytes(12)}), 1000); },
+     "requests"},
+};
+
 constexpr char kReplyLimit[] = "max_reply_bytes";
+constexpr char kStrategyLimit[] = "max_strategies";
+constexpr char kListedOperandLimit[] = "max_listed_operands";
 
 class LimitsTest : public ServerFixture {
  protected:
@@ -151,7 +186,9 @@ class LimitsTest : public ServerFixture {
 };
 
 TEST_F(LimitsTest, EveryReportedLimitIsTested) {
-  std::set<std::string> tested = {kReplyLimit};
+  std::set<std::string> tested = {kReplyLimit, kStrategyLimit,
+                                  kListedOperandLimit};
+  for (const WorkCase& c : kWorkCases) tested.insert(c.limit);
   for (const LimitCase& c : kCases) tested.insert(c.limit);
   std::set<std::string> reported;
   for (const auto& [name, value] : Limits()) reported.insert(name);
@@ -182,6 +219,30 @@ TEST_F(LimitsTest, ServesAtEachLimitAndRefusesPastIt) {
                   c.field, detail);
     }
   }
+}
+
+TEST_F(LimitsTest, EndsASearchThatNeedsTooMuchWork) {
+  const auto limits = Limits();
+  for (const WorkCase& c : kWorkCases) {
+    SCOPED_TRACE(c.limit);
+    ExpectError(Call(c.method, c.request()).status(), kExhausted, c.field,
+                absl::StrCat(c.limit, ", which is ", limits.at(c.limit)));
+  }
+}
+
+TEST_F(LimitsTest, TruncatesALongList) {
+  const auto limits = Limits();
+  const auto listed = [this](int inputs) {
+    const auto list = FromReply<v1::ListStrategiesResponse>(
+        Call(kListStrategies,
+             ListBytes(InferBytes(
+                 "op: 'add_n' process_mesh { shape: [2, 2, 2, 2, 2] }" +
+                 Repeat(" inputs { shape: [32, 32, 32, 32] }", inputs)))));
+    EXPECT_TRUE(list.truncated());
+    return list.strategies_size();
+  };
+  EXPECT_EQ(listed(1), limits.at(kStrategyLimit));
+  EXPECT_EQ(listed(99), limits.at(kListedOperandLimit) / 100);
 }
 
 TEST_F(LimitsTest, ServesAReplyUpToItsLimitAndRefusesOneShardMore) {

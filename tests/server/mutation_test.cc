@@ -1,10 +1,13 @@
 // No request for any op makes the server do more than refuse it. Under ASan and
 // UBSan this finds overflows and stray indices in the rules. To search further,
 // run it with --gtest_shuffle --gtest_repeat=N, which varies the seed.
+#include <algorithm>
+#include <cmath>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "tests/server/support/messages.h"
@@ -20,11 +23,24 @@ constexpr int kSteps = 200;
 // Hard ops need more steps to find requests that are valid at all.
 constexpr int kMaxSteps = 3000;
 constexpr int kAcceptedPerOp = 20;
+// Searches are dearer, and so take a sample of the accepted requests.
+constexpr int kSearchEvery = 16;
 
 uint64_t Seed() {
   return GTEST_FLAG_GET(shuffle)
              ? testing::UnitTest::GetInstance()->random_seed()
              : 0;
+}
+
+// A tensor has about rank ^ (mesh dims) placements.
+bool IsQuickToSearch(const v1::InferSpmdRequest& request,
+                     const v1::InferSpmdResponse& answer) {
+  int rank = 2;
+  for (const auto* tensors : {&answer.inputs(), &answer.outputs()}) {
+    for (const v1::TensorSpec& tensor : *tensors)
+      rank = std::max(rank, tensor.shape_size());
+  }
+  return std::pow(rank, request.process_mesh().shape_size()) <= 100;
 }
 
 // The first of `requests` that fails on a fresh server without being refused.
@@ -43,6 +59,38 @@ std::string FindCulprit(const std::vector<std::string>& requests) {
 
 class MutationTest : public ServerFixture {
  protected:
+  void ExpectAnswerOrRefusal(const char* method,
+                             const google::protobuf::Message& request) const {
+    const absl::Status status =
+        Call(method, request.SerializeAsString()).status();
+    EXPECT_TRUE(status.ok() || absl::IsInvalidArgument(status) ||
+                absl::IsFailedPrecondition(status) ||
+                (absl::IsResourceExhausted(status) &&
+                 absl::StrContains(status.message(), "max_")))
+        << method << ": " << status << "\n"
+        << request.ShortDebugString();
+  }
+
+  // Takes a request that InferSpmd has answered through the other methods.
+  void Search(const v1::InferSpmdRequest& request,
+              const v1::InferSpmdResponse& answer) const {
+    // One crash fails all later calls.
+    if (HasFailure() || !IsQuickToSearch(request, answer)) return;
+    v1::ListStrategiesRequest list;
+    list.set_limit(3);
+    *list.mutable_request() = request;
+    list.mutable_request()->set_explain(true);
+    ExpectAnswerOrRefusal(kListStrategies, list);
+    list.mutable_request()->set_policy(v1::CHEAPEST);
+    ExpectAnswerOrRefusal(kInferSpmd, list.request());
+    if (request.inputs().empty()) return;
+    v1::PlanReshardRequest reshard;
+    *reshard.mutable_process_mesh() = request.process_mesh();
+    *reshard.mutable_tensor() = answer.inputs(0);
+    *reshard.mutable_target() = request.inputs(0).dist_attr();
+    ExpectAnswerOrRefusal(kPlanReshard, reshard);
+  }
+
   // Takes each step of all walks in one batch.
   void Walk(std::vector<RequestWalk> walks) const {
     std::map<std::string, int> accepted;
@@ -61,7 +109,8 @@ class MutationTest : public ServerFixture {
         const auto& result = batch.results(i);
         const v1::InferSpmdRequest& request = walks[i].request();
         if (result.has_response()) {
-          ++accepted[request.op()];
+          if (++accepted[request.op()] % kSearchEvery == 0)
+            Search(request, result.response());
           ASSERT_EQ(result.response().inputs_size(), request.inputs_size())
               << request.ShortDebugString();
         } else {

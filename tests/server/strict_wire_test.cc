@@ -9,7 +9,6 @@
 namespace shardplan {
 namespace {
 
-using StrictWireTest = ServerFixture;
 using ::google::protobuf::Message;
 
 constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
@@ -22,14 +21,16 @@ constexpr char kFullRequest[] = R"(
     outputs { dist_attr {} }
     attrs { fields { key: "axis"
                      value { list_value { values { number_value: 0 } } } } }
+    cluster { links {} links {} }
     custom_rules { op: "f" signature: "a -> a" })";
+
+using Places = std::initializer_list<std::pair<std::string, Message*>>;
 
 // Sends a request once for each of its messages, with an unknown field there.
 void ExpectUnknownFieldRefused(
-    std::initializer_list<std::pair<std::string, Message*>> places,
-    absl::FunctionRef<void(const std::string& field,
-                           const std::string& message_name)>
-        expect_refused) {
+    Places places, absl::FunctionRef<void(const std::string& field,
+                                          const std::string& message_name)>
+                       expect_refused) {
   for (const auto& [path, message] : places) {
     SCOPED_TRACE(path);
     auto& unknown = *message->GetReflection()->MutableUnknownFields(message);
@@ -38,6 +39,22 @@ void ExpectUnknownFieldRefused(
     unknown.Clear();
   }
 }
+
+class StrictWireTest : public ServerFixture {
+ protected:
+  // `request` is valid, and holds the messages in `places`.
+  void ExpectEachRefused(const char* method, const Message& request,
+                         Places places) const {
+    const auto call = [&] {
+      return Call(method, request.SerializeAsString()).status();
+    };
+    ASSERT_EQ(call(), absl::OkStatus());
+    ExpectUnknownFieldRefused(
+        places, [&](const std::string& field, const std::string& message_name) {
+          ExpectError(call(), kInvalid, field, message_name);
+        });
+  }
+};
 
 TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfInferSpmd) {
   auto request = FromText<v1::InferSpmdRequest>(kFullRequest);
@@ -60,6 +77,8 @@ TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfInferSpmd) {
        {"attrs['axis'].", &axis},
        {"attrs['axis'].", axis.mutable_list_value()},
        {"attrs['axis'].", axis.mutable_list_value()->mutable_values(0)},
+       {"cluster.", request.mutable_cluster()},
+       {"cluster.links[1].", request.mutable_cluster()->mutable_links(1)},
        {"custom_rules[0].", request.mutable_custom_rules(0)}},
       [&](const std::string& field, const std::string& message_name) {
         ExpectRefused(request.SerializeAsString(), kInvalid, field,
@@ -71,41 +90,48 @@ TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfLocateShards) {
   auto request = FromText<v1::LocateShardsRequest>(R"(
       process_mesh { shape: 2 }
       tensor { shape: 4 dist_attr { multi_dims_mapping {} partial {} } })");
-  ASSERT_EQ(Call(kLocateShards, request.SerializeAsString()).status(),
-            absl::OkStatus());
   auto& placement = *request.mutable_tensor()->mutable_dist_attr();
-  ExpectUnknownFieldRefused(
+  ExpectEachRefused(
+      kLocateShards, request,
       {{"", &request},
        {"process_mesh.", request.mutable_process_mesh()},
        {"tensor.", request.mutable_tensor()},
        {"tensor.dist_attr.", &placement},
        {"tensor.dist_attr.multi_dims_mapping[0].",
         placement.mutable_multi_dims_mapping(0)},
-       {"tensor.dist_attr.partial[0].", placement.mutable_partial(0)}},
-      [&](const std::string& field, const std::string& message_name) {
-        ExpectError(Call(kLocateShards, request.SerializeAsString()).status(),
-                    kInvalid, field, message_name);
-      });
+       {"tensor.dist_attr.partial[0].", placement.mutable_partial(0)}});
 }
 
-TEST_F(StrictWireTest, FieldsOfNewerClients) {
-  const struct {
-    std::string why, appended, field;
-  } kCases[] = {
-      {"policy", VarintField(7, 2), "<field 7>"},
-      {"cluster", BytesField(8, ""), "<field 8>"},
-      {"explain", VarintField(9, 1), "<field 9>"},
-      {"a known number with another type", VarintField(1, 5), "<field 1>"},
-  };
-  for (const auto& c : kCases) {
-    SCOPED_TRACE(c.why);
-    ExpectRefused(MatmulBytes() + c.appended, kInvalid, c.field, "newer");
-  }
+TEST_F(StrictWireTest, UnknownFieldInPlanReshard) {
+  auto request = FromText<v1::PlanReshardRequest>(
+      "process_mesh { shape: 2 } tensor {} target {} cluster {}");
+  ExpectEachRefused(kPlanReshard, request,
+                    {{"process_mesh.", request.mutable_process_mesh()},
+                     {"tensor.", request.mutable_tensor()},
+                     {"target.", request.mutable_target()},
+                     {"cluster.", request.mutable_cluster()}});
+}
+
+TEST_F(StrictWireTest, UnknownFieldInListStrategies) {
+  v1::ListStrategiesRequest request;
+  v1::InferSpmdRequest& call = *request.mutable_request();
+  ParseText(kFullRequest, call);
+  ExpectEachRefused(
+      kListStrategies, request,
+      {{"request.", &call}, {"request.inputs[0].", call.mutable_inputs(0)}});
+}
+
+TEST_F(StrictWireTest, KnownNumberWithAnotherType) {
+  ExpectRefused(MatmulBytes() + VarintField(1, 5), kInvalid, "<field 1>",
+                "newer");
+  ExpectError(Call(kBatchInferSpmd, VarintField(1, 5)).status(), kInvalid,
+              "<field 1>", "newer");
 }
 
 TEST_F(StrictWireTest, EveryMethodRefusesUnknownFieldsAndMalformedBytes) {
-  for (const char* method : {kInferSpmd, kBatchInferSpmd, kListRules,
-                             kGetServerInfo, kLocateShards}) {
+  for (const char* method :
+       {kInferSpmd, kBatchInferSpmd, kListRules, kGetServerInfo, kLocateShards,
+        kPlanReshard, kListStrategies}) {
     SCOPED_TRACE(method);
     ExpectError(Call(method, VarintField(99, 1)).status(), kInvalid,
                 "<field 99>", "no such field");

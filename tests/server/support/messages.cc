@@ -26,6 +26,30 @@ std::string Serialize(const google::protobuf::UnknownFieldSet& fields) {
   return bytes;
 }
 
+// No two mesh dims are alike, so a search cannot treat them as one.
+std::string UnevenMachines(int mesh_rank) {
+  std::string links;
+  for (int dim = 0; dim < mesh_rank; ++dim) {
+    absl::StrAppend(&links, " links { bytes_per_second: ", 10 + dim, "e9 }");
+  }
+  return absl::StrCat("process_mesh {", Repeat(" shape: 2", mesh_rank),
+                      "} cluster {", links, "}");
+}
+
+constexpr int kHardRank = 6;
+constexpr char kHardShape[] = " shape: [101, 103, 107, 109, 113, 127] ";
+
+// Mesh dim i cuts tensor dim (i + 1) * stride, modulo the rank.
+std::string Scattered(int mesh_rank, int stride) {
+  v1::TensorDistAttr placement;
+  for (int dim = 0; dim < kHardRank; ++dim) placement.add_multi_dims_mapping();
+  for (int dim = 0; dim < mesh_rank; ++dim) {
+    placement.mutable_multi_dims_mapping((dim + 1) * stride % kHardRank)
+        ->add_mesh_dims(dim);
+  }
+  return "{" + placement.ShortDebugString() + "}";
+}
+
 }  // namespace
 
 void ParseText(absl::string_view text, google::protobuf::Message& message) {
@@ -40,6 +64,16 @@ std::string InferBytes(absl::string_view text) {
 
 std::string LocateBytes(absl::string_view text) {
   return RequestBytes<v1::LocateShardsRequest>(text);
+}
+
+std::string ReshardBytes(absl::string_view text) {
+  return RequestBytes<v1::PlanReshardRequest>(text);
+}
+
+std::string ListBytes(const std::string& request, int limit) {
+  using Request = v1::ListStrategiesRequest;
+  return BytesField(Request::kRequestFieldNumber, request) +
+         VarintField(Request::kLimitFieldNumber, limit);
 }
 
 std::string BatchBytes(const std::vector<std::string>& items) {
@@ -58,6 +92,21 @@ std::string MatmulBytes() {
 }
 
 std::string UnknownOpBytes() { return InferBytes("op: 'no_such_op'"); }
+
+std::string HardReshardBytes(int mesh_rank) {
+  return ReshardBytes(absl::StrCat(
+      UnevenMachines(mesh_rank), " tensor {", kHardShape, "dist_attr ",
+      Scattered(mesh_rank, 1), "} target ", Scattered(mesh_rank, 2)));
+}
+
+std::string HardCheapestBytes(int mesh_rank) {
+  std::string text = "op: 'add' policy: CHEAPEST " + UnevenMachines(mesh_rank);
+  for (const int stride : {1, 2}) {
+    absl::StrAppend(&text, " inputs {", kHardShape, "dist_attr ",
+                    Scattered(mesh_rank, stride), "}");
+  }
+  return InferBytes(text);
+}
 
 std::string BytesField(int number, const std::string& bytes) {
   google::protobuf::UnknownFieldSet fields;

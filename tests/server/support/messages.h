@@ -36,6 +36,10 @@ Message FromReply(const absl::StatusOr<std::string>& reply) {
 // A request from text. Unless that gives a mesh, it is 2x2.
 std::string InferBytes(absl::string_view text);
 std::string LocateBytes(absl::string_view text);
+std::string ReshardBytes(absl::string_view text);
+
+// Asks for the strategies of a serialized InferSpmdRequest.
+std::string ListBytes(const std::string& request, int limit = 0);
 
 // A batch of serialized requests, which need not be well formed.
 std::string BatchBytes(const std::vector<std::string>& items);
@@ -43,6 +47,12 @@ std::string BatchBytes(const std::vector<std::string>& items);
 // A valid request, and one for an op that the server does not know.
 std::string MatmulBytes();
 std::string UnknownOpBytes();
+
+// Valid requests whose searches grow steeply with the mesh's rank, up to 12. At
+// kLongSearchRank they take milliseconds: too long for one turn on a thread.
+inline constexpr int kLongSearchRank = 4;
+std::string HardReshardBytes(int mesh_rank);
+std::string HardCheapestBytes(int mesh_rank);
 
 // One field in the wire format. Appended to a message, it is part of it.
 std::string BytesField(int number, const std::string& bytes);
