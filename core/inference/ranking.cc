@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
 #include "core/inference/enumerate.h"
 #include "core/inference/price.h"
@@ -17,20 +18,24 @@ constexpr double kRoundingShare = 1e-9;
 // The best strategies so far. Later ones lose ties.
 class Shortlist {
  public:
-  explicit Shortlist(size_t capacity) : capacity_(capacity) {}
+  // At least `capacity` strategies are known to take no more than `ceiling`.
+  explicit Shortlist(size_t capacity,
+                     double ceiling = ReshardSearch::kAnySeconds)
+      : capacity_(capacity), ceiling_(ceiling) {}
 
   bool is_full() const { return heap_.size() == capacity_; }
 
   // A strategy that takes longer has no chance.
   double most_seconds() const {
-    return is_full() ? heap_.front().seconds * (1 + kRoundingShare)
-                     : ReshardSearch::kAnySeconds;
+    if (!is_full()) return ceiling_;
+    return std::min(ceiling_, heap_.front().seconds * (1 + kRoundingShare));
   }
 
   // Whether a strategy with at least these seconds and steps has none.
   bool RulesOut(double seconds, size_t steps) const {
     return seconds > most_seconds() ||
-           (most_seconds() == 0 && steps >= heap_.front().steps);
+           (is_full() && heap_.front().seconds == 0 &&
+            steps >= heap_.front().steps);
   }
 
   void Offer(const Strategy& strategy, double seconds, size_t steps) {
@@ -73,6 +78,7 @@ class Shortlist {
   };
 
   size_t capacity_;
+  double ceiling_;
   size_t offers_ = 0;
   std::vector<Entry> heap_;  // The worst on top.
   std::vector<Strategy> strategies_;
@@ -163,7 +169,11 @@ class ForwardRanking {
  public:
   ForwardRanking(const RankedOp& op, absl::Span<const TensorSpec> given,
                  InputReshards& reshards, size_t count)
-      : op_(op), given_(given), reshards_(reshards), shortlist_(count) {
+      : op_(op),
+        given_(given),
+        reshards_(reshards),
+        count_(count),
+        shortlist_(count) {
     for (size_t i = 0; i < given.size(); ++i) {
       if (op.signature.inputs[i].present) inputs_.push_back({i});
     }
@@ -172,6 +182,10 @@ class ForwardRanking {
   absl::StatusOr<std::vector<Strategy>> Run(const Strategy& favourite) && {
     // Its reshards are then those of its own priced answer, to the last bit.
     RETURN_IF_ERROR(reshards_.For(favourite).status());
+    if (count_ == 1) {
+      ASSIGN_OR_RETURN(const double ceiling, FindCeiling());
+      shortlist_ = Shortlist(count_, ceiling);
+    }
     RETURN_IF_ERROR(Consider(favourite));
     RETURN_IF_ERROR(Walk(
         op_, [&](const Unfinished& at) { return HasChance(at); },
@@ -195,15 +209,43 @@ class ForwardRanking {
     }
   }
 
+  // What the best strategy takes that only slices its inputs or makes them
+  // partial. Knowing it spares most searches for reshards.
+  absl::StatusOr<double> FindCeiling() {
+    double least = ReshardSearch::kAnySeconds;
+    const auto explore = [&](const Unfinished& at) {
+      if (LeastKernelSeconds(op_, at) >= least) return false;
+      PlaceInputs(at.strategy);
+      return absl::c_all_of(inputs_, [&](const Input& input) {
+        return DeparturesOf(input, at).lost.empty();
+      });
+    };
+    RETURN_IF_ERROR(Walk(op_, explore, [&](const Strategy& strategy) {
+      PlaceInputs(strategy);
+      if (absl::c_all_of(inputs_, [&](const Input& input) {
+            return OnlyAdds(given_[input.index].dist_attr, input.needed);
+          })) {
+        least = std::min(
+            least, KernelCost(op_.signature, strategy, op_.mesh, op_.cluster)
+                       .seconds());
+      }
+      return absl::OkStatus();
+    }));
+    return least * (1 + kRoundingShare);
+  }
+
+  Departures DeparturesOf(const Input& input, const Unfinished& at) const {
+    return FindDepartures(op_.signature, at, op_.signature.inputs[input.index],
+                          input.needed, given_[input.index].dist_attr);
+  }
+
   bool HasChance(const Unfinished& at) {
     if (!shortlist_.is_full()) return true;
     PlaceInputs(at.strategy);
     double seconds = LeastKernelSeconds(op_, at);
     size_t steps = 0;
     for (const Input& input : inputs_) {
-      const auto [lost, added] =
-          FindDepartures(op_.signature, at, op_.signature.inputs[input.index],
-                         input.needed, given_[input.index].dist_attr);
+      const auto [lost, added] = DeparturesOf(input, at);
       if (!lost.empty()) seconds += reshards_.LeastSeconds(input.index, lost);
       if (!(lost | added).empty()) ++steps;
     }
@@ -243,6 +285,7 @@ class ForwardRanking {
   const RankedOp& op_;
   absl::Span<const TensorSpec> given_;
   InputReshards& reshards_;
+  const size_t count_;
   Shortlist shortlist_;
   std::vector<Input> inputs_;  // The present ones, under the latest strategy.
 };

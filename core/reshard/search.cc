@@ -1,6 +1,7 @@
 #include "core/reshard/search.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/base/status_macros.h"
@@ -11,7 +12,8 @@ namespace {
 
 constexpr int32_t kNoNode = -1;
 // Mostly for its memory, so that the limit on work bounds that too.
-constexpr int64_t kWorkPerNode = 32;
+constexpr int64_t kWorkPerNode = 48;
+constexpr int64_t kWorkPerStep = 2;
 
 // Sums that are equal on paper differ in their last bits. Each step adds a
 // share well above that, so that the path with fewer steps weighs less.
@@ -35,12 +37,7 @@ PathEnds WithSource(PathEnds ends, const DistAttr& source) {
 // short. A search would first try every way to slice, since all are free.
 std::optional<Path> FindLocalPath(const DistAttr& source,
                                   const DistAttr& target) {
-  for (const int mesh_dim : source.partials.mesh_dims()) {
-    if (source.partials[mesh_dim] != target.partials[mesh_dim]) return {};
-  }
-  for (size_t dim = 0; dim < source.cuts.size(); ++dim) {
-    if (!target.cuts[dim].StartsWith(source.cuts[dim])) return {};
-  }
+  if (!OnlyAdds(source, target)) return {};
   Path path = {source};
   DistAttr at = source;
   for (size_t dim = 0; dim < source.cuts.size(); ++dim) {
@@ -53,6 +50,16 @@ std::optional<Path> FindLocalPath(const DistAttr& source,
 }
 
 }  // namespace
+
+bool OnlyAdds(const DistAttr& source, const DistAttr& target) {
+  for (const int mesh_dim : source.partials.mesh_dims()) {
+    if (source.partials[mesh_dim] != target.partials[mesh_dim]) return false;
+  }
+  for (size_t dim = 0; dim < source.cuts.size(); ++dim) {
+    if (!target.cuts[dim].StartsWith(source.cuts[dim])) return false;
+  }
+  return true;
+}
 
 absl::StatusOr<Reshard> ReshardSearch::Plan(const ProcessMesh& mesh,
                                             const Cluster& cluster,
@@ -84,37 +91,64 @@ double ReshardSearch::LeastSeconds(const DistAttr& target) const {
   return DistanceBound(graph_, graph_.Pack(target)).From(start_).seconds;
 }
 
-void ReshardSearch::Reach(PackedPlacement placement, Distance reached,
-                          int32_t parent, bool permuted) {
+ReshardSearch::Node& ReshardSearch::Reach(PackedPlacement placement,
+                                          Distance reached, int32_t parent,
+                                          bool permuted) {
   const auto [found, is_new] = index_of_.try_emplace(placement, nodes_.size());
   if (is_new) {
+    meter_.Add(kWorkPerNode);
     nodes_.push_back({.placement = placement,
                       .left = bound_ ? bound_->From(placement) : Distance()});
   }
   Node& node = nodes_[found->second];
-  if (!is_new) {
-    // Only a bound can lead to a node before its best path does.
-    if (node.expanded && !bound_) return;
-    if (!IsShorter(reached, node.reached)) return;
+  // Only a bound can lead to a node before its best path does.
+  if (!is_new &&
+      ((node.expanded && !bound_) || !IsShorter(reached, node.reached))) {
+    return node;
   }
-  node = {placement, reached, node.left, parent, permuted};
+  node.reached = reached;
+  node.parent = parent;
+  node.permuted = permuted;
+  node.expanded = false;
   const Distance whole = reached + node.left;
   queue_.push({Weight(whole), static_cast<int16_t>(whole.steps),
                static_cast<int16_t>(node.left.steps), found->second});
+  return node;
+}
+
+// PERMUTEs are most of all steps, but they join placements into groups, and
+// after the first of a group few gain anything.
+double ReshardSearch::UsefulPermuteSeconds(const Node& node) const {
+  if (graph_.has_unit_dims()) return kAnySeconds;  // Then some are free.
+  // One does the work of two in a row, for less.
+  if (node.permuted) return 0;
+  if (node.covered.seconds == kAnySeconds) return kAnySeconds;
+  const double slack = node.covered.seconds * kSharePerStep / 4;
+  const bool saves_steps = node.reached.steps + 1 < node.covered.steps;
+  const double seconds = node.covered.seconds - node.reached.seconds;
+  // One that ties is of use only if it saves a step, and ties may be at 0.
+  return saves_steps ? std::nextafter(seconds + slack, kAnySeconds)
+                     : seconds - slack;
 }
 
 absl::Status ReshardSearch::Expand(int32_t index) {
   nodes_[index].expanded = true;
   const Node node = nodes_[index];
-  // One PERMUTE does the work of two in a row for less, unless one is free.
-  const bool permutes = !node.permuted || graph_.has_unit_dims();
+
+  std::optional<Distance> covered;
   return graph_.ForEachStep(
-      node.placement, {.permutes = permutes}, meter_,
+      node.placement, {.permute_seconds = UsefulPermuteSeconds(node)}, meter_,
       [&](PackedPlacement to, StepKind kind, double seconds) {
-        const size_t known = nodes_.size();
-        Reach(to, node.reached + Distance{seconds, 1}, index,
-              kind == StepKind::kPermute);
-        if (nodes_.size() > known) meter_.Add(kWorkPerNode);
+        meter_.Add(kWorkPerStep);
+        const bool permutes = kind == StepKind::kPermute;
+        Node& next =
+            Reach(to, node.reached + Distance{seconds, 1}, index, permutes);
+        if (!permutes) return;
+        if (!covered) {
+          covered = node.reached +
+                    Distance{graph_.MostPermuteSeconds(node.placement), 1};
+        }
+        if (IsShorter(*covered, next.covered)) next.covered = *covered;
       });
 }
 

@@ -17,6 +17,9 @@
 
 namespace shardplan {
 
+// Whether local steps alone lead from `source` to `target`.
+bool OnlyAdds(const DistAttr& source, const DistAttr& target);
+
 // Shortest paths from one placement of a tensor, found best first and only as
 // far as they are asked for. The mesh, cluster and meter must outlive it.
 class ReshardSearch {
@@ -49,8 +52,11 @@ class ReshardSearch {
     PackedPlacement placement;
     Distance reached;  // By the best path so far.
     Distance left;     // At least.
+    // All that a PERMUTE leads to from here is known to be this near, or
+    // nearer.
+    Distance covered = {kAnySeconds, 0};
     int32_t parent;
-    bool permuted = false;  // By that path's last step.
+    bool permuted = false;  // By the best path's last step.
     bool expanded = false;
   };
   struct Waiting {
@@ -65,8 +71,10 @@ class ReshardSearch {
     }
   };
 
-  void Reach(PackedPlacement placement, Distance reached, int32_t parent,
-             bool permuted);
+  // Returns the node.
+  Node& Reach(PackedPlacement placement, Distance reached, int32_t parent,
+              bool permuted);
+  double UsefulPermuteSeconds(const Node& node) const;
   absl::Status Expand(int32_t index);
   // The node of `goal` once its path is final, or -1.
   absl::StatusOr<int32_t> Settle(PackedPlacement goal, double most_seconds);

@@ -22,14 +22,15 @@ int64_t ChunkOffset(const ProcessMesh& mesh, int64_t size, Cuts cuts,
   return offset;
 }
 
-bool HaveEqualSizes(const ProcessMesh& mesh, Cuts a, Cuts b) {
-  if (a.size() != b.size()) return false;
-  auto other = b.begin();
-  for (const int mesh_dim : a) {
-    if (mesh.size(mesh_dim) != mesh.size(*other)) return false;
-    ++other;
+// `cuts` with each mesh dim replaced by the first of its size.
+Cuts BySize(const ProcessMesh& mesh, Cuts cuts) {
+  Cuts alike;
+  for (const int mesh_dim : cuts) {
+    int first = 0;
+    while (mesh.size(first) != mesh.size(mesh_dim)) ++first;
+    alike.push_back(first);
   }
-  return true;
+  return alike;
 }
 
 }  // namespace
@@ -91,7 +92,8 @@ class StepGraph::Expansion {
       }
     }
     MakePartial(from_, placed_.partials, copying);
-    if (wanted_.permutes) PermuteFrom(0, from_, cutting_ | copying, {});
+    if (wanted_.permute_seconds > 0)
+      PermuteFrom(0, from_, cutting_ | copying, {});
     return std::move(status_);
   }
 
@@ -105,9 +107,14 @@ class StepGraph::Expansion {
     return status_.ok();
   }
 
+  double Seconds(StepKind kind, MeshDimSet mesh_dims) const {
+    return graph_.groups_[mesh_dims.bits()]
+        .StepCost(kind, local_bytes_)
+        .communication_seconds;
+  }
+
   bool Emit(PackedPlacement to, StepKind kind, MeshDimSet mesh_dims) {
-    const Group& group = graph_.groups_[mesh_dims.bits()];
-    visit_(to, kind, group.StepCost(kind, local_bytes_).communication_seconds);
+    visit_(to, kind, Seconds(kind, mesh_dims));
     return Tick();
   }
 
@@ -195,6 +202,7 @@ class StepGraph::Expansion {
   // Continues `cuts`, which make `pieces` of `dim`, until they make `needed`.
   void Recut(int dim, Cuts cuts, int64_t pieces, int64_t needed,
              PackedPlacement at, MeshDimSet rest, MeshDimSet changed) {
+    if (Seconds(StepKind::kPermute, changed) >= wanted_.permute_seconds) return;
     if (pieces == needed) {
       if (graph_.MakeEqualChunks(graph_.shape_[dim], placed_.cuts[dim], cuts,
                                  meter_)) {
@@ -304,18 +312,28 @@ absl::Status StepGraph::ForEachStep(PackedPlacement from, Wanted wanted,
 
 bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b,
                                 WorkMeter& meter) {
-  if (a == b || HaveEqualSizes(mesh_, a, b)) return true;
   const int64_t pieces = mesh_.Pieces(a);
-  if (Divides(pieces, size)) return true;
+  if (a == b || Divides(pieces, size)) return true;
+  a = BySize(mesh_, a);
+  b = BySize(mesh_, b);
+  if (a == b) return true;
   const auto [known, is_new] =
       equal_chunks_.try_emplace({size, std::min(a, b), std::max(a, b)}, true);
-  // Short chunks come last, so that is where two lists soonest differ.
-  for (int64_t i = pieces - 1; is_new && known->second && i > 0; --i) {
-    meter.Add(a.size());
-    known->second = ChunkOffset(mesh_, size, a, pieces, i) ==
-                    ChunkOffset(mesh_, size, b, pieces, i);
+  // Lists that differ mostly do so near one end, so this works inwards.
+  for (int64_t i = 1; is_new && known->second && i < pieces; ++i) {
+    const int64_t index = i % 2 == 0 ? i / 2 : pieces - 1 - i / 2;
+    meter.Add(1);
+    known->second = ChunkOffset(mesh_, size, a, pieces, index) ==
+                    ChunkOffset(mesh_, size, b, pieces, index);
   }
   return known->second;
+}
+
+double StepGraph::MostPermuteSeconds(PackedPlacement placement) const {
+  const DistAttr placed = Unpack(placement);
+  return groups_[(mesh_dims_ - placed.partials.mesh_dims()).bits()]
+      .StepCost(StepKind::kPermute, LocalBytes(mesh_, shape_, dtype_, placed))
+      .communication_seconds;
 }
 
 }  // namespace shardplan

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -89,7 +90,8 @@ class StepGraph {
   static constexpr int kMaxRankWithUnitDims = 3;
 
   struct Wanted {
-    bool permutes = true;
+    // Only PERMUTEs that take less than this.
+    double permute_seconds = std::numeric_limits<double>::infinity();
     // Local steps over several mesh dims. They save steps, but no time.
     bool wide_local_steps = true;
   };
@@ -113,6 +115,9 @@ class StepGraph {
   // Shows `visit` each step from `from`, until the meter's error.
   absl::Status ForEachStep(PackedPlacement from, Wanted wanted,
                            WorkMeter& meter, Visit visit);
+
+  // No PERMUTE from `placement`, or from one that it leads to, takes longer.
+  double MostPermuteSeconds(PackedPlacement placement) const;
 
  private:
   class Expansion;

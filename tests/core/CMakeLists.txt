@@ -14,7 +14,10 @@ shardplan_add_test(core_test
     placement_test.cc
     pointwise_test.cc
     propagate_test.cc
+    ranking_test.cc
     registry_test.cc
+    reshard_test.cc
     shortest_path_test.cc
+    strategies_test.cc
   LIBRARIES shardplan_inference shardplan_op_table)
 target_compile_definitions(core_test PRIVATE SHARDPLAN_OPS_PAGE="${PROJECT_SOURCE_DIR}/docs/ops.md")

@@ -20,7 +20,7 @@ namespace {
 
 using Words = std::vector<absl::string_view>;
 
-constexpr absl::string_view kMeshDims[] = {"dp", "tp", "cp"};
+constexpr absl::string_view kMeshDims[] = {"dp", "tp", "cp", "ep", "pp"};
 constexpr absl::string_view kDuties[] = {"",
                                          "mask_lookup",
                                          "distinct_seeds",
@@ -87,6 +87,12 @@ std::string Format(const TensorSpec& tensor, bool with_shape) {
 }
 
 }  // namespace
+
+PlacementText MeshText(size_t mesh_rank) {
+  std::vector<std::string> names(std::begin(kMeshDims), std::end(kMeshDims));
+  names.resize(mesh_rank, "other");
+  return PlacementText(names);
+}
 
 TensorSpec ParseTensor(absl::string_view word) {
   if (word == "_") return {.absent = true};

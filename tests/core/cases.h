@@ -2,10 +2,10 @@
 //
 //   matmul @2x4 64x32[dp,tp] bfloat16:32x?[-,-]sum(dp) transpose_y=false
 //
-// The mesh is 2x2 unless "@" gives one, and its dims are dp, tp and cp. "dp+tp"
-// cuts a dim twice, "?" is an unknown size, "[]" a scalar and "_" absent.
-// Tensors after "<-" are outputs to follow in reverse; after "=>", outputs that
-// only give their shapes. An answer reads
+// The mesh is 2x2 unless "@" gives one, and its dims are dp, tp, cp, ep and pp.
+// "dp+tp" cuts a dim twice, "?" is an unknown size, "[]" a scalar and "_"
+// absent. Tensors after "<-" are outputs to follow in reverse; after "=>",
+// outputs that only give their shapes. An answer reads
 //
 //   [dp,tp] [tp,-] -> 64x48[dp,-]sum(tp) owes local_shape(dp)
 #ifndef SHARDPLAN_TESTS_CORE_CASES_H_
@@ -35,6 +35,7 @@ struct ParsedCall {
 
 // The result refers to `call`.
 ParsedCall ParseCall(absl::string_view call);
+PlacementText MeshText(size_t mesh_rank);
 TensorSpec ParseTensor(absl::string_view word);
 std::string Format(const Answer& answer);
 
