@@ -28,7 +28,7 @@ inline constexpr Limit kMaxSignatureBytes = {"max_signature_bytes", 8192};
 inline constexpr Limit kMaxReshardWork = {"max_reshard_work", 30'000'000};
 inline constexpr Limit kMaxReshardTableWork = {"max_reshard_table_work",
                                                500'000'000};
-inline constexpr Limit kMaxStrategyWork = {"max_strategy_work", 60'000'000};
+inline constexpr Limit kMaxStrategyWork = {"max_strategy_work", 100'000'000};
 // The longest list of strategies. A longer one is truncated.
 inline constexpr Limit kMaxStrategies = {"max_strategies", 10'000};
 // So is one whose strategies have more operands than this in all.

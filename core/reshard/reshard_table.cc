@@ -42,7 +42,7 @@ class StoredGraph {
     while (first_edge_.size() <= size()) {
       RETURN_IF_ERROR(graph_.ForEachStep(
           nodes_[first_edge_.size() - 1], {.wide_local_steps = false}, meter,
-          [&](PackedPlacement to, StepKind, double seconds) {
+          [&](PackedPlacement to, StepKind, MeshDimSet, double seconds) {
             const size_t known = size();
             edges_.push_back({seconds, Add(to)});
             meter.Add(size() > known ? kWorkPerNode : kWorkPerEdge);

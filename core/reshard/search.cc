@@ -92,8 +92,7 @@ double ReshardSearch::LeastSeconds(const DistAttr& target) const {
 }
 
 ReshardSearch::Node& ReshardSearch::Reach(PackedPlacement placement,
-                                          Distance reached, int32_t parent,
-                                          bool permuted) {
+                                          Distance reached, int32_t parent) {
   const auto [found, is_new] = index_of_.try_emplace(placement, nodes_.size());
   if (is_new) {
     meter_.Add(kWorkPerNode);
@@ -108,7 +107,6 @@ ReshardSearch::Node& ReshardSearch::Reach(PackedPlacement placement,
   }
   node.reached = reached;
   node.parent = parent;
-  node.permuted = permuted;
   node.expanded = false;
   const Distance whole = reached + node.left;
   queue_.push({Weight(whole), static_cast<int16_t>(whole.steps),
@@ -116,39 +114,35 @@ ReshardSearch::Node& ReshardSearch::Reach(PackedPlacement placement,
   return node;
 }
 
-// PERMUTEs are most of all steps, but they join placements into groups, and
-// after the first of a group few gain anything.
-double ReshardSearch::UsefulPermuteSeconds(const Node& node) const {
-  if (graph_.has_unit_dims()) return kAnySeconds;  // Then some are free.
-  // One does the work of two in a row, for less.
-  if (node.permuted) return 0;
-  if (node.covered.seconds == kAnySeconds) return kAnySeconds;
-  const double slack = node.covered.seconds * kSharePerStep / 4;
-  const bool saves_steps = node.reached.steps + 1 < node.covered.steps;
-  const double seconds = node.covered.seconds - node.reached.seconds;
-  // One that ties is of use only if it saves a step, and ties may be at 0.
-  return saves_steps ? std::nextafter(seconds + slack, kAnySeconds)
-                     : seconds - slack;
+// PERMUTEs would be most of all steps. But wherever one leads from `node`, one
+// from the start of its rival leads too, over the mesh dims of both.
+StepGraph::Wanted ReshardSearch::UsefulSteps(const Node& node) const {
+  // With unit dims, a wider PERMUTE can cost more than two narrow ones.
+  if (node.rival_seconds == kAnySeconds || graph_.has_unit_dims()) return {};
+  const double lead = node.reached.seconds - node.rival.seconds;
+  const double rounding = node.rival_seconds * kSharePerStep / 4;
+  // One that only ties is of use if it saves a step.
+  return {.rival_dims = node.rival_dims,
+          .rival_lead = node.reached.steps < node.rival.steps
+                            ? std::nextafter(lead - rounding, -kAnySeconds)
+                            : lead + rounding};
 }
 
 absl::Status ReshardSearch::Expand(int32_t index) {
   nodes_[index].expanded = true;
-  const Node node = nodes_[index];
-
-  std::optional<Distance> covered;
+  const Distance here = nodes_[index].reached;
   return graph_.ForEachStep(
-      node.placement, {.permute_seconds = UsefulPermuteSeconds(node)}, meter_,
-      [&](PackedPlacement to, StepKind kind, double seconds) {
+      nodes_[index].placement, UsefulSteps(nodes_[index]), meter_,
+      [&](PackedPlacement to, StepKind kind, MeshDimSet mesh_dims,
+          double seconds) {
         meter_.Add(kWorkPerStep);
-        const bool permutes = kind == StepKind::kPermute;
-        Node& next =
-            Reach(to, node.reached + Distance{seconds, 1}, index, permutes);
-        if (!permutes) return;
-        if (!covered) {
-          covered = node.reached +
-                    Distance{graph_.MostPermuteSeconds(node.placement), 1};
+        const Distance there = here + Distance{seconds, 1};
+        Node& next = Reach(to, there, index);
+        if (kind == StepKind::kPermute && there.seconds < next.rival_seconds) {
+          next.rival_dims = mesh_dims;
+          next.rival = here;
+          next.rival_seconds = there.seconds;
         }
-        if (IsShorter(*covered, next.covered)) next.covered = *covered;
       });
 }
 
@@ -158,7 +152,7 @@ absl::StatusOr<int32_t> ReshardSearch::Settle(PackedPlacement goal,
     constexpr size_t kUsualNodes = 96;
     nodes_.reserve(kUsualNodes);
     index_of_.reserve(kUsualNodes);
-    Reach(start_, {}, kNoNode, /*permuted=*/false);
+    Reach(start_, {}, kNoNode);
   }
   if (const auto found = index_of_.find(goal);
       found != index_of_.end() && nodes_[found->second].expanded) {

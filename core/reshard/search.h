@@ -52,12 +52,13 @@ class ReshardSearch {
     PackedPlacement placement;
     Distance reached;  // By the best path so far.
     Distance left;     // At least.
-    // All that a PERMUTE leads to from here is known to be this near, or
-    // nearer.
-    Distance covered = {kAnySeconds, 0};
     int32_t parent;
-    bool permuted = false;  // By the best path's last step.
     bool expanded = false;
+    // The best way here that ends in a PERMUTE: that step's mesh dims, the
+    // distance to its start, and the seconds to its end.
+    MeshDimSet rival_dims;
+    Distance rival;
+    double rival_seconds = kAnySeconds;
   };
   struct Waiting {
     double weight;  // Of the whole path through the node, at least.
@@ -72,9 +73,8 @@ class ReshardSearch {
   };
 
   // Returns the node.
-  Node& Reach(PackedPlacement placement, Distance reached, int32_t parent,
-              bool permuted);
-  double UsefulPermuteSeconds(const Node& node) const;
+  Node& Reach(PackedPlacement placement, Distance reached, int32_t parent);
+  StepGraph::Wanted UsefulSteps(const Node& node) const;
   absl::Status Expand(int32_t index);
   // The node of `goal` once its path is final, or -1.
   absl::StatusOr<int32_t> Settle(PackedPlacement goal, double most_seconds);

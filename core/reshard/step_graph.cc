@@ -92,8 +92,7 @@ class StepGraph::Expansion {
       }
     }
     MakePartial(from_, placed_.partials, copying);
-    if (wanted_.permute_seconds > 0)
-      PermuteFrom(0, from_, cutting_ | copying, {});
+    PermuteFrom(0, from_, cutting_ | copying, {});
     return std::move(status_);
   }
 
@@ -114,7 +113,7 @@ class StepGraph::Expansion {
   }
 
   bool Emit(PackedPlacement to, StepKind kind, MeshDimSet mesh_dims) {
-    visit_(to, kind, Seconds(kind, mesh_dims));
+    visit_(to, kind, mesh_dims, Seconds(kind, mesh_dims));
     return Tick();
   }
 
@@ -202,7 +201,10 @@ class StepGraph::Expansion {
   // Continues `cuts`, which make `pieces` of `dim`, until they make `needed`.
   void Recut(int dim, Cuts cuts, int64_t pieces, int64_t needed,
              PackedPlacement at, MeshDimSet rest, MeshDimSet changed) {
-    if (Seconds(StepKind::kPermute, changed) >= wanted_.permute_seconds) return;
+    const double saved =
+        Seconds(StepKind::kPermute, changed | wanted_.rival_dims) -
+        Seconds(StepKind::kPermute, changed);
+    if (saved <= wanted_.rival_lead) return;
     if (pieces == needed) {
       if (graph_.MakeEqualChunks(graph_.shape_[dim], placed_.cuts[dim], cuts,
                                  meter_)) {
@@ -327,13 +329,6 @@ bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b,
                     ChunkOffset(mesh_, size, b, pieces, index);
   }
   return known->second;
-}
-
-double StepGraph::MostPermuteSeconds(PackedPlacement placement) const {
-  const DistAttr placed = Unpack(placement);
-  return groups_[(mesh_dims_ - placed.partials.mesh_dims()).bits()]
-      .StepCost(StepKind::kPermute, LocalBytes(mesh_, shape_, dtype_, placed))
-      .communication_seconds;
 }
 
 }  // namespace shardplan

@@ -90,13 +90,15 @@ class StepGraph {
   static constexpr int kMaxRankWithUnitDims = 3;
 
   struct Wanted {
-    // Only PERMUTEs that take less than this.
-    double permute_seconds = std::numeric_limits<double>::infinity();
     // Local steps over several mesh dims. They save steps, but no time.
     bool wide_local_steps = true;
+    // Only the PERMUTEs that would take more than `rival_lead` seconds longer
+    // if they also spanned `rival_dims`.
+    MeshDimSet rival_dims;
+    double rival_lead = -std::numeric_limits<double>::infinity();
   };
-  using Visit =
-      absl::FunctionRef<void(PackedPlacement, StepKind, double seconds)>;
+  using Visit = absl::FunctionRef<void(PackedPlacement, StepKind, MeshDimSet,
+                                       double seconds)>;
 
   // The mesh and the cluster must outlive it. Every size is known.
   StepGraph(const ProcessMesh& mesh, const Cluster& cluster, ShapeView shape,
@@ -115,9 +117,6 @@ class StepGraph {
   // Shows `visit` each step from `from`, until the meter's error.
   absl::Status ForEachStep(PackedPlacement from, Wanted wanted,
                            WorkMeter& meter, Visit visit);
-
-  // No PERMUTE from `placement`, or from one that it leads to, takes longer.
-  double MostPermuteSeconds(PackedPlacement placement) const;
 
  private:
   class Expansion;

@@ -180,6 +180,40 @@ TEST(ShortestPathTest, SampleOnThreeMeshDims) {
   ExpectShortest({2, 2, 2}, {8, 8, 16, 8}, kSum, 15);
 }
 
+// Too large for the exhaustive search. But a table uses no bound and skips no
+// PERMUTE, so it shows whether PlanReshard's doing so loses anything.
+TEST(ShortestPathTest, AgreesWithTheTableOnFiveMeshDims) {
+  constexpr int kTrials = 6;
+  constexpr size_t kEnds = 4;
+  std::mt19937 random(5);
+  const auto draw = [&random](int most) {
+    return static_cast<int64_t>(1 + random() % most);
+  };
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const ProcessMesh mesh =
+        ProcessMesh::Create({2, 2, 1 + draw(3), 2, 2 * draw(2)}).value();
+    const Cluster cluster =
+        Cluster::Create(mesh, Clusters(5, random).back()).value();
+    const Shape shape = {trial % 2 == 0 ? 192 : draw(40), 4 * draw(12)};
+    const std::vector<DistAttr> all = AllPlacements(mesh, 2, kSum);
+    std::vector<DistAttr> ends;
+    for (const size_t i : Sample(all.size(), kEnds, random))
+      ends.push_back(all[i]);
+    const ReshardTable table =
+        ReshardTable::Create(mesh, cluster, shape, DType::kFloat32, ends, ends)
+            .value();
+    for (size_t s = 0; s < kEnds; ++s) {
+      for (size_t t = 0; t < kEnds; ++t) {
+        const Reshard reshard =
+            PlanReshard(mesh, cluster, {shape, ends[s]}, ends[t]).value();
+        EXPECT_NEAR(reshard.cost.seconds(), table.seconds(s, t),
+                    kRounding * table.seconds(s, t))
+            << "trial " << trial << ", from " << s << " to " << t;
+      }
+    }
+  }
+}
+
 TEST(ShortestPathTest, SampleOnFourMeshDims) {
   ExpectShortest({2, 2, 2, 4}, {32, 13}, kSum, 12);
   ExpectShortest({2, 3, 2, 3}, {35}, kLinearKinds, 12);
