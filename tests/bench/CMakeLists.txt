@@ -24,3 +24,7 @@ shardplan_add_bench(echo_server SOURCES echo_server.cc LIBRARIES shardplan::prot
 shardplan_add_bench(load_generator
   SOURCES connection.cc inference_loads.cc load.cc load_generator.cc
   LIBRARIES shardplan_request_mix nghttp2)
+
+shardplan_add_bench(solver_bench
+  SOURCES solver_bench.cc
+  LIBRARIES shardplan_base shardplan_solver absl::str_format)

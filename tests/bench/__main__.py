@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardplan import ShardplanError
-from tests.bench import inference, plan, reshard, traffic
+from tests.bench import inference, plan, reshard, solver, traffic
 from tests.bench.report import Figure, print_figures
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
@@ -14,6 +14,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "reshard": reshard.measure,
     "plan": plan.measure,
     "traffic": traffic.measure,
+    "solver": solver.measure,
 }
 
 
@@ -48,6 +49,12 @@ def _parse_flags() -> argparse.Namespace:
         type=Path,
         default="../shared/peers/README.md",
         help="traffic: a page with a table of known optima (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--iopddl",
+        type=Path,
+        default="../shared/iopddl",
+        help="solver: the folder of B.json.gz and G.json.gz (default: %(default)s)",
     )
     return parser.parse_intermixed_args()
 

@@ -53,13 +53,14 @@ class Helper:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=REPOSITORY_ROOT
         )
+        self._name = " ".join(map(str, command))
         self.pid = self._process.pid
 
     def read_line(self) -> str:
         assert self._process.stdout is not None
         line: str = self._process.stdout.readline()
         if not line:
-            raise ChildProcessError(f"{self._process.args!s} ended with {self._process.wait()}")
+            raise ChildProcessError(f"{self._name} exited with {self._process.wait()}")
         return line.strip()
 
     def ask(self, line: str) -> str:
