@@ -1,21 +1,25 @@
 find_package(civetweb CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)  # gRPC depends on it too.
 
 # Everything but main and the transport, so that tests and benchmarks can call handlers directly.
 add_library(shardplan_handlers STATIC
   codec/attrs.cc
   codec/cost.cc
+  codec/graph.cc
   codec/inference.cc
   codec/placement.cc
+  codec/plan.cc
   handlers/batch.cc
   handlers/catalog.cc
   handlers/inference.cc
+  handlers/plan.cc
   handlers/reply.cc
   handlers/reshard.cc
   handlers/shards.cc
   metrics/metrics.cc)
 target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan_handlers PUBLIC
-  shardplan_inference shardplan_proto prometheus-cpp::core)
+  shardplan_graph shardplan_proto absl::node_hash_set OpenSSL::Crypto prometheus-cpp::core)
 
 # gRPC's health service brings no descriptor. With it linked in, reflection can describe Health.
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED

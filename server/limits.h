@@ -21,6 +21,8 @@ inline constexpr Limit kMaxReshardBytes = {"max_plan_reshard_request_bytes",
                                            4 * kMiB};
 inline constexpr Limit kMaxListStrategiesBytes = {
     "max_list_strategies_request_bytes", 4 * kMiB};
+inline constexpr Limit kMaxPlanBytes = {"max_plan_graph_request_bytes",
+                                        64 * kMiB};
 inline constexpr Limit kMaxListRulesBytes = {"max_list_rules_request_bytes",
                                              kKiB};
 inline constexpr Limit kMaxServerInfoBytes = {
@@ -29,12 +31,23 @@ inline constexpr Limit kMaxBatchItems = {"max_batch_items", 50'000};
 // Of all its items' searches together, in the units of a WorkMeter.
 inline constexpr Limit kMaxBatchWork = {"max_batch_work", 300'000'000};
 inline constexpr Limit kMaxReplyBytes = {"max_reply_bytes", 64 * kMiB};
+// A training step's plan takes about ten times the bytes of its graph.
+inline constexpr Limit kMaxPlanReplyBytes = {"max_plan_graph_reply_bytes",
+                                             512 * kMiB};
+// These two bound the memory of a PlanGraphRequest, which its size alone does
+// not. A piece is what is parsed at once: an input, node, output or pin, or all
+// that the request holds beside its graph.
+inline constexpr Limit kMaxGraphPieceBytes = {"max_graph_piece_bytes",
+                                              4 * kMiB};
+// Inputs, nodes, outputs and pins, and each node's operands, specs and attrs.
+inline constexpr Limit kMaxGraphEntries = {"max_graph_entries", 4'000'000};
 
 inline constexpr Limit kServerLimits[] = {
     kMaxInferBytes,      kMaxBatchBytes,          kMaxLocateBytes,
     kMaxReshardBytes,    kMaxListStrategiesBytes, kMaxListRulesBytes,
     kMaxServerInfoBytes, kMaxBatchItems,          kMaxBatchWork,
-    kMaxReplyBytes};
+    kMaxReplyBytes,      kMaxPlanBytes,           kMaxPlanReplyBytes,
+    kMaxGraphPieceBytes, kMaxGraphEntries};
 
 }  // namespace shardplan::server
 

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <thread>
 
+#include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
@@ -27,25 +28,29 @@ ABSL_FLAG(Address, metrics_listen, (Address{"127.0.0.1", 9464}),
 ABSL_FLAG(int, workers, 0,
           "Threads for batches and other long calls, and as many again for "
           "long searches. 0 takes one per core, and at least 2.");
+ABSL_FLAG(int, plan_workers, 0,
+          "Threads for PlanGraph, each of which plans one graph at a time. 0 "
+          "takes one per core, and at least 2.");
 ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
           "How long calls in flight may take to finish after SIGTERM.");
 
 namespace shardplan::server {
 namespace {
 
-absl::StatusOr<int> WorkerCount() {
+absl::StatusOr<int> WorkerCount(const absl::Flag<int>& flag) {
   constexpr int kMaxWorkers = 1024;
-  const int workers = absl::GetFlag(FLAGS_workers);
+  const int workers = absl::GetFlag(flag);
   if (workers < 0 || workers > kMaxWorkers) {
-    return Invalid("--workers: got ", workers, ", but needs 0 to ",
-                   kMaxWorkers);
+    return Invalid("--", absl::GetFlagReflectionHandle(flag).Name(), ": got ",
+                   workers, ", but needs 0 to ", kMaxWorkers);
   }
   if (workers > 0) return workers;
   return std::max<int>(std::thread::hardware_concurrency(), 2);
 }
 
 absl::Status Serve() {
-  ASSIGN_OR_RETURN(const int workers, WorkerCount());
+  ASSIGN_OR_RETURN(const int workers, WorkerCount(FLAGS_workers));
+  ASSIGN_OR_RETURN(const int plan_workers, WorkerCount(FLAGS_plan_workers));
   if (absl::GetFlag(FLAGS_drain_timeout) < absl::ZeroDuration()) {
     return Invalid("--drain_timeout: got a negative time, but needs 0 or more");
   }
@@ -63,7 +68,8 @@ absl::Status Serve() {
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};
-  Pools pools = {WorkerPool(workers), WorkerPool(workers)};
+  Pools pools = {WorkerPool(workers), WorkerPool(workers),
+                 WorkerPool(plan_workers)};
   ASSIGN_OR_RETURN(
       const MetricsEndpoint http,
       MetricsEndpoint::Start(absl::GetFlag(FLAGS_metrics_listen), metrics));

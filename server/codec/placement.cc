@@ -49,23 +49,6 @@ class DistAttrDecoder {
   }
 
  private:
-  bool Use(int mesh_dim) {
-    if (mesh_dim < 0 || mesh_dim >= mesh_.rank() || used_.contains(mesh_dim)) {
-      return false;
-    }
-    used_.insert(mesh_dim);
-    return true;
-  }
-
-  absl::Status CannotUse(absl::string_view field, int mesh_dim) const {
-    if (mesh_dim < 0 || mesh_dim >= mesh_.rank()) {
-      return Invalid(field, ": got mesh dim ", mesh_dim, ", but the mesh has ",
-                     mesh_.rank(), mesh_.rank() == 1 ? " dim" : " dims");
-    }
-    return Invalid(field, ": got mesh dim ", mesh_dim,
-                   " twice, but a tensor may use it once");
-  }
-
   absl::Status DecodeCuts(const v1::TensorDistAttr& message) {
     const int single = message.dims_mapping_size();
     const int multi = message.multi_dims_mapping_size();
@@ -83,8 +66,8 @@ class DistAttrDecoder {
     for (int dim = 0; dim < single; ++dim) {
       const int mesh_dim = message.dims_mapping(dim);
       if (mesh_dim == -1) continue;
-      if (!Use(mesh_dim)) {
-        return CannotUse(Indexed("dims_mapping", dim), mesh_dim);
+      if (!AddMeshDim(mesh_, mesh_dim, used_)) {
+        return CannotAddMeshDim(Indexed("dims_mapping", dim), mesh_, mesh_dim);
       }
       cuts[dim].push_back(mesh_dim);
     }
@@ -101,8 +84,9 @@ class DistAttrDecoder {
   absl::Status DecodeMeshDims(const v1::TensorDistAttr::MeshDims& message,
                               Cuts& cuts) {
     for (const int mesh_dim : message.mesh_dims()) {
-      if (!Use(mesh_dim)) {
-        return CannotUse(Indexed("mesh_dims", cuts.size()), mesh_dim);
+      if (!AddMeshDim(mesh_, mesh_dim, used_)) {
+        return CannotAddMeshDim(Indexed("mesh_dims", cuts.size()), mesh_,
+                                mesh_dim);
       }
       cuts.push_back(mesh_dim);
     }
@@ -111,8 +95,8 @@ class DistAttrDecoder {
 
   absl::Status DecodePartial(const Partial& message) {
     RETURN_IF_ERROR(CheckKnownFields(message));
-    if (!Use(message.mesh_dim())) {
-      return CannotUse("mesh_dim", message.mesh_dim());
+    if (!AddMeshDim(mesh_, message.mesh_dim(), used_)) {
+      return CannotAddMeshDim("mesh_dim", mesh_, message.mesh_dim());
     }
     if (!Partial::Reduce_IsValid(message.reduce())) {
       return UnknownValue("reduce", message.reduce(), Partial::Reduce_MAX);
@@ -150,6 +134,16 @@ absl::StatusOr<ProcessMesh> DecodeMesh(const v1::ProcessMesh& message) {
   if (status.ok()) status = mesh.ok() ? CheckNames(message) : mesh.status();
   if (!status.ok()) mesh = Within("process_mesh", status);
   return mesh;
+}
+
+absl::Status CannotAddMeshDim(absl::string_view field, const ProcessMesh& mesh,
+                              int mesh_dim) {
+  if (mesh_dim < 0 || mesh_dim >= mesh.rank()) {
+    return Invalid(field, ": got mesh dim ", mesh_dim, ", but the mesh has ",
+                   mesh.rank(), mesh.rank() == 1 ? " dim" : " dims");
+  }
+  return Invalid(field, ": got mesh dim ", mesh_dim,
+                 " twice, but a tensor may use it once");
 }
 
 absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,

@@ -15,6 +15,19 @@ namespace shardplan::server {
 // The mesh borrows from `message`. Errors are about "process_mesh".
 absl::StatusOr<ProcessMesh> DecodeMesh(const v1::ProcessMesh& message);
 
+// Fails if `mesh_dim` does not exist or is in `mesh_dims` already.
+inline bool AddMeshDim(const ProcessMesh& mesh, int mesh_dim,
+                       MeshDimSet& mesh_dims) {
+  if (mesh_dim < 0 || mesh_dim >= mesh.rank() || mesh_dims.contains(mesh_dim)) {
+    return false;
+  }
+  mesh_dims.insert(mesh_dim);
+  return true;
+}
+// Says why AddMeshDim failed.
+absl::Status CannotAddMeshDim(absl::string_view field, const ProcessMesh& mesh,
+                              int mesh_dim);
+
 // Fills a new `tensor`.
 absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
                     TensorSpec& tensor);

@@ -35,8 +35,9 @@ absl::Status CheckKnownFields(const Message& message) {
   return UnknownField(unknown.field(0).number(), Message::descriptor()->name());
 }
 
-inline absl::Status Unparsable(absl::string_view message_name) {
-  return Invalid("request: got bytes that are no ", message_name,
+inline absl::Status Unparsable(absl::string_view message_name,
+                               absl::string_view field = "request") {
+  return Invalid(field, ": got bytes that are no ", message_name,
                  ": they are malformed or nested too deeply, or some text is "
                  "not UTF-8");
 }

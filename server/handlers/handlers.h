@@ -18,8 +18,8 @@ struct Environment {
 };
 
 // Writes the start of the reply and returns the parts that follow it.
-// `request` is the serialized message, and outlives them. If `stop` ends a
-// search, the handler has written nothing, so it can be run again.
+// `request` is the serialized message, and outlives them. A handler writes
+// nothing before its first poll of `stop`, so it can be run again from there.
 using Handler = absl::StatusOr<Parts>(const Environment& environment,
                                       absl::string_view request,
                                       const Stop& stop, ReplyWriter& writer);
@@ -31,6 +31,7 @@ Handler HandleGetServerInfo;
 Handler HandleLocateShards;
 Handler HandlePlanReshard;
 Handler HandleListStrategies;
+Handler HandlePlanGraph;
 
 }  // namespace shardplan::server
 

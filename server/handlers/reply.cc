@@ -3,28 +3,66 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/message_lite.h>
+#include <google/protobuf/wire_format_lite.h>
 
 #include "absl/strings/str_cat.h"
-#include "server/limits.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::server {
+namespace {
 
-absl::Status ReplyWriter::Append(const google::protobuf::MessageLite& message) {
-  const auto size = static_cast<int64_t>(message.ByteSizeLong());
-  if (total_bytes_.fetch_add(size, std::memory_order_relaxed) + size >
-      kMaxReplyBytes.value) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "reply: got more than ", kMaxReplyBytes.value, " bytes, but that is ",
-        kMaxReplyBytes.name, "; ask for less in one call"));
-  }
-  const size_t start = bytes_.size();
-  bytes_.resize(start + size);
-  google::protobuf::io::ArrayOutputStream array(&bytes_[start],
+using ::google::protobuf::MessageLite;
+using ::google::protobuf::internal::WireFormatLite;
+using ::google::protobuf::io::CodedOutputStream;
+
+// `size` is what message.ByteSizeLong() has just returned.
+void SerializeSized(const MessageLite& message, size_t size,
+                    std::string& bytes) {
+  const size_t start = bytes.size();
+  bytes.resize(start + size);
+  google::protobuf::io::ArrayOutputStream array(&bytes[start],
                                                 static_cast<int>(size));
-  google::protobuf::io::CodedOutputStream stream(&array);
+  CodedOutputStream stream(&array);
   stream.SetSerializationDeterministic(true);  // Sorts maps.
   message.SerializeWithCachedSizes(&stream);
+}
+
+}  // namespace
+
+void Serialize(const MessageLite& message, std::string& bytes) {
+  SerializeSized(message, message.ByteSizeLong(), bytes);
+}
+
+absl::Status ReplyWriter::Append(const MessageLite& message) {
+  const size_t size = message.ByteSizeLong();
+  RETURN_IF_ERROR(Reserve(size));
+  SerializeSized(message, size, bytes_);
   return absl::OkStatus();
+}
+
+absl::Status ReplyWriter::AppendField(
+    int number, std::initializer_list<absl::string_view> pieces) {
+  size_t size = 0;
+  for (const absl::string_view piece : pieces) size += piece.size();
+  uint8_t prefix[16];
+  uint8_t* end = WireFormatLite::WriteTagToArray(
+      number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, prefix);
+  end = CodedOutputStream::WriteVarint64ToArray(size, end);
+  RETURN_IF_ERROR(Reserve(end - prefix + size));
+  bytes_.append(prefix, end);
+  for (const absl::string_view piece : pieces) absl::StrAppend(&bytes_, piece);
+  return absl::OkStatus();
+}
+
+absl::Status ReplyWriter::Reserve(size_t size) {
+  const auto more = static_cast<int64_t>(size);
+  if (total_bytes_.fetch_add(more, std::memory_order_relaxed) + more <=
+      limit_.value) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "reply: got more than ", limit_.value, " bytes, but that is ",
+      limit_.name, "; ask for less in one call"));
 }
 
 }  // namespace shardplan::server

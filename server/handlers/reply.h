@@ -7,10 +7,13 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "core/base/stop.h"
+#include "server/limits.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -18,19 +21,32 @@ class MessageLite;
 
 namespace shardplan::server {
 
+// Adds `message` to `bytes`. Equal messages give equal bytes, maps included.
+void Serialize(const google::protobuf::MessageLite& message,
+               std::string& bytes);
+
 // Writes one stretch of a reply.
 class ReplyWriter {
  public:
   // `total_bytes` counts the whole reply, across its writers.
-  ReplyWriter(std::string& bytes, std::atomic<int64_t>& total_bytes)
-      : bytes_(bytes), total_bytes_(total_bytes) {}
+  ReplyWriter(std::string& bytes, std::atomic<int64_t>& total_bytes,
+              const Limit& limit = kMaxReplyBytes)
+      : bytes_(bytes), total_bytes_(total_bytes), limit_(limit) {}
 
-  // Fails if the reply would pass its limit.
+  // These fail if the reply would pass its limit.
   absl::Status Append(const google::protobuf::MessageLite& message);
+  // Appends a field of message type, whose value is `pieces` put end to end.
+  absl::Status AppendField(int number,
+                           std::initializer_list<absl::string_view> pieces);
+
+  absl::string_view written() const { return bytes_; }
 
  private:
+  absl::Status Reserve(size_t size);
+
   std::string& bytes_;
   std::atomic<int64_t>& total_bytes_;
+  Limit limit_;
 };
 
 // The work that a handler leaves to the worker pool. Parts run in any order and

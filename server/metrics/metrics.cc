@@ -5,8 +5,22 @@
 #include "server/version.h"
 
 namespace shardplan::server {
+namespace {
 
 using Code = absl::StatusCode;
+
+prometheus::Histogram& AddHistogram(
+    prometheus::Registry& registry, const std::string& name,
+    const std::string& help,
+    const prometheus::Histogram::BucketBoundaries& bounds) {
+  return prometheus::BuildHistogram()
+      .Name(name)
+      .Help(help)
+      .Register(registry)
+      .Add({}, bounds);
+}
+
+}  // namespace
 
 CodeCounters::CodeCounters(prometheus::Family<prometheus::Counter>& family,
                            prometheus::Labels labels,
@@ -45,7 +59,20 @@ Metrics::Metrics(const RuleRegistry& rules)
               .Register(registry_),
           {},
           {Code::kInvalidArgument, Code::kNotFound, Code::kResourceExhausted,
-           Code::kFailedPrecondition}) {
+           Code::kFailedPrecondition}),
+      plan_seconds_(AddHistogram(
+          registry_, "shardplan_plan_duration_seconds",
+          "Time to find a plan, without queueing, decoding or encoding.",
+          {1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10,
+           25, 60})),
+      plan_nodes_(
+          AddHistogram(registry_, "shardplan_plan_graph_nodes",
+                       "Nodes in a planned graph, without its backward pass.",
+                       {10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5, 3e5})),
+      plan_gaps_(AddHistogram(
+          registry_, "shardplan_plan_gap_ratio",
+          "A searched plan's excess over its lower bound, capped at 1.",
+          {0, 1e-3, 2.5e-3, 5e-3, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5})) {
   auto& inferences =
       prometheus::BuildCounter()
           .Name("shardplan_inferences_total")
@@ -81,6 +108,13 @@ void Metrics::CountInference(const Rule& rule) const {
   const auto found = builtin_inferences_.find(&rule);
   (found != builtin_inferences_.end() ? found->second : custom_inferences_)
       ->Increment();
+}
+
+void Metrics::CountPlan(double seconds, size_t nodes,
+                        std::optional<double> gap) const {
+  plan_seconds_.Observe(seconds);
+  plan_nodes_.Observe(static_cast<double>(nodes));
+  if (gap.has_value()) plan_gaps_.Observe(*gap);
 }
 
 std::string Metrics::Render() const {

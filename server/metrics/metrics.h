@@ -10,6 +10,7 @@
 #include <prometheus/registry.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
@@ -54,6 +55,8 @@ class Metrics {
   void CountFailedBatchItem(absl::StatusCode code) const {
     failed_items_.Count(code);
   }
+  // `gap` is the plan's excess over its lower bound, if it has one.
+  void CountPlan(double seconds, size_t nodes, std::optional<double> gap) const;
 
   // In Prometheus's text format.
   std::string Render() const;
@@ -64,6 +67,9 @@ class Metrics {
   prometheus::Family<prometheus::Histogram>& durations_;
   prometheus::Family<prometheus::Gauge>& in_flight_;
   CodeCounters failed_items_;
+  prometheus::Histogram& plan_seconds_;
+  prometheus::Histogram& plan_nodes_;
+  prometheus::Histogram& plan_gaps_;
   absl::flat_hash_map<const Rule*, prometheus::Counter*> builtin_inferences_;
   prometheus::Counter* custom_inferences_;
 };

@@ -16,6 +16,15 @@
 namespace shardplan::server {
 namespace {
 
+// Empties `bytes`. Long ones are handed over, and not held twice.
+grpc::Slice TakeBytes(std::string& bytes) {
+  if (std::ssize(bytes) < kMiB) return grpc::Slice(std::exchange(bytes, {}));
+  auto* const owner = new std::string(std::exchange(bytes, {}));
+  return grpc::Slice(
+      owner->data(), owner->size(),
+      [](void* held) { delete static_cast<std::string*>(held); }, owner);
+}
+
 class Call final : public grpc::ServerUnaryReactor {
  public:
   Call(const Method& method, grpc::CallbackServerContext& context,
@@ -88,7 +97,7 @@ class Call final : public grpc::ServerUnaryReactor {
     const absl::string_view request(
         reinterpret_cast<const char*>(request_bytes_.begin()),
         request_bytes_.size());
-    ReplyWriter writer(head_, reply_bytes_);
+    ReplyWriter writer(head_, reply_bytes_, method_.max_reply_bytes);
     ASSIGN_OR_RETURN(
         parts_, method_.handler(method_.environment, request, stop, writer));
     return absl::OkStatus();
@@ -139,7 +148,8 @@ class Call final : public grpc::ServerUnaryReactor {
     std::optional<absl::Status> status =
         Attempt(may_search, [&](const Stop& stop) {
           RETURN_IF_ERROR(CheckStillWanted());
-          ReplyWriter writer(part_bytes_[part], reply_bytes_);
+          ReplyWriter writer(part_bytes_[part], reply_bytes_,
+                             method_.max_reply_bytes);
           return parts_.write(part, stop, writer);
         });
     if (!status.has_value()) {
@@ -157,10 +167,8 @@ class Call final : public grpc::ServerUnaryReactor {
 
   grpc::Status Conclude(const absl::Status& status) {
     if (status.ok()) {
-      absl::InlinedVector<grpc::Slice, 1> slices = {grpc::Slice(head_)};
-      for (std::string& bytes : part_bytes_) {
-        slices.emplace_back(std::exchange(bytes, {}));
-      }
+      absl::InlinedVector<grpc::Slice, 1> slices = {TakeBytes(head_)};
+      for (std::string& bytes : part_bytes_) slices.push_back(TakeBytes(bytes));
       grpc::ByteBuffer(slices.data(), slices.size()).Swap(&response_);
     }
     const std::chrono::duration<double> elapsed =

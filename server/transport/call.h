@@ -20,6 +20,7 @@ namespace shardplan::server {
 struct Method {
   Handler* handler;
   Limit max_request_bytes;
+  Limit max_reply_bytes;
   // Smaller requests start on gRPC's own thread: a hand-over to a pool would
   // cost more than they do.
   int64_t inline_bytes;

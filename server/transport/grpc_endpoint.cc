@@ -28,22 +28,22 @@ using RawService = Planner::WithRawCallbackMethod_InferSpmd<
                 Planner::WithRawCallbackMethod_LocateShards<
                     Planner::WithRawCallbackMethod_PlanReshard<
                         Planner::WithRawCallbackMethod_ListStrategies<
-                            Planner::Service>>>>>>>;
+                            Planner::WithRawCallbackMethod_PlanGraph<
+                                Planner::Service>>>>>>>>;
 
 // Overrides the RPC `name` to run Handle<name>.
-#define SHARDPLAN_METHOD(name, max_request_bytes, inline_bytes, first_pool) \
-  const Method name##_ = {Handle##name,                                     \
-                          max_request_bytes,                                \
-                          inline_bytes,                                     \
-                          pools_.first_pool,                                \
-                          pools_,                                           \
-                          environment_,                                     \
-                          environment_.metrics.AddMethod(#name),            \
-                          open_calls_};                                     \
-  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,      \
-                                 const grpc::ByteBuffer* request,           \
-                                 grpc::ByteBuffer* response) override {     \
-    return StartCall(name##_, *context, *request, *response);               \
+#define SHARDPLAN_METHOD(name, max_request_bytes, max_reply_bytes,      \
+                         inline_bytes, first_pool)                      \
+  const Method name##_ = {                                              \
+      Handle##name,      max_request_bytes,                             \
+      max_reply_bytes,   inline_bytes,                                  \
+      pools_.first_pool, pools_,                                        \
+      environment_,      environment_.metrics.AddMethod(#name),         \
+      open_calls_};                                                     \
+  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,  \
+                                 const grpc::ByteBuffer* request,       \
+                                 grpc::ByteBuffer* response) override { \
+    return StartCall(name##_, *context, *request, *response);           \
   }
 
 class PlannerService final : public RawService {
@@ -58,14 +58,19 @@ class PlannerService final : public RawService {
   std::atomic<int>& open_calls_;
 
   // NOLINTBEGIN(readability-identifier-naming): members take the RPC's name.
-  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, 4 * kKiB, turns)
-  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, 64 * kKiB, turns)
-  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kKiB, turns)
-  SHARDPLAN_METHOD(PlanReshard, kMaxReshardBytes, 4 * kKiB, turns)
+  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, kMaxReplyBytes, 4 * kKiB, turns)
+  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, kMaxReplyBytes, 64 * kKiB,
+                   turns)
+  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kMaxReplyBytes, kKiB,
+                   turns)
+  SHARDPLAN_METHOD(PlanReshard, kMaxReshardBytes, kMaxReplyBytes, 4 * kKiB,
+                   turns)
   // A short request to these can ask for a long reply.
-  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, 0, turns)
-  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, 0, turns)
-  SHARDPLAN_METHOD(ListStrategies, kMaxListStrategiesBytes, 0, searches)
+  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, kMaxReplyBytes, 0, turns)
+  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, kMaxReplyBytes, 0, turns)
+  SHARDPLAN_METHOD(ListStrategies, kMaxListStrategiesBytes, kMaxReplyBytes, 0,
+                   searches)
+  SHARDPLAN_METHOD(PlanGraph, kMaxPlanBytes, kMaxPlanReplyBytes, 0, plans)
   // NOLINTEND(readability-identifier-naming)
 };
 

@@ -38,6 +38,8 @@ struct Pools {
   WorkerPool turns;
   // Up to seconds: searches for one op or one reshard.
   WorkerPool searches;
+  // Up to minutes: whole graphs.
+  WorkerPool plans;
 };
 
 }  // namespace shardplan::server

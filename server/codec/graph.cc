@@ -1,0 +1,246 @@
+#include "server/codec/graph.h"
+
+#include <algorithm>
+#include <cmath>
+#include <variant>
+#include <vector>
+
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
+#include "server/codec/attrs.h"
+#include "server/codec/inference.h"
+#include "server/codec/placement.h"
+#include "server/codec/wire.h"
+#include "server/limits.h"
+
+namespace shardplan::server {
+namespace {
+
+constexpr auto kExhausted = absl::StatusCode::kResourceExhausted;
+
+// Reads a graph's inputs, nodes, outputs and pins, one at a time.
+class GraphDecoder {
+ public:
+  GraphDecoder(const Stop& stop, GraphRequest& request)
+      : stop_(stop), mesh_(*request.mesh), request_(request) {}
+
+  // As when parsing, a second graph adds to the first.
+  absl::Status Add(absl::string_view bytes) {
+    Graph& graph = request_.query.graph;
+    return ForEachField<v1::Graph>(bytes, [&](const WireField& field) {
+      switch (field.payload.has_value() ? field.number : 0) {
+        case v1::Graph::kInputsFieldNumber:
+          return AddPiece("graph.inputs", *field.payload, input_, graph.inputs);
+        case v1::Graph::kNodesFieldNumber:
+          return AddPiece("graph.nodes", *field.payload, node_, graph.nodes);
+        case v1::Graph::kOutputsFieldNumber:
+          return AddPiece("graph.outputs", *field.payload, output_,
+                          graph.outputs);
+        case v1::Graph::kPinsFieldNumber:
+          return AddPiece("graph.pins", *field.payload, pin_, graph.pins);
+        default:
+          return Within("graph", UnknownField(field.number, "Graph"));
+      }
+    });
+  }
+
+ private:
+  static constexpr size_t kPiecesPerPoll = 1024;
+
+  template <typename Message, typename Piece>
+  absl::Status AddPiece(absl::string_view field, absl::string_view bytes,
+                        Message& message, std::vector<Piece>& pieces) {
+    const size_t index = pieces.size();
+    if (index % kPiecesPerPoll == 0) RETURN_IF_ERROR(stop_.Check());
+    if (std::ssize(bytes) > kMaxGraphPieceBytes.value) {
+      return PastLimit(Indexed(field, index), bytes.size(), "bytes",
+                       kMaxGraphPieceBytes, kExhausted);
+    }
+    if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+      return Unparsable(Message::descriptor()->name(), Indexed(field, index));
+    }
+    entries_ += Entries(message);
+    if (entries_ > kMaxGraphEntries.value) {
+      return PastLimit("graph", entries_, "entries or more", kMaxGraphEntries,
+                       kExhausted);
+    }
+    absl::Status status = CheckKnownFields(message);
+    if (status.ok()) status = Read(message, pieces.emplace_back());
+    if (status.ok()) return status;
+    status = Within(Indexed(field, index), status);
+    return absl::Status(status.code(), absl::StrCat(status.message(), " (",
+                                                    Describe(message), ")"));
+  }
+
+  static int Entries(const v1::Graph::Node& node) {
+    return 1 + node.inputs_size() + node.outputs_size() +
+           node.output_specs_size() + node.attrs().fields_size();
+  }
+  static int Entries(const google::protobuf::Message& /*other*/) { return 1; }
+
+  // Nobody counts thousands of nodes, so errors also give a name.
+  static std::string Describe(const v1::Graph::Node& node) {
+    const std::string op = absl::StrCat("op ", Quote(node.op()));
+    for (const std::string& name : node.outputs()) {
+      if (!name.empty()) return absl::StrCat(op, ", result ", Quote(name));
+    }
+    return op;
+  }
+  static std::string Describe(const v1::Graph::Pin& pin) {
+    return absl::StrCat("tensor ", Quote(pin.tensor()));
+  }
+  static std::string Describe(const auto& input_or_output) {
+    return absl::StrCat("tensor ", Quote(input_or_output.name()));
+  }
+
+  absl::Status Read(const v1::Graph::Input& message,
+                    Graph::Input& input) const {
+    if (!message.has_tensor()) return Missing("tensor");
+    input.name = message.name();
+    input.pinned = message.tensor().has_dist_attr();
+    input.parameter = message.parameter();
+    input.frozen = message.frozen();
+    const absl::Status status = Decode(message.tensor(), mesh_, input.tensor);
+    return status.ok() ? status : Within("tensor", status);
+  }
+
+  absl::Status Read(const v1::Graph::Node& message, Graph::Node& node) {
+    node.op = message.op();
+    node.inputs.assign(message.inputs().begin(), message.inputs().end());
+    node.outputs.assign(message.outputs().begin(), message.outputs().end());
+    TensorSpecs specs;
+    RETURN_IF_ERROR(
+        DecodeTensors("output_specs", message.output_specs(), mesh_, specs));
+    node.output_specs.assign(specs.begin(), specs.end());
+    absl::InlinedVector<Attr, 6> attrs;
+    RETURN_IF_ERROR(DecodeAttrs(message.attrs(), attrs));
+    node.attrs.assign(attrs.begin(), attrs.end());
+    // The next node overwrites `message`.
+    for (Attr& attr : node.attrs) {
+      Keep(attr.name);
+      if (auto* text = std::get_if<absl::string_view>(&attr.value)) Keep(*text);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Read(const v1::Graph::Output& message,
+                    Graph::Output& output) const {
+    output.name = message.name();
+    if (!message.has_dist_attr()) return absl::OkStatus();
+    return Read(message.dist_attr(), output.pin.emplace());
+  }
+
+  absl::Status Read(const v1::Graph::Pin& message, Graph::Pin& pin) const {
+    pin.tensor = message.tensor();
+    RETURN_IF_ERROR(Read(message.dist_attr(), pin.placement));
+    for (const int mesh_dim : message.open_mesh_dims()) {
+      const int index = pin.open_mesh_dims.size();
+      if (!AddMeshDim(mesh_, mesh_dim, pin.open_mesh_dims)) {
+        return CannotAddMeshDim(Indexed("open_mesh_dims", index), mesh_,
+                                mesh_dim);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Read(const v1::TensorDistAttr& message,
+                    LooseDistAttr& loose) const {
+    loose.multi_dims = !message.multi_dims_mapping().empty();
+    const int rank = std::max(message.dims_mapping_size(),
+                              message.multi_dims_mapping_size());
+    const absl::Status status =
+        rank > kMaxTensorRank.value
+            ? PastLimit(
+                  loose.multi_dims ? "multi_dims_mapping" : "dims_mapping",
+                  rank, "dims", kMaxTensorRank)
+            : DecodeDistAttr(message, mesh_, rank, /*dtype=*/std::nullopt,
+                             loose.dist_attr);
+    return status.ok() ? status : Within("dist_attr", status);
+  }
+
+  void Keep(absl::string_view& text) {
+    text = *request_.attr_texts.emplace(text).first;
+  }
+
+  const Stop& stop_;
+  const ProcessMesh& mesh_;
+  GraphRequest& request_;
+  int64_t entries_ = 0;
+  v1::Graph::Input input_;
+  v1::Graph::Node node_;
+  v1::Graph::Output output_;
+  v1::Graph::Pin pin_;
+};
+
+absl::Status DecodeAmount(absl::string_view field, double given,
+                          double& amount) {
+  if (!std::isfinite(given) || given < 0) {
+    return Invalid(field, ": got ", given,
+                   ", but needs a finite number that is not negative");
+  }
+  amount = given;
+  return absl::OkStatus();
+}
+
+absl::Status DecodeTraining(const v1::PlanGraphRequest::Training& message,
+                            Training& training) {
+  RETURN_IF_ERROR(CheckKnownFields(message));
+  training.loss = message.loss();
+  if (!message.has_optimizer_bytes_per_element()) return absl::OkStatus();
+  return DecodeAmount("optimizer_bytes_per_element",
+                      message.optimizer_bytes_per_element(),
+                      training.optimizer_bytes_per_element);
+}
+
+absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
+  const v1::PlanGraphRequest& message = request.message;
+  GraphQuery& query = request.query;
+  ASSIGN_OR_RETURN(request.mesh, DecodeMesh(message.process_mesh()));
+  ASSIGN_OR_RETURN(request.pricing,
+                   DecodePricing(message.cluster(), message.process_mesh(),
+                                 *request.mesh, stop));
+  ASSIGN_OR_RETURN(query.policy,
+                   DecodePolicy(message.policy(), Policy::kCheapest));
+  if (message.has_training()) {
+    const absl::Status status =
+        DecodeTraining(message.training(), query.training.emplace());
+    if (!status.ok()) return Within("training", status);
+  }
+  if (message.has_relative_gap()) {
+    RETURN_IF_ERROR(DecodeAmount("relative_gap", message.relative_gap(),
+                                 query.relative_gap));
+  }
+  return DecodeCustomRules(message.custom_rules(), request.rules);
+}
+
+bool IsGraph(const WireField& field) {
+  return field.number == v1::PlanGraphRequest::kGraphFieldNumber &&
+         field.payload.has_value();
+}
+
+}  // namespace
+
+absl::Status Decode(absl::string_view bytes, const Stop& stop,
+                    GraphRequest& request) {
+  using Request = v1::PlanGraphRequest;
+  bool has_graph = false;
+  std::string others;
+  RETURN_IF_ERROR(ForEachField<Request>(bytes, [&](const WireField& field) {
+    has_graph |= IsGraph(field);
+    if (!IsGraph(field)) absl::StrAppend(&others, field.bytes);
+    return absl::OkStatus();
+  }));
+  if (std::ssize(others) > kMaxGraphPieceBytes.value) {
+    return PastLimit("request", others.size(), "bytes beside the graph",
+                     kMaxGraphPieceBytes, kExhausted);
+  }
+  RETURN_IF_ERROR(Parse(others, request.message));
+  RETURN_IF_ERROR(DecodeAllButGraph(stop, request));
+  if (!has_graph) return Missing("graph");
+  GraphDecoder decoder(stop, request);
+  return ForEachField<Request>(bytes, [&](const WireField& field) {
+    return IsGraph(field) ? decoder.Add(*field.payload) : absl::OkStatus();
+  });
+}
+
+}  // namespace shardplan::server
