@@ -1,4 +1,5 @@
-// Places a Llama-3-8B decoder layer, given only its weights' placements.
+// Places a Llama-3-8B decoder layer, given only its weights' placements, and
+// then plans the whole model's training step, given none.
 #include <iostream>
 #include <string>
 #include <vector>
@@ -6,9 +7,14 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
+#include "absl/time/clock.h"
+#include "client/cli/json.h"
 #include "client/cli/notation.h"
+#include "client/cli/plan_text.h"
+#include "client/cli/quantity.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "client/demo/llama.h"
 #include "client/demo/tracer.h"
 
 ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
@@ -18,80 +24,97 @@ namespace {
 
 constexpr char kMesh[] = "dp=4,tp=8";
 
-constexpr char kIntroduction[] = R"(
+constexpr char kLayerIntroduction[] = R"(
 Only the tokens and the weights are placed by hand, as Megatron places them.
 [dp,-] cuts dim 0 over dp and keeps dim 1 whole; sum(tp) is a pending sum.
 Local shapes are those of process 0.
 
 )";
 
-// The embedding and one decoder layer, less the rotary embedding, which keeps
-// its operands' placements. 32 query heads share 8 key heads of width 128.
-std::vector<Step> LlamaLayer() {
-  const auto given = [](const char* name, const char* tensor) {
-    return Step{.name = name, .given = tensor};
-  };
-  const auto op = [](const char* name, const char* op,
-                     std::vector<std::string> inputs,
-                     const char* attrs = "{}") {
-    return Step{.name = name,
-                .op = op,
-                .inputs = std::move(inputs),
-                .attrs_json = attrs};
-  };
-  return {
-      given("tokens", "int64:16x2048[dp,-]"),
-      given("w_embed", "bfloat16:128256x4096[tp,-]"),
-      op("x", "embedding", {"tokens", "w_embed"}),
+constexpr char kPlanIntroduction[] = R"(
+Nothing is placed by hand. A process has 80 GB and 700 Tflop/s; dp crosses a
+network of 50 GB/s, and tp stays on links of 450 GB/s. The batch is 16 x 2048.
+)";
 
-      given("w_norm1", "bfloat16:4096"),
-      op("norm1", "rms_norm", {"x", "w_norm1"}),
-      given("w_q", "bfloat16:4096x4096[-,tp]"),
-      op("q_flat", "matmul", {"norm1", "w_q"}),
-      op("q", "reshape", {"q_flat"}, R"({"shape": [0, 0, 32, 128]})"),
-      given("w_k", "bfloat16:4096x1024[-,tp]"),
-      op("k_flat", "matmul", {"norm1", "w_k"}),
-      op("k", "reshape", {"k_flat"}, R"({"shape": [0, 0, 8, 128]})"),
-      given("w_v", "bfloat16:4096x1024[-,tp]"),
-      op("v_flat", "matmul", {"norm1", "w_v"}),
-      op("v", "reshape", {"v_flat"}, R"({"shape": [0, 0, 8, 128]})"),
-      op("heads", "flash_attn", {"q", "k", "v"}, R"({"causal": true})"),
-      op("merged", "reshape", {"heads"}, R"({"shape": [0, 0, 4096]})"),
-      given("w_o", "bfloat16:4096x4096[tp,-]"),
-      op("attention", "matmul", {"merged", "w_o"}),
-      op("residual", "add", {"x", "attention"}),
+constexpr char kCluster[] = R"({
+  "links": [{"bytes_per_second": 50e9, "latency_seconds": 20e-6},
+            {"bytes_per_second": 450e9, "latency_seconds": 5e-6}],
+  "flops_per_second": 700e12,
+  "memory_bytes_per_second": 3e12,
+  "memory_bytes": 80e9
+})";
 
-      given("w_norm2", "bfloat16:4096"),
-      op("norm2", "rms_norm", {"residual", "w_norm2"}),
-      given("w_gate", "bfloat16:4096x14336[-,tp]"),
-      op("gate", "matmul", {"norm2", "w_gate"}),
-      given("w_up", "bfloat16:4096x14336[-,tp]"),
-      op("up", "matmul", {"norm2", "w_up"}),
-      op("gated", "swiglu", {"gate", "up"}),
-      given("w_down", "bfloat16:14336x4096[tp,-]"),
-      op("mlp", "matmul", {"gated", "w_down"}),
-      op("output", "add", {"residual", "mlp"}),
-  };
-}
-
-absl::Status Run() {
-  ASSIGN_OR_RETURN(const v1::ProcessMesh mesh, cli::ParseMesh(kMesh));
-  Tracer tracer(Client(absl::GetFlag(FLAGS_server)), mesh);
+absl::Status TraceLayer(const Client& client, const v1::ProcessMesh& mesh) {
+  Tracer tracer(client, mesh);
   for (const Step& step : LlamaLayer()) {
     const absl::Status status = tracer.Run(step);
     if (!status.ok()) return cli::At(step.name, status);
   }
   std::cout
       << "Llama-3-8B in bfloat16: the embedding and one decoder layer, on "
-      << kMesh << "." << kIntroduction << tracer.Report();
+      << kMesh << "." << kLayerIntroduction << tracer.Report();
   return absl::OkStatus();
+}
+
+// Drops a given tensor's placement, which leaves it to the planner.
+absl::Status AddToGraph(const Step& step, const v1::ProcessMesh& mesh,
+                        v1::Graph& graph) {
+  if (step.op.empty()) {
+    v1::Graph::Input& input = *graph.add_inputs();
+    input.set_name(step.name);
+    input.set_parameter(step.is_weight);
+    ASSIGN_OR_RETURN(*input.mutable_tensor(),
+                     cli::ParseTensor(step.given, mesh));
+    input.mutable_tensor()->clear_dist_attr();
+    return absl::OkStatus();
+  }
+  v1::Graph::Node& node = *graph.add_nodes();
+  node.set_op(step.op);
+  node.mutable_inputs()->Assign(step.inputs.begin(), step.inputs.end());
+  for (int i = 0; i < step.results; ++i) {
+    node.add_outputs(i == step.named_result ? step.name : "");
+  }
+  return cli::ParseJson(
+      step.attrs_json, [&](size_t) { return step.name; },
+      *node.mutable_attrs());
+}
+
+absl::Status PlanTraining(const Client& client, const v1::ProcessMesh& mesh) {
+  v1::PlanGraphRequest request;
+  *request.mutable_process_mesh() = mesh;
+  RETURN_IF_ERROR(cli::ParseJson(
+      kCluster, [](size_t) { return "cluster"; }, *request.mutable_cluster()));
+  const std::vector<Step> model = Llama();
+  for (const Step& step : model) {
+    RETURN_IF_ERROR(AddToGraph(step, mesh, *request.mutable_graph()));
+  }
+  request.mutable_graph()->add_outputs()->set_name(model.back().name);
+  request.mutable_training()->set_loss(model.back().name);
+
+  const absl::Time start = absl::Now();
+  ASSIGN_OR_RETURN(const v1::PlanGraphResponse plan, client.PlanGraph(request));
+  const double seconds = absl::ToDoubleSeconds(absl::Now() - start);
+  std::cout << "\n\nLlama-3-8B's training step: all " << kLlamaLayers
+            << " layers, planned in one call of " << cli::FormatSeconds(seconds)
+            << "." << kPlanIntroduction << "\n"
+            << cli::FormatPlan(request, plan);
+  return absl::OkStatus();
+}
+
+absl::Status Run() {
+  ASSIGN_OR_RETURN(const v1::ProcessMesh mesh, cli::ParseMesh(kMesh));
+  const Client client(absl::GetFlag(FLAGS_server));
+  RETURN_IF_ERROR(TraceLayer(client, mesh));
+  return PlanTraining(client, mesh);
 }
 
 }  // namespace
 }  // namespace shardplan::demo
 
 int main(int argc, char** argv) {
-  absl::SetProgramUsageMessage("places a Llama-3-8B decoder layer op by op");
+  absl::SetProgramUsageMessage(
+      "places a Llama-3-8B decoder layer op by op, then plans its training "
+      "step");
   if (absl::ParseCommandLine(argc, argv).size() > 1) {
     std::cerr << "usage: shardplan-demo [--server=HOST:PORT]\n";
     return 1;

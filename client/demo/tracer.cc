@@ -63,7 +63,7 @@ absl::Status Tracer::Apply(const Step& step) {
     obligations_[cli::FormatObligation(obligation, mesh_)].push_back(step.name);
   }
   return Record(
-      step.name, answer.outputs(0),
+      step.name, answer.outputs(step.named_result),
       absl::StrCat(step.op, "(", absl::StrJoin(step.inputs, ", "), ")"));
 }
 

@@ -9,20 +9,10 @@
 
 #include "absl/status/status.h"
 #include "client/cli/terminal.h"
+#include "client/demo/llama.h"
 #include "shardplan/client.h"
 
 namespace shardplan::demo {
-
-// One line of a model. It defines the tensor `name`.
-struct Step {
-  std::string name;
-  // A weight or input, in the CLI's notation...
-  std::string given;
-  // ...or the first output of an op on earlier tensors.
-  std::string op;
-  std::vector<std::string> inputs;
-  std::string attrs_json = "{}";
-};
 
 class Tracer {
  public:
