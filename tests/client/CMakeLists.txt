@@ -15,9 +15,10 @@ target_compile_definitions(client_test PRIVATE
 add_dependencies(client_test shardplan)  # Installing needs every binary.
 
 shardplan_add_test(cli_test
-  SOURCES cli_file_test.cc cli_test.cc cli_text_test.cc
+  SOURCES cli_cost_test.cc cli_file_test.cc cli_test.cc cli_text_test.cc
   LIBRARIES shardplan_client_test_support shardplan_cli_text)
 target_compile_definitions(cli_test PRIVATE
   SHARDPLAN_CLI_PATH="$<TARGET_FILE:shardplan>"
+  SHARDPLAN_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
   SHARDPLAN_DEMO_PATH="$<TARGET_FILE:shardplan-demo>")
 add_dependencies(cli_test shardplan shardplan-demo)

@@ -174,7 +174,7 @@ TEST_F(CliTest, FailsIfItsOutputIsLost) {
   EXPECT_THAT(result.err, HasSubstr("cannot write to standard output"));
 }
 
-TEST_F(CliTest, DemoNeedsOnlyMegatronsAllReduces) {
+TEST_F(CliTest, DemoPlacesALayerAndPlansTheModel) {
   const ProcessResult result =
       RunProcess({SHARDPLAN_DEMO_PATH, "--server=" + address()});
   ASSERT_EQ(result.exit_code, 0) << result.err;
@@ -188,6 +188,9 @@ TEST_F(CliTest, DemoNeedsOnlyMegatronsAllReduces) {
            "\noutput 16x2048x4096 [dp,-,-] 4x2048x4096 add(residual, mlp)\n",
            "\nComputing x\n owes MASK_LOOKUP over tp",
            "\nCommunication: 3 x ALL-REDUCE over tp (x, attention, mlp)\n",
+           "\nTraining step on dp=4,tp=8: 549 nodes, and ",
+           " of 80.0 GB\n gap 0.",
+           "\n w_head 1 bfloat16:4096x128256[",
        }) {
     EXPECT_THAT(Squeeze(result.out), HasSubstr(want));
   }

@@ -38,7 +38,7 @@ class ClientTest : public testing::Test {
       ServerProcess::Start();
 };
 
-TEST_F(ClientTest, CallsEveryRpc) {
+TEST_F(ClientTest, AsksAboutAnOp) {
   const Client client(address());
   const v1::InferSpmdRequest request = CutVector("elu", 10);
 
@@ -63,6 +63,20 @@ TEST_F(ClientTest, CallsEveryRpc) {
   ASSERT_TRUE(located.ok()) << located.status();
   EXPECT_THAT(located->shards(3).offset(), ElementsAre(9));
 
+  v1::PlanReshardRequest gather;
+  *gather.mutable_process_mesh() = request.process_mesh();
+  *gather.mutable_tensor() = request.inputs(0);
+  const auto gathered = client.PlanReshard(gather);
+  ASSERT_TRUE(gathered.ok()) << gathered.status();
+  EXPECT_EQ(gathered->reshard().cost().bytes_sent(),
+            36);  // 3 floats to 3 peers.
+
+  v1::ListStrategiesRequest list;
+  *list.mutable_request() = request;
+  const auto listed = client.ListStrategies(list);
+  ASSERT_TRUE(listed.ok()) << listed.status();
+  EXPECT_EQ(listed->strategies_size(), 2);  // Cut, and whole.
+
   const auto rules = client.ListRules();
   ASSERT_TRUE(rules.ok()) << rules.status();
   EXPECT_THAT(rules->rules(),
@@ -71,6 +85,34 @@ TEST_F(ClientTest, CallsEveryRpc) {
   const auto info = client.GetServerInfo();
   ASSERT_TRUE(info.ok()) << info.status();
   EXPECT_TRUE(info->limits().contains("max_batch_items"));
+}
+
+TEST_F(ClientTest, PlansAHundredThousandNodes) {
+  constexpr int kNodes = 100'000;
+  const v1::InferSpmdRequest op = CutVector("elu", 8);
+  v1::PlanGraphRequest request;
+  *request.mutable_process_mesh() = op.process_mesh();
+  v1::Graph& graph = *request.mutable_graph();
+  graph.add_inputs()->set_name("0");
+  *graph.mutable_inputs(0)->mutable_tensor() = op.inputs(0);
+  for (int i = 0; i < kNodes; ++i) {
+    v1::Graph::Node& node = *graph.add_nodes();
+    node.set_op(op.op());
+    node.add_inputs(std::to_string(i));
+    node.add_outputs(std::to_string(i + 1));
+  }
+  graph.add_outputs()->set_name(std::to_string(kNodes));
+
+  const auto plan = Client(address()).PlanGraph(request);
+  ASSERT_TRUE(plan.ok()) << plan.status();
+  EXPECT_GT(plan->ByteSizeLong(), 4 << 20);  // gRPC's default limit.
+  EXPECT_EQ(plan->nodes_size(), kNodes);
+  EXPECT_THAT(plan->outputs(0).tensor().dist_attr().dims_mapping(),
+              ElementsAre(0));
+
+  const Client hurried(address(), {.timeout = -absl::Seconds(1)});
+  EXPECT_EQ(hurried.PlanGraph(request).status().code(),
+            StatusCode::kDeadlineExceeded);
 }
 
 TEST_F(ClientTest, KeepsTheCodeAndMessageOfAnError) {
