@@ -25,7 +25,7 @@ inline constexpr Limit kMaxOperands = {"max_operands", 4096};
 inline constexpr Limit kMaxSignatureBytes = {"max_signature_bytes", 8192};
 // In the units of a WorkMeter: for one reshard, for one tensor's table of them,
 // and for ranking one op's strategies.
-inline constexpr Limit kMaxReshardWork = {"max_reshard_work", 30'000'000};
+inline constexpr Limit kMaxReshardWork = {"max_reshard_work", 45'000'000};
 inline constexpr Limit kMaxReshardTableWork = {"max_reshard_table_work",
                                                500'000'000};
 inline constexpr Limit kMaxStrategyWork = {"max_strategy_work", 100'000'000};

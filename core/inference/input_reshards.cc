@@ -68,10 +68,10 @@ absl::StatusOr<std::vector<Reshard>> InputReshards::For(
     const Strategy& strategy) {
   const Placer placer(signature_, strategy);
   std::vector<Reshard> reshards(source_of_.size());
-  DistAttr target;
   for (size_t i = 0; i < reshards.size(); ++i) {
     if (source_of_[i] == nullptr) continue;
     Source& source = *source_of_[i];
+    DistAttr target;
     placer.PlaceInput(signature_.inputs[i], target);
     if (target == source.tensor->dist_attr) continue;
     auto known = source.known.find(target);

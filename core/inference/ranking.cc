@@ -205,6 +205,7 @@ class ForwardRanking {
   void PlaceInputs(const Strategy& strategy) {
     const Placer placer(op_.signature, strategy);
     for (Input& input : inputs_) {
+      input.needed = {};
       placer.PlaceInput(op_.signature.inputs[input.index], input.needed);
     }
   }
@@ -295,10 +296,10 @@ template <typename Fits>
 bool AllOutputsFit(const Signature& signature, const Strategy& strategy,
                    absl::Span<const TensorSpec> wanted, Fits fits) {
   const Placer placer(signature, strategy);
-  DistAttr placed;
   for (size_t i = 0; i < wanted.size(); ++i) {
     const Operand& output = signature.outputs[i];
     if (wanted[i].absent || !output.present) continue;
+    DistAttr placed;
     placer.PlaceOutput(output, placed);
     if (!fits(output, placed, wanted[i].dist_attr)) return false;
   }

@@ -12,14 +12,12 @@ Placer::Placer(const Signature& signature, const Strategy& strategy)
   }
 }
 
-MeshDimSet Placer::PlaceCuts(const Operand& operand,
-                             DistAttr& dist_attr) const {
-  dist_attr.cuts.resize(operand.dims.size());
-  dist_attr.partials = Partials();
+inline MeshDimSet Placer::PlaceCuts(const Operand& operand,
+                                    DistAttr& dist_attr) const {
   MeshDimSet own;
-  for (int axis = 0; axis < operand.dims.size(); ++axis) {
-    const Cuts cuts = CutsOf(signature_, strategy_, operand.dims[axis]);
-    dist_attr.cuts[axis] = cuts;
+  for (const Dim dim : operand.dims) {
+    const Cuts cuts = CutsOf(signature_, strategy_, dim);
+    dist_attr.cuts.push_back(cuts);
     own |= cuts.ToSet();
   }
   return cutting_ - own;
@@ -63,8 +61,10 @@ void Placer::AddObligations(Answer& answer) const {
   }
 }
 
-Answer Place(const Signature& signature, const Strategy& strategy,
-             absl::Span<const TensorSpec> given) {
+// Every plain inference ends here, so it is kept free of calls.
+[[gnu::flatten]] Answer Place(const Signature& signature,
+                              const Strategy& strategy,
+                              absl::Span<const TensorSpec> given) {
   const Placer placer(signature, strategy);
   Answer answer;
   for (size_t i = 0; i < given.size(); ++i) {

@@ -59,7 +59,7 @@ class Placer {
   // Both must outlive it.
   Placer(const Signature& signature, const Strategy& strategy);
 
-  // These overwrite `dist_attr`.
+  // These fill in `dist_attr`, which is empty.
   void PlaceInput(const Operand& input, DistAttr& dist_attr) const;
   void PlaceOutput(const Operand& output, DistAttr& dist_attr) const;
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int32_t kNoNode = -1;
 // Mostly for its memory, so that the limit on work bounds that too.
-constexpr int64_t kWorkPerNode = 48;
+constexpr int64_t kWorkPerNode = 64;
 constexpr int64_t kWorkPerStep = 2;
 
 // Sums that are equal on paper differ in their last bits. Each step adds a
