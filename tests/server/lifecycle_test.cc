@@ -60,6 +60,7 @@ TEST(FlagsTest, RefusesBadOnes) {
       {"a negative time", "--drain_timeout=-1s", "--drain_timeout"},
       {"negative workers", "--workers=-1", "--workers: got -1"},
       {"too many workers", "--workers=1025", "0 to 1024"},
+      {"negative planners", "--plan_workers=-1", "--plan_workers: got -1"},
       {"an unknown flag", "--port=0", "'port'"},
       {"an argument", "serve", "'serve'"},
   };

@@ -48,6 +48,42 @@ std::string ListOfBytes(int64_t bytes) {
                     InferOfBytes(bytes - 5));
 }
 
+std::string GraphField(int number, const std::string& piece) {
+  return BytesField(v1::PlanGraphRequest::kGraphFieldNumber,
+                    BytesField(number, piece));
+}
+
+// `bytes` is some megabytes, so that the name has a 1-byte tag and a 4-byte
+// length. The empty tensor takes 2 bytes.
+std::string InputOfBytes(int64_t bytes, char letter) {
+  using Input = v1::Graph::Input;
+  return GraphField(
+      v1::Graph::kInputsFieldNumber,
+      BytesField(Input::kNameFieldNumber, std::string(bytes - 7, letter)) +
+          BytesField(Input::kTensorFieldNumber, ""));
+}
+
+std::string PlanOfBytes(int64_t bytes) {
+  constexpr int64_t kInputBytes = 3 << 20;
+  std::string request = PlanBytes("process_mesh { shape: 2 }");
+  for (char letter = 'A'; std::ssize(request) + kInputBytes < bytes; ++letter) {
+    request += InputOfBytes(kInputBytes, letter);
+  }
+  return Padded(request, v1::PlanGraphRequest::kProcessMeshFieldNumber, bytes);
+}
+
+// Nodes without an op: what passes the limit is refused for that.
+std::string PlanOfEntries(int64_t entries) {
+  constexpr int kPerNode = 1000;
+  const auto node = [](int64_t operands) {
+    return GraphField(
+        v1::Graph::kNodesFieldNumber,
+        Repeat(BytesField(v1::Graph::Node::kInputsFieldNumber, ""), operands));
+  };
+  return PlanBytes("") + Repeat(node(kPerNode - 1), entries / kPerNode) +
+         Repeat(node(0), entries % kPerNode);
+}
+
 std::string BatchOfBytes(int64_t bytes) {
   // Items of this size, or up to twice it, have a 1-byte tag and 3-byte length.
   constexpr int64_t kItemBytes = 1 << 19;
@@ -147,6 +183,20 @@ const LimitCase kCases[] = {
      kExhausted},
     {"max_list_strategies_request_bytes", kListStrategies, ListOfBytes,
      "request", kExhausted},
+    {"max_plan_graph_request_bytes", kPlanGraph, PlanOfBytes, "request",
+     kExhausted},
+    {"max_graph_piece_bytes", kPlanGraph,
+     [](int64_t n) { return PlanBytes("") + InputOfBytes(n, 'x'); },
+     "graph.inputs[0]", kExhausted},
+    {"max_graph_piece_bytes", kPlanGraph,
+     [](int64_t n) {
+       return Padded(PlanBytes("process_mesh { shape: 2 }"),
+                     v1::PlanGraphRequest::kProcessMeshFieldNumber, n) +
+              InputOfBytes(100, 'x');
+     },
+     "request", kExhausted},
+    {"max_graph_entries", kPlanGraph, PlanOfEntries, "graph", kExhausted,
+     kInvalid},
     {"max_list_rules_request_bytes", kListRules, ZerosOfBytes, "request",
      kExhausted, kInvalid},
     {"max_get_server_info_request_bytes", kGetServerInfo, ZerosOfBytes,
@@ -173,6 +223,7 @@ const WorkCase kWorkCases[] = {
 };
 
 constexpr char kReplyLimit[] = "max_reply_bytes";
+constexpr char kPlanReplyLimit[] = "max_plan_graph_reply_bytes";
 constexpr char kStrategyLimit[] = "max_strategies";
 constexpr char kListedOperandLimit[] = "max_listed_operands";
 
@@ -186,7 +237,7 @@ class LimitsTest : public ServerFixture {
 };
 
 TEST_F(LimitsTest, EveryReportedLimitIsTested) {
-  std::set<std::string> tested = {kReplyLimit, kStrategyLimit,
+  std::set<std::string> tested = {kReplyLimit, kPlanReplyLimit, kStrategyLimit,
                                   kListedOperandLimit};
   for (const WorkCase& c : kWorkCases) tested.insert(c.limit);
   for (const LimitCase& c : kCases) tested.insert(c.limit);
@@ -243,6 +294,31 @@ TEST_F(LimitsTest, TruncatesALongList) {
   };
   EXPECT_EQ(listed(1), limits.at(kStrategyLimit));
   EXPECT_EQ(listed(99), limits.at(kListedOperandLimit) / 100);
+}
+
+TEST_F(LimitsTest, APlanMayBeLongerThanOtherReplies) {
+  const auto limits = Limits();
+  // Each operand takes three bytes in the request, and hundreds in the plan.
+  constexpr int kOperands = 4000;
+  const auto plan = [this](int64_t nodes) {
+    const auto node = FromText<v1::Graph::Node>(
+        "op: 'add_n' outputs: ''" + Repeat(" inputs: 'x'", kOperands));
+    return Call(
+        kPlanGraph,
+        PlanBytes("policy: PROPAGATE graph { inputs { name: 'x' tensor {" +
+                  Repeat(" shape: 1", 32) + "} } }") +
+            Repeat(GraphField(v1::Graph::kNodesFieldNumber,
+                              node.SerializeAsString()),
+                   nodes));
+  };
+  const absl::StatusOr<std::string> one_node = plan(1);
+  ASSERT_TRUE(one_node.ok()) << one_node.status();
+  const int64_t node_bytes = std::ssize(*one_node);
+  const auto longer = plan(limits.at(kReplyLimit) / node_bytes + 2);
+  ASSERT_TRUE(longer.ok()) << longer.status();
+  EXPECT_GT(std::ssize(*longer), limits.at(kReplyLimit));
+  ExpectError(plan(limits.at(kPlanReplyLimit) / node_bytes + 2).status(),
+              kExhausted, "reply", kPlanReplyLimit);
 }
 
 TEST_F(LimitsTest, ServesAReplyUpToItsLimitAndRefusesOneShardMore) {

@@ -31,6 +31,12 @@ class MetricsTest : public ServerFixture {
     Call(kListRules).IgnoreError();
     Call(kGetServerInfo, Repeat("secret", 1000)).IgnoreError();
     Call(kLocateShards, LocateBytes("tensor {}")).IgnoreError();
+    Call(kPlanGraph, PlanBytes(R"(
+        custom_rules { op: "secret_op" signature: "secret -> secret" }
+        graph { inputs { name: "secret" tensor { shape: 4 } }
+                nodes { op: "secret_op" inputs: "secret" outputs: "secret2" }
+                outputs { name: "secret2" } })"))
+        .IgnoreError();
     Call("/shardplan.v1.ShardPlanner/secret").IgnoreError();
     HttpGet(server().metrics_address(), "/secret");
   }
@@ -48,19 +54,20 @@ TEST_F(MetricsTest, CountsTraffic) {
     std::vector<std::string> labels;
     double want;
   } kCases[] = {
-      {"calls_total", {}, 9},
+      {"calls_total", {}, 10},
       {"calls_total", {R"(method="InferSpmd")", R"(code="OK")"}, 3},
       {"calls_total", {R"(method="InferSpmd")", R"(code="NOT_FOUND")"}, 1},
       {"calls_total",
        {R"(method="InferSpmd")", R"(code="INVALID_ARGUMENT")"},
        1},
       {"calls_total", {R"(method="BatchInferSpmd")", R"(code="OK")"}, 1},
+      {"calls_total", {R"(method="PlanGraph")", R"(code="OK")"}, 1},
       {"calls_total", {R"(method="ListRules")", R"(code="OK")"}, 1},
       {"calls_total", {R"(method="LocateShards")", R"(code="OK")"}, 1},
       {"calls_total",
        {R"(method="GetServerInfo")", R"(code="RESOURCE_EXHAUSTED")"},
        1},
-      {"call_duration_seconds_count", {}, 9},
+      {"call_duration_seconds_count", {}, 10},
       {"call_duration_seconds_count", {R"(method="InferSpmd")"}, 5},
       {"call_duration_seconds_bucket",
        {R"(method="InferSpmd")", R"(le="+Inf")"},

@@ -12,6 +12,19 @@
 namespace shardplan {
 namespace {
 
+// Each layer has a shape of its own, so that none shares another's tables.
+std::string HardPlanBytes() {
+  v1::PlanGraphRequest request = Perceptron(500);
+  request.set_relative_gap(0);
+  ParseText("shape: [2, 3, 4, 5]", *request.mutable_process_mesh());
+  auto& inputs = *request.mutable_graph()->mutable_inputs();
+  for (int i = 0; i < inputs.size(); ++i) {
+    ParseText(absl::StrCat("shape: [", 1000 + i, ", ", 1001 + i, "]"),
+              *inputs[i].mutable_tensor());
+  }
+  return request.SerializeAsString();
+}
+
 struct LongCall {
   std::string method;
   // Left alone, it runs for seconds.
@@ -23,7 +36,9 @@ void PrintTo(const LongCall& call, std::ostream* out) { *out << call.method; }
 class SearchTest : public ServerFixture,
                    public testing::WithParamInterface<LongCall> {
  protected:
-  void SetUp() override { Start({"--workers=1", "--drain_timeout=0s"}); }
+  void SetUp() override {
+    Start({"--workers=1", "--plan_workers=1", "--drain_timeout=0s"});
+  }
 
   // Returns once the server has taken them all.
   std::vector<std::unique_ptr<OpenCall>> Open(int count) const {
@@ -111,7 +126,8 @@ INSTANTIATE_TEST_SUITE_P(
                  [] { return BatchBytes({HardCheapestBytes(12)}); }},
         LongCall{"ListStrategies",
                  [] { return ListBytes(HardCheapestBytes(12)); }},
-        LongCall{"PlanReshard", [] { return HardReshardBytes(12); }}),
+        LongCall{"PlanReshard", [] { return HardReshardBytes(12); }},
+        LongCall{"PlanGraph", HardPlanBytes}),
     testing::PrintToStringParamName());
 
 }  // namespace

@@ -121,6 +121,53 @@ TEST_F(StrictWireTest, UnknownFieldInListStrategies) {
       {{"request.", &call}, {"request.inputs[0].", call.mutable_inputs(0)}});
 }
 
+TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfPlanGraph) {
+  v1::PlanGraphRequest request = Perceptron(1);
+  v1::Graph& graph = *request.mutable_graph();
+  v1::Graph::Pin& pin = *graph.add_pins();
+  pin.set_tensor("x1");
+  ExpectEachRefused(
+      kPlanGraph, request,
+      {{"process_mesh.", request.mutable_process_mesh()},
+       {"cluster.", request.mutable_cluster()},
+       {"training.", request.mutable_training()},
+       {"graph.", &graph},
+       {"graph.inputs[1].", graph.mutable_inputs(1)},
+       {"graph.inputs[1].tensor.", graph.mutable_inputs(1)->mutable_tensor()},
+       {"graph.nodes[1].", graph.mutable_nodes(1)},
+       {"graph.nodes[1].attrs.", graph.mutable_nodes(1)->mutable_attrs()},
+       {"graph.outputs[0].", graph.mutable_outputs(0)},
+       {"graph.outputs[0].dist_attr.",
+        graph.mutable_outputs(0)->mutable_dist_attr()},
+       {"graph.pins[0].", &pin},
+       {"graph.pins[0].dist_attr.", pin.mutable_dist_attr()}});
+}
+
+TEST_F(StrictWireTest, UnreadableGraphs) {
+  constexpr int kGraph = v1::PlanGraphRequest::kGraphFieldNumber;
+  constexpr int kNodes = v1::Graph::kNodesFieldNumber;
+  const struct {
+    std::string why, appended, field, detail;
+  } kCases[] = {
+      {"a number for the graph", VarintField(kGraph, 1), "<field 2>", "newer"},
+      {"a number for a node", BytesField(kGraph, VarintField(kNodes, 1)),
+       "graph.<field 2>", "newer"},
+      {"a graph cut short", BytesField(kGraph, "\x12\x05xy"), "request",
+       "malformed"},
+      {"an op that is not UTF-8",
+       BytesField(kGraph, BytesField(kNodes, BytesField(1, "\xc3\x28"))),
+       "graph.nodes[3]", "UTF-8"},
+      {"groups nested without end", std::string(100'000, '\x7b'), "request",
+       "nested too deeply"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    ExpectError(Call(kPlanGraph, Perceptron(1).SerializeAsString() + c.appended)
+                    .status(),
+                kInvalid, c.field, c.detail);
+  }
+}
+
 TEST_F(StrictWireTest, KnownNumberWithAnotherType) {
   ExpectRefused(MatmulBytes() + VarintField(1, 5), kInvalid, "<field 1>",
                 "newer");
@@ -131,7 +178,7 @@ TEST_F(StrictWireTest, KnownNumberWithAnotherType) {
 TEST_F(StrictWireTest, EveryMethodRefusesUnknownFieldsAndMalformedBytes) {
   for (const char* method :
        {kInferSpmd, kBatchInferSpmd, kListRules, kGetServerInfo, kLocateShards,
-        kPlanReshard, kListStrategies}) {
+        kPlanReshard, kListStrategies, kPlanGraph}) {
     SCOPED_TRACE(method);
     ExpectError(Call(method, VarintField(99, 1)).status(), kInvalid,
                 "<field 99>", "no such field");

@@ -70,6 +70,10 @@ std::string ReshardBytes(absl::string_view text) {
   return RequestBytes<v1::PlanReshardRequest>(text);
 }
 
+std::string PlanBytes(absl::string_view text) {
+  return RequestBytes<v1::PlanGraphRequest>(text);
+}
+
 std::string ListBytes(const std::string& request, int limit) {
   using Request = v1::ListStrategiesRequest;
   return BytesField(Request::kRequestFieldNumber, request) +
@@ -106,6 +110,35 @@ std::string HardCheapestBytes(int mesh_rank) {
                     Scattered(mesh_rank, stride), "}");
   }
   return InferBytes(text);
+}
+
+v1::PlanGraphRequest Perceptron(int layers) {
+  auto request = FromText<v1::PlanGraphRequest>(R"(
+      process_mesh { shape: [2, 2] }
+      cluster { flops_per_second: 1e6 }
+      training { loss: "loss" }
+      graph { inputs { name: "x0" tensor { shape: [16, 8] } }
+              outputs { name: "loss" } })");
+  v1::Graph& graph = *request.mutable_graph();
+  const auto add_node = [&graph](const char* op,
+                                 const std::vector<std::string>& inputs,
+                                 const std::string& output) {
+    v1::Graph::Node& node = *graph.add_nodes();
+    node.set_op(op);
+    node.mutable_inputs()->Add(inputs.begin(), inputs.end());
+    node.add_outputs(output);
+  };
+  const auto weight =
+      FromText<v1::Graph::Input>("parameter: true tensor { shape: [8, 8] }");
+  for (int i = 0; i < layers; ++i) {
+    v1::Graph::Input& input = *graph.add_inputs() = weight;
+    input.set_name(absl::StrCat("w", i));
+    add_node("matmul", {absl::StrCat("x", i), input.name()},
+             absl::StrCat("y", i));
+    add_node("relu", {absl::StrCat("y", i)}, absl::StrCat("x", i + 1));
+  }
+  add_node("mean", {absl::StrCat("x", layers)}, "loss");
+  return request;
 }
 
 std::string BytesField(int number, const std::string& bytes) {

@@ -10,6 +10,7 @@
 #include "absl/strings/string_view.h"
 #include "gtest/gtest.h"
 #include "shardplan/v1/catalog.pb.h"
+#include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
 #include "shardplan/v1/shards.pb.h"
 
@@ -37,6 +38,7 @@ Message FromReply(const absl::StatusOr<std::string>& reply) {
 std::string InferBytes(absl::string_view text);
 std::string LocateBytes(absl::string_view text);
 std::string ReshardBytes(absl::string_view text);
+std::string PlanBytes(absl::string_view text);
 
 // Asks for the strategies of a serialized InferSpmdRequest.
 std::string ListBytes(const std::string& request, int limit = 0);
@@ -53,6 +55,10 @@ std::string UnknownOpBytes();
 inline constexpr int kLongSearchRank = 4;
 std::string HardReshardBytes(int mesh_rank);
 std::string HardCheapestBytes(int mesh_rank);
+
+// A training step of `layers` layers of two nodes, and a mean called "loss".
+// Compute is slow, so that cutting pays.
+v1::PlanGraphRequest Perceptron(int layers);
 
 // One field in the wire format. Appended to a message, it is part of it.
 std::string BytesField(int number, const std::string& bytes);
