@@ -1,7 +1,6 @@
 #include "server/codec/graph.h"
 
 #include <algorithm>
-#include <cmath>
 #include <variant>
 #include <vector>
 
@@ -172,26 +171,6 @@ class GraphDecoder {
   v1::Graph::Pin pin_;
 };
 
-absl::Status DecodeAmount(absl::string_view field, double given,
-                          double& amount) {
-  if (!std::isfinite(given) || given < 0) {
-    return Invalid(field, ": got ", given,
-                   ", but needs a finite number that is not negative");
-  }
-  amount = given;
-  return absl::OkStatus();
-}
-
-absl::Status DecodeTraining(const v1::PlanGraphRequest::Training& message,
-                            Training& training) {
-  RETURN_IF_ERROR(CheckKnownFields(message));
-  training.loss = message.loss();
-  if (!message.has_optimizer_bytes_per_element()) return absl::OkStatus();
-  return DecodeAmount("optimizer_bytes_per_element",
-                      message.optimizer_bytes_per_element(),
-                      training.optimizer_bytes_per_element);
-}
-
 absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   const v1::PlanGraphRequest& message = request.message;
   GraphQuery& query = request.query;
@@ -202,14 +181,16 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   ASSIGN_OR_RETURN(query.policy,
                    DecodePolicy(message.policy(), Policy::kCheapest));
   if (message.has_training()) {
-    const absl::Status status =
-        DecodeTraining(message.training(), query.training.emplace());
-    if (!status.ok()) return Within("training", status);
+    const v1::PlanGraphRequest::Training& training = message.training();
+    const absl::Status known = CheckKnownFields(training);
+    if (!known.ok()) return Within("training", known);
+    query.training = {.loss = training.loss()};
+    if (training.has_optimizer_bytes_per_element()) {
+      query.training->optimizer_bytes_per_element =
+          training.optimizer_bytes_per_element();
+    }
   }
-  if (message.has_relative_gap()) {
-    RETURN_IF_ERROR(DecodeAmount("relative_gap", message.relative_gap(),
-                                 query.relative_gap));
-  }
+  if (message.has_relative_gap()) query.relative_gap = message.relative_gap();
   return DecodeCustomRules(message.custom_rules(), request.rules);
 }
 
