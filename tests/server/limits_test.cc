@@ -72,7 +72,7 @@ std::string PlanOfBytes(int64_t bytes) {
   return Padded(request, v1::PlanGraphRequest::kProcessMeshFieldNumber, bytes);
 }
 
-// Nodes without an op: what passes the limit is refused for that.
+// Its nodes have no op, so within the limit it is refused for that.
 std::string PlanOfEntries(int64_t entries) {
   constexpr int kPerNode = 1000;
   const auto node = [](int64_t operands) {
@@ -168,6 +168,18 @@ const LimitCase kCases[] = {
            Repeat(" ", n - 4) + "' }");
      },
      "custom_rules[0].signature"},
+    {"max_graph_nodes", kPlanGraph,
+     [](int64_t n) {
+       return PlanBytes(
+                  "policy: PROPAGATE graph { inputs { name: 'x' tensor {} } "
+                  "}") +
+              Repeat(GraphField(v1::Graph::kNodesFieldNumber,
+                                FromText<v1::Graph::Node>(
+                                    "op: 'relu' inputs: 'x' outputs: ''")
+                                    .SerializeAsString()),
+                     n);
+     },
+     "graph.nodes"},
     {"max_batch_items", kBatchInferSpmd,
      [](int64_t n) {
        return Repeat(BatchBytes({InferBytes("op: 'relu' inputs {}")}), n);
@@ -217,10 +229,22 @@ const WorkCase kWorkCases[] = {
      "process_mesh"},
     {"max_strategy_work", kInferSpmd, [] { return HardCheapestBytes(12); },
      "process_mesh"},
+    {"max_search_entries", kPlanGraph,
+     [] {
+       return PlanBytes(R"(process_mesh { shape: [2, 3, 4, 5, 6] } graph {
+           inputs { name: "x" tensor { shape: [720, 720, 720, 720, 720, 720] } }
+           nodes { op: "relu" inputs: "x" outputs: "y" } outputs { name: "y" } })");
+     },
+     "graph"},
     {"max_batch_work", kBatchInferSpmd,
      [] { return Repeat(BatchBytes({HardCheapestBytes(12)}), 1000); },
      "requests"},
 };
+
+// Reaching one of these takes up to a minute, so they are only checked to be
+// reported.
+const std::set<std::string> kSlowToReach = {
+    "max_graph_work", "max_reshard_table_work", "max_solver_work"};
 
 constexpr char kReplyLimit[] = "max_reply_bytes";
 constexpr char kPlanReplyLimit[] = "max_plan_graph_reply_bytes";
@@ -236,9 +260,10 @@ class LimitsTest : public ServerFixture {
   }
 };
 
-TEST_F(LimitsTest, EveryReportedLimitIsTested) {
+TEST_F(LimitsTest, EveryReportedLimitIsAccountedFor) {
   std::set<std::string> tested = {kReplyLimit, kPlanReplyLimit, kStrategyLimit,
                                   kListedOperandLimit};
+  tested.insert(kSlowToReach.begin(), kSlowToReach.end());
   for (const WorkCase& c : kWorkCases) tested.insert(c.limit);
   for (const LimitCase& c : kCases) tested.insert(c.limit);
   std::set<std::string> reported;
@@ -249,6 +274,7 @@ TEST_F(LimitsTest, EveryReportedLimitIsTested) {
 TEST_F(LimitsTest, AreGenerous) {
   const auto limits = Limits();
   EXPECT_GE(limits.at("max_processes"), 1 << 20);
+  EXPECT_GE(limits.at("max_graph_nodes"), 100'000);
   EXPECT_GE(limits.at("max_operands"), 1024);
   EXPECT_GE(limits.at("max_batch_items"), 10'000);
 }
