@@ -273,7 +273,7 @@ TEST(FoldingTest, JoinsOnlyNamesOfOneKind) {
   }
 }
 
-// The names that a shell would make of `pattern`.
+// The names that `pattern` stands for.
 std::vector<std::string> Expand(const std::string& pattern) {
   const size_t open = pattern.find('{');
   if (open == pattern.npos) return {pattern};
