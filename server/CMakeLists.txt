@@ -19,7 +19,8 @@ add_library(shardplan_handlers STATIC
   metrics/metrics.cc)
 target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan_handlers PUBLIC
-  shardplan_graph shardplan_proto absl::node_hash_set OpenSSL::Crypto prometheus-cpp::core)
+  shardplan_graph shardplan_proto absl::function_ref absl::node_hash_set OpenSSL::Crypto
+  prometheus-cpp::core)
 
 # gRPC's health service brings no descriptor. With it linked in, reflection can describe Health.
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED

@@ -40,7 +40,7 @@ inline constexpr Limit kMaxPlanReplyBytes = {"max_plan_graph_reply_bytes",
 inline constexpr Limit kMaxGraphPieceBytes = {"max_graph_piece_bytes",
                                               4 * kMiB};
 // Inputs, nodes, outputs and pins, and each node's operands, specs and attrs.
-inline constexpr Limit kMaxGraphEntries = {"max_graph_entries", 4'000'000};
+inline constexpr Limit kMaxGraphEntries = {"max_graph_entries", 2'000'000};
 
 inline constexpr Limit kServerLimits[] = {
     kMaxInferBytes,      kMaxBatchBytes,          kMaxLocateBytes,

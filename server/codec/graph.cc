@@ -1,9 +1,11 @@
 #include "server/codec/graph.h"
 
 #include <algorithm>
+#include <array>
 #include <variant>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "server/codec/attrs.h"
@@ -17,16 +19,34 @@ namespace {
 
 constexpr auto kExhausted = absl::StatusCode::kResourceExhausted;
 
+bool IsGraph(const WireField& field) {
+  return field.number == v1::PlanGraphRequest::kGraphFieldNumber &&
+         field.payload.has_value();
+}
+
+// Visits the fields of a serialized request's graph. As when parsing, a second
+// graph adds to the first.
+absl::Status ForEachPiece(
+    absl::string_view bytes,
+    absl::FunctionRef<absl::Status(const WireField&)> visit) {
+  return ForEachField<v1::PlanGraphRequest>(bytes, [&](const WireField& field) {
+    return IsGraph(field) ? ForEachField<v1::Graph>(*field.payload, visit)
+                          : absl::OkStatus();
+  });
+}
+
 // Reads a graph's inputs, nodes, outputs and pins, one at a time.
 class GraphDecoder {
  public:
   GraphDecoder(const Stop& stop, GraphRequest& request)
       : stop_(stop), mesh_(*request.mesh), request_(request) {}
 
-  // As when parsing, a second graph adds to the first.
-  absl::Status Add(absl::string_view bytes) {
+  // `bytes` is the whole request. The pieces are counted first, so that too
+  // many are refused before they cost memory.
+  absl::Status Run(absl::string_view bytes) {
+    RETURN_IF_ERROR(Reserve(bytes));
     Graph& graph = request_.query.graph;
-    return ForEachField<v1::Graph>(bytes, [&](const WireField& field) {
+    return ForEachPiece(bytes, [&](const WireField& field) {
       switch (field.payload.has_value() ? field.number : 0) {
         case v1::Graph::kInputsFieldNumber:
           return AddPiece("graph.inputs", *field.payload, input_, graph.inputs);
@@ -46,6 +66,27 @@ class GraphDecoder {
  private:
   static constexpr size_t kPiecesPerPoll = 1024;
 
+  absl::Status Reserve(absl::string_view bytes) {
+    std::array<int64_t, v1::Graph::kPinsFieldNumber + 1> counts = {};
+    RETURN_IF_ERROR(ForEachPiece(bytes, [&](const WireField& field) {
+      if (field.number < std::ssize(counts)) ++counts[field.number];
+      return CountEntries(1);
+    }));
+    Graph& graph = request_.query.graph;
+    graph.inputs.reserve(counts[v1::Graph::kInputsFieldNumber]);
+    graph.nodes.reserve(counts[v1::Graph::kNodesFieldNumber]);
+    graph.outputs.reserve(counts[v1::Graph::kOutputsFieldNumber]);
+    graph.pins.reserve(counts[v1::Graph::kPinsFieldNumber]);
+    return absl::OkStatus();
+  }
+
+  absl::Status CountEntries(int64_t more) {
+    entries_ += more;
+    if (entries_ <= kMaxGraphEntries.value) return absl::OkStatus();
+    return PastLimit("graph", entries_, "entries or more", kMaxGraphEntries,
+                     kExhausted);
+  }
+
   template <typename Message, typename Piece>
   absl::Status AddPiece(absl::string_view field, absl::string_view bytes,
                         Message& message, std::vector<Piece>& pieces) {
@@ -58,11 +99,7 @@ class GraphDecoder {
     if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
       return Unparsable(Message::descriptor()->name(), Indexed(field, index));
     }
-    entries_ += Entries(message);
-    if (entries_ > kMaxGraphEntries.value) {
-      return PastLimit("graph", entries_, "entries or more", kMaxGraphEntries,
-                       kExhausted);
-    }
+    RETURN_IF_ERROR(CountEntries(InnerEntries(message)));
     absl::Status status = CheckKnownFields(message);
     if (status.ok()) status = Read(message, pieces.emplace_back());
     if (status.ok()) return status;
@@ -71,11 +108,13 @@ class GraphDecoder {
                                                     Describe(message), ")"));
   }
 
-  static int Entries(const v1::Graph::Node& node) {
-    return 1 + node.inputs_size() + node.outputs_size() +
-           node.output_specs_size() + node.attrs().fields_size();
+  static int InnerEntries(const v1::Graph::Node& node) {
+    return node.inputs_size() + node.outputs_size() + node.output_specs_size() +
+           node.attrs().fields_size();
   }
-  static int Entries(const google::protobuf::Message& /*other*/) { return 1; }
+  static int InnerEntries(const google::protobuf::Message& /*other*/) {
+    return 0;
+  }
 
   // Nobody counts thousands of nodes, so errors also give a name.
   static std::string Describe(const v1::Graph::Node& node) {
@@ -194,11 +233,6 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   return DecodeCustomRules(message.custom_rules(), request.rules);
 }
 
-bool IsGraph(const WireField& field) {
-  return field.number == v1::PlanGraphRequest::kGraphFieldNumber &&
-         field.payload.has_value();
-}
-
 }  // namespace
 
 absl::Status Decode(absl::string_view bytes, const Stop& stop,
@@ -218,10 +252,7 @@ absl::Status Decode(absl::string_view bytes, const Stop& stop,
   RETURN_IF_ERROR(Parse(others, request.message));
   RETURN_IF_ERROR(DecodeAllButGraph(stop, request));
   if (!has_graph) return Missing("graph");
-  GraphDecoder decoder(stop, request);
-  return ForEachField<Request>(bytes, [&](const WireField& field) {
-    return IsGraph(field) ? decoder.Add(*field.payload) : absl::OkStatus();
-  });
+  return GraphDecoder(stop, request).Run(bytes);
 }
 
 }  // namespace shardplan::server

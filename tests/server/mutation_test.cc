@@ -174,6 +174,16 @@ TEST_F(MutationTest, BuiltInOps) {
     walks.emplace_back(rule, Seed() << 32 | walks.size());
   }
   Walk(std::move(walks));
+  // The sample is of use only if it gets past the first checks.
+  const Samples samples = Scrape();
+  for (const char* method :
+       {"InferSpmd", "ListStrategies", "PlanReshard", "PlanGraph"}) {
+    EXPECT_GT(
+        samples.Sum("shardplan_calls_total",
+                    {absl::StrCat("method=\"", method, "\""), R"(code="OK")"}),
+        100)
+        << method;
+  }
 }
 
 TEST_F(MutationTest, CustomOpsAndTheirGradients) {
