@@ -8,6 +8,7 @@ from google.protobuf import json_format
 
 from tests.plans.plan import Plan, Request, read_plan
 from tests.plans.promises import check_promises
+from tests.simulator.requests import changed
 from tests.simulator.server import DEADLINE_SECONDS, Server
 from tests.workloads import plan_request
 
@@ -33,8 +34,7 @@ def plan_if_it_fits(server: Server, request: Request) -> Plan | None:
 
 
 def with_budget(request: Request, memory_bytes: int) -> Request:
-    limited = Request()
-    limited.CopyFrom(request)
+    limited = changed(request)
     limited.cluster.memory_bytes = memory_bytes
     return limited
 

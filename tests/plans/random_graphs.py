@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 
 from shardplan.v1 import inference_pb2, placement_pb2
 from tests.plans.graph import Graph
-from tests.plans.plan import Request
+from tests.plans.plan import Plan, Request
+from tests.simulator.answer import encode_placement
 from tests.simulator.calls import Call, random_call, resolve
+from tests.simulator.costs import random_cluster
 from tests.simulator.layout import Shape
 from tests.simulator.partials import is_floating
-from tests.simulator.requests import MESHES, place
+from tests.simulator.requests import MESHES, changed, place
 from tests.simulator.rules import Rule, by_name, flatten
 from tests.simulator.trial import TensorType
 from tests.simulator.values import REALS
@@ -55,7 +57,8 @@ def _differentiable_call(
                 (rule.outputs, call.trial.outputs, gradient.inputs),
             )
         )
-        if inputs and results:
+        # No operand of an unpadded dispatch's gradient op tells the number of experts.
+        if inputs and results and call.attrs.get("use_pad", True):
             return call, inputs, results
 
 
@@ -163,6 +166,20 @@ class _Tangle:
         if rank > 1 and math.prod(shape) * shape[-2] < 2000:
             moves.append(lambda: g.op("matmul", g.op("tanh", x), self._alike(x), transpose_y=True))
         self.pool += flatten([rng.choice(moves)()])
+
+
+def pinned_like(plan: Plan, seed: str) -> Request:
+    """Its request on another cluster, with some tensors pinned as the plan produces them."""
+    rng = random.Random(seed)
+    request = changed(plan.request)
+    request.cluster.CopyFrom(random_cluster(plan.mesh, rng))
+    for name in (name for node in request.graph.nodes for name in node.outputs):
+        if name and rng.random() < 0.3:
+            open_dims = [d for d in range(len(plan.mesh)) if rng.random() < 0.3]
+            closed = tuple(1 if d in open_dims else 2 for d in range(len(plan.mesh)))
+            dist_attr = encode_placement(plan.tensors[name].placement.without_unit_dims(closed))
+            request.graph.pins.add(tensor=name, dist_attr=dist_attr, open_mesh_dims=open_dims)
+    return request
 
 
 def tangled_graph(rules: Mapping[str, Rule], seed: str) -> Request:

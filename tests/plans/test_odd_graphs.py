@@ -10,6 +10,7 @@ from tests.plans.execution import execute
 from tests.plans.features import cut_share
 from tests.plans.graph import Graph
 from tests.plans.planning import checked_plan, tightest_plan
+from tests.simulator.requests import changed
 
 
 def tied_weights(g):
@@ -83,6 +84,15 @@ def random_ops(g):
     g.train(g.op("fused_dropout_add", y, q, p=0.5))
 
 
+def attention_in_test_mode(g):
+    q = g.parameter("2x3x2x2 [0,-,-,-]")
+    g.train(g.op("flash_attn", q, q, q, dropout=0.4, is_test=True))
+
+
+def defaults_that_the_gradient_op_lacks(g):
+    g.train(g.op("pow", g.op("exp", g.parameter("4x6 [0,-]"))))
+
+
 def custom_rules(g):
     g.request.custom_rules.add(
         op="project", signature="... k, k (h d) -> ... h d, ...", sizes={"d": 2}, summed=list("khd")
@@ -147,6 +157,8 @@ GRAPHS = [
     list_ops,
     one_of_several_results_has_a_gradient,
     random_ops,
+    attention_in_test_mode,
+    defaults_that_the_gradient_op_lacks,
     custom_rules,
     inner_pins,
     pins_on_inputs,
@@ -169,17 +181,11 @@ def request_for(server, build, mesh):
 def test_gives_the_unsharded_results(server, build, mesh):
     request = request_for(server, build, mesh)
     plans = [checked_plan(server, request), tightest_plan(server, request)]
-    plans.append(checked_plan(server, with_policy(request, inference_pb2.PROPAGATE)))
+    plans.append(checked_plan(server, changed(request, policy=inference_pb2.PROPAGATE)))
     for plan in plans:
         execute(plan, server.rules)
     assert plans[0].gradients()
     assert max(map(cut_share, plans)) > 0
-
-
-def with_policy(request, policy):
-    changed = type(request)(policy=policy)
-    changed.MergeFrom(request)
-    return changed
 
 
 def a_statistic_in_the_loss(g):

@@ -4,18 +4,18 @@ import pytest
 
 from tests.plans import comparison
 from tests.plans.features import regathered_parameters
-from tests.plans.planning import checked_plan, with_budget, workload
+from tests.plans.planning import checked_plan, tightest_plan, with_budget, workload
 from tests.workloads import MODELS
 
 DEFAULT_GAP = 0.01
-FAST_LINK, SLOW_LINK = 450e9, 10e9
+NVLINK, NETWORK = 450e9, 50e9
 
 
-def searched(server, model, batch, link, budget=0):
-    """A training step on 8 processes, with nothing pinned."""
-    request = workload(model, mesh=(8,), training=True, batch=batch)
+def step(model, batch, link, layers=2):
+    """A training step on 8 processes, with no pins and no budget."""
+    request = workload(model, layers=layers, mesh=(8,), training=True, batch=batch)
     request.cluster.links[0].bytes_per_second = link
-    return checked_plan(server, with_budget(request, budget))
+    return with_budget(request, 0)
 
 
 def cut_dim(tensor):
@@ -35,49 +35,43 @@ def collectives(reads):
 
 
 def test_a_large_batch_is_data_parallel(server):
-    plan = searched(server, "mlp", batch=512, link=FAST_LINK)
+    plan = checked_plan(server, step("mlp", batch=128, link=NETWORK))
     assert operand_cuts(plan, "matmul") == [(0, None)] * 4
-    assert not collectives(
-        read
-        for node in plan.nodes
-        for read in node.reads
-        if read.name != "loss" and "layer" not in read.name
-    )
-    assert all(read.produced.placement.partial for read in plan.gradients().values())
+    assert not collectives(read for node in plan.nodes for read in node.reads)
+    assert collectives(plan.gradients().values()) == {"ALL_REDUCE"}
 
 
 def test_a_large_batch_under_a_budget_is_fully_sharded(server):
-    free = searched(server, "llama", batch=64, link=SLOW_LINK)
-    budget = int(free.response.peak_memory_bytes * 0.9)
-    plan = searched(server, "llama", batch=64, link=SLOW_LINK, budget=budget)
+    plan = tightest_plan(server, step("mlp", batch=128, link=NETWORK, layers=8))
     assert set(operand_cuts(plan, "matmul")) == {(0, None)}
-    assert regathered_parameters(plan)
+    assert collectives(plan.gradients().values()) == {"REDUCE_SCATTER"}
+    assert len(regathered_parameters(plan)) > len(plan.gradients()) / 2
 
 
 def test_a_small_batch_is_tensor_parallel(server):
-    plan = searched(server, "mlp", batch=1, link=FAST_LINK)
+    plan = checked_plan(server, step("mlp", batch=1, link=NVLINK))
     # Columns and then rows, so that nothing moves between a block's two products.
     assert operand_cuts(plan, "matmul") == [(None, 1), (1, 0)] * 2
     assert not collectives(plan.gradients().values())
 
 
 def test_one_long_sequence_is_sequence_parallel(server):
-    plan = searched(server, "llama", batch=1, link=FAST_LINK)
+    plan = checked_plan(server, step("llama", batch=1, link=NVLINK))
     assert set(operand_cuts(plan, "rms_norm")) == {(1, None)}
     assert {cut_dim(node.answer.outputs[0]) for node in forward_nodes(plan, "flash_attn")} == {2}
 
 
 def test_a_large_vocabulary_is_cut(server):
-    plan = searched(server, "llama", batch=1, link=FAST_LINK)
+    plan = checked_plan(server, step("gpt", batch=1, link=NVLINK))
     (lookup,) = forward_nodes(plan, "embedding")
     (loss,) = forward_nodes(plan, "cross_entropy_with_softmax")
     assert lookup.answer.obligations == {"MASK_LOOKUP": (0,)}
     assert loss.answer.obligations == {"KERNEL_COMMUNICATES": (0,)}
-    assert cut_dim(plan.tensors["head.weight"]) == 1
+    assert cut_dim(plan.tensors["embedding"]) == 0
 
 
 def test_experts_stay_put_and_tokens_travel(server):
-    plan = searched(server, "moe", batch=8, link=FAST_LINK)
+    plan = checked_plan(server, step("moe", batch=8, link=NVLINK))
     for node in forward_nodes(plan, "einsum"):
         if node.attrs["equation"] == "egcm,emh->egch":
             tokens, weight = node.reads

@@ -7,12 +7,12 @@ from shardplan.v1 import inference_pb2
 from tests.plans.execution import execute
 from tests.plans.features import REGATHERED, plan_features
 from tests.plans.planning import checked_plan, tightest_plan
-from tests.plans.random_graphs import graph_around, tangled_graph
+from tests.plans.random_graphs import graph_around, pinned_like, tangled_graph
 from tests.simulator.calls import CUSTOM_OPS
 from tests.simulator.features import CUT, OBLIGATIONS, features_of
 from tests.simulator.reshards import STEP_KINDS
 
-TANGLES = 150
+TANGLES = 100
 LEAST_GRAPHS_PER_OP, MOST_GRAPHS_PER_OP = 2, 30
 
 
@@ -32,6 +32,8 @@ def cuts_a_gradient_op(plan):
 
 def test_every_op_with_a_gradient_trains(server):
     ops = [op for op in server.rules if op + "_grad" in server.rules] + [CUSTOM_OPS[0]]
+    # Its result does not depend on its input.
+    ops.remove("fill")
     for op in ops:
         was_cut = False
         for number in range(MOST_GRAPHS_PER_OP):
@@ -46,7 +48,10 @@ def test_tangles(server):
     found = set()
     for number in range(TANGLES):
         request = tangled_graph(server.rules, f"tangle/{number}")
-        is_tight = request.policy == inference_pb2.CHEAPEST and number % 2
-        found |= plan_features(executed_plan(server, request, is_tight))
+        is_tight = request.policy == inference_pb2.CHEAPEST and number % 3 == 0
+        plan = executed_plan(server, request, is_tight)
+        found |= plan_features(plan)
+        if number % 2:
+            executed_plan(server, pinned_like(plan, f"pins/{number}"))
     wanted = {*STEP_KINDS, *OBLIGATIONS, "reused", "shape_only", "empty shard", REGATHERED}
     assert wanted - found == set()

@@ -14,9 +14,9 @@ from tests.workloads import MODELS
 MESHES = ((4,), (2, 2), (2, 2, 2))
 
 
-def tiny(model, mesh, training, pins):
+def tiny(model, mesh, training, pins, batch=None):
     """On a cluster so slow at computing that even tiny tensors are worth cutting."""
-    request = workload(model, mesh=mesh, tiny=True, training=training, pins=pins)
+    request = workload(model, mesh=mesh, tiny=True, training=training, pins=pins, batch=batch)
     request.cluster.flops_per_second, request.cluster.memory_bytes_per_second = 1e8, 1e7
     return request
 
@@ -31,9 +31,20 @@ def searched(server, model, mesh, training):
     return checked_plan(server, tiny(model, mesh, training, "none"))
 
 
+def one_sequence(server, model, mesh, training):
+    """With no batch to cut and slow links, the search turns to the model's own dims."""
+    request = tiny(model, mesh, training, "none", batch=1)
+    for link in request.cluster.links:
+        link.bytes_per_second = 2e7
+    return checked_plan(server, request)
+
+
 def squeezed(server, model, mesh, training):
     """The batch is pinned, so memory has to be saved on the weights."""
     return tightest_plan(server, tiny(model, mesh, training, "batch"), slack=1.02)
+
+
+PLANNERS = (propagated, searched, one_sequence, squeezed)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +70,7 @@ def features_of_run(server):
 @pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("planner", [propagated, searched, squeezed])
+@pytest.mark.parametrize("planner", PLANNERS)
 def test_tiny_model_gives_the_unsharded_results(features_of_run, planner, model, mesh, training):
     assert features_of_run(planner, model, mesh, training)
 
@@ -67,7 +78,7 @@ def test_tiny_model_gives_the_unsharded_results(features_of_run, planner, model,
 def test_tiny_models_use_all_that_a_plan_can_say(features_of_run):
     found = collections.Counter(
         feature
-        for planner in (propagated, searched, squeezed)
+        for planner in PLANNERS
         for model in MODELS
         for feature in features_of_run(planner, model, (2, 2), True)
     )

@@ -7,10 +7,11 @@ import pytest
 from shardplan.v1 import inference_pb2
 from tests.plans.execution import execute
 from tests.plans.graph import Graph
-from tests.plans.plan import Request, Response, read_plan
+from tests.plans.plan import read_plan
 from tests.plans.planning import checked_plan
 from tests.plans.promises import check_promises
 from tests.simulator.layout import WrongAnswerError
+from tests.simulator.requests import changed
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +79,7 @@ def ignore_a_pin(request, response):
 )
 def test_rejects(server, plan, corrupt, fault):
     execute(plan, server.rules)
-    request, response = Request(), Response()
-    request.CopyFrom(plan.request)
-    response.CopyFrom(plan.response)
+    request, response = changed(plan.request), changed(plan.response)
     corrupt(request, response)
     with pytest.raises(WrongAnswerError, match=fault):
         wrong = read_plan(request, response, server.rules)

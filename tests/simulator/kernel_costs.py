@@ -29,10 +29,11 @@ def _flops(
     arithmetic = target.op.arithmetic
     if arithmetic is None:
         return 0
-    # A result's gradient stands in for the result.
+    # A gradient op has a result's gradient in place of the result.
+    operands = inputs if target.is_gradient else {**inputs, **outputs}
     shapes = {
         name.removesuffix("_grad"): each(lambda tensor: busiest_shape(tensor, mesh), entry)
-        for name, entry in (*outputs.items(), *inputs.items())
+        for name, entry in operands.items()
     }
     whole = [tensor.shape for tensor in flatten(inputs.values()) if tensor]
     forward_shapes = whole[: len(target.kernel_rule.inputs)]

@@ -3,6 +3,9 @@
 import math
 import random
 from collections.abc import Sequence
+from typing import TypeVar
+
+from google.protobuf.message import Message
 
 from shardplan.v1 import inference_pb2, placement_pb2
 from tests.simulator import partials
@@ -11,6 +14,7 @@ from tests.simulator.calls import Call
 from tests.simulator.layout import UNKNOWN_SIZE, Mesh, Placement
 
 Request = inference_pb2.InferSpmdRequest
+AnyRequest = TypeVar("AnyRequest", bound=Message)
 
 # Small meshes come up most: the cost of executing an answer grows with its processes.
 MESHES: tuple[Mesh, ...] = (
@@ -19,6 +23,14 @@ MESHES: tuple[Mesh, ...] = (
     *[(1,), (5,), (1, 2), (3, 1), (4, 2), (2, 4), (1, 3, 2)],
 )
 _PARTIAL_KINDS = ("SUM", "SUM", "SUM", *partials.KINDS)
+
+
+def changed(request: AnyRequest, **fields: object) -> AnyRequest:
+    """A copy, with these fields merged into it."""
+    copy = type(request)()
+    copy.CopyFrom(request)
+    copy.MergeFrom(type(request)(**fields))
+    return copy
 
 
 def base_request(call: Call, mesh: Mesh) -> Request:

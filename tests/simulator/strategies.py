@@ -22,7 +22,7 @@ from tests.simulator.features import features_of
 from tests.simulator.kernel_costs import check_strategy_cost, kernel_cost
 from tests.simulator.layout import UNKNOWN_SIZE, Mesh, Placement, WrongAnswerError
 from tests.simulator.properties import Response, Tally, call_name
-from tests.simulator.requests import MESHES, Request, base_request, place
+from tests.simulator.requests import MESHES, Request, base_request, changed, place
 from tests.simulator.reshards import Reshard, check_steps, plan_reshard, read_reshard
 from tests.simulator.server import DEADLINE_SECONDS, Server
 
@@ -37,12 +37,6 @@ def _key(answer: Answer) -> Hashable:
 
 def _keys(answers: Sequence[Answer]) -> set[Hashable]:
     return set(map(_key, answers))
-
-
-def _changed(request: Request, **fields: object) -> Request:
-    changed = Request(**fields)
-    changed.MergeFrom(request)
-    return changed
 
 
 def _as_strategy(response: Response) -> Strategy:
@@ -107,7 +101,7 @@ class _ListChecker:
         self._check_reverse(request, lists[0])
 
     def _infer(self, request: Request, **fields: object) -> Response:
-        return self._stub.InferSpmd(_changed(request, **fields), timeout=DEADLINE_SECONDS)
+        return self._stub.InferSpmd(changed(request, **fields), timeout=DEADLINE_SECONDS)
 
     def _list(self, request: Request) -> inference_pb2.ListStrategiesResponse:
         wrapped = inference_pb2.ListStrategiesRequest(request=request)

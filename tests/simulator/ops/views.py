@@ -112,6 +112,14 @@ def _expand_as(x: Tensor, y: Tensor | None, *, process: Process, target_shape: l
     return out
 
 
+def _expand_as_grad(
+    x: Tensor, out_grad: Tensor, *, process: Process, target_shape: list[int]
+) -> Tensor:
+    # It is not handed y, so without the attribute only out_grad tells the target.
+    _expand_as(x, out_grad, process=process, target_shape=target_shape)
+    return out_grad.sum_to_size(x.shape)
+
+
 def _draw_expand_as(d: Draw) -> Drawn:
     target = d.shape()
     shape = d.with_ones(target[d.pick(0, 0, 1, 2) :])
@@ -135,7 +143,9 @@ _RESHAPE_BACK = Gradient(
 
 OPS = {
     "expand": Op(_expand, _draw_expand, dtypes=ANY_DTYPE),
-    "expand_as": Op(_expand_as, _draw_expand_as, dtypes=ANY_DTYPE),
+    "expand_as": Op(
+        _expand_as, _draw_expand_as, dtypes=ANY_DTYPE, gradient=Gradient(_expand_as_grad)
+    ),
     "flatten": Op(
         lambda x, *, start_axis, stop_axis: x.flatten(start_axis, stop_axis),
         _draw_flatten,
