@@ -189,7 +189,8 @@ def tangled_graph(rules: Mapping[str, Rule], seed: str) -> Request:
     tangle = _Tangle(g, rng)
     for _ in range(rng.randint(3, 12)):
         tangle.grow()
-    g.train(tangle.pool[-1], *rng.sample(tangle.pool, rng.randint(0, 2)))
+    last = g.op("mean", tangle.pool[-1]) if rng.random() < 0.3 else tangle.pool[-1]
+    g.train(last, *rng.sample(tangle.pool, rng.randint(0, 2)))
     for name in rng.choices(list(g.types), k=rng.randint(0, 2)):
         g.output(name)
         if rng.random() < 0.6:

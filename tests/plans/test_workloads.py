@@ -80,7 +80,8 @@ def test_tiny_models_use_all_that_a_plan_can_say(features_of_run):
         feature
         for planner in PLANNERS
         for model in MODELS
-        for feature in features_of_run(planner, model, (2, 2), True)
+        for mesh in MESHES
+        for feature in features_of_run(planner, model, mesh, True)
     )
     wanted = (
         *("ALL_REDUCE", "ALL_GATHER", "REDUCE_SCATTER", "ALL_TO_ALL", "SLICE"),
