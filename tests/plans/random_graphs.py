@@ -1,4 +1,4 @@
-"""Seeded random training graphs: one call of any op, or a tangle of common ones."""
+"""Seeded random graphs: one call of any op, or a tangle of common ones."""
 
 import itertools
 import math
@@ -62,12 +62,27 @@ def _differentiable_call(
             return call, inputs, results
 
 
+def _add_call(g: Graph, call: Call, inputs: list[str]) -> list[str]:
+    g.request.custom_rules.extend(call.custom_rules)
+    shapes = [result.shape for result in call.trial.outputs if result]
+    return g.node(call.target.rule.op, *inputs, output_shapes=shapes, **call.attrs)
+
+
+def forward_graph_around(op: str, rules: Mapping[str, Rule], seed: str) -> Request:
+    """Some results of a random call are the outputs."""
+    rng, call = random.Random(seed), random_call(op, rules, seed)
+    g = Graph(rules, rng.choice(MESHES), rng)
+    results = _add_call(g, call, [g.data(tensor) if tensor else "" for tensor in call.inputs])
+    for name in rng.choices(list(filter(None, results)), k=2):
+        g.output(name)
+    return _finish(g, rng, lambda name: False)
+
+
 def graph_around(op: str, rules: Mapping[str, Rule], seed: str) -> Request:
     """Trains some inputs of a random call on some of its results."""
     rng = random.Random(seed)
     call, inputs, results = _differentiable_call(op, rules, seed)
     g = Graph(rules, rng.choice(MESHES), rng)
-    g.request.custom_rules.extend(call.custom_rules)
 
     def some(positions: list[int]) -> list[int]:
         return rng.sample(positions, rng.choice((len(positions), rng.randint(1, len(positions)))))
@@ -79,8 +94,7 @@ def graph_around(op: str, rules: Mapping[str, Rule], seed: str) -> Request:
         else ""
         for position, tensor in enumerate(call.inputs)
     ]
-    shapes = [result.shape for result in call.trial.outputs if result]
-    outputs = g.node(op, *names, output_shapes=shapes, **call.attrs)
+    outputs = _add_call(g, call, names)
     g.train(*(outputs[position] for position in some(results)))
 
     # Terms of a partial do not combine exactly, so ties and zeros would not survive.

@@ -5,7 +5,7 @@ import random
 import grpc
 import pytest
 
-from shardplan.v1 import inference_pb2
+from shardplan.v1 import catalog_pb2, inference_pb2
 from tests.plans.execution import execute
 from tests.plans.features import cut_share
 from tests.plans.graph import Graph
@@ -144,6 +144,18 @@ def mixed_precision(g):
     g.request.training.optimizer_bytes_per_element = 2.7
 
 
+def names_that_the_backward_pass_would_take(g):
+    weight = g.parameter("4x6 [0,-]")
+    for name in (f"{weight}@GRAD", f"{weight}@GRAD.0"):
+        g.request.graph.inputs.add(name=name, tensor={"shape": [2]})
+    g.train(g.op("multiply", weight, weight))
+
+
+def ops_without_a_rule_of_their_own(g):
+    x = g.op("default_data_parallel", g.data("4x6 [0,1]"), output_shapes=[(4, 3)])
+    g.train(g.op("matmul", g.op("replicated", x, output_shapes=[(6, 4)]), g.parameter("4x2")))
+
+
 GRAPHS = [
     tied_weights,
     weight_tied_through_a_view,
@@ -167,6 +179,8 @@ GRAPHS = [
     uneven_sizes,
     a_loss_that_is_no_output,
     mixed_precision,
+    names_that_the_backward_pass_would_take,
+    ops_without_a_rule_of_their_own,
 ]
 
 
@@ -186,6 +200,18 @@ def test_gives_the_unsharded_results(server, build, mesh):
         execute(plan, server.rules)
     assert plans[0].gradients()
     assert max(map(cut_share, plans)) > 0
+
+
+def test_more_gradients_meet_than_one_op_can_add(server):
+    limits = server.stub.GetServerInfo(catalog_pb2.GetServerInfoRequest()).limits
+    g = Graph(server.rules, (2,), random.Random(0))
+    weight, x = g.parameter("4"), g.data("4 [0]")
+    for _ in range(limits["max_operands"] + 2):
+        x = g.op("add", x, weight)
+    g.train(x)
+    plan = checked_plan(server, g.finish())
+    execute(plan, server.rules)
+    assert sum(node.op == "add_n" for node in plan.nodes) > 1
 
 
 def a_statistic_in_the_loss(g):

@@ -81,13 +81,23 @@ def test_experts_stay_put_and_tokens_travel(server):
     assert [cut_dim(plan.tensors[name]) for name in experts] == [0] * 4
 
 
-@pytest.mark.parametrize("budget", [0, None, 4 * 10**9], ids=["free", "its own", "4 GB"])
-@pytest.mark.parametrize("mesh", [(8,), (4, 8)], ids=str)
+@pytest.mark.parametrize(
+    ("layers", "mesh", "budget"),
+    [
+        (2, (8,), 0),
+        (2, (8,), None),
+        (2, (4, 8), 0),
+        (2, (4, 8), 4 * 10**9),
+        (2, (2, 2, 8), None),
+        (8, (4, 8), None),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("model", MODELS)
-def test_is_never_worse_than_a_layout_by_hand(server, model, mesh, budget):
-    plans = comparison.plans_by_layout(server, model, 2, mesh, budget)
+def test_is_never_worse_than_a_layout_by_hand(server, model, layers, mesh, budget):
+    plans = comparison.plans_by_layout(server, model, layers, mesh, budget)
     best = plans.pop("none")
-    assert best or not any(plans.values())
+    assert best and any(plans.values())
     for pins, by_hand in plans.items():
         if by_hand:
             assert best.response.cost.seconds <= by_hand.response.cost.seconds * (

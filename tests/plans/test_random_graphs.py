@@ -7,7 +7,7 @@ from shardplan.v1 import inference_pb2
 from tests.plans.execution import execute
 from tests.plans.features import REGATHERED, plan_features
 from tests.plans.planning import checked_plan, tightest_plan
-from tests.plans.random_graphs import graph_around, pinned_like, tangled_graph
+from tests.plans.random_graphs import forward_graph_around, graph_around, pinned_like, tangled_graph
 from tests.simulator.calls import CUSTOM_OPS
 from tests.simulator.features import CUT, OBLIGATIONS, features_of
 from tests.simulator.reshards import STEP_KINDS
@@ -42,6 +42,15 @@ def test_every_op_with_a_gradient_trains(server):
             if was_cut and number + 1 >= LEAST_GRAPHS_PER_OP and op in server.rules:
                 break
         assert was_cut, op
+
+
+def test_every_other_op_runs_forward(server):
+    # A size that is not known cannot be priced.
+    sized_at_run_time = {"coalesce_tensor_", "nonzero", "unique"}
+    for op in server.rules:
+        if not (op.endswith("_grad") or op + "_grad" in server.rules or op in sized_at_run_time):
+            for number in range(4):
+                executed_plan(server, forward_graph_around(op, server.rules, f"{op}/{number}"))
 
 
 def test_tangles(server):
