@@ -15,6 +15,8 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(core)
+add_subdirectory(solver)
+add_subdirectory(graph)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(bench)
