@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <string>
-#include <tuple>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -11,9 +10,12 @@
 #include "core/base/status_macros.h"
 #include "core/graph/ledger.h"
 #include "core/graph/placements.h"
+#include "core/graph/reshard_memo.h"
 
 namespace shardplan {
 namespace {
+
+constexpr int kWorkPerNode = 64;
 
 class Assembler {
  public:
@@ -21,7 +23,8 @@ class Assembler {
       : job_(job),
         program_(job.program),
         decisions_(decisions),
-        placements_(job.program, job.mesh) {}
+        placements_(job.program, job.mesh),
+        reshards_(job) {}
 
   absl::StatusOr<Plan> Run(const Graph& graph) && {
     Lay();
@@ -41,6 +44,8 @@ class Assembler {
     plan_.nodes.reserve(program_.steps.size());
     for (int step = 0; step < std::ssize(program_.steps); ++step) {
       RETURN_IF_ERROR(AddNode(graph, step));
+      job_.meter.Add(kWorkPerNode);
+      RETURN_IF_ERROR(job_.meter.Check());
     }
     for (int i = 0; i < std::ssize(program_.results); ++i) {
       RETURN_IF_ERROR(AddOutput(i));
@@ -95,17 +100,9 @@ class Assembler {
     }
     const int tensor = job_.timeline.reads()[read].tensor;
     const int type = program_.tensors[tensor].type;
-    const std::tuple key = {type, layout_.produced[tensor], layout_.read[read]};
-    if (!reshards_.contains(key)) {
-      TensorSpec source = program_.types[type];
-      source.dist_attr = placements_.all(type)[layout_.produced[tensor]];
-      absl::StatusOr<Reshard> reshard = PlanReshard(
-          job_.mesh, job_.pricing.cluster, source,
-          placements_.all(type)[layout_.read[read]], job_.pricing.stop);
-      if (!reshard.ok()) return reshard;
-      reshards_[key] = *std::move(reshard);
-    }
-    return reshards_.at(key);
+    const std::vector<DistAttr>& all = placements_.all(type);
+    return reshards_.Find(type, all[layout_.produced[tensor]],
+                          all[layout_.read[read]]);
   }
 
   // Returns an index into the plan's strategies.
@@ -190,7 +187,7 @@ class Assembler {
   Ledger ledger_;
   std::vector<Ids> step_reads_;  // By step and slot. kNone where none is.
   std::vector<int> result_reads_;
-  absl::flat_hash_map<std::tuple<int, int, int>, Reshard> reshards_;
+  ReshardMemo reshards_;
   absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> strategies_;
   Plan plan_;
 };

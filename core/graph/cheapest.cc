@@ -17,12 +17,6 @@ constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
 
-struct Attempt {
-  Decisions decisions;
-  solver::Result result;
-  bool has_split_tensors;
-};
-
 class Searcher {
  public:
   explicit Searcher(const PlanningJob& job)
@@ -37,47 +31,54 @@ class Searcher {
     RETURN_IF_ERROR(space_.Build());
     // Memory makes the problem larger, so first see whether it matters.
     Formulation::Options options;
+    bool memory_matters = LeastStoredBytes() > budget_;
     const bool budgeted = budget_ != solver::kForbidden;
-    ASSIGN_OR_RETURN(Attempt best,
-                     Try(options, budgeted ? std::max(gap, kRoughGap) : gap));
-    if (budgeted && gap < kRoughGap && Fits(best) && !WithinGap(best, gap)) {
-      RETURN_IF_ERROR(Improve(options, gap, best));
+    for (const double first_gap :
+         {budgeted ? std::max(gap, kRoughGap) : gap, gap}) {
+      if (memory_matters || WithinGap(gap)) break;
+      ASSIGN_OR_RETURN(const bool fits, Try(options, first_gap));
+      memory_matters = !fits;
+      if (first_gap == gap) break;
     }
-    if (budgeted && (!Fits(best) || outgrown_)) {
+    if (memory_matters) {
       options.counts_memory = true;
-      RETURN_IF_ERROR(Improve(options, gap, best));
+      RETURN_IF_ERROR(Try(options, gap).status());
     }
-    if (best.has_split_tensors && Fits(best) && !WithinGap(best, gap)) {
+    if (has_split_tensors_ && Fits(result_) && !WithinGap(gap)) {
       options.charges_in_full = true;
-      RETURN_IF_ERROR(Improve(options, std::max(gap, kRoughGap), best));
+      RETURN_IF_ERROR(Try(options, std::max(gap, kRoughGap)).status());
     }
     const double tie_breaks =
         space_.tie_break() * static_cast<double>(job_.timeline.reads().size());
-    return Finding{std::move(best.decisions),
-                   std::max(0.0, bound_ - tie_breaks)};
+    return Finding{std::move(decisions_), std::max(0.0, bound_ - tie_breaks)};
   }
 
  private:
-  bool Fits(const Attempt& attempt) const {
-    return attempt.result.peak_usage <= budget_;
-  }
-
-  bool WithinGap(const Attempt& attempt, double gap) const {
-    return attempt.result.cost <= bound_ * (1 + gap);
-  }
-
-  absl::Status Improve(Formulation::Options options, double gap,
-                       Attempt& best) {
-    ASSIGN_OR_RETURN(Attempt attempt, Try(options, gap));
-    outgrown_ = !Fits(attempt);
-    if (!Fits(best) ||
-        (Fits(attempt) && attempt.result.cost < best.result.cost)) {
-      best = std::move(attempt);
+  double LeastStoredBytes() const {
+    double bytes = 0;
+    for (int input = 0; input < job_.program.input_count; ++input) {
+      double least = solver::kForbidden;
+      for (const int label : *space_.OfInput(input).own.outputs[0]) {
+        least = std::min(least, space_.placements().StoredBytes(
+                                    job_.program.tensors[input], label));
+      }
+      bytes += least;
     }
-    return absl::OkStatus();
+    return bytes;
   }
 
-  absl::StatusOr<Attempt> Try(Formulation::Options options, double gap) {
+  bool Fits(const solver::Result& result) const {
+    return result.peak_usage <= budget_;
+  }
+
+  bool WithinGap(double gap) const {
+    return Fits(result_) &&
+           result_.cost <= bound_ * (1 + gap + solver::kRounding);
+  }
+
+  // Keeps what it finds, unless an earlier plan fits and is no worse. Returns
+  // whether it fits.
+  absl::StatusOr<bool> Try(Formulation::Options options, double gap) {
     Formulation formulation(job_, space_, options);
     solver::Problem& problem = formulation.problem();
     if (options.counts_memory) problem.usage_limit = budget_;
@@ -104,8 +105,13 @@ class Searcher {
                                       kLeastSolverWork, kMaxSolverWork.value),
              .stop = [&] { return job_.pricing.stop.Check(); }}));
     if (!options.charges_in_full) bound_ = std::max(bound_, result.lower_bound);
-    return Attempt{formulation.Decide(result.values), std::move(result),
-                   formulation.has_split_tensors()};
+    has_split_tensors_ = formulation.has_split_tensors();
+    const bool fits = Fits(result);
+    if (!Fits(result_) || (fits && result.cost < result_.cost)) {
+      decisions_ = formulation.Decide(result.values);
+      result_ = std::move(result);
+    }
+    return fits;
   }
 
   const PlanningJob& job_;
@@ -113,7 +119,11 @@ class Searcher {
   Space space_;
   double budget_ = solver::kForbidden;
   double bound_ = 0;
-  bool outgrown_ = false;  // Whether the latest attempt exceeded the budget.
+  bool has_split_tensors_ = false;
+  // The best so far.
+  solver::Result result_ = {.cost = solver::kForbidden,
+                            .peak_usage = solver::kForbidden};
+  Decisions decisions_;
 };
 
 }  // namespace

@@ -1,13 +1,11 @@
 #include "core/graph/follow.h"
 
 #include <optional>
-#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "core/base/status_macros.h"
-#include "core/graph/placements.h"
+#include "core/graph/reshard_memo.h"
 #include "core/graph/step_strategies.h"
 #include "core/inference/enumerate.h"
 
@@ -19,8 +17,8 @@ class Follower {
   explicit Follower(const PlanningJob& job)
       : job_(job),
         program_(job.program),
-        meter_("graph", kMaxGraphWork, job.pricing.stop),
-        pinned_kinds_(PinnedKinds(job.program)) {}
+        pinned_kinds_(PinnedKinds(job.program)),
+        reshards_(job) {}
 
   absl::StatusOr<Decisions> Run() && {
     produced_.resize(program_.tensors.size());
@@ -46,8 +44,8 @@ class Follower {
  private:
   Answer PlaceStep(int step, const Strategy& strategy) {
     const Kernel& kernel = program_.KernelOf(step);
-    meter_.Add(8 + 2 * std::ssize(kernel.inputs) +
-               2 * std::ssize(kernel.output_types));
+    job_.meter.Add(8 + 2 * std::ssize(kernel.inputs) +
+                   2 * std::ssize(kernel.output_types));
     return Place(kernel.signature, strategy, kernel.inputs);
   }
 
@@ -73,7 +71,7 @@ class Follower {
       produced_[step.outputs[slot]] = answer.outputs[slot].dist_attr;
     }
     decisions_.strategies.push_back(std::move(strategy));
-    return meter_.Check();
+    return job_.meter.Check();
   }
 
   // Partial sums that all the results' gradients hold pass through.
@@ -106,17 +104,11 @@ class Follower {
       if (given[slot].absent || kernel.signature.inputs[slot].shape_only) {
         continue;
       }
-      const DistAttr& target = answer.inputs[slot].dist_attr;
-      const std::tuple key = {kernel.input_types[slot], given[slot].dist_attr,
-                              target};
-      if (!reshard_seconds_.contains(key)) {
-        ASSIGN_OR_RETURN(const Reshard reshard,
-                         PlanReshard(job_.mesh, cluster, given[slot], target,
-                                     job_.pricing.stop));
-        reshard_seconds_[key] = reshard.cost.seconds();
-        meter_.Add(1000);
-      }
-      seconds += reshard_seconds_.at(key);
+      ASSIGN_OR_RETURN(
+          const Reshard reshard,
+          reshards_.Find(kernel.input_types[slot], given[slot].dist_attr,
+                         answer.inputs[slot].dist_attr));
+      seconds += reshard.cost.seconds();
     }
     return seconds;
   }
@@ -139,7 +131,7 @@ class Follower {
           least = seconds;
         }
       }
-      return meter_.Check();
+      return job_.meter.Check();
     };
     absl::Status status;
     ForEachStrategy(program_.KernelOf(index).signature, job_.mesh, options,
@@ -154,11 +146,10 @@ class Follower {
 
   const PlanningJob& job_;
   const Program& program_;
-  WorkMeter meter_;
+
   const ReduceSet pinned_kinds_;
   std::vector<DistAttr> produced_;  // By tensor.
-  absl::flat_hash_map<std::tuple<int, DistAttr, DistAttr>, double>
-      reshard_seconds_;
+  ReshardMemo reshards_;
   Decisions decisions_;
 };
 

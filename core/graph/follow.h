@@ -3,7 +3,7 @@
 #define SHARDPLAN_CORE_GRAPH_FOLLOW_H_
 
 #include "absl/status/statusor.h"
-#include "core/graph/assemble.h"
+#include "core/graph/job.h"
 
 namespace shardplan {
 

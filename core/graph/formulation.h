@@ -10,7 +10,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "absl/container/node_hash_set.h"
-#include "core/graph/assemble.h"
+#include "core/graph/job.h"
 #include "core/graph/ledger.h"
 #include "core/graph/lifetimes.h"
 #include "core/graph/space.h"

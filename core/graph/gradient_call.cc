@@ -22,7 +22,14 @@ bool Answers(const AttrSpec& spec, absl::string_view name) {
 // different defaults, the forward op's is spelled out.
 std::vector<Attr> InheritedAttrs(const Kernel& forward, const Rule& gradient) {
   std::vector<Attr> attrs;
+  const bool drew_nothing =
+      !forward.signature.random &&
+      absl::c_none_of(gradient.attrs, [](const AttrSpec& spec) {
+        return spec.name == "is_test";
+      });
   for (const AttrSpec& taken : gradient.attrs) {
+    // Without is_test, only a rate of 0 says that nothing was dropped.
+    if (drew_nothing && taken.name == "dropout") continue;
     const auto source =
         absl::c_find_if(forward.rule->attrs, [&](const AttrSpec& spec) {
           return Answers(taken, spec.name) || Answers(taken, spec.alias);

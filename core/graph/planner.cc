@@ -77,7 +77,13 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
         AddBackwardPass(query.graph, *query.training, rules, program));
   }
   const Timeline timeline(program);
-  const PlanningJob job = {mesh, pricing, program, timeline};
+  WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
+  const Stop counted_stop([&meter] {
+    meter.Add(WorkMeter::kUnitsPerPoll);
+    return meter.Check();
+  });
+  const PlanningJob job = {mesh,     pricing, program,
+                           timeline, meter,   counted_stop};
   return query.policy == Policy::kPropagate ? PlanByFollowing(job, query.graph)
                                             : PlanBySearch(job, query);
 }

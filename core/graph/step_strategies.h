@@ -3,7 +3,7 @@
 #define SHARDPLAN_CORE_GRAPH_STEP_STRATEGIES_H_
 
 #include "absl/status/status.h"
-#include "core/graph/assemble.h"
+#include "core/graph/job.h"
 #include "core/graph/program.h"
 #include "core/inference/strategy.h"
 

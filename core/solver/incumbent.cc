@@ -31,14 +31,19 @@ Values Take(Values values, const Values& donor,
 
 }  // namespace
 
+int64_t Incumbent::work_per_try() const {
+  return kWorkPerEvaluatedTerm *
+         (1 + std::ssize(problem_.terms) + std::ssize(problem_.variables));
+}
+
 SamplePtr Incumbent::Try(Values values) {
   Sample sample = {.outcome = problem_.evaluate(values)};
   sample.values = std::move(values);
   for (const double usage : sample.outcome.usage) {
     sample.peak = std::max(sample.peak, usage);
   }
-  effort_.Add(kWorkPerEvaluatedTerm *
-              (std::ssize(problem_.terms) + std::ssize(sample.values)));
+  if (sample.outcome.cost == kForbidden) sample.peak = kForbidden;
+  effort_.Add(work_per_try());
   auto shared = std::make_shared<const Sample>(std::move(sample));
   if (!best_ || std::pair(objective_.Value(*shared), shared->peak) <
                     std::pair(value(), best_->peak)) {

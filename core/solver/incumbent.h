@@ -2,6 +2,8 @@
 #ifndef SHARDPLAN_CORE_SOLVER_INCUMBENT_H_
 #define SHARDPLAN_CORE_SOLVER_INCUMBENT_H_
 
+#include <cstdint>
+
 #include "core/solver/effort.h"
 #include "core/solver/market.h"
 #include "core/solver/problem.h"
@@ -26,6 +28,8 @@ class Incumbent {
 
   // Evaluates a choice, and keeps it if it is the best.
   SamplePtr Try(Values values);
+
+  int64_t work_per_try() const;
 
   // Tries choices that take the variables up to some point from one sample and
   // the rest from the other. At any one price repeated parts of a problem all

@@ -17,7 +17,7 @@ namespace shardplan::solver {
 struct Sample {
   Values values;
   Outcome outcome;
-  double peak = 0;
+  double peak = 0;  // Forbidden if the cost is, so that it fits no limit.
 };
 using SamplePtr = std::shared_ptr<const Sample>;
 

@@ -19,6 +19,9 @@ namespace shardplan::solver {
 // The cost of what is not allowed. No cost or usage is negative.
 inline constexpr double kForbidden = std::numeric_limits<double>::infinity();
 
+// The share by which sums of doubles may disagree.
+inline constexpr double kRounding = 1e-10;
+
 // The moments from `begin` up to, but not including, `end`.
 struct Interval {
   int begin;

@@ -10,6 +10,7 @@ namespace {
 
 // What a visit costs beyond its loops.
 constexpr int kWorkPerCall = 50;
+constexpr double kSteepFall = 8;
 
 }  // namespace
 
@@ -82,6 +83,12 @@ Domains Relaxation::domains() const {
 }
 
 void Relaxation::Reprice(const Prices& prices) {
+  // Offers made at far higher prices take longer to undo than to make anew.
+  if (prices.total() * kSteepFall < prices_.total()) {
+    for (double& offer : offer_storage_) {
+      if (offer != kForbidden) offer = 0;
+    }
+  }
   prices_ = prices;
   bound_ = -kForbidden;
   for (const auto& term : problem_.terms) term->Reprice(prices_);

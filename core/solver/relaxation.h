@@ -34,7 +34,7 @@ class Relaxation {
   // Borrows both, and reprices the problem's terms.
   Relaxation(Problem& problem, Effort& effort);
 
-  // These two keep the offers, as a start for the next sweep.
+  // These two keep the offers as a start for the next sweep, where that helps.
   void Restrict(const Domains& domains);
   void Reprice(const Prices& prices);
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <utility>
 
 #include "core/solver/beam.h"
@@ -12,19 +10,21 @@
 namespace shardplan::solver {
 namespace {
 
-// Sums of doubles agree to about this.
-constexpr double kRounding = 1e-10;
 constexpr int kFirstSweeps = 4;
 constexpr int kFirstWidth = 4;
 // A beam keeps its width times the number of variables in memory.
 constexpr int64_t kMostBeamEntries = 1 << 22;
 constexpr int kWidest = 4096;
+constexpr int kWidestBeforeSplit = 128;
 constexpr int kWidestInBranch = 16;
 constexpr int kMostRounds = 200;
 constexpr int kMostRoundsInBranch = 12;
+constexpr int64_t kStepsWorthEnumerating = 8;
+constexpr int64_t kMostWorkToMatch = 1'000'000;
 constexpr double kCapGrowth = 4;
+// If no choice fits at prices this far above the first, few do, if any.
+constexpr double kCapRangeUnfit = 64;
 constexpr double kCapRange = 1e9;
-const bool kTrace = getenv("TRACE");
 
 }  // namespace
 
@@ -86,8 +86,7 @@ Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
     region.prices = prices;
   };
   double bound = -kForbidden;
-  int sweeps = 0;
-  for (; sweeps < intensity.sweeps; ++sweeps) {
+  for (int sweep = 0; sweep < intensity.sweeps; ++sweep) {
     const double before = bound;
     // Rounding in the allowance must not pass for a bound.
     bound = relaxation_.Sweep(incumbent_.value() + allowance) -
@@ -96,20 +95,11 @@ Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
     if (WithinGap(bound, 0) && incumbent_.best()) return {};
     if (bound - before <= Tolerance(bound) / 16 || OutOfWork()) break;
   }
-  const auto swept = effort_.spent();
+
   BeamResult beam = BeamSearch(relaxation_, intensity.width, effort_);
   raise(bound + beam.least_excess);
-  Round round = {incumbent_.Try(std::move(beam.values)),
-                 beam.excess - beam.least_excess};
-  if (kTrace)
-    fprintf(stderr,
-            "root=%d price %.3g sweeps %d width %d dual %.9g +%.3g beam %.9g "
-            "cost %.9g peak %.6g | bound %.9g best %.9g work %.1f %.1f\n",
-            region.is_root, prices.total(), sweeps, intensity.width, bound,
-            beam.least_excess, bound + beam.excess, round.sample->outcome.cost,
-            round.sample->peak, region.bound, incumbent_.value(), swept / 1e6,
-            effort_.spent() / 1e6);
-  return round;
+  return {incumbent_.Try(std::move(beam.values)),
+          beam.excess - beam.least_excess};
 }
 
 std::optional<Quote> Search::NextQuote(double reached,
@@ -124,7 +114,13 @@ std::optional<Quote> Search::NextQuote(double reached,
     highest_cap_ = soft ? price_cap_ : price_cap_ * kCapRange;
   }
   Quote quote = market_.Settle(price_cap_);
-  if (quote.capped && price_cap_ < highest_cap_ && reached > -kForbidden) {
+  const bool none_fits = incumbent_.value() == kForbidden;
+  if (quote.capped && none_fits &&
+      price_cap_ * kCapRange > highest_cap_ * kCapRangeUnfit) {
+    mixture = quote.mixture;
+    return std::nullopt;
+  }
+  if (quote.capped && price_cap_ < highest_cap_) {
     price_cap_ *= kCapGrowth;
     quote = market_.Settle(price_cap_);
   }
@@ -165,10 +161,16 @@ std::vector<SamplePtr> Search::Explore(Region& region) {
         if (intensity.width >= kWidestInBranch) continue;
       } else {
         Recombine(mixture);
-        if (WithinGap(region.bound, relative_gap_)) break;
+        if (WithinGap(region.bound, relative_gap_) ||
+            incumbent_.value() == kForbidden)
+          break;
       }
     }
     if (round.doubt <= Tolerance(region.bound)) break;
+    // What prices leave open, only splitting can close.
+    const double open = incumbent_.value() - region.bound;
+    if (intensity.width >= kWidestBeforeSplit && open > 2 * round.doubt) break;
+    if (intensity.width >= kWidestBeforeSplit && mixture.size() > 1) break;
     if (intensity.width * 2 > widest) break;
     intensity = {std::min(intensity.sweeps * 2, 64), intensity.width * 2};
   }
@@ -194,14 +196,19 @@ void Search::Recombine(const std::vector<SamplePtr>& mixture) {
 void Search::Split(Region region, const std::vector<SamplePtr>& mixture) {
   region.is_root = false;
   region.domains = relaxation_.domains();
-  std::optional<std::pair<Domains, Domains>> halves =
-      SplitDomains(relaxation_, region.domains, mixture);
-  effort_.Add(4 * std::ssize(region.domains));
-  if (!halves) {
-    incumbent_.Try(FirstValues(relaxation_, region.domains));
+  effort_.Add(8 * std::ssize(region.domains));
+  // Trying every choice beats a few more steps like this one.
+  const int64_t few =
+      1 + kStepsWorthEnumerating *
+              std::min(effort_.spent() - step_began_, kMostWorkToMatch) /
+              incumbent_.work_per_try();
+  if (VisitIfFew(relaxation_, region.domains, few, [&](const Values& values) {
+        if (!effort_.stopped()) incumbent_.Try(values);
+      })) {
     return;
   }
-  for (Domains* half : {&halves->first, &halves->second}) {
+  auto halves = SplitDomains(relaxation_, region.domains, mixture);
+  for (Domains* half : {&halves.first, &halves.second}) {
     regions_.insert(
         {region.bound, {std::move(*half), region.prices, region.bound}});
   }

@@ -1,7 +1,9 @@
 #include "core/solver/solver.h"
 
 #include <algorithm>
+#include <vector>
 
+#include "absl/algorithm/container.h"
 #include "core/solver/effort.h"
 #include "core/solver/search.h"
 
@@ -11,15 +13,36 @@ namespace {
 // How close to the least peak is enough, once it is known that none fits.
 constexpr double kPeakGap = 0.002;
 
+// A peak that no choice stays under, from the variables alone.
+double LeastLoad(const Problem& problem) {
+  std::vector<double> changes(problem.moments + 1);
+  for (const Variable& variable : problem.variables) {
+    for (const auto& [interval, usage] : variable.loads) {
+      if (interval.begin >= interval.end) continue;
+      const double least = *absl::c_min_element(usage);
+      changes[interval.begin] += least;
+      changes[interval.end] -= least;
+    }
+  }
+  absl::c_partial_sum(changes, changes.begin());
+  return *absl::c_max_element(changes);
+}
+
 // Searches for the least peak, until a choice fits. Its course does not depend
 // on the limit, so with the peak that it reached as the limit, it gets there.
 SamplePtr FindLeastPeak(Problem& problem, const Options& options,
                         Effort& effort) {
   // One unit of usage outweighs the cost, which only breaks ties.
+  double dearest = 0;
+  for (const Variable& variable : problem.variables) {
+    for (const double cost : variable.costs) {
+      if (cost != kForbidden) dearest = std::max(dearest, cost);
+    }
+  }
   const double some_cost =
       problem.evaluate(Values(problem.variables.size())).cost;
-  const double penalty =
-      some_cost > 0 && some_cost != kForbidden ? 1e3 * some_cost : 1;
+  if (some_cost != kForbidden) dearest = std::max(dearest, some_cost);
+  const double penalty = dearest > 0 ? 1e4 * dearest : 1;
   Search search(problem, {.limit = 0, .penalty = penalty},
                 std::min(options.relative_gap, kPeakGap), options.work_limit,
                 effort);
@@ -41,14 +64,14 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   Effort effort(options.stop);
   Search search(problem, {.limit = problem.usage_limit}, options.relative_gap,
                 options.work_limit, effort);
-  search.Step();
+  if (LeastLoad(problem) <= problem.usage_limit) search.Step();
   SamplePtr best = search.incumbent().best();
-  if (best->peak > problem.usage_limit) {
+  if (!best || best->peak > problem.usage_limit) {
     best =
         search.incumbent().Try(FindLeastPeak(problem, options, effort)->values);
   }
-  const bool fits = best->peak <= problem.usage_limit;
-  if (fits) {
+  const bool may_fit = best->peak <= problem.usage_limit;
+  if (may_fit) {
     while (!search.within_gap() && !search.exhausted()) search.Step();
     best = search.incumbent().best();
   }
@@ -56,7 +79,7 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   return Result{.values = best->values,
                 .cost = best->outcome.cost,
                 .peak_usage = best->peak,
-                .fits = fits,
+                .fits = may_fit && best->outcome.cost != kForbidden,
                 .lower_bound = search.lower_bound(),
                 .work = effort.spent()};
 }

@@ -39,7 +39,7 @@ std::vector<int> ValuesLeft(const Relaxation& relaxation,
 
 }  // namespace
 
-std::optional<std::pair<Domains, Domains>> SplitDomains(
+std::pair<Domains, Domains> SplitDomains(
     const Relaxation& relaxation, const Domains& domains,
     const std::vector<SamplePtr>& mixture) {
   const std::vector<Variable>& variables = relaxation.problem().variables;
@@ -61,7 +61,6 @@ std::optional<std::pair<Domains, Domains>> SplitDomains(
           chosen, {absl::c_linear_search(mixed, rival), gap, i, value, rival});
     }
   }
-  if (chosen.footprint_gap < 0) return std::nullopt;
 
   // Each value goes with the nearer footprint, or else with the rival.
   const Variable& variable = variables[chosen.variable];
@@ -78,13 +77,25 @@ std::optional<std::pair<Domains, Domains>> SplitDomains(
   return halves;
 }
 
-Values FirstValues(const Relaxation& relaxation, const Domains& domains) {
-  Values values(relaxation.problem().variables.size());
-  for (int i = 0; i < std::ssize(values); ++i) {
-    const std::vector<int> left = ValuesLeft(relaxation, domains, i);
-    if (!left.empty()) values[i] = left[0];
+bool VisitIfFew(const Relaxation& relaxation, const Domains& domains,
+                int64_t most, absl::FunctionRef<void(const Values&)> visit) {
+  std::vector<std::vector<int>> left;
+  int64_t choices = 1;
+  for (int i = 0; i < std::ssize(relaxation.problem().variables); ++i) {
+    left.push_back(ValuesLeft(relaxation, domains, i));
+    choices *= std::ssize(left.back());
+    if (choices > most) return false;
   }
-  return values;
+  Values values(left.size());
+  for (int64_t choice = 0; choice < choices; ++choice) {
+    int64_t digits = choice;
+    for (size_t i = 0; i < left.size(); ++i) {
+      values[i] = left[i][digits % std::ssize(left[i])];
+      digits /= std::ssize(left[i]);
+    }
+    visit(values);
+  }
+  return true;
 }
 
 }  // namespace shardplan::solver

@@ -2,23 +2,26 @@
 #ifndef SHARDPLAN_CORE_SOLVER_SPLIT_H_
 #define SHARDPLAN_CORE_SOLVER_SPLIT_H_
 
-#include <optional>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/solver/market.h"
 #include "core/solver/relaxation.h"
 
 namespace shardplan::solver {
 
 // Shares one variable's values between two halves, so that if possible neither
-// holds all of `mixture`. Returns nothing if no variable has a choice left.
-std::optional<std::pair<Domains, Domains>> SplitDomains(
-    const Relaxation& relaxation, const Domains& domains,
-    const std::vector<SamplePtr>& mixture);
+// holds all of `mixture`. Some variable has more than one value left.
+std::pair<Domains, Domains> SplitDomains(const Relaxation& relaxation,
+                                         const Domains& domains,
+                                         const std::vector<SamplePtr>& mixture);
 
-// Each variable's first value within `domains`, or else 0.
-Values FirstValues(const Relaxation& relaxation, const Domains& domains);
+// Shows `visit` every choice within `domains`, unless there are more than
+// `most`. Returns whether it did.
+bool VisitIfFew(const Relaxation& relaxation, const Domains& domains,
+                int64_t most, absl::FunctionRef<void(const Values&)> visit);
 
 }  // namespace shardplan::solver
 

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "core/solver/order.h"
+
 namespace shardplan::solver {
 
 int64_t TableTerm::Minimize(int target, Offers offers, double* least,
@@ -16,8 +18,15 @@ int64_t TableTerm::Minimize(int target, Offers offers, double* least,
 
 TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
                            double usage_limit)
-    : nodes_(std::move(nodes)), edges_(std::move(edges)) {
-  for (const Node& node : nodes_) {
+    : nodes_(std::move(nodes)),
+      edges_(std::move(edges)),
+      variable_of_(nodes_.size()) {
+  std::vector<std::pair<int, int>> pairs;
+  pairs.reserve(edges_.size());
+  for (const Edge& edge : edges_) pairs.emplace_back(edge.first, edge.second);
+  for (const int id : NarrowOrder(static_cast<int>(nodes_.size()), pairs)) {
+    const Node& node = nodes_[id];
+    variable_of_[id] = static_cast<int>(problem_.variables.size());
     problem_.variables.push_back({.costs = node.costs,
                                   .loads = {{node.interval, node.usage}},
                                   .footprints = node.usage});
@@ -26,7 +35,8 @@ TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
   }
   std::iota(identity_.begin(), identity_.end(), 0);
   const auto port = [&](int node, int values) {
-    return Port{node, absl::MakeConstSpan(identity_).first(values), values};
+    return Port{variable_of_[node],
+                absl::MakeConstSpan(identity_).first(values), values};
   };
   for (const Edge& edge : edges_) {
     problem_.terms.push_back(std::make_unique<TableTerm>(
@@ -34,7 +44,16 @@ TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
         port(edge.second, edge.costs.columns()), edge.costs));
   }
   problem_.usage_limit = usage_limit;
-  problem_.evaluate = [this](const Values& values) { return Evaluate(values); };
+  problem_.evaluate = [this](const Values& values) {
+    return Evaluate(ByNode(values));
+  };
+}
+
+Values TableProblem::ByNode(const Values& values) const {
+  Values by_node;
+  by_node.reserve(values.size());
+  for (const int variable : variable_of_) by_node.push_back(values[variable]);
+  return by_node;
 }
 
 Outcome TableProblem::Evaluate(const Values& values) const {

@@ -37,20 +37,23 @@ class TableProblem {
     Matrix costs;
   };
 
-  // The problem's variables are the nodes, in their order.
+  // The problem's variables are the nodes, in an order that suits the solver.
   TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
                double usage_limit);
   TableProblem(const TableProblem&) = delete;
   TableProblem& operator=(const TableProblem&) = delete;
 
   Problem& problem() { return problem_; }
+  // Turns values by variable into values by node.
+  Values ByNode(const Values& values) const;
 
  private:
   Outcome Evaluate(const Values& values) const;
 
   std::vector<Node> nodes_;
   std::vector<Edge> edges_;
-  std::vector<int> identity_;  // Each value is its own label.
+  std::vector<int> variable_of_;  // By node.
+  std::vector<int> identity_;     // Each value is its own label.
   Problem problem_;
 };
 

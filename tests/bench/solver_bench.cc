@@ -73,8 +73,8 @@ absl::Status Run() {
   absl::PrintF(
       R"({"choices": [%s], "cost": %.0f, "lower_bound": %f, "cpu_seconds": %f})"
       "\n",
-      absl::StrJoin(result.values, ", "), result.cost, result.lower_bound,
-      ticks / CLOCKS_PER_SEC);
+      absl::StrJoin(tables.ByNode(result.values), ", "), result.cost,
+      result.lower_bound, ticks / CLOCKS_PER_SEC);
   return absl::OkStatus();
 }
 

@@ -47,7 +47,12 @@ class Exhaustion {
       if (program_.results[i].gradient_of == kNone) AddOutput(i);
     }
     double plans = 1;
-    for (const auto& options : decisions_) plans *= static_cast<double>(options.size());
+    for (const auto& options : decisions_)
+      plans *= static_cast<double>(options.size());
+    for (int tensor = 0; tensor < std::ssize(program_.tensors); ++tensor) {
+      // In some plans its copies can be held in three ways.
+      if (timeline_.ReadsOf(tensor).size() > 1) plans *= 1.5;
+    }
     if (plans > most_plans) return std::nullopt;
     Decide(0, 0, true);
 
@@ -102,7 +107,8 @@ class Exhaustion {
     const Pin* const pin = program_.PinOf(input);
     for (DistAttr dist_attr : WholePlacements(input)) {
       if (pin != nullptr) {
-        if (!(MeshDimsOf(dist_attr) & pin->dist_attr.partials.mesh_dims()).empty()) {
+        if (!(MeshDimsOf(dist_attr) & pin->dist_attr.partials.mesh_dims())
+                 .empty()) {
           continue;
         }
         dist_attr.partials = pin->dist_attr.partials;
@@ -120,8 +126,9 @@ class Exhaustion {
   void AddOutput(int index) {
     const Result& result = program_.results[index];
     std::vector<Option>& options = decisions_.emplace_back();
-    for (const DistAttr& dist_attr :
-         result.pin ? std::vector{*result.pin} : WholePlacements(result.tensor)) {
+    for (const DistAttr& dist_attr : result.pin
+                                         ? std::vector{*result.pin}
+                                         : WholePlacements(result.tensor)) {
       NoteRead(kNone, index, dist_attr, options.emplace_back());
     }
   }
@@ -155,7 +162,8 @@ class Exhaustion {
       for (size_t slot = 0; slot < step.outputs.size(); ++slot) {
         const Pin* const pin = program_.PinOf(step.outputs[slot]);
         pinned |= pin != nullptr;
-        admitted &= pin == nullptr || pin->Admits(answer.outputs[slot].dist_attr);
+        admitted &=
+            pin == nullptr || pin->Admits(answer.outputs[slot].dist_attr);
       }
       if (!admitted) continue;
       if (step.gradient == kNone) {
@@ -169,7 +177,8 @@ class Exhaustion {
   void AddTied(int index, const Answer& forward, bool pinned,
                const Option& forward_option, std::vector<Option>& options) {
     const Kernel& kernel = program_.KernelOf(index);
-    for (const Strategy& strategy : Strategies(kernel.signature, {Reduce::kSum})) {
+    for (const Strategy& strategy :
+         Strategies(kernel.signature, {Reduce::kSum})) {
       Option option = forward_option;
       const Answer answer = NoteStep(index, strategy, option);
       bool tied = true;
@@ -190,7 +199,8 @@ class Exhaustion {
   void Decide(size_t next, double seconds, bool in_space) {
     if (next == decisions_.size()) return Hold(0, seconds, in_space);
     for (const Option& option : decisions_[next]) {
-      for (const auto& [id, label] : option.produced) layout_.produced[id] = label;
+      for (const auto& [id, label] : option.produced)
+        layout_.produced[id] = label;
       for (const auto& [id, label] : option.read) layout_.read[id] = label;
       Decide(next + 1, seconds + option.seconds, in_space && option.in_space);
     }
@@ -223,8 +233,9 @@ class Exhaustion {
     if (is_new) {
       TensorSpec tensor = program_.types[type];
       tensor.dist_attr = placements_.all(type)[from];
-      entry->second = PlanReshard(mesh_, cluster_, tensor, placements_.all(type)[to])
-                          ->cost.seconds();
+      entry->second =
+          PlanReshard(mesh_, cluster_, tensor, placements_.all(type)[to])
+              ->cost.seconds();
     }
     return entry->second;
   }
@@ -239,10 +250,11 @@ class Exhaustion {
     }
     least_seconds_ = std::min(least_seconds_, seconds);
     if (!in_space) return;
-    double& least = seconds_by_peak_
-                        .try_emplace(std::llround(*absl::c_max_element(ledger.bytes)),
-                                     seconds)
-                        .first->second;
+    double& least =
+        seconds_by_peak_
+            .try_emplace(std::llround(*absl::c_max_element(ledger.bytes)),
+                         seconds)
+            .first->second;
     least = std::min(least, seconds);
   }
 

@@ -25,7 +25,7 @@ struct Optima {
   double least_seconds;
 };
 
-// Returns nothing if there are more than `most_plans`.
+// Returns nothing if there are more than about `most_plans`.
 std::optional<Optima> SearchExhaustively(const Program& program,
                                          const ProcessMesh& mesh,
                                          const Cluster& cluster,

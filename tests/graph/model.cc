@@ -22,9 +22,10 @@ std::vector<std::string> Names(absl::string_view text) {
 }
 
 std::string Join(const std::vector<std::string>& names) {
-  return absl::StrJoin(names, ", ", [](std::string* out, const std::string& name) {
-    out->append(name.empty() ? "_" : name);
-  });
+  return absl::StrJoin(names, ", ",
+                       [](std::string* out, const std::string& name) {
+                         out->append(name.empty() ? "_" : name);
+                       });
 }
 
 }  // namespace
@@ -36,7 +37,8 @@ DistAttr Placed(const std::vector<std::vector<int>>& cuts,
     Cuts& dim = dist_attr.cuts.emplace_back();
     for (const int mesh_dim : mesh_dims) dim.push_back(mesh_dim);
   }
-  for (const int mesh_dim : summed) dist_attr.partials.Add(mesh_dim, Reduce::kSum);
+  for (const int mesh_dim : summed)
+    dist_attr.partials.Add(mesh_dim, Reduce::kSum);
   return dist_attr;
 }
 

@@ -37,7 +37,8 @@ struct Model {
 
   Shape mesh = {2};
   // Compute is slow and links are quick, so that plans cut.
-  ClusterSpec cluster = {.flops_per_second = 1e3, .memory_bytes_per_second = 1e3};
+  ClusterSpec cluster = {.flops_per_second = 1e3,
+                         .memory_bytes_per_second = 1e3};
   GraphQuery query = {.relative_gap = 0};
   std::vector<CustomRuleText> custom_rules;
   Stop stop;

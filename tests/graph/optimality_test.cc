@@ -16,7 +16,7 @@ namespace {
 using ::testing::DoubleNear;
 using ::testing::HasSubstr;
 
-constexpr double kMostPlans = 150'000;
+constexpr double kMostPlans = 300'000;
 constexpr double kRounding = 1e-8;
 
 struct Family {
@@ -31,7 +31,8 @@ struct Family {
 // Every tensor is [rows, columns] or its transpose.
 class RandomModel {
  public:
-  RandomModel(const Family& family, int seed) : family_(family), random_(seed) {}
+  RandomModel(const Family& family, int seed)
+      : family_(family), random_(seed) {}
 
   Model Make() {
     model_.mesh = family_.mesh;
@@ -44,7 +45,8 @@ class RandomModel {
     for (int i = 0; i < family_.nodes; ++i) AddNode();
     const std::string last = tensors_.back().name;
     if (family_.training) {
-      model_.TrainOn(last).query.training->optimizer_bytes_per_element = Below(5);
+      model_.TrainOn(last).query.training->optimizer_bytes_per_element =
+          Below(5);
     } else if (Below(2) == 0) {
       model_.Output(last);
     } else {
@@ -96,7 +98,8 @@ class RandomModel {
 
   // In training each node reads the one before, so that the loss needs all.
   void AddNode() {
-    const auto [x, shape] = family_.training || Below(2) == 0 ? tensors_.back() : Any();
+    const auto [x, shape] =
+        family_.training || Below(2) == 0 ? tensors_.back() : Any();
     Shape result = shape;
     std::string call;
     std::vector<Attr> attrs;

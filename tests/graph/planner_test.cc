@@ -26,7 +26,10 @@ const DistAttr& Produced(const Plan& plan, int node) {
 }
 
 Model Linear() {
-  return Model().Input("x", {4, 6}).Parameter("w", {6, 8}).Node("y = matmul(x, w)");
+  return Model()
+      .Input("x", {4, 6})
+      .Parameter("w", {6, 8})
+      .Node("y = matmul(x, w)");
 }
 
 TEST(PlannerTest, NamesWhatIsWrong) {
@@ -36,38 +39,46 @@ TEST(PlannerTest, NamesWhatIsWrong) {
   } kCases[] = {
       {[](Model& m) { m.query.graph = {}; }, "graph.inputs:", "none"},
       {[](Model& m) { m.Input("", {1}); }, "graph.inputs[2].name:", "nothing"},
-      {[](Model& m) { m.Input("x", {1}); }, "graph.inputs[2].name:",
-       "'x', but graph.inputs[0] already"},
-      {[](Model& m) { m.Input("n", {2, -1}); },
+      {[](Model& m) { m.Input("x", {1}); },
+       "graph.inputs[2].name:", "'x', but graph.inputs[0] already"},
+      {[](Model& m) {
+         m.Input("n", {2, -1});
+       },
        "graph.inputs[2].tensor.shape[1]:", "'n'"},
-      {[](Model& m) { m.Node("y = relu(x)"); }, "graph.nodes[1].outputs[0]:",
-       "'y', but graph.nodes[0] already"},
-      {[](Model& m) { m.Node("a = relu(z)"); }, "graph.nodes[1].inputs[0]:",
-       "'z', but no input or node"},
+      {[](Model& m) { m.Node("y = relu(x)"); },
+       "graph.nodes[1].outputs[0]:", "'y', but graph.nodes[0] already"},
+      {[](Model& m) { m.Node("a = relu(z)"); },
+       "graph.nodes[1].inputs[0]:", "'z', but no input or node"},
       {[](Model& m) { m.Node("a = relu(b)").Node("b = relu(a)"); },
        "graph.nodes[1].inputs[0]:", "cycle"},
-      {[](Model& m) { m.Node("a = relu(a)"); }, "graph.nodes[1].inputs[0]:",
-       "cycle"},
+      {[](Model& m) { m.Node("a = relu(a)"); },
+       "graph.nodes[1].inputs[0]:", "cycle"},
       {[](Model& m) { m.Node("a = rellu(y)"); }, "graph.nodes[1].op:", "relu"},
       {[](Model& m) { m.Node("a = matmul(y, w)"); }, "graph.nodes[1].inputs[1]",
        "in matmul('y', 'w') -> 'a'"},
-      {[](Model& m) { m.Node("a, b = relu(y)"); }, "graph.nodes[1].outputs:",
-       "2 names"},
+      {[](Model& m) { m.Node("a, b = relu(y)"); },
+       "graph.nodes[1].outputs:", "2 names"},
       {[](Model& m) { m.Node("a = replicated(y)"); },
        "graph.nodes[1].output_specs:", "cannot infer"},
-      {[](Model& m) { m.Node("a = nonzero(y)"); }, "graph.nodes[1].output_specs[0]",
-       "known size"},
+      {[](Model& m) { m.Node("a = nonzero(y)"); },
+       "graph.nodes[1].output_specs[0]", "known size"},
       {[](Model& m) { m.Node("a, b, _ = layer_norm(y)").Node("c = relu(_)"); },
        "graph.nodes[2].inputs[0]", "absent"},
       {[](Model& m) { m.Output("z"); }, "graph.outputs[0].name:", "'z'"},
       {[](Model& m) { m.Output("y", Placed({{0}})); },
        "graph.outputs[0].dist_attr.dims_mapping:", "'y' has 2 dims"},
       {[](Model& m) { m.Pin("z", {}); }, "graph.pins[0].tensor:", "'z'"},
-      {[](Model& m) { m.Pin("y", Placed({{0}, {}}), {0}); },
+      {[](Model& m) {
+         m.Pin("y", Placed({{0}, {}}), {0});
+       },
        "graph.pins[0].open_mesh_dims:", "'y'"},
-      {[](Model& m) { m.At(Placed({{0}, {}})).Pin("w", {}); },
+      {[](Model& m) {
+         m.At(Placed({{0}, {}})).Pin("w", {});
+       },
        "graph.pins[0].dist_attr:", "graph.inputs[1] already pins it to [0,-]"},
-      {[](Model& m) { m.Node("p = softmax(y)").Pin("p", Placed({{}, {0}})); },
+      {[](Model& m) {
+         m.Node("p = softmax(y)").Pin("p", Placed({{}, {0}}));
+       },
        "graph.pins[0]: got [-,0] for 'p'", "graph.nodes[1], softmax('y')"},
       {[](Model& m) { m.query.relative_gap = NAN; }, "relative_gap:", "nan"},
       {[](Model& m) { m.query.graph.nodes.resize(kMaxGraphNodes.value + 1); },
@@ -98,7 +109,9 @@ TEST(PlannerTest, PropagateReplicatesWhatIsNotPinnedAndResolvesOutputs) {
 }
 
 TEST(PlannerTest, PinsHoldAlongTheirClosedMeshDims) {
-  Model model = Linear().Pin("y", Placed({{}, {1}}), {0}).Pin("w", Placed({{}, {1}}), {0});
+  Model model = Linear()
+                    .Pin("y", Placed({{}, {1}}), {0})
+                    .Pin("w", Placed({{}, {1}}), {0});
   model.mesh = {2, 2};
   model.query.policy = Policy::kPropagate;
   EXPECT_EQ(Produced(model.Try().value(), 0), Placed({{}, {1}}));

@@ -62,18 +62,21 @@ TEST(TrainingTest, SkipsWhatNoTrainedParameterNeeds) {
 }
 
 TEST(TrainingTest, NamesWhatOnlyTheBackwardPassReads) {
-  const Plan plan = Square()
-                        .Input("w@GRAD", {1})
-                        .Node("a = layer_norm(w)")
-                        .Node("b, _ = split_with_num(a)", {{"axis", 0.0}, {"num", 2.0}})
-                        .TrainOn("b")
-                        .Try()
-                        .value();
+  const Plan plan =
+      Square()
+          .Input("w@GRAD", {1})
+          .Node("a = layer_norm(w)")
+          .Node("b, _ = split_with_num(a)", {{"axis", 0.0}, {"num", 2.0}})
+          .TrainOn("b")
+          .Try()
+          .value();
   EXPECT_THAT(
       Lines(plan),
-      AllOf(Contains("a, layer_norm_0.out1, layer_norm_0.out2 = layer_norm(w)"),
-            Contains("split_with_num_1.out1@GRAD = full_like(split_with_num_1.out1)"),
-            Contains(StartsWith("w@GRAD~"))));
+      AllOf(
+          Contains("a, layer_norm_0.out1, layer_norm_0.out2 = layer_norm(w)"),
+          Contains(
+              "split_with_num_1.out1@GRAD = full_like(split_with_num_1.out1)"),
+          Contains(StartsWith("w@GRAD~"))));
 }
 
 TEST(TrainingTest, GradientsGetTheForwardDefaultsAndOnlyTheirOwnAttributes) {
@@ -110,7 +113,8 @@ TEST(TrainingTest, GathersAStoredWeightAgainForTheBackwardPass) {
   for (int i = 0; i < 16; ++i) {
     const std::string n = absl::StrCat(i);
     model.Parameter("w" + n, {64, 64})
-        .Node(absl::StrCat("t", n, " = transpose(w", n, ")"), {{"perm", IntList{1, 0}}})
+        .Node(absl::StrCat("t", n, " = transpose(w", n, ")"),
+              {{"perm", IntList{1, 0}}})
         .Node(absl::StrCat("h", i + 1, " = matmul(h", n, ", t", n, ")"))
         .Pin(absl::StrCat("h", i + 1), Placed({{0}, {}}));
   }
@@ -119,7 +123,8 @@ TEST(TrainingTest, GathersAStoredWeightAgainForTheBackwardPass) {
   model.cluster.memory_bytes = 13 * kWeightBytes;
   const Plan plan = model.Try().value();
   EXPECT_LE(plan.cost.seconds(), *plan.lower_bound_seconds * 1.02);
-  const PricedAnswer& first = plan.strategies[plan.nodes[plan.nodes.size() - 2].strategy];
+  const PricedAnswer& first =
+      plan.strategies[plan.nodes[plan.nodes.size() - 2].strategy];
   EXPECT_EQ(first.reshards[1].steps.at(0).kind, StepKind::kAllGather);
 }
 
@@ -139,18 +144,22 @@ TEST(TrainingTest, RefusesRatherThanLoseAGradient) {
     std::function<void(Model&)> build;
     absl::string_view field, detail;
   } kCases[] = {
-      {[](Model& m) { m.query.training = {"nope"}; }, "training.loss:", "'nope'"},
+      {[](Model& m) { m.query.training = {"nope"}; },
+       "training.loss:", "'nope'"},
       {[](Model& m) { m.Node("a = relu(w)").query.training = {"a"}; },
        "training.loss:", "float32[4, 4]"},
       {[](Model& m) { m.TrainOn("x"); }, "training.loss:", "no parameter"},
-      {[](Model& m) { m.TrainOn("w").query.training = {"loss", -1}; },
+      {[](Model& m) {
+         m.TrainOn("w").query.training = {"loss", -1};
+       },
        "training.optimizer_bytes_per_element:", "-1"},
       {[](Model& m) { m.Node("a = floor_divide(w, x)").TrainOn("a"); },
        "graph.nodes[0]: got floor_divide('w', 'x')", "no gradient rule"},
       {[](Model& m) { m.Node("_, mean = layer_norm(w)").TrainOn("mean"); },
        "graph.nodes[0]:", "takes no gradient of 'mean'"},
       {[](Model& m) {
-         m.Node("_, a = cross_entropy_with_softmax(x, w)", {{"soft_label", true}})
+         m.Node("_, a = cross_entropy_with_softmax(x, w)",
+                {{"soft_label", true}})
              .TrainOn("a");
        },
        "graph.nodes[0]:", "gives no gradient of 'w'"},

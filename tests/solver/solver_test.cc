@@ -66,7 +66,8 @@ std::vector<std::pair<double, double>> Frontier(const Problem& problem) {
   Values values(problem.variables.size());
   for (size_t carry = 0; carry < values.size();) {
     const Outcome outcome = problem.evaluate(values);
-    if (outcome.cost != kForbidden) all.emplace_back(PeakOf(outcome), outcome.cost);
+    if (outcome.cost != kForbidden)
+      all.emplace_back(PeakOf(outcome), outcome.cost);
     for (carry = 0; carry < values.size(); ++carry) {
       if (++values[carry] < std::ssize(problem.variables[carry].costs)) break;
       values[carry] = 0;
@@ -95,7 +96,8 @@ void ExpectOptimal(Problem& problem, double optimum) {
 TEST(SolverTest, AgreesWithExhaustiveSearchAtEveryLimit) {
   for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    const auto table = RandomProblem(seed, {8, 4 + seed % 16, 4, seed % 3 * 10});
+    const auto table =
+        RandomProblem(seed, {8, 4 + seed % 16, 4, seed % 3 * 10});
     Problem& problem = table->problem();
     const auto frontier = Frontier(problem);
     ExpectOptimal(problem, frontier.back().second);
@@ -123,7 +125,8 @@ TEST(SolverTest, BoundHoldsHoweverEarlyItEnds) {
     const auto frontier = Frontier(problem);
     const auto [limit, optimum] = frontier[frontier.size() / 2];
     problem.usage_limit = limit;
-    const Result hurried = *Solve(problem, {.relative_gap = 0, .work_limit = 1});
+    const Result hurried =
+        *Solve(problem, {.relative_gap = 0, .work_limit = 1});
     EXPECT_LE(hurried.lower_bound, optimum + 1e-6);
     unfinished += static_cast<int>(hurried.lower_bound < optimum - 1);
     const Result rough = *Solve(problem, {.relative_gap = 0.1});
@@ -182,10 +185,11 @@ TEST(SolverTest, EndsAtTheFirstPollThatSaysSo) {
       return ++polls < last_poll ? absl::OkStatus() : absl::CancelledError();
     };
     table->problem().usage_limit = 100 * last_poll;
-    EXPECT_EQ(Solve(table->problem(),
-                    {.relative_gap = 0, .work_limit = int64_t{1} << 60, .stop = stop})
-                  .status(),
-              absl::CancelledError());
+    EXPECT_EQ(
+        Solve(table->problem(),
+              {.relative_gap = 0, .work_limit = int64_t{1} << 60, .stop = stop})
+            .status(),
+        absl::CancelledError());
     EXPECT_EQ(polls, last_poll);
   }
 }

@@ -1,0 +1,248 @@
+#include "core/graph/menus.h"
+
+#include <optional>
+
+#include "absl/algorithm/container.h"
+#include "core/base/status_macros.h"
+#include "core/graph/step_strategies.h"
+#include "core/inference/enumerate.h"
+
+namespace shardplan {
+namespace {
+
+// On meshes with more dims than this, the orders of a dim's cuts would multiply
+// the options beyond reach, so unpinned cuts ascend.
+constexpr int kMostDimsInAnyOrder = 3;
+// What one strategy takes, in the table entries of 8 bytes that the limit
+// counts.
+constexpr int kEntriesPerStrategy = sizeof(Strategy) / 8;
+
+// A mesh dim of size 1 changes nothing, so only a pin brings it in.
+MeshDimSet SearchedDims(const Program& program, const ProcessMesh& mesh) {
+  MeshDimSet dims;
+  for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
+    if (mesh.size(mesh_dim) > 1) dims.insert(mesh_dim);
+  }
+  for (const Pin& pin : program.pins) dims |= MeshDimsOf(pin.dist_attr);
+  return dims;
+}
+
+bool Ascends(Cuts cuts) {
+  int previous = -1;
+  for (const int mesh_dim : cuts) {
+    if (std::exchange(previous, mesh_dim) > mesh_dim) return false;
+  }
+  return true;
+}
+
+Cuts WithCutAt(Cuts cuts, int position, int mesh_dim) {
+  Cuts result;
+  for (const int other : cuts) {
+    if (result.size() == position) result.push_back(mesh_dim);
+    result.push_back(other);
+  }
+  if (result.size() == position) result.push_back(mesh_dim);
+  return result;
+}
+
+// Whether the forward kernel keeps a partial in an operand that its gradient
+// reads. Then that is reduced anyway, and reading it reduced costs no more.
+bool KeepsWhatGradientReads(const Kernel& forward, const Kernel& gradient,
+                            const Strategy& strategy) {
+  for (size_t i = 0; i < gradient.ties.size(); ++i) {
+    const auto [kind, slot] = gradient.ties[i];
+    const Operand& read = gradient.signature.inputs[i];
+    if (kind != Kernel::Tie::Kind::kInput || !read.present || read.shape_only) {
+      continue;
+    }
+    for (const Strategy::KeptPartial& kept : strategy.kept) {
+      if (forward.signature.inputs[slot].linear_groups.contains(kept.group)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+Menus::Menus(const PlanningJob& job, WorkMeter& entries)
+    : job_(job),
+      program_(job.program),
+      entries_(entries),
+      mesh_dims_(SearchedDims(program_, job.mesh)),
+      any_order_(mesh_dims_.size() <= kMostDimsInAnyOrder),
+      usual_kinds_(PinnedKinds(program_) | ReduceSet{Reduce::kSum}),
+      placements_(program_, job.mesh) {}
+
+Menus::PinKey Menus::KeyOf(const Pin* pin) {
+  if (pin == nullptr) return {DistAttr(), kNone};
+  return {pin->dist_attr, pin->open_mesh_dims.bits()};
+}
+
+int Menus::LabelOf(int type, const DistAttr& dist_attr) {
+  const int64_t known = std::ssize(placements_.all(type));
+  const int label = placements_.Label(type, dist_attr);
+  // A row and a column, in both layouts.
+  if (label == known) entries_.Add(4 * known + kEntriesPerStrategy);
+  return label;
+}
+
+Labels Menus::Intern(std::vector<int> labels) {
+  if (labels.empty()) return nullptr;
+  return &*labels_.insert(std::move(labels)).first;
+}
+
+absl::Status Menus::AddCutsAlong(int mesh_dim, int type,
+                                 std::vector<int>& labels) {
+  const Shape& shape = program_.types[type].shape;
+  const size_t without = labels.size();
+  for (size_t i = 0; i < without; ++i) {
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      if (shape[dim] == 1) continue;
+      DistAttr option = placements_.all(type)[labels[i]];
+      const Cuts cuts = option.cuts[dim];
+      for (int at = cuts.size(); at >= (any_order_ ? 0 : cuts.size()); --at) {
+        option.cuts[dim] = WithCutAt(cuts, at, mesh_dim);
+        labels.push_back(LabelOf(type, option));
+        entries_.Add(2);
+      }
+    }
+    RETURN_IF_ERROR(entries_.Check());
+  }
+  return absl::OkStatus();
+}
+
+const Menu* Menus::Storing(std::vector<int> labels) {
+  Menu& menu = menus_.emplace_back();
+  menu.seconds.resize(labels.size());
+  menu.own.outputs = {Intern(std::move(labels))};
+  return &menu;
+}
+
+absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
+  const Menu*& menu = stored_[{type, KeyOf(pin)}];
+  if (menu != nullptr) return menu;
+  std::vector<int> labels = {
+      LabelOf(type, pin ? pin->dist_attr : program_.types[type].dist_attr)};
+  for (const int mesh_dim :
+       pin ? pin->open_mesh_dims& mesh_dims_ : mesh_dims_) {
+    RETURN_IF_ERROR(AddCutsAlong(mesh_dim, type, labels));
+  }
+  return menu = Storing(std::move(labels));
+}
+
+const Menu* Menus::Retyped(const Menu& menu, int old_type, int type) {
+  if (type == old_type) return &menu;
+  std::vector<int> labels = *menu.own.outputs[0];
+  for (int& label : labels)
+    label = LabelOf(type, placements_.all(old_type)[label]);
+  return Storing(std::move(labels));
+}
+
+absl::StatusOr<const Menu*> Menus::ForStep(int index, ReduceSet kinds) {
+  const Step& step = program_.steps[index];
+  // Making a partial of another kind only to keep it would gain nothing.
+  kinds |= usual_kinds_;
+  std::vector<PinKey> pins;
+  for (const int output : step.outputs) {
+    pins.push_back(KeyOf(program_.PinOf(output)));
+  }
+  const bool pinned = absl::c_any_of(
+      pins, [](const PinKey& pin) { return pin.second != kNone; });
+  const int gradient =
+      step.gradient == kNone ? kNone : program_.steps[step.gradient].kernel;
+  const Menu*& menu =
+      steps_[{step.kernel, gradient, kinds.bits(), std::move(pins)}];
+  if (menu == nullptr) {
+    ASSIGN_OR_RETURN(menu, MakeForStep(index, kinds, pinned));
+  }
+  return menu;
+}
+
+double Menus::Add(const Strategy& strategy, const Answer& answer,
+                  Draft& draft) {
+  const Kernel& kernel = *draft.kernel;
+  draft.strategies.push_back(strategy);
+  draft.labels.resize(answer.inputs.size() + answer.outputs.size());
+  auto column = draft.labels.begin();
+  for (const auto& [types, placed] :
+       {std::pair(&kernel.input_types, &answer.inputs),
+        std::pair(&kernel.output_types, &answer.outputs)}) {
+    for (size_t slot = 0; slot < types->size(); ++slot, ++column) {
+      if ((*types)[slot] == kNone) continue;
+      column->push_back(LabelOf((*types)[slot], (*placed)[slot].dist_attr));
+    }
+  }
+  entries_.Add(kEntriesPerStrategy + std::ssize(strategy.cuts));
+  return KernelCost(kernel.signature, strategy, job_.mesh, job_.pricing.cluster)
+      .seconds();
+}
+
+Menu::Part Menus::Finish(Draft draft) {
+  Menu::Part part = {.strategies = std::move(draft.strategies)};
+  for (size_t i = 0; i < draft.labels.size(); ++i) {
+    (i < draft.kernel->inputs.size() ? part.inputs : part.outputs)
+        .push_back(Intern(std::move(draft.labels[i])));
+  }
+  return part;
+}
+
+Answer Menus::PlaceOn(const Draft& draft, const Strategy& strategy) {
+  const Kernel& kernel = *draft.kernel;
+  entries_.Add(2 * std::ssize(kernel.inputs) +
+               2 * std::ssize(kernel.output_types));
+  return Place(kernel.signature, strategy, kernel.inputs);
+}
+
+absl::StatusOr<const Menu*> Menus::MakeForStep(int index, ReduceSet kinds,
+                                               bool pinned) {
+  Menu menu;
+  Draft own = {&program_.KernelOf(index)};
+  Draft gradient;
+  std::optional<GradientTie> tie;
+  if (program_.steps[index].gradient != kNone) {
+    gradient.kernel = &program_.KernelOf(program_.steps[index].gradient);
+    tie.emplace(*gradient.kernel, job_.mesh);
+  }
+  const auto offer = [&](const Strategy& strategy) {
+    const Answer answer = PlaceOn(own, strategy);
+    if (!MeetsPins(program_, index, answer)) return;
+    if (!tie) return menu.seconds.push_back(Add(strategy, answer, own));
+    if (!pinned &&
+        KeepsWhatGradientReads(*own.kernel, *gradient.kernel, strategy)) {
+      return;
+    }
+    const Strategy tied = tie->Follow(answer);
+    const int summable = (tie->SummableDims(tied) & mesh_dims_).bits();
+    for (int summed = 0; summed <= summable; ++summed) {
+      if ((summed & ~summable) != 0) continue;
+      const Strategy variant =
+          GradientTie::WithSumsKept(tied, MeshDimSet::FromBits(summed));
+      const double forward_seconds = Add(strategy, answer, own);
+      menu.seconds.push_back(
+          forward_seconds + Add(variant, PlaceOn(gradient, variant), gradient));
+    }
+  };
+
+  StrategyOptions options = {.mesh_dims = mesh_dims_, .kept_kinds = kinds};
+  if (!any_order_ && !pinned) {
+    options.explore = [](const Strategy& strategy, FactorId, MeshDimSet) {
+      return absl::c_all_of(strategy.cuts, Ascends);
+    };
+  }
+  absl::Status status;
+  ForEachStrategy(own.kernel->signature, job_.mesh, options,
+                  [&](const Strategy& strategy) {
+                    offer(strategy);
+                    status = entries_.Check();
+                    return status.ok();
+                  });
+  RETURN_IF_ERROR(status);
+  if (menu.seconds.empty()) return UnmetPins(job_, index);
+  menu.own = Finish(std::move(own));
+  menu.gradient = Finish(std::move(gradient));
+  return &menus_.emplace_back(std::move(menu));
+}
+
+}  // namespace shardplan
