@@ -118,7 +118,7 @@ class GraphDecoder {
 
   // Nobody counts thousands of nodes, so errors also give a name.
   static std::string Describe(const v1::Graph::Node& node) {
-    const std::string op = absl::StrCat("op ", Quote(node.op()));
+    std::string op = absl::StrCat("op ", Quote(node.op()));
     for (const std::string& name : node.outputs()) {
       if (!name.empty()) return absl::StrCat(op, ", result ", Quote(name));
     }

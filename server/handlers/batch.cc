@@ -87,9 +87,8 @@ class Batch {
   // A search polls at fixed points of its work, so whether the total passes the
   // limit does not depend on the order in which the parts run.
   absl::Status CountWork() {
-    if ((work_ += WorkMeter::kUnitsPerPoll) <= kMaxBatchWork.value) {
-      return absl::OkStatus();
-    }
+    const int64_t work = work_ += WorkMeter::kUnitsPerPoll;
+    if (work <= kMaxBatchWork.value) return absl::OkStatus();
     return absl::ResourceExhaustedError(absl::StrCat(
         "requests: got searches that together need more work than ",
         kMaxBatchWork.name, ", which is ", kMaxBatchWork.value,
