@@ -14,9 +14,9 @@ namespace {
 
 // Each layer has a shape of its own, so that none shares another's tables.
 std::string HardPlanBytes() {
-  v1::PlanGraphRequest request = Perceptron(500);
+  v1::PlanGraphRequest request = Perceptron(2000);
   request.set_relative_gap(0);
-  ParseText("shape: [2, 3, 4, 5]", *request.mutable_process_mesh());
+  ParseText("shape: [2, 3, 4]", *request.mutable_process_mesh());
   auto& inputs = *request.mutable_graph()->mutable_inputs();
   for (int i = 0; i < inputs.size(); ++i) {
     ParseText(absl::StrCat("shape: [", 1000 + i, ", ", 1001 + i, "]"),
