@@ -7,6 +7,7 @@ namespace shardplan {
 
 DistanceBound::DistanceBound(const StepGraph& graph, PackedPlacement target)
     : graph_(graph),
+      goal_(target),
       total_bytes_(static_cast<double>(ElementCount(graph.shape())) *
                    ByteSize(graph.dtype())),
       target_bytes_(total_bytes_ / FindUses(target, target_)),
@@ -47,10 +48,47 @@ int32_t DistanceBound::FindUses(PackedPlacement placement, Uses& uses) const {
   return all_pieces;
 }
 
+bool DistanceBound::IsWorthSharpening(size_t placements) const {
+  constexpr int kLeastMeshDims = 4;  // Smaller searches end soon enough.
+  const int mesh_dims = graph_.mesh_dims().size();
+  return !outlines_ && mesh_dims >= kLeastMeshDims &&
+         mesh_dims <= OutlineDistances::kMaxMeshDims &&
+         placements >= size_t{1} << 2 * mesh_dims;
+}
+
+void DistanceBound::Sharpen(WorkMeter& meter) {
+  outlines_.emplace(graph_, graph_.Unpack(goal_), meter);
+}
+
+Outline DistanceBound::OutlineOf(const Uses& uses) const {
+  Outline outline;
+  for (const int mesh_dim : graph_.mesh_dims()) {
+    const Use& use = uses[mesh_dim];
+    const Use& wanted = target_[mesh_dim];
+    if (use.role == Role()) continue;
+    (use.role.is_cut() ? outline.cutting : outline.partial).insert(mesh_dim);
+    if (use.role.dim() == wanted.role.dim() &&
+        use.role.partial() == wanted.role.partial() &&
+        use.outer_pieces == wanted.outer_pieces) {
+      outline.settled.insert(mesh_dim);
+    }
+  }
+  return outline;
+}
+
 Distance DistanceBound::From(PackedPlacement from) const {
   Uses uses;
+  const Distance by_traffic = ByTraffic(uses, FindUses(from, uses));
+  if (!outlines_) return by_traffic;
+  Distance by_outline = outlines_->From(OutlineOf(uses));
+  // No path has fewer steps, however long it takes.
+  by_outline.steps = std::max(by_outline.steps, by_traffic.steps);
+  return IsShorter(by_outline, by_traffic) ? by_traffic : by_outline;
+}
+
+Distance DistanceBound::ByTraffic(const Uses& uses, int32_t all_pieces) const {
   // Only ALL_GATHER makes shards larger, and it sends what they gain.
-  double bytes = target_bytes_ - total_bytes_ / FindUses(from, uses);
+  double bytes = target_bytes_ - total_bytes_ / all_pieces;
   // A step takes cuts from one tensor dim at most, and gives cuts to one.
   int losing_dims = 0;
   int gaining_dims = target_cut_dims_;

@@ -3,29 +3,27 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
+#include "core/base/stop.h"
+#include "core/reshard/distance.h"
+#include "core/reshard/outline.h"
 #include "core/reshard/step_graph.h"
 
 namespace shardplan {
 
-// The length of a path of steps.
-struct Distance {
-  double seconds = 0;
-  int steps = 0;
-
-  Distance operator+(const Distance& other) const {
-    return {seconds + other.seconds, steps + other.steps};
-  }
-};
-
-// Says how far a placement is from one target at least. It prices even shards,
-// which uneven ones never undercut.
+// Says how far a placement is from one target at least.
 class DistanceBound {
  public:
   // `graph` must outlive it.
   DistanceBound(const StepGraph& graph, PackedPlacement target);
 
   Distance From(PackedPlacement from) const;
+
+  // Whether a search that has met so many `placements` should call Sharpen.
+  bool IsWorthSharpening(size_t placements) const;
+  // Makes the bound far tighter, at the cost of a table.
+  void Sharpen(WorkMeter& meter);
 
  private:
   // A mesh dim's role, and if it cuts, the pieces that its tensor dim has
@@ -40,7 +38,14 @@ class DistanceBound {
   // Returns how many pieces the whole tensor is in.
   int32_t FindUses(PackedPlacement placement, Uses& uses) const;
 
+  // From the bytes that must arrive and the links that must be crossed. It
+  // prices even shards, which uneven ones never undercut.
+  Distance ByTraffic(const Uses& uses, int32_t all_pieces) const;
+  Outline OutlineOf(const Uses& uses) const;
+
   const StepGraph& graph_;
+  PackedPlacement goal_;
+  std::optional<OutlineDistances> outlines_;
   Uses target_;
   std::array<int32_t, kMaxTensorRank.value> target_pieces_;  // By tensor dim.
   int target_cut_dims_ = 0;

@@ -15,19 +15,6 @@ constexpr int32_t kNoNode = -1;
 constexpr int64_t kWorkPerNode = 64;
 constexpr int64_t kWorkPerStep = 2;
 
-// Sums that are equal on paper differ in their last bits. Each step adds a
-// share well above that, so that the path with fewer steps weighs less.
-constexpr double kSharePerStep = 0x1p-44;
-
-double Weight(Distance distance) {
-  return distance.seconds * (1 + kSharePerStep * distance.steps);
-}
-
-bool IsShorter(Distance a, Distance b) {
-  return Weight(a) < Weight(b) * (1 - kSharePerStep / 2) ||
-         (a.steps < b.steps && Weight(a) <= Weight(b));
-}
-
 PathEnds WithSource(PathEnds ends, const DistAttr& source) {
   ends.AddSource(source);
   return ends;
@@ -160,6 +147,13 @@ absl::StatusOr<int32_t> ReshardSearch::Settle(PackedPlacement goal,
   }
   // The queue never runs out first: every placement can be reached.
   while (true) {
+    if (bound_ && bound_->IsWorthSharpening(nodes_.size())) {
+      bound_->Sharpen(meter_);
+      nodes_.clear();
+      index_of_.clear();
+      queue_ = {};
+      Reach(start_, {}, kNoNode);
+    }
     const Waiting next = queue_.top();
     const Node& node = nodes_[next.node];
     if (node.placement == goal) return next.node;

@@ -107,7 +107,7 @@ class StepGraph::Expansion {
   }
 
   double Seconds(StepKind kind, MeshDimSet mesh_dims) const {
-    return graph_.groups_[mesh_dims.bits()]
+    return graph_.group(mesh_dims)
         .StepCost(kind, local_bytes_)
         .communication_seconds;
   }

@@ -109,6 +109,9 @@ class StepGraph {
   const Shape& shape() const { return shape_; }
   DType dtype() const { return dtype_; }
   MeshDimSet mesh_dims() const { return mesh_dims_; }
+  const Group& group(MeshDimSet mesh_dims) const {
+    return groups_[mesh_dims.bits()];
+  }
   bool has_unit_dims() const { return has_unit_dims_; }
 
   PackedPlacement Pack(const DistAttr& dist_attr) const;

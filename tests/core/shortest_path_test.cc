@@ -214,6 +214,56 @@ TEST(ShortestPathTest, AgreesWithTheTableOnFiveMeshDims) {
   }
 }
 
+// A bound that overshoots anywhere could hide a shortest path.
+TEST(ShortestPathTest, SharpenedBoundIsCloseButNeverAbove) {
+  const struct {
+    Shape mesh, shape;
+    ReduceSet kinds;
+  } kCases[] = {
+      {{2, 2, 2, 2}, {16, 32}, kSum},
+      {{2, 4, 2, 3}, {7, 10, 1}, kSum},
+      {{2, 3, 6, 2}, {35}, {Reduce::kSum, Reduce::kAvg, Reduce::kMax}},
+      {{2, 2, 4, 2}, {0, 5}, kSum},
+      {{2, 2, 4, 2, 2}, {64, 9}, kSum},
+  };
+  std::mt19937 random(7);
+  const Stop never;
+  double shares = 0, pairs = 0;  // Each bound as a share of the true seconds.
+  for (const auto& c : kCases) {
+    const ProcessMesh mesh = ProcessMesh::Create(c.mesh).value();
+    const std::vector<DistAttr> all =
+        AllPlacements(mesh, c.shape.size(), c.kinds);
+    for (const ClusterSpec& spec : Clusters(mesh.rank(), random)) {
+      const Cluster cluster = Cluster::Create(mesh, spec).value();
+      std::vector<DistAttr> targets;
+      for (const size_t i : Sample(all.size(), 8, random)) {
+        targets.push_back(all[i]);
+      }
+      const ReshardTable table =
+          ReshardTable::Create(mesh, cluster, c.shape, DType::kFloat32, all,
+                               targets)
+              .value();
+      const StepGraph graph(mesh, cluster, c.shape, DType::kFloat32, {});
+      for (size_t t = 0; t < targets.size(); ++t) {
+        WorkMeter meter("mesh", kMaxReshardWork, never);
+        DistanceBound bound(graph, graph.Pack(targets[t]));
+        bound.Sharpen(meter);
+        for (size_t s = 0; s < all.size(); ++s) {
+          const double least = bound.From(graph.Pack(all[s])).seconds;
+          ASSERT_LE(least, table.seconds(s, t) * (1 + kRounding))
+              << PlacementText().Format(all[s]) << " to "
+              << PlacementText().Format(targets[t]) << " on "
+              << FormatSizes(c.mesh);
+          if (table.seconds(s, t) == 0) continue;
+          shares += least / table.seconds(s, t);
+          pairs += 1;
+        }
+      }
+    }
+  }
+  EXPECT_GT(shares, 0.75 * pairs);
+}
+
 TEST(ShortestPathTest, SampleOnFourMeshDims) {
   ExpectShortest({2, 2, 2, 4}, {32, 13}, kSum, 12);
   ExpectShortest({2, 3, 2, 3}, {35}, kLinearKinds, 12);
