@@ -10,8 +10,12 @@
 namespace shardplan {
 namespace {
 
-// The share of a plan's cost that all tie-breaks together may reach.
-constexpr double kTieBreakShare = 1e-11;
+// The share of a plan's cost that all tie-breaks together may reach, unless
+// each would then be too small to tell from rounding.
+constexpr double kTieBreaksShare = 1e-11;
+constexpr double kLeastTieBreakShare = 1e-13;
+// Where kernels cost nothing: less than any reshard, yet not 0.
+constexpr double kLeastTieBreak = 1e-150;
 
 }  // namespace
 
@@ -74,9 +78,10 @@ absl::Status Space::PriceReshards() {
     if (program.IsTied(step)) continue;
     least_seconds += *absl::c_min_element(OfStep(step).seconds);
   }
-  tie_break_ = std::max(
-      kTieBreakShare * least_seconds / static_cast<double>(1 + reads.size()),
-      1e-150);
+  const double share =
+      std::max(kLeastTieBreakShare,
+               kTieBreaksShare / static_cast<double>(1 + reads.size()));
+  tie_break_ = std::max(share * least_seconds, kLeastTieBreak);
 
   std::vector<bool> is_read(program.types.size());
   for (const Read& read : reads)

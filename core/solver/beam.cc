@@ -32,10 +32,12 @@ uint64_t Fingerprint(int term, int port, int label) {
 
 class Beam {
  public:
-  Beam(const Relaxation& relaxation, int width, Effort& effort)
+  Beam(const Relaxation& relaxation, int width, double cost_scale,
+       Effort& effort)
       : relaxation_(relaxation),
         problem_(relaxation.problem()),
         width_(width),
+        magnitude_(4 * cost_scale),
         effort_(effort) {
     AssignSlots();
   }
@@ -85,6 +87,12 @@ class Beam {
     auto operator<=>(const RankedValue&) const = default;
   };
 
+  // Drops the digits that the total could not hold. They are noise, which would
+  // break the same tie differently in each repeated part of a problem.
+  double Rounded(double excess) const {
+    return (excess + magnitude_) - magnitude_;
+  }
+
   // A variable has a slot in each state until its terms are finished.
   void AssignSlots() {
     const auto count = static_cast<int>(problem_.variables.size());
@@ -112,7 +120,7 @@ class Beam {
     ranked_.clear();
     for (int value = 0; value < std::ssize(costs_); ++value) {
       if (costs_[value] == kForbidden) continue;
-      ranked_.push_back({costs_[value] - least, value});
+      ranked_.push_back({Rounded(costs_[value] - least), value});
     }
     absl::c_sort(ranked_);
     effort_.Add(kWorkPerLookup * std::ssize(ranked_));
@@ -193,6 +201,7 @@ class Beam {
       for (const auto& [labels, first] : additions) {
         excess += marginals_[first + labels[value]];
       }
+      excess = Rounded(excess);
       work += 2 + std::ssize(additions);
       if (excess >= threshold_) {
         Drop(excess);
@@ -273,6 +282,7 @@ class Beam {
   const Relaxation& relaxation_;
   const Problem& problem_;
   const size_t width_;
+  const double magnitude_;
   Effort& effort_;
   std::vector<int> slot_;  // By variable.
 
@@ -301,8 +311,9 @@ class Beam {
 
 }  // namespace
 
-BeamResult BeamSearch(const Relaxation& relaxation, int width, Effort& effort) {
-  return Beam(relaxation, width, effort).Run();
+BeamResult BeamSearch(const Relaxation& relaxation, int width,
+                      double cost_scale, Effort& effort) {
+  return Beam(relaxation, width, cost_scale, effort).Run();
 }
 
 }  // namespace shardplan::solver

@@ -18,8 +18,10 @@ struct BeamResult {
 // Chooses the variables in order, right after a sweep with a finite bound. Of
 // partial choices that look alike to the remaining terms it keeps the cheapest,
 // and of those the `width` with the least bounds. So it is exact dynamic
-// programming, as long as none that it drops could have won.
-BeamResult BeamSearch(const Relaxation& relaxation, int width, Effort& effort);
+// programming, as long as none that it drops could have won. Differences that
+// rounding would hide in `cost_scale` are ties.
+BeamResult BeamSearch(const Relaxation& relaxation, int width,
+                      double cost_scale, Effort& effort);
 
 }  // namespace shardplan::solver
 

@@ -127,16 +127,19 @@ void Market::Forget(const Solution& solution) {
   EraseIdle(solution.prices, bundles_);
 }
 
-Quote Market::Settle(double cap) {
+Quote Market::Settle(double cap, double spread) {
   Solution solution = Solve(cap);
   for (int i = 0; i < kBundlesPerQuote && AddBundle(solution); ++i) {
     solution = Solve(cap);
   }
 
-  std::vector<double> by_moment(samples_[0]->outcome.usage.size());
+  const size_t moments = samples_[0]->outcome.usage.size();
+  std::vector<double> by_moment(
+      moments, spread * absl::c_accumulate(solution.prices, 0.0) /
+                   static_cast<double>(moments));
   for (size_t i = 0; i < bundles_.size(); ++i) {
     for (const auto& [at, weight] : bundles_[i]) {
-      by_moment[at] += weight * solution.prices[i];
+      by_moment[at] += (1 - spread) * weight * solution.prices[i];
     }
   }
   Quote quote = {.prices = Prices(by_moment),

@@ -45,8 +45,9 @@ class Market {
   // The sample's cost, with its usage beyond the limit at `prices`.
   double Value(const Sample& sample, const Prices& prices) const;
 
-  // There is a sample. The prices add up to at most `cap`.
-  Quote Settle(double cap);
+  // There is a sample. The prices add up to at most `cap`. The share `spread`
+  // of them lies on all moments alike.
+  Quote Settle(double cap, double spread);
 
  private:
   // Moments that are priced together, with weights that add up to 1. Repeated

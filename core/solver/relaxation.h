@@ -44,6 +44,7 @@ class Relaxation {
   double Sweep(double cutoff);
 
   const Problem& problem() const { return problem_; }
+
   Domains domains() const;
   // Where the variable's values start in Domains.
   size_t first_value(int variable) const { return first_value_[variable]; }

@@ -10,6 +10,10 @@
 namespace shardplan::solver {
 namespace {
 
+// While it has cost little, the search aims at this share of the gap: the first
+// choice within the gap is often just short of the best.
+constexpr double kAmbition = 0.25;
+constexpr int64_t kSlightWork = 100'000'000;
 constexpr int kFirstSweeps = 4;
 constexpr int kFirstWidth = 4;
 // A beam keeps its width times the number of variables in memory.
@@ -21,6 +25,9 @@ constexpr int kMostRounds = 200;
 constexpr int kMostRoundsInBranch = 12;
 constexpr int64_t kStepsWorthEnumerating = 8;
 constexpr int64_t kMostWorkToMatch = 1'000'000;
+// Where usage outweighs cost, a moment with no price at all becomes the next
+// peak.
+constexpr double kSpreadForLeastPeak = 1e-6;
 constexpr double kCapGrowth = 4;
 // If no choice fits at prices this far above the first, few do, if any.
 constexpr double kCapRangeUnfit = 64;
@@ -61,6 +68,12 @@ bool Search::WithinGap(double bound, double gap) const {
          (best != kForbidden && best <= bound * (1 + gap + kRounding));
 }
 
+bool Search::Satisfied(const Region& region) const {
+  const bool has_time =
+      region.is_root && effort_.spent() - step_began_ < kSlightWork;
+  return WithinGap(region.bound, relative_gap_ * (has_time ? kAmbition : 1));
+}
+
 double Search::Tolerance(double bound) const {
   return std::abs(bound) * std::clamp(relative_gap_ / 4, kRounding, 0.01);
 }
@@ -92,11 +105,15 @@ Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
     bound = relaxation_.Sweep(incumbent_.value() + allowance) -
             allowance * (1 + kRounding / 1000);
     raise(bound);
-    if (WithinGap(bound, 0) && incumbent_.best()) return {};
+    if (WithinGap(bound, relative_gap_ * kAmbition) && incumbent_.best()) {
+      return {};
+    }
     if (bound - before <= Tolerance(bound) / 16 || OutOfWork()) break;
   }
 
-  BeamResult beam = BeamSearch(relaxation_, intensity.width, effort_);
+  if (prices.total() == 0 && bound != kForbidden) cost_scale_ = std::abs(bound);
+  BeamResult beam =
+      BeamSearch(relaxation_, intensity.width, cost_scale_, effort_);
   raise(bound + beam.least_excess);
   return {incumbent_.Try(std::move(beam.values)),
           beam.excess - beam.least_excess};
@@ -113,7 +130,9 @@ std::optional<Quote> Search::NextQuote(double reached,
                       : cost / std::max(first.peak, 1.0) / kCapGrowth;
     highest_cap_ = soft ? price_cap_ : price_cap_ * kCapRange;
   }
-  Quote quote = market_.Settle(price_cap_);
+  const double spread =
+      objective_.penalty != kForbidden ? kSpreadForLeastPeak : 0;
+  Quote quote = market_.Settle(price_cap_, spread);
   const bool none_fits = incumbent_.value() == kForbidden;
   if (quote.capped && none_fits &&
       price_cap_ * kCapRange > highest_cap_ * kCapRangeUnfit) {
@@ -122,7 +141,7 @@ std::optional<Quote> Search::NextQuote(double reached,
   }
   if (quote.capped && price_cap_ < highest_cap_) {
     price_cap_ *= kCapGrowth;
-    quote = market_.Settle(price_cap_);
+    quote = market_.Settle(price_cap_, spread);
   }
   mixture = quote.mixture;
   if (quote.value - reached <= Tolerance(reached)) return std::nullopt;
@@ -144,7 +163,7 @@ std::vector<SamplePtr> Search::Explore(Region& region) {
   std::vector<SamplePtr> mixture;
   for (int i = 0; i < rounds; ++i) {
     const Round round = RunRound(prices, intensity, region);
-    if (!round.sample || WithinGap(region.bound, relative_gap_)) break;
+    if (!round.sample || Satisfied(region)) break;
     mixture = {round.sample};
     if (round.sample->outcome.cost != kForbidden) market_.Add(round.sample);
     if (OutOfWork()) break;
@@ -161,9 +180,7 @@ std::vector<SamplePtr> Search::Explore(Region& region) {
         if (intensity.width >= kWidestInBranch) continue;
       } else {
         Recombine(mixture);
-        if (WithinGap(region.bound, relative_gap_) ||
-            incumbent_.value() == kForbidden)
-          break;
+        if (Satisfied(region) || incumbent_.value() == kForbidden) break;
       }
     }
     if (round.doubt <= Tolerance(region.bound)) break;

@@ -49,6 +49,7 @@ class Search {
 
   bool OutOfWork() const;
   bool WithinGap(double bound, double gap) const;
+  bool Satisfied(const Region& region) const;
   // What a gain in a bound of this size must exceed to be worth more work.
   double Tolerance(double bound) const;
   bool Contains(const Domains& domains, const Values& values) const;
@@ -73,6 +74,7 @@ class Search {
   Market market_;
   Incumbent incumbent_;
   std::multimap<double, Region> regions_;  // By bound.
+  double cost_scale_ = 0;  // About what the cheapest choice costs.
   // Prices rise in stages, since far too high ones teach nothing.
   double price_cap_ = 0;
   double highest_cap_ = 0;
