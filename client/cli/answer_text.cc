@@ -48,6 +48,7 @@ std::string FormatSteps(const v1::Reshard& reshard,
 }
 
 std::string FormatCost(const v1::Cost& cost) {
+  if (cost.seconds() == 0 && cost.collectives() == 0) return "no time";
   const std::string total = FormatSeconds(cost.seconds());
   if (cost.collectives() == 0)
     return absl::StrCat(total, ", all in the kernel");

@@ -160,6 +160,11 @@ TEST_F(CliCostTest, PricesAnOp) {
        elu,
        " in x 1000[0] must move from 1000[-]: SLICE over 0\n out out 1000[0]\n"
        " takes 4.00 s, all in the kernel\n"},
+      {"a view is free",
+       {"infer", "transpose", "--mesh=2", "4x6", "perm=[1,0]",
+        "--policy=cheapest"},
+       "",
+       " takes no time\n"},
       {"an explanation keeps its lines",
        matmul("infer", {"--explain", "--flops=1G"}), "",
        " Produced: out [tp,-].\n Nothing is sent, and the kernel takes 1 s."},
