@@ -121,7 +121,11 @@ class Explainer {
                          int mesh_dim) const {
     const Dim dim = operand.dims[axis];
     const auto factors = signature_.FactorsOf(dim);
-    if (factors.empty()) return absl::StrCat("its dim ", axis, " is never cut");
+    if (factors.empty()) {
+      return absl::StrCat(
+          "its dim ", axis,
+          signature_.SizeOf(dim) == 1 ? " has size 1" : " must stay whole");
+    }
     // The factor that the cut would fall on, and the cuts outside it there.
     size_t place = 0;
     Cuts outer;
@@ -159,8 +163,21 @@ class Explainer {
     }
     return signature_.all_or_nothing
                ? "PROPAGATE cuts nothing where this op's contraction would be "
-                 "cut"
+                 "cut, though CHEAPEST may cut it"
                : absl::StrCat("PROPAGATE keeps ", name, " whole");
+  }
+
+  // Whether each linear group of `input` has a member that is given without
+  // this partial.
+  bool OthersLack(const Operand& input, Reduce kind, int mesh_dim) const {
+    LinearGroups spoiled;
+    for (size_t i = 0; i < choice_.query.inputs.size(); ++i) {
+      if (signature_.inputs[i].present &&
+          choice_.query.inputs[i].dist_attr.partials[mesh_dim] != kind) {
+        spoiled |= signature_.inputs[i].linear_groups;
+      }
+    }
+    return (input.linear_groups - spoiled).empty();
   }
 
   std::string WhyPartialGoes(const Operand& input, Reduce kind,
@@ -173,9 +190,19 @@ class Explainer {
         absl::StrCat("partial ", ReduceName(kind), " on ", MeshDim(mesh_dim));
     if (!commutes) return "the op cannot take its " + partial;
     if (cut_factor_[mesh_dim] != kNoFactor) return Job(mesh_dim) + " instead";
-    return propagates()
-               ? "the other operands do not fit its " + partial
-               : absl::StrCat("keeping its ", partial, " would not pay");
+    for (const auto& kept : choice_.strategy.kept) {
+      if (kept.mesh_dim != mesh_dim || kept.kind != kind) continue;
+      return absl::StrCat("the op passes on another operand's ", partial,
+                          " and cannot take both");
+    }
+    if (!propagates()) {
+      return absl::StrCat("keeping its ", partial, " would not pay");
+    }
+    return OthersLack(input, kind, mesh_dim)
+               ? absl::StrCat("its ", partial,
+                              " passes only if other operands hold it too")
+               : absl::StrCat("its ", partial,
+                              " cannot mix with the result's other partials");
   }
 
   std::string WhyItDiffers(const Operand& operand, const DistAttr& given,

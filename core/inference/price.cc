@@ -105,7 +105,9 @@ absl::Status CheckPriceable(const Signature& signature,
     const Operand& output = signature.outputs[i];
     if (!output.present) continue;
     const absl::Status status = CheckSizesKnown(signature.ShapeOf(output.dims));
-    if (!status.ok()) return Within(Indexed("outputs", i), status);
+    if (status.ok()) continue;
+    return Invalid(Within(Indexed("outputs", i), status).message(),
+                   "; the inputs leave it open, so state this shape too");
   }
   return absl::OkStatus();
 }

@@ -176,7 +176,9 @@ TEST(CheapestTest, Answers) {
        "can be priced"},
       {"an unknown result size", "nonzero 8",
        "INVALID_ARGUMENT: outputs[0].shape[0]: got -1, but only a known size "
-       "can be priced"},
+       "can be priced; the inputs leave it open, so state this shape too"},
+      {"a result size that the caller expects", "nonzero 8 => int64:3x1",
+       "[-] -> int64:3x1[-,-]"},
   };
   for (const Case& c : kCases) EXPECT_EQ(Cheapest(c.call), c.want) << c.why;
 }
@@ -226,14 +228,18 @@ TEST(ExplainTest, GivesTheReason) {
       {"uneven", "mean 7[dp]", "because dp does not cut a evenly"},
       {"strided", "reshape 8x6[-,tp] shape=[48]",
        "a cut of b would be strided"},
-      {"size 1", "relu 1x8[dp,-]", "its dim 0 is never cut"},
+      {"size 1", "relu 1x8[dp,-]", "its dim 0 has size 1"},
       {"avoided", "cross_entropy_with_softmax 8x8[-,tp] int64:8x1",
        "PROPAGATE keeps b whole, though CHEAPEST may cut it"},
-      {"all or nothing", "linear_v2 8x8[-,tp] 8x8 8", "PROPAGATE cuts nothing"},
+      {"all or nothing", "linear_v2 8x8[-,tp] 8x8 8",
+       "contraction would be cut, though CHEAPEST may cut it"},
       {"follower", "linear_v2 8x8 8x8 8[tp]", "it follows the other operands"},
       {"not linear", "relu 8[-]sum(dp)",
        "the op cannot take its partial SUM on dp"},
-      {"half a group", "add 8[-]sum(dp) 8", "the other operands do not fit"},
+      {"half a group", "add 8[-]sum(dp) 8",
+       "passes only if other operands hold it too"},
+      {"a product of partials", "multiply 8[-]sum(dp) 8[-]sum(dp)",
+       "passes on another operand's partial SUM on dp and cannot take both"},
       {"order", "add 8[dp+tp] 8[tp+dp]", "must order their cuts alike"},
       {"obligation", "embedding int64:4 8x2[tp,-]", "owes MASK_LOOKUP over tp"},
       {"reverse", "softmax 8x8 <- 8x8[dp,tp]",
