@@ -138,7 +138,7 @@ class TensorTerm::Minimizer {
       const bool offered = use_.holdings.size() > 1;
       const double offer = offered ? offers_[readers_ + 1][holding] : 0;
       if (offer == kForbidden) continue;
-      sharings_ = &term_.sharings_[holding * groups_];
+      sharings_ = &term_.sharings_[static_cast<size_t>(holding) * groups_];
       for (int group = 1; group < groups_; ++group) {
         if ((group & target_bit_) == 0) {
           PriceCopy(group);

@@ -188,7 +188,7 @@ std::vector<SamplePtr> Search::Explore(Region& region) {
     const double open = incumbent_.value() - region.bound;
     if (intensity.width >= kWidestBeforeSplit && open > 2 * round.doubt) break;
     if (intensity.width >= kWidestBeforeSplit && mixture.size() > 1) break;
-    if (intensity.width * 2 > widest) break;
+    if (intensity.width > widest / 2) break;
     intensity = {std::min(intensity.sweeps * 2, 64), intensity.width * 2};
   }
   return mixture;
