@@ -261,9 +261,13 @@ class Differentiator {
     for (const Kernel::Tie& tie : recipe->ties) {
       ASSIGN_OR_RETURN(call.inputs.emplace_back(), OperandFor(tie, forward));
     }
+    TensorSpecs wanted;
     for (const int slot : recipe->differentiated) {
-      call.needed.push_back(PassesGradient(step, slot));
+      wanted.push_back(PassesGradient(step, slot)
+                           ? program_.TypeOf(forward.inputs[slot])
+                           : TensorSpec{.absent = true});
     }
+    call.output_specs = wanted;
     const absl::Status status = program_.AddStep(std::move(call), step);
     if (!status.ok()) {
       return NoGradient(step, absl::StrCat(recipe->rule->op,
@@ -274,12 +278,11 @@ class Differentiator {
 
     const Ids shares = program_.steps.back().outputs;
     for (size_t i = 0; i < recipe->differentiated.size(); ++i) {
-      if (!PassesGradient(step, recipe->differentiated[i])) continue;
+      if (wanted[i].absent) continue;
       const int input = forward.inputs[recipe->differentiated[i]];
-      if (i >= shares.size() || shares[i] == kNone ||
-          program_.TypeOf(shares[i]).shape != program_.TypeOf(input).shape) {
+      if (shares[i] == kNone) {
         return NoGradient(
-            step, absl::StrCat(recipe->rule->op, " gives nothing shaped like ",
+            step, absl::StrCat(recipe->rule->op, " gives no gradient of ",
                                Quote(program_.tensors[input].name)));
       }
       RETURN_IF_ERROR(AddShare(input, shares[i]));

@@ -1,6 +1,7 @@
 #include "core/graph/cheapest.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "core/base/status_macros.h"
@@ -45,12 +46,13 @@ class Searcher {
       RETURN_IF_ERROR(Try(options, gap).status());
     }
     if (has_split_tensors_ && Fits(result_) && !WithinGap(gap)) {
-      options.charges_in_full = true;
+      options.herds_readers = true;
       RETURN_IF_ERROR(Try(options, std::max(gap, kRoughGap)).status());
     }
     const double tie_breaks =
         space_.tie_break() * static_cast<double>(job_.timeline.reads().size());
-    return Finding{std::move(decisions_), std::max(0.0, bound_ - tie_breaks)};
+    return Finding{std::move(decisions_),
+                   std::max(0.0, bound_ - tie_breaks - rounding_)};
   }
 
  private:
@@ -104,7 +106,8 @@ class Searcher {
              .work_limit = std::clamp(kSweepsOfWork * sweep_work,
                                       kLeastSolverWork, kMaxSolverWork.value),
              .stop = [&] { return job_.pricing.stop.Check(); }}));
-    if (!options.charges_in_full) bound_ = std::max(bound_, result.lower_bound);
+    if (!options.herds_readers) bound_ = std::max(bound_, result.lower_bound);
+    rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();
     const bool fits = Fits(result);
     if (!Fits(result_) || (fits && result.cost < result_.cost)) {
@@ -119,6 +122,7 @@ class Searcher {
   Space space_;
   double budget_ = solver::kForbidden;
   double bound_ = 0;
+  double rounding_ = 0;  // What may be lost beside the dearest options' costs.
   bool has_split_tensors_ = false;
   // The best so far.
   solver::Result result_ = {.cost = solver::kForbidden,

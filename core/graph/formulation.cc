@@ -71,11 +71,15 @@ void Formulation::AddMenuVariables() {
     }
     int anchor = index;
     if (step.backward_of != kNone) {
-      anchor = 0;
+      Ids anchors;
       for (const int input : step.inputs) {
-        const int variable = step_variables_[program_.tensors[input].producer];
-        anchor = std::max(anchor, drafts_[variable].anchor);
+        anchors.push_back(
+            drafts_[step_variables_[program_.tensors[input].producer]].anchor);
       }
+      // Until a sum is placed, a beam must remember how all its operands are.
+      anchor = anchors.size() > TensorTerm::kMaxReaders
+                   ? *absl::c_min_element(anchors)
+                   : *absl::c_max_element(anchors);
     }
     step_variables_.push_back(
         AddVariable(anchor, space_.OfStep(index).seconds));
@@ -253,7 +257,13 @@ void Formulation::AddTerms(int tensor, const solver::Term::Ports& ports,
   if (count > TensorTerm::kMaxReaders) {
     has_split_tensors_ = true;
     terms = static_cast<int>(CeilDivide(count, kReadersPerSplitTerm));
-    use.weight = options_.charges_in_full ? 1 : 1.0 / terms;
+    use.weight = 1.0 / terms;
+    for (int i = 1; options_.herds_readers && i < count; ++i) {
+      if (ports[i].label_count == use.seconds->rows() &&
+          ports[i + 1].label_count == use.seconds->rows()) {
+        term_drafts_.push_back({{ports[i], ports[i + 1]}, use.seconds});
+      }
+    }
     for (const int index : job_.timeline.ReadsOf(tensor)) {
       const int moment = job_.timeline.reads()[index].moment;
       const size_t pass = job_.timeline.SpanOf(Holding::kPerPass, moment);
@@ -302,6 +312,12 @@ void Formulation::Finish() {
       problem_.terms.push_back(std::make_unique<TensorTerm>(
           std::move(draft.ports), std::move(draft.use), job_.timeline));
     }
+  }
+  for (const Draft& draft : drafts_)
+    problem_.most_cost += solver::Dearest(*draft.costs);
+  for (const Read& read : job_.timeline.reads()) {
+    problem_.most_cost +=
+        space_.Seconds(program_.tensors[read.tensor].type).dearest();
   }
   problem_.moments = job_.timeline.moments();
   problem_.evaluate = [this](const solver::Values& values) {

@@ -26,10 +26,11 @@ class Formulation {
   struct Options {
     // Whether memory is modelled, and copies may be made more than once.
     bool counts_memory = false;
-    // A tensor with more readers than a term takes has several terms. For a
-    // true bound they share its cost. In full, they overstate it, but they do
-    // not tempt one reader to a reshard of its own.
-    bool charges_in_full = false;
+    // A tensor with more readers than a term takes has several terms, which
+    // share its cost. That gives a true bound, but tempts each reader to a
+    // reshard of its own. This charges readers for differing from the one
+    // before, and so gives better plans and no bound.
+    bool herds_readers = false;
   };
 
   // Borrows `job` and `space`.

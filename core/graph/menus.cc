@@ -10,30 +10,9 @@
 namespace shardplan {
 namespace {
 
-// On meshes with more dims than this, the orders of a dim's cuts would multiply
-// the options beyond reach, so unpinned cuts ascend.
-constexpr int kMostDimsInAnyOrder = 3;
 // What one strategy takes, in the table entries of 8 bytes that the limit
 // counts.
 constexpr int kEntriesPerStrategy = sizeof(Strategy) / 8;
-
-// A mesh dim of size 1 changes nothing, so only a pin brings it in.
-MeshDimSet SearchedDims(const Program& program, const ProcessMesh& mesh) {
-  MeshDimSet dims;
-  for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
-    if (mesh.size(mesh_dim) > 1) dims.insert(mesh_dim);
-  }
-  for (const Pin& pin : program.pins) dims |= MeshDimsOf(pin.dist_attr);
-  return dims;
-}
-
-bool Ascends(Cuts cuts) {
-  int previous = -1;
-  for (const int mesh_dim : cuts) {
-    if (std::exchange(previous, mesh_dim) > mesh_dim) return false;
-  }
-  return true;
-}
 
 Cuts WithCutAt(Cuts cuts, int position, int mesh_dim) {
   Cuts result;
@@ -70,8 +49,8 @@ Menus::Menus(const PlanningJob& job, WorkMeter& entries)
     : job_(job),
       program_(job.program),
       entries_(entries),
-      mesh_dims_(SearchedDims(program_, job.mesh)),
-      any_order_(mesh_dims_.size() <= kMostDimsInAnyOrder),
+      orders_(program_, job.mesh),
+      mesh_dims_(orders_.mesh_dims()),
       usual_kinds_(PinnedKinds(program_) | ReduceSet{Reduce::kSum}),
       placements_(program_, job.mesh) {}
 
@@ -99,11 +78,13 @@ absl::Status Menus::AddCutsAlong(int mesh_dim, int type,
   const size_t without = labels.size();
   for (size_t i = 0; i < without; ++i) {
     for (size_t dim = 0; dim < shape.size(); ++dim) {
-      if (shape[dim] == 1) continue;
+      // Cutting a dim of size 1 gains nothing over cutting a longer one.
+      if (shape[dim] == 1 && (dim > 0 || ElementCount(shape) != 1)) continue;
       DistAttr option = placements_.all(type)[labels[i]];
       const Cuts cuts = option.cuts[dim];
-      for (int at = cuts.size(); at >= (any_order_ ? 0 : cuts.size()); --at) {
+      for (int at = cuts.size(); at >= 0; --at) {
         option.cuts[dim] = WithCutAt(cuts, at, mesh_dim);
+        if (!orders_.Allows(option.cuts[dim])) continue;
         labels.push_back(LabelOf(type, option));
         entries_.Add(2);
       }
@@ -111,13 +92,6 @@ absl::Status Menus::AddCutsAlong(int mesh_dim, int type,
     RETURN_IF_ERROR(entries_.Check());
   }
   return absl::OkStatus();
-}
-
-const Menu* Menus::Storing(std::vector<int> labels) {
-  Menu& menu = menus_.emplace_back();
-  menu.seconds.resize(labels.size());
-  menu.own.outputs = {Intern(std::move(labels))};
-  return &menu;
 }
 
 absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
@@ -129,15 +103,10 @@ absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
        pin ? pin->open_mesh_dims& mesh_dims_ : mesh_dims_) {
     RETURN_IF_ERROR(AddCutsAlong(mesh_dim, type, labels));
   }
-  return menu = Storing(std::move(labels));
-}
-
-const Menu* Menus::Retyped(const Menu& menu, int old_type, int type) {
-  if (type == old_type) return &menu;
-  std::vector<int> labels = *menu.own.outputs[0];
-  for (int& label : labels)
-    label = LabelOf(type, placements_.all(old_type)[label]);
-  return Storing(std::move(labels));
+  Menu& made = menus_.emplace_back();
+  made.seconds.resize(labels.size());
+  made.own.outputs = {Intern(std::move(labels))};
+  return menu = &made;
 }
 
 absl::StatusOr<const Menu*> Menus::ForStep(int index, ReduceSet kinds) {
@@ -226,11 +195,10 @@ absl::StatusOr<const Menu*> Menus::MakeForStep(int index, ReduceSet kinds,
   };
 
   StrategyOptions options = {.mesh_dims = mesh_dims_, .kept_kinds = kinds};
-  if (!any_order_ && !pinned) {
-    options.explore = [](const Strategy& strategy, FactorId, MeshDimSet) {
-      return absl::c_all_of(strategy.cuts, Ascends);
-    };
-  }
+  options.explore = [this](const Strategy& strategy, FactorId, MeshDimSet) {
+    return absl::c_all_of(strategy.cuts,
+                          [this](Cuts cuts) { return orders_.Allows(cuts); });
+  };
   absl::Status status;
   ForEachStrategy(own.kernel->signature, job_.mesh, options,
                   [&](const Strategy& strategy) {

@@ -12,6 +12,7 @@
 #include "absl/container/node_hash_set.h"
 #include "absl/status/statusor.h"
 #include "core/base/stop.h"
+#include "core/graph/cut_orders.h"
 #include "core/graph/job.h"
 #include "core/graph/placements.h"
 #include "core/inference/strategy.h"
@@ -46,8 +47,6 @@ class Menus {
 
   // Every placement that `pin` admits and that adds no partial. It may be null.
   absl::StatusOr<const Menu*> ForStored(int type, const Pin* pin);
-  // The options of a stored tensor's menu, for a tensor of its shape.
-  const Menu* Retyped(const Menu& menu, int old_type, int type);
   // `kinds` are the partials that the step's operands may arrive as.
   absl::StatusOr<const Menu*> ForStep(int index, ReduceSet kinds);
 
@@ -64,7 +63,7 @@ class Menus {
   int LabelOf(int type, const DistAttr& dist_attr);
   Labels Intern(std::vector<int> labels);
   absl::Status AddCutsAlong(int mesh_dim, int type, std::vector<int>& labels);
-  const Menu* Storing(std::vector<int> labels);
+
   Answer PlaceOn(const Draft& draft, const Strategy& strategy);
   // Returns the kernel's seconds.
   double Add(const Strategy& strategy, const Answer& answer, Draft& draft);
@@ -75,8 +74,8 @@ class Menus {
   const PlanningJob& job_;
   const Program& program_;
   WorkMeter& entries_;
+  const CutOrders orders_;
   const MeshDimSet mesh_dims_;
-  const bool any_order_;
   const ReduceSet usual_kinds_;
   Placements placements_;
   absl::node_hash_set<std::vector<int>> labels_;

@@ -33,7 +33,7 @@ std::string KernelKey(const KernelCall& call, const Ids& input_types) {
   const AppendValue append = {key};
   append(absl::string_view(call.rule->op));
   absl::StrAppend(&key, absl::StrJoin(input_types, ","), ";", call.gradient_of);
-  for (const bool needed : call.needed) append(needed);
+
   for (const auto& [name, value] : call.attrs) {
     append(name);
     std::visit(append, value);
@@ -91,10 +91,13 @@ absl::StatusOr<int> Program::InternKernel(KernelCall& call) {
   Signature& signature = kernel.signature;
   ASSIGN_OR_RETURN(signature, ApplyRule(*call.rule, kernel.inputs,
                                         call.output_specs, kernel.attrs));
+  for (size_t i = 0; call.gradient_of != kNone && i < call.output_specs.size();
+       ++i) {
+    signature.outputs[i].present &= !call.output_specs[i].absent;
+    signature.outputs[i].dtype = call.output_specs[i].dtype;
+  }
   RETURN_IF_ERROR(CheckPriceable(signature, kernel.inputs));
-  for (size_t i = 0; i < signature.outputs.size(); ++i) {
-    Operand& output = signature.outputs[i];
-    if (i < call.needed.size() && !call.needed[i]) output.present = false;
+  for (const Operand& output : signature.outputs) {
     kernel.output_types.push_back(
         output.present
             ? InternType(signature.ShapeOf(output.dims), output.dtype)

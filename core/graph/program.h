@@ -80,10 +80,9 @@ struct KernelCall {
   Ids inputs;  // Tensors.
   std::vector<Attr> attrs;
   absl::Span<const TensorSpec> output_specs;
-  // Of a step's gradient: the step's kernel, and by output whether it is
-  // needed. The others are left out.
+  // Of a step's gradient: the step's kernel. Then `output_specs` also decide
+  // the results' dtypes, and leave out those that are not needed.
   int gradient_of = kNone;
-  std::vector<bool> needed;
 };
 
 class Program {

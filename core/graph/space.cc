@@ -58,9 +58,7 @@ absl::Status Space::Build() {
   for (const Result& result : program.results) {
     const int type = program.tensors[result.tensor].type;
     if (result.gradient_of != kNone) {
-      result_menus_.push_back(
-          menus_.Retyped(OfInput(result.gradient_of),
-                         program.tensors[result.gradient_of].type, type));
+      result_menus_.push_back(&OfInput(result.gradient_of));
       continue;
     }
     const Pin pin = {.dist_attr = result.pin.value_or(DistAttr())};

@@ -33,7 +33,7 @@ class Space {
   const Menu::Part& PartOf(int step) const {
     return job_.program.IsTied(step) ? OfStep(step).gradient : OfStep(step).own;
   }
-  // A gradient's menu has its parameter's options, in their order.
+  // A gradient's menu is its parameter's.
   const Menu& OfResult(int result) const { return *result_menus_[result]; }
 
   // From label to label, of a type that is read. Each reshard is charged

@@ -72,7 +72,7 @@ absl::Status UnmetPins(const PlanningJob& job, int step) {
       wishes, ", but no strategy of ", Indexed("graph.nodes", step), ", ",
       program.Describe(program.KernelOf(step).rule->op,
                        program.steps[step].inputs),
-      ", produces that; to reshard a result, pin an assign of it"));
+      ", produces that"));
 }
 
 ReduceSet KindsOf(const DistAttr& dist_attr) {

@@ -39,7 +39,10 @@ size_t CountAllowed(const double* costs, size_t size) {
 }  // namespace
 
 Matrix::Matrix(int rows, int columns, std::vector<double> entries)
-    : rows_(rows), columns_(columns), by_row_(std::move(entries)) {
+    : rows_(rows),
+      columns_(columns),
+      dearest_(Dearest(entries)),
+      by_row_(std::move(entries)) {
   by_column_.reserve(by_row_.size());
   for (int column = 0; column < columns; ++column) {
     for (int row = 0; row < rows; ++row) by_column_.push_back(at(row, column));

@@ -39,6 +39,9 @@ class Matrix {
     return by_row_[static_cast<size_t>(row) * columns_ + column];
   }
 
+  // The highest entry that is not forbidden, or 0.
+  double dearest() const { return dearest_; }
+
   View RowsToColumns() const {
     return {rows_, columns_, by_row_.data(), by_column_.data()};
   }
@@ -49,6 +52,7 @@ class Matrix {
  private:
   int rows_;
   int columns_;
+  double dearest_;
   // Both layouts, so that either product reads memory in order.
   std::vector<double> by_row_;
   std::vector<double> by_column_;

@@ -22,6 +22,15 @@ inline constexpr double kForbidden = std::numeric_limits<double>::infinity();
 // The share by which sums of doubles may disagree.
 inline constexpr double kRounding = 1e-10;
 
+// The highest of the costs that is not forbidden, or 0.
+inline double Dearest(absl::Span<const double> costs) {
+  double dearest = 0;
+  for (const double cost : costs) {
+    if (cost != kForbidden && cost > dearest) dearest = cost;
+  }
+  return dearest;
+}
+
 // The moments from `begin` up to, but not including, `end`.
 struct Interval {
   int begin;
@@ -106,6 +115,8 @@ struct Problem {
   std::vector<std::unique_ptr<Term>> terms;
   int moments = 0;
   double usage_limit = kForbidden;
+  // No allowed choice costs more. It sets the scale for trading cost for usage.
+  double most_cost = 0;
   // What a choice really comes to. Variables and terms guide the search and
   // bound it: they may state less cost or usage than this, but never more.
   std::function<Outcome(const Values&)> evaluate;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "core/solver/beam.h"
@@ -29,9 +30,17 @@ constexpr int64_t kMostWorkToMatch = 1'000'000;
 // peak.
 constexpr double kSpreadForLeastPeak = 1e-6;
 constexpr double kCapGrowth = 4;
-// If no choice fits at prices this far above the first, few do, if any.
-constexpr double kCapRangeUnfit = 64;
-constexpr double kCapRange = 1e9;
+// If no choice fits by then, few do, and the search for the least peak is
+// quicker.
+constexpr int kMostRaisesInVain = 4;
+
+// At about this price, the sample's usage counts as much as its cost.
+double FirstCap(const Sample& sample) {
+  const double cost = sample.outcome.cost;
+  if (cost == 0 || cost == kForbidden)
+    return std::numeric_limits<double>::min();
+  return cost / std::max(sample.peak, 1.0) / kCapGrowth;
+}
 
 }  // namespace
 
@@ -47,6 +56,17 @@ Search::Search(Problem& problem, Objective objective, double relative_gap,
       market_(objective.limit, effort),
       incumbent_(problem, objective, effort) {
   regions_.insert({0, {.domains = relaxation_.domains(), .is_root = true}});
+}
+
+void Search::RestartFrom(const Values& values) {
+  const double bound = lower_bound();
+  const SamplePtr sample = incumbent_.Try(values);
+  if (sample->outcome.cost != kForbidden) market_.Add(sample);
+  regions_ = {{bound,
+               {.domains = Domains(relaxation_.domains().size(), true),
+                .bound = bound,
+                .is_root = true}}};
+  price_cap_ = std::max(price_cap_, FirstCap(*sample));
 }
 
 bool Search::exhausted() const {
@@ -122,24 +142,17 @@ Search::Round Search::RunRound(const Prices& prices, Intensity intensity,
 std::optional<Quote> Search::NextQuote(double reached,
                                        std::vector<SamplePtr>& mixture) {
   if (market_.samples().empty()) return std::nullopt;
-  if (price_cap_ == 0) {
-    const Sample& first = *market_.samples()[0];
-    const double cost = first.outcome.cost > 0 ? first.outcome.cost : 1;
-    const bool soft = objective_.penalty != kForbidden;
-    price_cap_ = soft ? objective_.penalty
-                      : cost / std::max(first.peak, 1.0) / kCapGrowth;
-    highest_cap_ = soft ? price_cap_ : price_cap_ * kCapRange;
-  }
-  const double spread =
-      objective_.penalty != kForbidden ? kSpreadForLeastPeak : 0;
+  const bool soft = objective_.penalty != kForbidden;
+  if (price_cap_ == 0)
+    price_cap_ = soft ? objective_.penalty : FirstCap(*market_.samples()[0]);
+  const double spread = soft ? kSpreadForLeastPeak : 0;
   Quote quote = market_.Settle(price_cap_, spread);
-  const bool none_fits = incumbent_.value() == kForbidden;
-  if (quote.capped && none_fits &&
-      price_cap_ * kCapRange > highest_cap_ * kCapRangeUnfit) {
-    mixture = quote.mixture;
-    return std::nullopt;
-  }
-  if (quote.capped && price_cap_ < highest_cap_) {
+  if (quote.capped && !soft && price_cap_ < kCapGrowth * problem_.most_cost) {
+    if (incumbent_.value() == kForbidden &&
+        ++raises_in_vain_ > kMostRaisesInVain) {
+      mixture = quote.mixture;
+      return std::nullopt;
+    }
     price_cap_ *= kCapGrowth;
     quote = market_.Settle(price_cap_, spread);
   }

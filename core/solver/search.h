@@ -24,6 +24,9 @@ class Search {
   // splits it. After the first step there is a best choice.
   void Step();
 
+  // Undoes all splits, which were made without knowing of this choice.
+  void RestartFrom(const Values& values);
+
   // Whether no region or no work is left.
   bool exhausted() const;
   bool within_gap() const { return WithinGap(lower_bound(), relative_gap_); }
@@ -77,7 +80,7 @@ class Search {
   double cost_scale_ = 0;  // About what the cheapest choice costs.
   // Prices rise in stages, since far too high ones teach nothing.
   double price_cap_ = 0;
-  double highest_cap_ = 0;
+  int raises_in_vain_ = 0;  // With no choice that fits.
 };
 
 }  // namespace shardplan::solver

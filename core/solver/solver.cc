@@ -33,16 +33,7 @@ double LeastLoad(const Problem& problem) {
 SamplePtr FindLeastPeak(Problem& problem, const Options& options,
                         Effort& effort) {
   // One unit of usage outweighs the cost, which only breaks ties.
-  double dearest = 0;
-  for (const Variable& variable : problem.variables) {
-    for (const double cost : variable.costs) {
-      if (cost != kForbidden) dearest = std::max(dearest, cost);
-    }
-  }
-  const double some_cost =
-      problem.evaluate(Values(problem.variables.size())).cost;
-  if (some_cost != kForbidden) dearest = std::max(dearest, some_cost);
-  const double penalty = dearest > 0 ? 1e4 * dearest : 1;
+  const double penalty = problem.most_cost > 0 ? 4 * problem.most_cost : 1;
   Search search(problem, {.limit = 0, .penalty = penalty},
                 std::min(options.relative_gap, kPeakGap), options.work_limit,
                 effort);
@@ -67,8 +58,8 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   if (LeastLoad(problem) <= problem.usage_limit) search.Step();
   SamplePtr best = search.incumbent().best();
   if (!best || best->peak > problem.usage_limit) {
-    best =
-        search.incumbent().Try(FindLeastPeak(problem, options, effort)->values);
+    best = FindLeastPeak(problem, options, effort);
+    search.RestartFrom(best->values);
   }
   const bool may_fit = best->peak <= problem.usage_limit;
   if (may_fit) {

@@ -30,6 +30,7 @@ TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
     problem_.variables.push_back({.costs = node.costs,
                                   .loads = {{node.interval, node.usage}},
                                   .footprints = node.usage});
+    problem_.most_cost += Dearest(node.costs);
     problem_.moments = std::max(problem_.moments, node.interval.end);
     identity_.resize(std::max(identity_.size(), node.costs.size()));
   }
@@ -39,6 +40,7 @@ TableProblem::TableProblem(std::vector<Node> nodes, std::vector<Edge> edges,
                 absl::MakeConstSpan(identity_).first(values), values};
   };
   for (const Edge& edge : edges_) {
+    problem_.most_cost += edge.costs.dearest();
     problem_.terms.push_back(std::make_unique<TableTerm>(
         port(edge.first, edge.costs.rows()),
         port(edge.second, edge.costs.columns()), edge.costs));

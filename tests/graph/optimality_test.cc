@@ -39,8 +39,10 @@ class RandomModel {
     for (size_t i = 0; i < model_.mesh.size(); ++i) {
       model_.cluster.links.push_back({Rate(), Below(2) * 10 / Rate()});
     }
-    model_.cluster.flops_per_second = Rate();
-    model_.cluster.memory_bytes_per_second = Rate();
+    // Now and then, kernels cost little beside reshards.
+    const double speedup = Below(5) == 0 ? 1e5 : 1;
+    model_.cluster.flops_per_second = speedup * Rate();
+    model_.cluster.memory_bytes_per_second = speedup * Rate();
     NewInput({4 + Below(3), 3 + Below(6)}, /*parameter=*/true);
     for (int i = 0; i < family_.nodes; ++i) AddNode();
     const std::string last = tensors_.back().name;

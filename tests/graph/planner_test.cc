@@ -180,6 +180,32 @@ TEST(PlannerTest, RepeatsAReshardOnlyIfTheBudgetDemands) {
   }
 }
 
+TEST(PlannerTest, SearchesTheOrdersOfCutsThatPinsHave) {
+  Model model = Model()
+                    .Input("x", {64, 64})
+                    .At(Placed({{1, 0}, {2, 3}}))
+                    .Node("y = relu(x)");
+  model.mesh = {2, 2, 2, 2};
+  EXPECT_EQ(model.Try().value().cost.collectives, 0);
+}
+
+TEST(PlannerTest, MayLeaveASingleElementOnOneProcess) {
+  Model model =
+      Model().Input("x", {1, 1}).At(Placed({{}, {}}, {0})).Output("x");
+  model.mesh = {4};
+  EXPECT_EQ(model.Try().value().outputs[0].reshard.steps.at(0).kind,
+            StepKind::kReduceScatter);
+}
+
+TEST(PlannerTest, FindsTheLeastMemoryWhenKernelsAreFree) {
+  Model model = Linear().Node("z = softmax(y)").TrainOn("z");
+  model.mesh = {2, 2};
+  model.cluster.memory_bytes = 1;
+  const absl::Status usual = model.Try().status();
+  model.cluster.flops_per_second = model.cluster.memory_bytes_per_second = 1e30;
+  EXPECT_EQ(model.Try().status(), usual);
+}
+
 TEST(PlannerTest, PlansAGraphWithoutNodes) {
   const Plan plan =
       Model().Input("x", {4}).At(Placed({{0}})).Output("x", {}).Try().value();

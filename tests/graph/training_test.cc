@@ -91,6 +91,17 @@ TEST(TrainingTest, GradientsGetTheForwardDefaultsAndOnlyTheirOwnAttributes) {
   EXPECT_EQ(plan.nodes[6].node.attrs[0].value, AttrValue(1.0));
 }
 
+TEST(TrainingTest, AGradientHasItsTensorsDType) {
+  const Plan plan = Model()
+                        .Input("x", {4}, DType::kBFloat16)
+                        .Parameter("w", {4})
+                        .Node("a = stack(x, w)")
+                        .TrainOn("a")
+                        .Try()
+                        .value();
+  EXPECT_EQ(plan.outputs[1].tensor, plan.inputs[1].tensor);
+}
+
 TEST(TrainingTest, UsesACustomGradientRuleIfThereIsOne) {
   Model model = Square().Node("a = mix(w)").TrainOn("a");
   model.custom_rules = {{.op = "mix", .signature = "i j -> i j"}};

@@ -57,8 +57,7 @@ def _differentiable_call(
                 (rule.outputs, call.trial.outputs, gradient.inputs),
             )
         )
-        # No operand of an unpadded dispatch's gradient op tells the number of experts.
-        if inputs and results and call.attrs.get("use_pad", True):
+        if inputs and results:
             return call, inputs, results
 
 
