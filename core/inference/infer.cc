@@ -20,6 +20,16 @@ absl::StatusOr<Signature> SignatureOf(const Rule& rule, const OpQuery& query) {
   return ApplyRule(rule, query.inputs, query.outputs, query.attrs);
 }
 
+// Only a graph's plan can tell its caller that an operand needs no values, so
+// here every one counts.
+absl::StatusOr<Signature> PriceableSignatureOf(const Rule& rule,
+                                               const OpQuery& query) {
+  ASSIGN_OR_RETURN(Signature signature, SignatureOf(rule, query));
+  RETURN_IF_ERROR(CheckPriceable(signature, query.inputs));
+  for (Operand& input : signature.inputs) input.shape_only = false;
+  return signature;
+}
+
 Strategy Follow(const Signature& signature, const ProcessMesh& mesh,
                 const OpQuery& query) {
   const bool forward = query.direction == Direction::kForward;
@@ -117,8 +127,8 @@ absl::StatusOr<ExplainedAnswer> InferPriced(const Rule& rule,
                                             const OpQuery& query, Policy policy,
                                             bool explain,
                                             const Pricing& pricing) {
-  ASSIGN_OR_RETURN(const Signature signature, SignatureOf(rule, query));
-  RETURN_IF_ERROR(CheckPriceable(signature, query.inputs));
+  ASSIGN_OR_RETURN(const Signature signature,
+                   PriceableSignatureOf(rule, query));
   Pricer pricer(rule, mesh, query, signature, pricing);
   Strategy strategy;
   if (policy == Policy::kPropagate) {
@@ -145,8 +155,8 @@ absl::StatusOr<StrategyList> ListStrategies(const Rule& rule,
     return Invalid("limit: got ", limit,
                    ", but a limit is positive, or 0 for the most allowed");
   }
-  ASSIGN_OR_RETURN(const Signature signature, SignatureOf(rule, query));
-  RETURN_IF_ERROR(CheckPriceable(signature, query.inputs));
+  ASSIGN_OR_RETURN(const Signature signature,
+                   PriceableSignatureOf(rule, query));
   const int64_t operands =
       std::ssize(query.inputs) + std::ssize(signature.outputs);
   const auto most = static_cast<size_t>(

@@ -149,8 +149,8 @@ TEST(KernelCostTest, CountsLocalBytes) {
   const Amount kCases[] = {
       {"relu bfloat16:5x7[dp,tp]", 2 * 2 * 3 * 4},
       {"add 5x7 7", 4 * (35 + 7 + 35)},
-      {"sum_grad 5x7 []", 4 * (1 + 35)},
-      {"full_like 5x7 value=1", 4 * 35},
+      {"sum_grad 5x7 []", 4 * (35 + 1 + 35)},
+      {"full_like 5x7 value=1", 4 * (35 + 35)},
       {"reshape 4x6 shape=[24]", 0},
       {"reshape_grad 4x6 24", 0},
       {"flatten 4x6", 0},
@@ -158,7 +158,7 @@ TEST(KernelCostTest, CountsLocalBytes) {
       {"unsqueeze 4 axis=[0]", 0},
       {"transpose_grad 4x6 perm=[1,0]", 0},
       {"expand 1x6 shape=[4,6]", 0},
-      {"expand_grad 1x6 4x6", 4 * (24 + 6)},
+      {"expand_grad 1x6 4x6", 4 * (6 + 24 + 6)},
   };
   for (const Amount& c : kCases) EXPECT_EQ(Bytes(c.call), c.want) << c.call;
 }

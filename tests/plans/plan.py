@@ -120,7 +120,7 @@ class _Reader:
         for name, tensor in zip(names, answer.outputs, strict=True):
             if name:
                 self.define(name, tensor)
-        kernel = kernel_cost(target, attrs, answer, self.mesh, self._request.cluster)
+        kernel = kernel_cost(target, attrs, answer, self.mesh, self._request.cluster, in_graph=True)
         moves = total(read.cost for read in reads if read)
         self.costs.append(check_strategy_cost(strategy, kernel, moves))
         backward_of = message.backward_of if message.HasField("backward_of") else None

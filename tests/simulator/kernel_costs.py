@@ -46,14 +46,23 @@ def _flops(
     return points * 2 * sum(gradient is not None for gradient in gradients)
 
 
-def kernel_cost(target: Target, attrs: Attrs, answer: Answer, mesh: Mesh, cluster: Cluster) -> Cost:
-    """Its communication is that of KERNEL_COMMUNICATES."""
+def kernel_cost(
+    target: Target,
+    attrs: Attrs,
+    answer: Answer,
+    mesh: Mesh,
+    cluster: Cluster,
+    *,
+    in_graph: bool = False,
+) -> Cost:
+    """Its communication is that of KERNEL_COMMUNICATES. A graph skips shape-only operands."""
     if target.name in VIEWS:
         return Cost()
     inputs = by_name(target.rule.inputs, answer.inputs)
     outputs = by_name(target.rule.outputs, answer.outputs)
     marked = zip(answer.inputs, target.are_shape_only(answer.inputs), strict=True)
-    touched = [tensor for tensor, is_shape_only in marked if not is_shape_only] + [*answer.outputs]
+    touched = [tensor for tensor, is_shape_only in marked if not (in_graph and is_shape_only)]
+    touched += answer.outputs
     seconds = max(
         _flops(target, attrs, inputs, outputs, mesh) / cluster.flops_per_second,
         sum(busiest_bytes(t, mesh) for t in touched if t) / cluster.memory_bytes_per_second,
