@@ -14,6 +14,7 @@ namespace {
 
 // The solver's work is limited in proportion to the problem, within bounds.
 constexpr int64_t kLeastSolverWork = 1'000'000'000;
+constexpr int64_t kLeastExactWork = 4'000'000'000;
 constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
@@ -78,8 +79,9 @@ class Searcher {
            result_.cost <= bound_ * (1 + gap + solver::kRounding);
   }
 
-  // Keeps what it finds, unless an earlier plan fits and is no worse. Returns
-  // whether it fits.
+  // Keeps what it finds, unless an earlier plan fits and is no worse. So if
+  // none fits, the one left is from the search for the least peak, which a
+  // caller can repeat. Returns whether it fits.
   absl::StatusOr<bool> Try(Formulation::Options options, double gap) {
     Formulation formulation(job_, space_, options);
     solver::Problem& problem = formulation.problem();
@@ -100,12 +102,13 @@ class Searcher {
 
     ASSIGN_OR_RETURN(
         solver::Result result,
-        solver::Solve(
-            problem,
-            {.relative_gap = gap,
-             .work_limit = std::clamp(kSweepsOfWork * sweep_work,
-                                      kLeastSolverWork, kMaxSolverWork.value),
-             .stop = [&] { return job_.pricing.stop.Check(); }}));
+        solver::Solve(problem,
+                      {.relative_gap = gap,
+                       .work_limit = std::clamp(
+                           kSweepsOfWork * sweep_work,
+                           gap == 0 ? kLeastExactWork : kLeastSolverWork,
+                           kMaxSolverWork.value),
+                       .stop = [&] { return job_.pricing.stop.Check(); }}));
     if (!options.herds_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();

@@ -98,8 +98,9 @@ class Checker {
                      ", but an absent operand is written \"\" in its node");
     }
     const absl::Status known = CheckSizesKnown(input.tensor.shape);
-    if (!known.ok())
+    if (!known.ok()) {
       return Explained(Within("tensor", known), Quote(input.name));
+    }
     const int tensor = program_.AddInput(input.tensor);
     if (input.pinned) {
       Attach({.dist_attr = input.tensor.dist_attr,

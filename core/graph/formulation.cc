@@ -48,8 +48,9 @@ Formulation::Formulation(const PlanningJob& job, const Space& space,
     if (lifetimes_[tensor].lasting_from == kNone) continue;
     drafts_[sources_.back().variable].doubled = true;
   }
-  for (const Read& read : job.timeline.reads())
+  for (const Read& read : job.timeline.reads()) {
     readers_.push_back(ReaderOf(read));
+  }
   for (int tensor = 0; tensor < std::ssize(program_.tensors); ++tensor) {
     AddTensor(tensor);
   }
@@ -267,8 +268,9 @@ void Formulation::AddTerms(int tensor, const solver::Term::Ports& ports,
     for (const int index : job_.timeline.ReadsOf(tensor)) {
       const int moment = job_.timeline.reads()[index].moment;
       const size_t pass = job_.timeline.SpanOf(Holding::kPerPass, moment);
-      if (use.first_reads.size() <= pass)
+      if (use.first_reads.size() <= pass) {
         use.first_reads.resize(pass + 1, moment);
+      }
     }
   }
   for (int64_t term = 0; term < terms; ++term) {
@@ -303,8 +305,9 @@ void Formulation::Finish() {
          draft.loads, Intern(number_tables_, std::move(draft.footprints))});
   }
   for (TermDraft& draft : std::exchange(term_drafts_, {})) {
-    for (solver::Port& port : draft.ports)
+    for (solver::Port& port : draft.ports) {
       port.variable = position_[port.variable];
+    }
     if (draft.table != nullptr) {
       problem_.terms.push_back(std::make_unique<solver::TableTerm>(
           draft.ports[0], draft.ports[1], *draft.table));
@@ -313,8 +316,9 @@ void Formulation::Finish() {
           std::move(draft.ports), std::move(draft.use), job_.timeline));
     }
   }
-  for (const Draft& draft : drafts_)
+  for (const Draft& draft : drafts_) {
     problem_.most_cost += solver::Dearest(*draft.costs);
+  }
   for (const Read& read : job_.timeline.reads()) {
     problem_.most_cost +=
         space_.Seconds(program_.tensors[read.tensor].type).dearest();

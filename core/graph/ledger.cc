@@ -63,8 +63,9 @@ Ledger Tally(const Program& program, const Timeline& timeline,
         const int span = timeline.SpanOf(layout.holdings[id], read.moment);
         Copy* copy = absl::c_find_if(
             copies, [&](const Copy& held) { return held.label == label; });
-        if (copy == copies.end())
+        if (copy == copies.end()) {
           copy = &copies.emplace_back(Copy{label, kNone});
+        }
         ledger.accesses[index] =
             copy->span == span ? Access::kReused : Access::kResharded;
         if (copy->span != span) {

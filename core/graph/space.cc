@@ -82,8 +82,9 @@ absl::Status Space::PriceReshards() {
   tie_break_ = std::max(share * least_seconds, kLeastTieBreak);
 
   std::vector<bool> is_read(program.types.size());
-  for (const Read& read : reads)
+  for (const Read& read : reads) {
     is_read[program.tensors[read.tensor].type] = true;
+  }
   seconds_.resize(program.types.size());
   for (int type = 0; type < std::ssize(is_read); ++type) {
     if (!is_read[type]) continue;

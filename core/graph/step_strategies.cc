@@ -13,8 +13,9 @@ GradientTie::GradientTie(const Kernel& gradient, const ProcessMesh& mesh)
     : kernel_(gradient), mesh_(mesh), obedient_(gradient.signature) {
   for (Operand& input : obedient_.inputs) input.follows = false;
   for (Factor& factor : obedient_.factors) {
-    if (factor.role == Factor::Role::kAvoided)
+    if (factor.role == Factor::Role::kAvoided) {
       factor.role = Factor::Role::kPass;
+    }
   }
 }
 

@@ -30,8 +30,9 @@ TensorTerm::Sharing TensorTerm::Share(Holding holding, int group,
   for (int i = 0; i < std::ssize(use_.readers); ++i) {
     if (!Has(group, i)) continue;
     const TensorUse::Reader& reader = use_.readers[i];
-    for (const int moment : reader.moments)
+    for (const int moment : reader.moments) {
       uses.push_back({moment, moment, kNone});
+    }
     uses.back() = {uses.back().moment, reader.held_until, reader.lasting_until};
   }
   absl::c_sort(uses,

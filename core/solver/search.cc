@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/solver/beam.h"
+#include "core/solver/loads.h"
 #include "core/solver/split.h"
 
 namespace shardplan::solver {
@@ -37,8 +38,9 @@ constexpr int kMostRaisesInVain = 4;
 // At about this price, the sample's usage counts as much as its cost.
 double FirstCap(const Sample& sample) {
   const double cost = sample.outcome.cost;
-  if (cost == 0 || cost == kForbidden)
+  if (cost == 0 || cost == kForbidden) {
     return std::numeric_limits<double>::min();
+  }
   return cost / std::max(sample.peak, 1.0) / kCapGrowth;
 }
 
@@ -59,7 +61,7 @@ Search::Search(Problem& problem, Objective objective, double relative_gap,
 }
 
 void Search::RestartFrom(const Values& values) {
-  const double bound = lower_bound();
+  const double bound = regions_.empty() ? 0 : lower_bound();
   const SamplePtr sample = incumbent_.Try(values);
   if (sample->outcome.cost != kForbidden) market_.Add(sample);
   regions_ = {{bound,
@@ -143,8 +145,9 @@ std::optional<Quote> Search::NextQuote(double reached,
                                        std::vector<SamplePtr>& mixture) {
   if (market_.samples().empty()) return std::nullopt;
   const bool soft = objective_.penalty != kForbidden;
-  if (price_cap_ == 0)
+  if (price_cap_ == 0) {
     price_cap_ = soft ? objective_.penalty : FirstCap(*market_.samples()[0]);
+  }
   const double spread = soft ? kSpreadForLeastPeak : 0;
   Quote quote = market_.Settle(price_cap_, spread);
   if (quote.capped && !soft && price_cap_ < kCapGrowth * problem_.most_cost) {
@@ -247,7 +250,14 @@ void Search::Split(Region region, const std::vector<SamplePtr>& mixture) {
 void Search::Step() {
   step_began_ = effort_.spent();
   Region region = std::move(regions_.extract(regions_.begin()).mapped());
-  if (!WithinGap(region.bound, 0)) {
+  // A search for the least peak has no use for a higher one than it knows.
+  const SamplePtr& best = incumbent_.best();
+  const double limit = objective_.penalty == kForbidden ? objective_.limit
+                       : best                           ? best->peak
+                                                        : kForbidden;
+  effort_.Add(4 * std::ssize(region.domains));
+  if (!WithinGap(region.bound, 0) &&
+      DropOverloads(relaxation_, limit, region.domains)) {
     const std::vector<SamplePtr> mixture = Explore(region);
     if (!WithinGap(region.bound, 0)) Split(std::move(region), mixture);
   }

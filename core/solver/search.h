@@ -21,7 +21,8 @@ class Search {
          int64_t work_limit, Effort& effort);
 
   // Bounds the most promising region that is left, looks for choices in it, and
-  // splits it. After the first step there is a best choice.
+  // splits it. After the first step there is a best choice, unless none can
+  // fit.
   void Step();
 
   // Undoes all splits, which were made without knowing of this choice.

@@ -1,9 +1,7 @@
 #include "core/solver/solver.h"
 
 #include <algorithm>
-#include <vector>
 
-#include "absl/algorithm/container.h"
 #include "core/solver/effort.h"
 #include "core/solver/search.h"
 
@@ -12,21 +10,6 @@ namespace {
 
 // How close to the least peak is enough, once it is known that none fits.
 constexpr double kPeakGap = 0.002;
-
-// A peak that no choice stays under, from the variables alone.
-double LeastLoad(const Problem& problem) {
-  std::vector<double> changes(problem.moments + 1);
-  for (const Variable& variable : problem.variables) {
-    for (const auto& [interval, usage] : variable.loads) {
-      if (interval.begin >= interval.end) continue;
-      const double least = *absl::c_min_element(usage);
-      changes[interval.begin] += least;
-      changes[interval.end] -= least;
-    }
-  }
-  absl::c_partial_sum(changes, changes.begin());
-  return *absl::c_max_element(changes);
-}
 
 // Searches for the least peak, until a choice fits. Its course does not depend
 // on the limit, so with the peak that it reached as the limit, it gets there.
@@ -55,7 +38,7 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   Effort effort(options.stop);
   Search search(problem, {.limit = problem.usage_limit}, options.relative_gap,
                 options.work_limit, effort);
-  if (LeastLoad(problem) <= problem.usage_limit) search.Step();
+  search.Step();
   SamplePtr best = search.incumbent().best();
   if (!best || best->peak > problem.usage_limit) {
     best = FindLeastPeak(problem, options, effort);

@@ -47,8 +47,9 @@ class Exhaustion {
       if (program_.results[i].gradient_of == kNone) AddOutput(i);
     }
     double plans = 1;
-    for (const auto& options : decisions_)
+    for (const auto& options : decisions_) {
       plans *= static_cast<double>(options.size());
+    }
     for (int tensor = 0; tensor < std::ssize(program_.tensors); ++tensor) {
       // In some plans its copies can be held in three ways.
       if (timeline_.ReadsOf(tensor).size() > 1) plans *= 1.5;
@@ -199,8 +200,9 @@ class Exhaustion {
   void Decide(size_t next, double seconds, bool in_space) {
     if (next == decisions_.size()) return Hold(0, seconds, in_space);
     for (const Option& option : decisions_[next]) {
-      for (const auto& [id, label] : option.produced)
+      for (const auto& [id, label] : option.produced) {
         layout_.produced[id] = label;
+      }
       for (const auto& [id, label] : option.read) layout_.read[id] = label;
       Decide(next + 1, seconds + option.seconds, in_space && option.in_space);
     }

@@ -37,8 +37,9 @@ DistAttr Placed(const std::vector<std::vector<int>>& cuts,
     Cuts& dim = dist_attr.cuts.emplace_back();
     for (const int mesh_dim : mesh_dims) dim.push_back(mesh_dim);
   }
-  for (const int mesh_dim : summed)
+  for (const int mesh_dim : summed) {
     dist_attr.partials.Add(mesh_dim, Reduce::kSum);
+  }
   return dist_attr;
 }
 

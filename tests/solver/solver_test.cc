@@ -66,8 +66,9 @@ std::vector<std::pair<double, double>> Frontier(const Problem& problem) {
   Values values(problem.variables.size());
   for (size_t carry = 0; carry < values.size();) {
     const Outcome outcome = problem.evaluate(values);
-    if (outcome.cost != kForbidden)
+    if (outcome.cost != kForbidden) {
       all.emplace_back(PeakOf(outcome), outcome.cost);
+    }
     for (carry = 0; carry < values.size(); ++carry) {
       if (++values[carry] < std::ssize(problem.variables[carry].costs)) break;
       values[carry] = 0;
@@ -120,7 +121,7 @@ TEST(SolverTest, BoundHoldsHoweverEarlyItEnds) {
   int unfinished = 0;
   for (int seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
-    const auto table = RandomProblem(seed, {9, 24, 4});
+    const auto table = RandomProblem(seed, {10, 40, 4});
     Problem& problem = table->problem();
     const auto frontier = Frontier(problem);
     const auto [limit, optimum] = frontier[frontier.size() / 2];
