@@ -18,10 +18,10 @@ WorkerPool::~WorkerPool() {
 }
 
 void WorkerPool::Post(std::function<void()> task) {
-  {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
-  }
+  const std::lock_guard lock(mutex_);
+  tasks_.push_back(std::move(task));
+  // Under the lock: once it is released, the task may end the last call, and
+  // the pool be destroyed while another pool's thread is still here.
   changed_.notify_one();
 }
 
