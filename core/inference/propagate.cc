@@ -60,6 +60,7 @@ class Propagator {
     };
     for (int axis = 0; axis < operand.dims.size(); ++axis) {
       const Cuts given = tensor.dist_attr.cuts[axis];
+      if (given.empty()) continue;
       const auto factors = signature_.FactorsOf(operand.dims[axis]);
       if (factors.size() == 1) {
         claim(factors[0], given);

@@ -80,7 +80,9 @@ void Placer::AddObligations(Answer& answer) const {
     TensorSpec& output = answer.outputs.emplace_back();
     output.absent = !operand.present;
     if (output.absent) continue;
-    output.shape = signature.ShapeOf(operand.dims);
+    for (const Dim dim : operand.dims) {
+      output.shape.push_back(signature.SizeOf(dim));
+    }
     output.dtype = operand.dtype;
     placer.PlaceOutput(operand, output.dist_attr);
   }

@@ -33,10 +33,10 @@ struct Strategy {
 // A dim takes the cuts of its factors, major first.
 inline Cuts CutsOf(const Signature& signature, const Strategy& strategy,
                    Dim dim) {
+  const absl::Span<const FactorId> factors = signature.FactorsOf(dim);
+  if (factors.size() == 1) return strategy.cuts[factors[0]];
   Cuts joined;
-  for (const FactorId id : signature.FactorsOf(dim)) {
-    joined.Append(strategy.cuts[id]);
-  }
+  for (const FactorId id : factors) joined.Append(strategy.cuts[id]);
   return joined;
 }
 

@@ -279,15 +279,17 @@ void SignatureBuilder::ForbidUndeclaredCuts() {
     bool in_input = false;
     bool in_output = false;
   };
-  absl::InlinedVector<Use, 16> uses(signature_.factors.size());
+  // Spans, since each index into an InlinedVector asks where its data is.
+  const absl::Span<Factor> factors = absl::MakeSpan(signature_.factors);
+  absl::InlinedVector<Use, 16> storage(factors.size());
+  const absl::Span<Use> uses = absl::MakeSpan(storage);
   const auto visit = [&](const Operand& operand, auto record) {
     for (const Dim dim : operand.dims) {
       for (const FactorId id : signature_.FactorsOf(dim)) {
-        if (uses[id].last == &operand) {
-          signature_.factors[id].role = Role::kWhole;
-        }
-        uses[id].last = &operand;
-        record(uses[id]);
+        Use& use = uses[id];
+        if (use.last == &operand) factors[id].role = Role::kWhole;
+        use.last = &operand;
+        record(use);
       }
     }
   };
@@ -307,7 +309,7 @@ void SignatureBuilder::ForbidUndeclaredCuts() {
   }
 
   for (size_t id = 0; id < uses.size(); ++id) {
-    Factor& factor = signature_.factors[id];
+    Factor& factor = factors[id];
     if (shaped_) factor.owes.insert(Duty::kLocalShape);
     bool safe = uses[id].in_input || factor.owes.contains(Duty::kLocalShape);
     if (factor.reduce != Reduce::kNone) {

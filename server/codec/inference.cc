@@ -31,15 +31,17 @@ absl::Status AddCustomRule(const v1::CustomRule& message, RuleBook& rules) {
   return rules.AddCustomRule(text);
 }
 
+void EncodeTensors(const TensorSpecs& tensors,
+                   RepeatedPtrField<v1::TensorSpec>& messages) {
+  messages.Reserve(static_cast<int>(tensors.size()));
+  for (const TensorSpec& tensor : tensors) Encode(tensor, *messages.Add());
+}
+
 // A Strategy and an InferSpmdResponse have these fields in common.
 template <typename Message>
 void EncodeAnswer(const Answer& answer, Message& message) {
-  for (const TensorSpec& input : answer.inputs) {
-    Encode(input, *message.add_inputs());
-  }
-  for (const TensorSpec& output : answer.outputs) {
-    Encode(output, *message.add_outputs());
-  }
+  EncodeTensors(answer.inputs, *message.mutable_inputs());
+  EncodeTensors(answer.outputs, *message.mutable_outputs());
   for (const auto& [duty, mesh_dims] : answer.obligations) {
     v1::Obligation& obligation = *message.add_obligations();
     obligation.set_kind(static_cast<v1::Obligation::Kind>(duty));

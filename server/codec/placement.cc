@@ -13,6 +13,14 @@ using Partial = v1::TensorDistAttr::Partial;
 static_assert(static_cast<int>(Reduce::kSum) == Partial::SUM &&
               static_cast<int>(Reduce::kAll) == Partial::Reduce_MAX);
 
+// Adds `count` elements for the caller to fill. Adding them one by one costs a
+// call into the library for each.
+template <typename T>
+T* Grow(google::protobuf::RepeatedField<T>& field, size_t count) {
+  field.Reserve(field.size() + static_cast<int>(count));
+  return field.AddNAlreadyReserved(static_cast<int>(count));
+}
+
 absl::Status CheckNames(const v1::ProcessMesh& message) {
   const auto& names = message.dim_names();
   if (!names.empty() && names.size() != message.shape_size()) {
@@ -155,8 +163,10 @@ absl::Status Decode(const v1::TensorSpec& message, const ProcessMesh& mesh,
     return Invalid("absent: got true, but the tensor has a shape or placement");
   }
   RETURN_IF_ERROR(CheckShape(message.shape()));
-  tensor.shape.assign(message.shape().begin(), message.shape().end());
-  tensor.dist_attr.cuts.resize(tensor.shape.size());
+  for (const int64_t size : message.shape()) {
+    tensor.shape.push_back(size);
+    tensor.dist_attr.cuts.emplace_back();
+  }
   if (!message.dtype().empty()) {
     const std::optional<DType> dtype = ParseDType(message.dtype());
     if (!dtype.has_value()) {
@@ -201,11 +211,9 @@ void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message) {
       for (const int mesh_dim : cuts) entry.add_mesh_dims(mesh_dim);
     }
   } else {
-    auto& mapping = *message.mutable_dims_mapping();
-    mapping.Reserve(static_cast<int>(dist_attr.cuts.size()));
-    for (const Cuts cuts : dist_attr.cuts) {
-      mapping.AddAlreadyReserved(cuts.empty() ? -1 : *cuts.begin());
-    }
+    std::transform(dist_attr.cuts.begin(), dist_attr.cuts.end(),
+                   Grow(*message.mutable_dims_mapping(), dist_attr.cuts.size()),
+                   [](Cuts cuts) { return cuts.empty() ? -1 : *cuts.begin(); });
   }
   for (const int mesh_dim : dist_attr.partials.mesh_dims()) {
     Partial& partial = *message.add_partial();
@@ -217,9 +225,11 @@ void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message) {
 
 void Encode(const TensorSpec& tensor, v1::TensorSpec& message) {
   if (tensor.absent) return message.set_absent(true);
-  message.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  std::copy(tensor.shape.begin(), tensor.shape.end(),
+            Grow(*message.mutable_shape(), tensor.shape.size()));
   const absl::string_view dtype = DTypeName(tensor.dtype);
-  message.set_dtype(dtype.data(), dtype.size());
+  // The setter would copy it twice.
+  message.mutable_dtype()->append(dtype.data(), dtype.size());
   Encode(tensor.dist_attr, *message.mutable_dist_attr());
 }
 

@@ -43,6 +43,7 @@ absl::Status DecodeDistAttr(const v1::TensorDistAttr& message,
                             const ProcessMesh& mesh, int rank,
                             std::optional<DType> dtype, DistAttr& dist_attr);
 
+// These fill a new or cleared `message`.
 void Encode(const DistAttr& dist_attr, v1::TensorDistAttr& message);
 void Encode(const TensorSpec& tensor, v1::TensorSpec& message);
 

@@ -19,7 +19,10 @@ namespace shardplan::server {
 class Inferrer {
  public:
   explicit Inferrer(const Environment& environment)
-      : environment_(environment), arena_(first_block_, sizeof(first_block_)) {}
+      : environment_(environment), arena_(first_block_, sizeof(first_block_)) {
+    // The parser would grow it in steps, from room for one.
+    request_.mutable_inputs()->Reserve(kUsualInputs);
+  }
 
   template <typename Message>
   Message& New() {
@@ -31,6 +34,8 @@ class Inferrer {
                                                 const Stop& stop);
 
  private:
+  static constexpr int kUsualInputs = 8;
+
   const Environment& environment_;
   alignas(std::max_align_t) char first_block_[64 * kKiB];
   google::protobuf::Arena arena_;
