@@ -1,0 +1,1 @@
+"""Plans an unmodified PyTorch model, and runs it as planned."""
