@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, overload
 
 from shardplan import _decode
@@ -61,11 +61,12 @@ class Plan:
     """The server's response for a mesh, which must be left as it is.
 
     A large plan would take gigabytes as Python objects, so an input, node or output is decoded
-    each time that it is read.
+    each time that it is read. `memory_budget_bytes` is the request's, and 0 for none.
     """
 
     mesh: Mesh
     response: PlanGraphResponse
+    memory_budget_bytes: int = field(default=0, kw_only=True, compare=False)
 
     @property
     def inputs(self) -> Sequence[PlannedInput]:
@@ -120,8 +121,8 @@ class Plan:
     def __hash__(self) -> int:
         return hash((self.mesh, self.fingerprint))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.mesh, self.response)  # Without the index of names.
+    def __getstate__(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self)}  # Without the index of names.
 
     def __repr__(self) -> str:
         return (

@@ -93,6 +93,6 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
 
     (installed,) = Distribution.discover(path=[str(site)])
     assert installed.version == shardplan.__version__
-    assert installed.requires == ["grpcio>=1.51", "protobuf>=4.21"]
+    assert installed.requires == ["grpcio>=1.51", "protobuf>=4.21", 'torch>=2.10; extra == "torch"']
     assert (site / "shardplan/py.typed").is_file()
     assert stubs_under(site) == stubs_under(PACKAGE_DIR)
