@@ -29,17 +29,17 @@ class ModelPlan(Plan):
         kwargs: Likewise.
         training: Whether this is a training step in `train()` mode, or else a forward pass in
             `eval()` mode.
+        digests: Of the traced programs: this plan's, and then that of `eval()` mode.
         evaluation: A training plan's forward pass in `eval()` mode, if that graph differs.
         options: How the model was imported.
-        rules: Every custom rule that the server was given, for either mode.
     """
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     training: bool
+    digests: tuple[str, str]
     evaluation: Plan | None = None
     options: ImportOptions = ImportOptions()
-    rules: tuple[CustomRule, ...] = ()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file for `load_plan`. Readers see the old file or the new, never a part."""

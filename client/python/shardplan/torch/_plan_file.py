@@ -82,7 +82,7 @@ def _encode_model_plan(plan: ModelPlan) -> dict[str, Any]:
         "kwargs": _encode_input("kwargs", dict(plan.kwargs)),
         "training": plan.training,
         "options": dataclasses.asdict(plan.options),
-        "rules": [dataclasses.asdict(rule) for rule in plan.rules],
+        "digests": plan.digests,
         "response": response(plan),
         "evaluation": None if plan.evaluation is None else response(plan.evaluation),
     }
@@ -96,18 +96,16 @@ def _decode_model_plan(content: dict[str, Any]) -> ModelPlan:
             "memory_budget_bytes": content["memory_budget_bytes"],
         }
 
-    def rules(entries: list[dict[str, Any]]) -> tuple[CustomRule, ...]:
-        return tuple(CustomRule(**entry) for entry in entries)
-
     options = content["options"]
+    rules = tuple(CustomRule(**entry) for entry in options["custom_rules"])
     return ModelPlan(
         **placed("response"),
         args=_decode_input(content["args"]),
         kwargs=_decode_input(content["kwargs"]),
         training=content["training"],
         evaluation=None if content["evaluation"] is None else Plan(**placed("evaluation")),
-        options=ImportOptions(**options | {"custom_rules": rules(options["custom_rules"])}),
-        rules=rules(content["rules"]),
+        options=ImportOptions(**options | {"custom_rules": rules}),
+        digests=tuple(content["digests"]),
     )
 
 
