@@ -76,9 +76,10 @@ class Differentiator {
 
   bool PassesGradient(int step, int slot) const {
     const Ids& inputs = program_.steps[step].inputs;
-    return slot < std::ssize(inputs) && inputs[slot] != kNone &&
-           flows_[inputs[slot]].trained &&
-           !program_.KernelOf(step).signature.inputs[slot].shape_only;
+    if (slot >= std::ssize(inputs) || inputs[slot] == kNone) return false;
+    const Operand& operand = program_.KernelOf(step).signature.inputs[slot];
+    return flows_[inputs[slot]].trained && !operand.shape_only &&
+           !operand.detached;
   }
 
   absl::Status MarkTrained(const Graph& graph) {

@@ -8,6 +8,7 @@
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/inference/price.h"
+#include "core/rules/registry.h"
 
 namespace shardplan {
 namespace {
@@ -91,10 +92,16 @@ absl::StatusOr<int> Program::InternKernel(KernelCall& call) {
   Signature& signature = kernel.signature;
   ASSIGN_OR_RETURN(signature, ApplyRule(*call.rule, kernel.inputs,
                                         call.output_specs, kernel.attrs));
-  for (size_t i = 0; call.gradient_of != kNone && i < call.output_specs.size();
-       ++i) {
-    signature.outputs[i].present &= !call.output_specs[i].absent;
-    signature.outputs[i].dtype = call.output_specs[i].dtype;
+  // A custom rule has no way to tell its results' dtypes.
+  const bool is_custom = BuiltinRules().Find(call.rule->op) == nullptr;
+  for (size_t i = 0; i < call.output_specs.size(); ++i) {
+    const TensorSpec& stated = call.output_specs[i];
+    if (call.gradient_of != kNone) {
+      signature.outputs[i].present &= !stated.absent;
+    } else if (!is_custom || stated.absent) {
+      continue;
+    }
+    signature.outputs[i].dtype = stated.dtype;
   }
   RETURN_IF_ERROR(CheckPriceable(signature, kernel.inputs));
   for (const Operand& output : signature.outputs) {

@@ -112,6 +112,7 @@ const RuleRegistry& BuiltinRules() {
     AddOptimizerRules(*registry);
     AddRandomRules(*registry);
     AddReductionRules(*registry);
+    AddResampleRules(*registry);
     AddReshapeRules(*registry);
     AddScanRules(*registry);
     AddSliceRules(*registry);

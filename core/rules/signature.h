@@ -56,6 +56,7 @@ struct Operand {
   // Of inputs.
   bool follows = false;     // Its placement does not lead the others'.
   bool shape_only = false;  // The kernel reads only its shape.
+  bool detached = false;    // No gradient flows back to it.
   LinearGroups linear_groups;
 
   // An input that is added to a reduced result, or that input's gradient.

@@ -239,6 +239,11 @@ SignatureBuilder& SignatureBuilder::ShapeOnly(int input) {
   return *this;
 }
 
+SignatureBuilder& SignatureBuilder::Detached(int input) {
+  signature_.inputs[input].detached = true;
+  return *this;
+}
+
 SignatureBuilder& SignatureBuilder::AllOrNothing() {
   signature_.all_or_nothing = true;
   return *this;

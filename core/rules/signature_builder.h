@@ -85,6 +85,8 @@ class SignatureBuilder {
   SignatureBuilder& Addend(int input);
   SignatureBuilder& Follows(int input);
   SignatureBuilder& ShapeOnly(int input);
+  // Training treats the results as if they did not depend on `input`.
+  SignatureBuilder& Detached(int input);
   SignatureBuilder& AllOrNothing();
   SignatureBuilder& Random(bool is_random = true);
   // Attributes state the output's global shape, so every cut owes a local one.

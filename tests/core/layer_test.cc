@@ -105,6 +105,33 @@ TEST(ConvolutionTest, RefusesMisfits) {
   });
 }
 
+TEST(ResampleTest, KeepsImagesWhole) {
+  ExpectAnswers({
+      {"batch and channels pass",
+       "pool2d 2x4x8x8[dp,tp,-,-] kernel_size=[2,3] strides=[2,2]",
+       "[dp,tp,-,-] -> 2x4x4x3[dp,tp,-,-]"},
+      {"no window starts in the padding",
+       "max_pool2d_with_index 2x4x5x6[-,-,dp,-] kernel_size=[2,3] "
+       "strides=[2,2] paddings=[1,0] ceil_mode=true",
+       "[-,-,-,-] -> 2x4x3x3[-,-,-,-] int64:2x4x3x3[-,-,-,-]"},
+      {"adaptive",
+       "pool3d 2x4x3x?x5[dp,-,-,-,-] kernel_size=[1,2,7] adaptive=true",
+       "[dp,-,-,-,-] -> 2x4x1x2x7[dp,-,-,-,-]"},
+      {"interpolation", "interpolate 2x4x6[-,dp,tp] size=[12]",
+       "[-,dp,-] -> 2x4x12[-,dp,-]"},
+  });
+}
+
+TEST(ResampleTest, RefusesMisfits) {
+  ExpectRefusals({
+      {"a window that is too large", "pool2d 1x1x2x2 kernel_size=[3,1]",
+       "room for one window"},
+      {"no stride", "pool2d 1x1x2x2 kernel_size=[1,1] strides=[0,1]",
+       "attrs.strides: got [0, 1]"},
+      {"too few sizes", "interpolate 1x1x2x2 size=[4]", "attrs.size: got [4]"},
+  });
+}
+
 TEST(NormTest, KeepsNormalisedDimsWhole) {
   ExpectAnswers({
       {"rms", "rms_norm bfloat16:4x8[dp,tp] 8[tp]",
@@ -165,6 +192,24 @@ TEST(AttentionTest, KeepsHeadsWithTheirKeys) {
   });
 }
 
+TEST(AttentionTest, TakesHeadsBeforePositions) {
+  ExpectAnswers({
+      {"grouped heads",
+       "scaled_dot_product_attention 2x8x4x3[dp,tp,-,-] 2x2x5x3 2x2x5x7",
+       "[dp,tp,-,-] [dp,tp,-,-] [dp,tp,-,-] -> 2x8x4x7[dp,tp,-,-] _"},
+      {"a shared bias sums its gradient",
+       "scaled_dot_product_attention_grad 2x2x4x3[dp,tp,-,-] 2x2x4x3 2x2x4x3 "
+       "2x4x4 2x2x4x3 _ 2x2x4x3",
+       "[dp,tp,-,-] [dp,tp,-,-] [dp,tp,-,-] [tp,-,-] [dp,tp,-,-] _ [dp,tp,-,-] "
+       "-> "
+       "2x2x4x3[dp,tp,-,-] 2x2x4x3[dp,tp,-,-] 2x2x4x3[dp,tp,-,-] "
+       "2x4x4[tp,-,-]sum(dp)"},
+      {"angles follow their positions",
+       "rotary_embedding 2x4x6[-,dp,tp] 4x6 4x6",
+       "[-,dp,-] [dp,-] [dp,-] -> 2x4x6[-,dp,-]"},
+  });
+}
+
 TEST(LossTest, Places) {
   ExpectAnswers({
       {"classes are gathered", "cross_entropy_with_softmax 4x8[dp,tp] 4x1",
@@ -195,6 +240,10 @@ TEST(ExpertTest, Places) {
       {"combining needs every row",
        "moe_combine_auto 12x6[dp,tp] 8x2[dp,-] 8x2",
        "[-,tp] [dp,-] [dp,-] -> 8x6[dp,tp]"},
+      {"without a capacity, tokens and experts are both cut",
+       "moe_experts 8x6[dp,-] 4x6x10[tp,-,-] 4x5x6 8x2 8x2",
+       "[dp,-] [tp,-,-] [tp,-,-] [dp,-] [dp,-] -> 8x6[dp,-]sum(tp) "
+       "4x8x5[tp,dp,-] owes mask_lookup(tp)"},
   });
 }
 

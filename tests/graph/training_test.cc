@@ -61,6 +61,28 @@ TEST(TrainingTest, SkipsWhatNoTrainedParameterNeeds) {
   EXPECT_EQ(plan.peak_memory_bytes, 4 * 64 + 16 * 12 + 2 * 64 + 4);
 }
 
+TEST(TrainingTest, SendsNothingBackThroughAStop) {
+  const Plan plan = Square()
+                        .Node("a = relu(w)")
+                        .Node("b = stop_gradient(a)")
+                        .Node("c = multiply(b, w)")
+                        .TrainOn("c")
+                        .Try()
+                        .value();
+  EXPECT_EQ(Lines(plan).back(), "_, w@GRAD = multiply_grad(b, w, c@GRAD)");
+}
+
+TEST(TrainingTest, TakesACustomResultsDtypeFromItsNode) {
+  Model model = Square().Input("ids", {4}, DType::kInt64);
+  model.custom_rules = {{.op = "pick", .signature = "n, v h -> n h, n"}};
+  model.Node("rows, ranks = pick(ids, w)");
+  model.query.graph.nodes.back().output_specs = {
+      {.shape = {4, 4}}, {.shape = {4}, .dtype = DType::kInt64}};
+  const Plan plan = model.TrainOn("rows").Try().value();
+  EXPECT_EQ(Lines(plan).back(),
+            "_, w@GRAD = pick_grad(ids, w, rows@GRAD, ranks@GRAD)");
+}
+
 TEST(TrainingTest, NamesWhatOnlyTheBackwardPassReads) {
   const Plan plan =
       Square()

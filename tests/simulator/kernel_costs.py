@@ -19,7 +19,13 @@ from tests.simulator.layout import Mesh
 from tests.simulator.rules import Attrs, by_name, each, flatten
 
 _REORDERINGS = ("flatten", "reshape", "squeeze", "transpose", "unsqueeze")
-VIEWS = {*_REORDERINGS, *(op + "_grad" for op in _REORDERINGS), "expand", "expand_as"}
+VIEWS = {
+    *_REORDERINGS,
+    *(op + "_grad" for op in _REORDERINGS),
+    "expand",
+    "expand_as",
+    "stop_gradient",
+}
 _LOSS_REDUCTIONS = 3
 
 

@@ -12,7 +12,8 @@ _OPS_BY_OPERANDS = {
         empty_like fill full_like numel
         argsort_grad assign_grad cast_grad concat_grad conj_grad cummax_grad cummin_grad cumsum_grad
         div_scale_grad expand_as_grad expand_grad fill_grad flatten_grad gather_grad gather_nd_grad
-        index_select_grad mean_all_grad mean_grad pad_grad reshape_grad roi_align_grad roll_grad
+        index_grad index_select_grad interpolate_grad masked_fill_grad mean_all_grad mean_grad
+        pad_grad reshape_grad roi_align_grad roll_grad rotary_embedding_grad
         scale_grad share_data_grad split_grad split_with_num_grad squeeze_grad strided_slice_grad
         sum_grad tile_grad topk_grad tril_triu_grad unsqueeze_grad
     """,

@@ -1,4 +1,5 @@
-// Attention and rotary embeddings, over [batch, position, head, width].
+// Attention and rotary embeddings. Paddle's ops work on [batch, position, head,
+// width], and PyTorch's attention on [batch, head, position, width].
 #include "core/rules/families/families.h"
 
 namespace shardplan {
@@ -18,48 +19,70 @@ struct AttentionDims {
   Dim batch, queries, keys, heads, key_heads;
 };
 
-// Declares q, k, v and all outputs. Each query head must meet its own key head,
-// and a softmax needs all keys.
-absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op) {
+// Declares q, k, v and the first output, whose heads lie along `head_axis`.
+// Each query head must meet its own key head, and a softmax needs all keys.
+absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
+                                     int head_axis) {
   for (const int input : {0, 1, 2}) RETURN_IF_ERROR(call.CheckRank(input, 4));
-  const int counted = call.Size(1, 2) != kUnknownSize ? 1 : 2;
-  const int64_t key_count = call.Size(counted, 2);
-  if (key_count != kUnknownSize && !FormsGroups(call.Size(0, 2), key_count)) {
+  const int position_axis = head_axis == 1 ? 2 : 1;
+  const int64_t query_count = call.Size(0, head_axis);
+  const int counted = call.Size(1, head_axis) != kUnknownSize ? 1 : 2;
+  const int64_t key_count = call.Size(counted, head_axis);
+  if (key_count != kUnknownSize && !FormsGroups(query_count, key_count)) {
     return call.BadShape(counted, "a head count that divides q's ",
-                         call.Size(0, 2));
+                         query_count);
   }
   const Dim batch = op.NewDim(call.Size(0, 0));
-  const Dim queries = op.NewDim(call.Size(0, 1));
-  const Dim keys = op.WholeDim(call.Size(1, 1));
+  const Dim queries = op.NewDim(call.Size(0, position_axis));
+  const Dim keys = op.WholeDim(call.Size(1, position_axis));
   Dim key_heads = op.NewDim(key_count);
-  Dim heads = op.NewDim(call.Size(0, 2));
+  Dim heads = op.NewDim(query_count);
   if (key_count != kUnknownSize) {
-    heads = GroupedHeads(op, call.Size(0, 2), key_heads);
+    heads = GroupedHeads(op, query_count, key_heads);
   } else {
     // Whatever the groups are, a cut that divides both counts respects them.
     key_heads = op.Even(heads).Resized(heads, kUnknownSize);
   }
   const Dim width = op.WholeDim(call.Size(0, 3));
   const Dim value_width = op.WholeDim(call.Size(2, 3));
-  op.Expect(0, {batch, queries, heads, width});
-  op.Expect(1, {batch, keys, key_heads, width});
-  op.Expect(2, {batch, keys, key_heads, value_width});
+  const auto layout = [&](Dim position, Dim head, Dim last) {
+    return head_axis == 1 ? Dims{batch, head, position, last}
+                          : Dims{batch, position, head, last};
+  };
+  op.Expect(0, layout(queries, heads, width));
+  op.Expect(1, layout(keys, key_heads, width));
+  op.Expect(2, layout(keys, key_heads, value_width));
   op.Attends({batch, queries, keys, heads, width});
   // A causal mask depends on each query's global position.
   op.Avoid(queries);
   if (call.attrs.Bool("causal")) op.KeepWhole(queries);
+  op.Output(layout(queries, heads, value_width));
+  return AttentionDims{batch, queries, keys, heads, key_heads};
+}
 
-  op.Output({batch, queries, heads, value_width});
-  op.OutputIf(call.attrs.Bool("return_softmax"), {batch, heads, queries, keys});
-  op.Output({batch, heads, queries}, DType::kFloat32);
+absl::StatusOr<Signature> ScaledDotProductAttention(const OpCall& call) {
+  SignatureBuilder op(call);
+  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, /*head_axis=*/1));
+  op.ExpectBroadcast(3, {d.batch, d.heads, d.queries, d.keys});
+  const bool drops = call.attrs.Float("dropout") != 0;
+  op.OutputIf(drops, op.WholeDim(2), DType::kInt64).Separate();
+  return op.Random(drops).Build();
+}
+
+// Declares q, k, v and all outputs of Paddle's ops.
+absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op) {
+  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, /*head_axis=*/2));
+  const Dims rows = {d.batch, d.heads, d.queries};
+  op.OutputIf(call.attrs.Bool("return_softmax"), rows + d.keys);
+  op.Output(rows, DType::kFloat32);
   op.Output(op.WholeDim(2), DType::kInt64).Separate();
   op.Random(call.attrs.Float("dropout") != 0 && !call.attrs.Bool("is_test"));
-  return AttentionDims{batch, queries, keys, heads, key_heads};
+  return d;
 }
 
 absl::StatusOr<Signature> FlashAttention(const OpCall& call) {
   SignatureBuilder op(call);
-  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op));
+  ASSIGN_OR_RETURN(const AttentionDims d, Flash(call, op));
   return op.ExpectBroadcast(4, {d.batch, d.heads, d.queries, d.keys}).Build();
 }
 
@@ -71,7 +94,7 @@ absl::StatusOr<Signature> FlashMaskAttention(const OpCall& call) {
     return call.BadShape(3, "a last size of 1, 2 or 4");
   }
   SignatureBuilder op(call);
-  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op));
+  ASSIGN_OR_RETURN(const AttentionDims d, Flash(call, op));
   op.ExpectBroadcast(3, {d.batch, d.key_heads}, {d.keys, op.WholeDim(bounds)});
   return op.KeepWhole(d.queries).Build();
 }
@@ -146,6 +169,19 @@ absl::StatusOr<TensorSpecs> RotatedLikeGradients(const OpCall& call) {
                      Like(call.inputs[5])};
 }
 
+// Rotates pairs within x's last dim. The tables have a row for each of x's, or
+// broadcast, and may be narrower where only a part of it turns.
+absl::StatusOr<Signature> RotaryEmbedding(const OpCall& call) {
+  for (const int input : {0, 1, 2})
+    RETURN_IF_ERROR(call.CheckMinRank(input, 1));
+  SignatureBuilder op(call);
+  const Dims x = op.Input(0);
+  const Dim angles = op.WholeDim(call.Size(1, -1));
+  for (const int table : {1, 2})
+    op.ExpectBroadcast(table, x.Before(-1), angles);
+  return op.KeepWhole(x[-1]).Output(x).LinearIn({0}).Build();
+}
+
 }  // namespace
 
 void AddAttentionRules(RuleRegistry& registry) {
@@ -178,6 +214,16 @@ void AddAttentionRules(RuleRegistry& registry) {
            "sin?, cos?, position_ids?, out_q_grad, out_k_grad?, out_v_grad?",
        .outputs = "q_grad, k_grad?, v_grad?",
        .recover = RotatedLikeGradients});
+  registry.Add({.op = "scaled_dot_product_attention",
+                .inputs = "q, k, v, attn_mask?",
+                .outputs = "out, seed_offset?",
+                .attrs = {gradient_attrs[0], gradient_attrs[1]},
+                .signature = ScaledDotProductAttention},
+               {.inputs = "q, k, v, attn_mask?, out, seed_offset?, out_grad"});
+  registry.Add({.op = "rotary_embedding",
+                .inputs = "x, cos, sin",
+                .signature = RotaryEmbedding},
+               {.outputs = "x_grad", .shape_only = "x"});
   registry.AddAlias("flash_attention", "flash_attn");
 }
 

@@ -49,6 +49,14 @@ absl::StatusOr<Signature> Where(const OpCall& call) {
   return SignatureBuilder(call).Elementwise(call.DTypeOf(1)).Build();
 }
 
+// Stands for any function of one element of each operand. Its `name` says
+// which, for those who read a plan.
+absl::StatusOr<Signature> Elementwise(const OpCall& call) {
+  SignatureBuilder op(call);
+  op.Elementwise(call.attrs.Type("dtype"));
+  return op.Random(call.attrs.Bool("random")).Build();
+}
+
 absl::StatusOr<Signature> AddN(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims dims = op.Input(0);
@@ -108,6 +116,19 @@ void AddBinaryRules(RuleRegistry& registry) {
                {.outputs = "x_grad, y_grad",
                 .shape_only = "x, y",
                 .lead = Lead::kGradients});
+  registry.Add(
+      {.op = "masked_fill",
+       .inputs = "x, mask",
+       .attrs = {Float("value", 0)},
+       .signature = Binary<Linear::kNo>},
+      {.outputs = "x_grad", .shape_only = "x", .lead = Lead::kGradients});
+  const AttrSpec name = Str("name", "");
+  registry.Add(
+      {.op = "elementwise",
+       .inputs = "inputs[]",
+       .attrs = {name, Type("dtype", "undefined"), Bool("random", false)},
+       .signature = Elementwise},
+      {.attrs = {{name}}, .lead = Lead::kGradients});
   registry.AddAlias("elementwise_add", "add");
   registry.AddAlias("elementwise_div", "divide");
   registry.AddAlias("elementwise_mul", "multiply");

@@ -3,25 +3,12 @@
 
 #include "absl/numeric/int128.h"
 #include "core/rules/families/families.h"
+#include "core/rules/families/spatial.h"
 
 namespace shardplan {
 namespace {
 
 enum class Variant { kPlain, kDepthwise, kTransposed };
-
-// Checks an attribute with a value per spatial dim, or `spare` values.
-absl::Status CheckPerDim(const OpCall& call, absl::string_view name,
-                         size_t dims, size_t spare, int64_t least) {
-  constexpr int64_t kMost = int64_t{1} << 40;  // Keeps the arithmetic in range.
-  const auto values = call.attrs.Ints(name);
-  const auto fits = [least](int64_t v) { return least <= v && v <= kMost; };
-  if ((values.size() == dims || values.size() == spare) &&
-      std::all_of(values.begin(), values.end(), fits)) {
-    return absl::OkStatus();
-  }
-  return call.BadInts(name, "values from ", least, " to 2^40 for ", dims,
-                      " spatial dims");
-}
 
 absl::StatusOr<int64_t> OutputSize(const OpCall& call, bool transposed,
                                    size_t dims, size_t dim, int64_t size) {
@@ -154,14 +141,24 @@ void AddConvolutionRules(RuleRegistry& registry) {
                  Ints("output_size", {}), algorithm, groups, dilations, format},
        .signature = Convolution<2, Variant::kTransposed>},
       {});
-  registry.Add(
-      {.op = "conv3d",
-       .inputs = "input, filter",
-       .attrs = {Ints("strides", {1, 1, 1}), Ints("paddings", {0, 0, 0}),
-                 algorithm, groups, Ints("dilations", {1, 1, 1}),
-                 Str("data_format", "NCDHW").OneOf({"NCDHW", "NDHWC"})},
-       .signature = Convolution<3, Variant::kPlain>},
-      {});
+  const AttrSpec strides_3d = Ints("strides", {1, 1, 1});
+  const AttrSpec paddings_3d = Ints("paddings", {0, 0, 0});
+  const AttrSpec dilations_3d = Ints("dilations", {1, 1, 1});
+  const AttrSpec format_3d =
+      Str("data_format", "NCDHW").OneOf({"NCDHW", "NDHWC"});
+  registry.Add({.op = "conv3d",
+                .inputs = "input, filter",
+                .attrs = {strides_3d, paddings_3d, algorithm, groups,
+                          dilations_3d, format_3d},
+                .signature = Convolution<3, Variant::kPlain>},
+               {});
+  registry.Add({.op = "conv3d_transpose",
+                .inputs = "x, filter",
+                .attrs = {strides_3d, paddings_3d, Ints("output_padding", {}),
+                          Ints("output_size", {}), algorithm, groups,
+                          dilations_3d, format_3d},
+                .signature = Convolution<3, Variant::kTransposed>},
+               {});
 }
 
 }  // namespace shardplan

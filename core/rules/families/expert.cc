@@ -1,4 +1,6 @@
 // Routing tokens to a mixture of experts, and back.
+#include <algorithm>
+
 #include "core/rules/families/families.h"
 
 namespace shardplan {
@@ -54,6 +56,54 @@ absl::StatusOr<Signature> Combine(const OpCall& call) {
   return op.Expect(2, weights).Output({weights[0], rows[1]}).Build();
 }
 
+// The share of `width` elements per route that falls to one expert, for each
+// token, if the routes spread evenly.
+int64_t PerExpert(int64_t width, int64_t choices, int64_t experts) {
+  const int64_t routed = MultiplySizes(width, choices);
+  if (routed == kUnknownSize || experts == kUnknownSize) return kUnknownSize;
+  return CeilDivide(routed, std::max<int64_t>(experts, 1));
+}
+
+// Each token sums what its chosen experts make of it. No capacity makes tokens
+// compete, and a shard of the experts skips the routes to all others. Between
+// an expert's two matrices lies any function of a row, so their dims are whole.
+absl::StatusOr<Signature> Experts(const OpCall& call) {
+  constexpr int kUp = 1, kDown = 2, kIds = 3, kWeights = 4;
+  constexpr int kUpBias = 5, kDownBias = 6;
+  for (const int input : {0, kIds}) RETURN_IF_ERROR(call.CheckRank(input, 2));
+  for (const int input : {kUp, kDown})
+    RETURN_IF_ERROR(call.CheckRank(input, 3));
+  const bool out_first = call.attrs.Bool("transpose_weight");
+  SignatureBuilder op(call);
+  const Dim tokens = op.NewDim(call.Size(0, 0));
+  const Dim features = op.WholeDim(call.Size(0, 1));
+  const Dim experts = op.NewDim(call.Size(kUp, 0));
+  const Dim raised = op.WholeDim(call.Size(kUp, out_first ? 1 : 2));
+  const Dim activated = op.WholeDim(call.Size(kDown, out_first ? 2 : 1));
+  const Dim choices = op.WholeDim(call.Size(kIds, 1));
+  const auto matrices = [&](Dim in, Dim out) {
+    return out_first ? Dims{experts, out, in} : Dims{experts, in, out};
+  };
+  op.Expect(0, {tokens, features});
+  op.Expect(kUp, matrices(features, raised));
+  op.Expect(kDown, matrices(activated, features));
+  op.Expect(kIds, {tokens, choices}).Expect(kWeights, {tokens, choices});
+  op.Expect(kUpBias, {experts, raised}).Expect(kDownBias, {experts, features});
+  op.Reduced(experts).Owe(experts, Duty::kMaskLookup);
+
+  const auto routed = [&](int64_t width) {
+    const int64_t share =
+        PerExpert(width, op.SizeOf(choices), op.SizeOf(experts));
+    return Dims{experts, tokens, op.WholeDim(share)};
+  };
+  // The first matrices' gradient stands for the flops of both.
+  op.Contracts(routed(AddSizes(op.SizeOf(raised), op.SizeOf(activated))) +
+               features);
+  op.Output({tokens, features});
+  // The memory that the first products take until the gradient reads them.
+  return op.Output(routed(op.SizeOf(raised))).Build();
+}
+
 }  // namespace
 
 void AddExpertRules(RuleRegistry& registry) {
@@ -72,6 +122,16 @@ void AddExpertRules(RuleRegistry& registry) {
                 .outputs = "y",
                 .signature = Combine},
                {});
+  registry.Add({.op = "moe_experts",
+                .inputs = "x, up, down, expert_id, combine_weights, up_bias?, "
+                          "down_bias?",
+                .outputs = "y, reserve_space",
+                .attrs = {Bool("transpose_weight", false)},
+                .signature = Experts},
+               {.inputs = "x, up, down, expert_id, combine_weights, up_bias?, "
+                          "down_bias?, reserve_space, y_grad",
+                .outputs = "x_grad, up_grad, down_grad, combine_weights_grad, "
+                           "up_bias_grad?, down_bias_grad?"});
 }
 
 }  // namespace shardplan

@@ -21,6 +21,7 @@ void AddOpaqueRules(RuleRegistry& registry);
 void AddOptimizerRules(RuleRegistry& registry);
 void AddRandomRules(RuleRegistry& registry);
 void AddReductionRules(RuleRegistry& registry);
+void AddResampleRules(RuleRegistry& registry);
 void AddReshapeRules(RuleRegistry& registry);
 void AddScanRules(RuleRegistry& registry);
 void AddSliceRules(RuleRegistry& registry);

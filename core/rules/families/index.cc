@@ -64,6 +64,30 @@ absl::StatusOr<Signature> GatherNd(const OpCall& call) {
   return op.Output(at.lookups + at.slice).Build();
 }
 
+// As x[:, i, j] in NumPy. The indices broadcast against each other, and their
+// dims replace those that they address, which start at `axis`.
+absl::StatusOr<Signature> Index(const OpCall& call) {
+  ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
+  const int end = axis + call.input_count() - 1;
+  if (end > call.Rank(0)) {
+    return call.BadShape(0, "a dim for each index, from axis ", axis, " on");
+  }
+  Shape picks;
+  for (int i = 1; i < call.input_count(); ++i) {
+    if (call.DTypeOf(i) == DType::kBool) {
+      return Invalid(call.inputs[i].Field(), ".dtype: got bool, but ", call.op,
+                     " needs positions, not a mask");
+    }
+    picks = BroadcastShape(picks, call.ShapeOf(i));
+  }
+  SignatureBuilder op(call);
+  const Dims x = op.Input(0);
+  const Dims lookups = op.NewDims(picks);
+  for (int i = 1; i < call.input_count(); ++i) op.ExpectBroadcast(i, lookups);
+  op.KeepWhole(x.Before(end).From(axis));
+  return op.Output(x.Before(axis) + lookups + x.From(end)).Build();
+}
+
 // Where updates are added to input 0, each shard of them may be added on its
 // own, as long as input 0 counts once.
 void MayAccumulate(SignatureBuilder& op, const Dims& updates, bool adds) {
@@ -199,6 +223,7 @@ void AddIndexRules(RuleRegistry& registry) {
       {"index_select", "x, index", "out", axis, Gather<1>},
       {.outputs = "x_grad", .shape_only = "x", .lead = Lead::kForwardOperands});
   registry.Add({"gather_nd", "x, index", "out", {}, GatherNd}, of_x);
+  registry.Add({"index", "x, indices[]", "out", axis, Index}, of_x);
   registry.Add({"scatter_nd_add", "x, index, updates", "out", {}, ScatterNdAdd},
                {.outputs = "x_grad, updates_grad", .shape_only = "x, updates"});
   registry.Add({.op = "scatter",

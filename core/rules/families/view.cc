@@ -1,4 +1,4 @@
-// Ops that reorder or repeat a tensor's dims.
+// Ops that reorder or repeat a tensor's dims, or pass it on as it is.
 #include "core/rules/families/families.h"
 
 namespace shardplan {
@@ -99,9 +99,15 @@ absl::StatusOr<Signature> Tile(const OpCall& call) {
   return op.Output(out).Build();
 }
 
+absl::StatusOr<Signature> StopGradient(const OpCall& call) {
+  SignatureBuilder op(call);
+  return op.Elementwise().Moves().View().Detached(0).Build();
+}
+
 }  // namespace
 
 void AddViewRules(RuleRegistry& registry) {
+  registry.Add({.op = "stop_gradient", .signature = StopGradient});
   registry.Add(
       {.op = "transpose", .attrs = {Ints("perm")}, .signature = Transpose},
       {.inputs = "out_grad", .recover = UndoTranspose});

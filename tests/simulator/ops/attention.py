@@ -60,6 +60,31 @@ def _flash_attn(
     )
 
 
+def _scaled_dot_product(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    *,
+    process: Process,
+    dropout: float,
+    causal: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3]:
+        raise ValueError("q, k and v do not fit together")
+    k, v = (_per_query_head(x, q.shape[1]) for x in (k, v))
+    scores = q @ k.mT
+    if attn_mask is not None:
+        scores = scores + attn_mask.expand(scores.shape)
+    if causal:
+        is_future = torch.ones(scores.shape[2:], dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(is_future, _MASKED_SCORE)
+    if dropout == 0:
+        return scores.softmax(-1) @ v, None
+    is_kept = process.uniform([("q", 0), ("q", 1), ("q", 2), ("k", 2)]) >= dropout
+    return (scores.softmax(-1) * is_kept / (1 - dropout)) @ v, seed_offset()
+
+
 def _masked_rows(bounds: Tensor, queries: int, causal: bool) -> Tensor:
     """[B, Hk, Sq, Sk] from the bounds [B, Hk, Sk, n] of each key's masked query rows."""
     row = torch.arange(queries)[:, None]
@@ -120,6 +145,12 @@ def _draw_flash_attn(d: Draw) -> Drawn:
     return [q, k, v, d.optional("fixed_seed_offset", (2,)), d.optional("attn_mask", mask)], attrs
 
 
+def _draw_scaled_dot_product(d: Draw) -> Drawn:
+    shapes, attrs = _draw_attention(d)
+    q, k, v = ((batch, heads, positions, width) for batch, positions, heads, width in shapes)
+    return [q, k, v, d.optional("attn_mask", d.broadcastable((*q[:3], k[2])))], attrs
+
+
 def _draw_flashmask_attention(d: Draw) -> Drawn:
     (q, k, v), attrs = _draw_attention(d)
     bounds = (k[0], d.pick(1, k[2]), k[1], d.pick(1, 2) if attrs["causal"] else d.pick(2, 4))
@@ -176,6 +207,18 @@ def _draw_rotary(d: Draw) -> Drawn:
     }
 
 
+def _rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned, rest = x.tensor_split([cos.shape[-1]], dim=-1)
+    first, second = turned.tensor_split(2, dim=-1)
+    return torch.cat([turned * cos + torch.cat([-second, first], -1) * sin, rest], -1)
+
+
+def _draw_rotary_embedding(d: Draw) -> Drawn:
+    rows, width = d.shape(0, 3, elements=48), d.pick(2, 4)
+    tables = [(*d.broadcastable(rows), width) for _ in range(2)]
+    return [(*rows, width + d.pick(0, 0, 2)), *tables], {}
+
+
 _ATTENTION_DTYPES = {"softmax_lse": "float32", "seed_offset": "int64"}
 _ATTENTION = Arithmetic(lambda s, _: math.prod(s["q"]) * s["k"][1])
 # The gradient op is not handed this, so its rerun must arrive at the same state without it.
@@ -201,5 +244,12 @@ OPS = {
     ),
     "fused_rotary_position_embedding": Op(
         _rotary, _draw_rotary, {"position_ids": indices(lambda c: c.shapes["position_ids"][1])}
+    ),
+    "rotary_embedding": Op(_rotary_embedding, _draw_rotary_embedding),
+    "scaled_dot_product_attention": Op(
+        _scaled_dot_product,
+        _draw_scaled_dot_product,
+        output_dtypes=_ATTENTION_DTYPES,
+        arithmetic=Arithmetic(lambda s, _: math.prod(s["q"]) * s["k"][2]),
     ),
 }

@@ -90,11 +90,12 @@ def _conv_transpose(
         x.shape[2:], weight.shape[2:], strides, paddings, dilations, padding_algorithm
     )
     groups = process.local_groups(groups, "x", channel)
-    full = functional.conv_transpose2d(x, weight, None, strides, 0, 0, groups, dilations)
+    spread = functional.conv_transpose2d if x.ndim == 4 else functional.conv_transpose3d
+    full = spread(x, weight, None, strides, 0, 0, groups, dilations)
     crops = []
     for dim, (before, after) in enumerate(pairs):
         natural = full.shape[2 + dim] - before - after
-        size = output_size[dim] if output_size else natural + (output_padding or [0, 0])[dim]
+        size = output_size[dim] if output_size else natural + (output_padding or [0, 0, 0])[dim]
         crops.append((-before, size - natural - after))
     return _pad(full, crops).movedim(1, channel)
 
@@ -138,8 +139,8 @@ def _draw_conv(d: Draw, rank: int, is_depthwise: bool = False) -> Drawn:
     return [x, (groups * outputs, inputs, *window)], attrs | {"groups": groups}
 
 
-def _draw_conv_transpose(d: Draw) -> Drawn:
-    image, window, attrs = _draw_geometry(d, 2)
+def _draw_conv_transpose(d: Draw, rank: int) -> Drawn:
+    image, window, attrs = _draw_geometry(d, rank)
     groups, inputs, outputs = _draw_channels(d)
     strides = attrs["strides"]
     extra = [d.randrange(stride) for stride in strides]
@@ -219,8 +220,13 @@ _TRANSPOSED = Arithmetic(lambda s, _: math.prod(s["x"] + s["filter"][1:]), ("x",
 
 OPS = {
     "conv2d": Op(_conv, lambda d: _draw_conv(d, 2), arithmetic=_CONV),
-    "conv2d_transpose": Op(_conv_transpose, _draw_conv_transpose, arithmetic=_TRANSPOSED),
+    "conv2d_transpose": Op(
+        _conv_transpose, lambda d: _draw_conv_transpose(d, 2), arithmetic=_TRANSPOSED
+    ),
     "conv3d": Op(_conv, lambda d: _draw_conv(d, 3), arithmetic=_CONV),
+    "conv3d_transpose": Op(
+        _conv_transpose, lambda d: _draw_conv_transpose(d, 3), arithmetic=_TRANSPOSED
+    ),
     "depthwise_conv2d": Op(_conv, lambda d: _draw_conv(d, 2, is_depthwise=True), arithmetic=_CONV),
     "roi_align": Op(
         _roi_align,

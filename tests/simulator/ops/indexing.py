@@ -70,6 +70,13 @@ def _draw_index_put(d: Draw) -> Drawn:
     return [shape, index_shapes, d.broadcastable(points + shape[count:])], {"accumulate": d.flag()}
 
 
+def _draw_index(d: Draw) -> Drawn:
+    shape, points = d.shape(d.pick(1, 2), elements=120), d.shape(0, 2, elements=8)
+    axis = d.randrange(len(shape))
+    index_shapes = [d.broadcastable(points) for _ in range(d.randint(1, len(shape) - axis))]
+    return [shape, index_shapes], {"axis": d.spelled(axis, len(shape))}
+
+
 def _draw_take_along_axis(d: Draw) -> Drawn:
     shape = d.shape(d.pick(1, 2), elements=120)
     axis = d.axis(len(shape))
@@ -140,6 +147,12 @@ OPS = {
         _INTO_LEADING_DIMS,
         ANY_DTYPE,
         must_know=lambda _: {"index": -1},
+    ),
+    "index": Op(
+        lambda x, index, *, axis: x[(*[slice(None)] * (axis % x.ndim), *index)].clone(),
+        _draw_index,
+        {"indices": indices(lambda c: c.shapes["x"][c.attrs["axis"] + c.item])},
+        ANY_DTYPE,
     ),
     "index_put": Op(
         lambda x, index, value, *, accumulate: x.index_put(index, value, accumulate),

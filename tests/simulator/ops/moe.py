@@ -1,5 +1,6 @@
-"""Mixture-of-experts routing."""
+"""Mixtures of experts."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.nn import functional
 
 from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
-from tests.simulator.op import Drawn, Gradient, Op
+from tests.simulator.op import Arithmetic, Drawn, Gradient, Op
+from tests.simulator.process import Process
 from tests.simulator.rules import Attrs
 from tests.simulator.values import PROBABILITIES, indices
 
@@ -73,9 +75,63 @@ def _draw_dispatch(d: Draw) -> Drawn:
     return shapes, {"k": d.size(experts), "capacity": d.size(6), "use_pad": use_pad}
 
 
+def _per_expert(width: int, choices: int, experts: int) -> int:
+    return math.ceil(width * choices / experts)
+
+
+def _experts(
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    expert_id: Tensor,
+    weights: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    *,
+    process: Process,
+    transpose_weight: bool,
+    input_shapes: list[Shape],
+) -> tuple[Tensor, Tensor]:
+    """Runs each expert on every token, and weighs the results."""
+    if transpose_weight:
+        up, down = up.mT, down.mT
+    own_experts = torch.arange(len(up)) + (process.lookup_offset("up", 0) or 0)
+    shares = (weights * (expert_id == own_experts[:, None, None])).sum(-1, keepdim=True)
+    raised = x @ up + (0 if up_bias is None else up_bias[:, None])
+    # A stand-in for the activation, which may mix a whole row.
+    activated = raised[..., : down.shape[1]].sin() * raised.cos().sum(-1, keepdim=True)
+    lowered = activated @ down + (0 if down_bias is None else down_bias[:, None])
+    reserved = _per_expert(up.shape[2], expert_id.shape[1], experts=input_shapes[1][0])
+    return (lowered * shares).sum(0), x.new_zeros(len(up), len(x), reserved)
+
+
+def _draw_experts(d: Draw) -> Drawn:
+    tokens, features, experts, activated = d.size(8), d.size(4), d.size(6), d.size(3)
+    raised, routes = activated * d.pick(1, 2), (tokens, d.size(experts))
+    up, down = (experts, features, raised), (experts, activated, features)
+    if transposed := d.flag():
+        up, down = (experts, raised, features), (experts, features, activated)
+    biases = d.optional("up_bias", (experts, raised)), d.optional("down_bias", (experts, features))
+    return [(tokens, features), up, down, routes, routes, *biases], {"transpose_weight": transposed}
+
+
+def _experts_points(shapes: Mapping[str, Any], attrs: Attrs) -> int:
+    """Each route meets both matrices of one expert, and all experts get as many routes."""
+    (tokens, features), experts = shapes["x"], shapes["up"][0]
+    width = (math.prod(shapes["up"][1:]) + math.prod(shapes["down"][1:])) // features
+    share = _per_expert(width, shapes["expert_id"][1], experts=attrs["input_shapes"][1][0])
+    return experts * tokens * features * share
+
+
 OPS = {
     "moe_combine_auto": Op(
         _combine, _draw_combine, {"scatter_index": indices(lambda c: c.shapes["x"][0])}
+    ),
+    "moe_experts": Op(
+        _experts,
+        _draw_experts,
+        {"expert_id": indices(lambda c: c.shapes["up"][0])},
+        arithmetic=Arithmetic(_experts_points, ("x", "up")),
     ),
     "moe_gate_dispatch_auto": Op(
         _dispatch,

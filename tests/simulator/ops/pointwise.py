@@ -10,6 +10,7 @@ from torch.nn import functional
 from tests.simulator.draw import Draw
 from tests.simulator.op import Drawn, Kernel, Op
 from tests.simulator.partials import is_floating
+from tests.simulator.process import Process
 from tests.simulator.values import (
     ANY_DTYPE,
     COARSE,
@@ -115,6 +116,29 @@ def _draw_swiglu(d: Draw) -> Drawn:
 def _draw_where(d: Draw) -> Drawn:
     shape = d.shape_or_empty()
     return [d.broadcastable(shape) for _ in range(3)], {}
+
+
+def _draw_masked_fill(d: Draw) -> Drawn:
+    return _draw_binary(d)[0], {"value": d.pick(0.0, -2.0)}
+
+
+def _elementwise(inputs: list[Tensor], *, process: Process, dtype: str, random: bool) -> Tensor:
+    """A stand-in in which every operand matters, and none linearly."""
+    out = inputs[0].sin()
+    for x in inputs[1:]:
+        out = torch.sin(out * x + 2 * out - x)
+    if random:
+        out = out + process.uniform([("inputs", dim) for dim in range(out.ndim)])
+    return cast(3 * out, dtype=dtype)
+
+
+def _draw_elementwise(d: Draw) -> Drawn:
+    (shape,), attrs = _draw_cast(d)
+    shapes = [d.broadcastable(shape) for _ in range(d.randint(1, 4))]
+    if random := d.flag(0.3):
+        # The stand-in's noise is shaped like its first operand.
+        shapes[0] = shape
+    return [shapes], (attrs if d.flag() else {}) | {"name": d.pick("", "lerp"), "random": random}
 
 
 _LIKE_ATTRS = {"dtype": ("undefined", "undefined", *_TARGET_DTYPES), "place": ("", "cpu")}
@@ -252,6 +276,7 @@ OPS = _UNARY | {
     "bitwise_or": _binary(torch.bitwise_or, dtypes=_BITS),
     "bitwise_xor": _binary(torch.bitwise_xor, dtypes=_BITS),
     "divide": _binary(_aligned(_divide), _DIVISION, NUMBERS),
+    "elementwise": Op(_elementwise, _draw_elementwise),
     "elementwise_binary": _binary(lambda x, y: torch.sin(x * y + 2 * x - y)),
     "elementwise_pow": _binary(torch.pow, {"x": POSITIVE}),
     "equal": _predicate(torch.eq, ANY_DTYPE),
@@ -267,6 +292,12 @@ OPS = _UNARY | {
     "logical_and": _predicate(torch.logical_and, ANY_DTYPE),
     "logical_or": _predicate(torch.logical_or, ANY_DTYPE),
     "logical_xor": _predicate(torch.logical_xor, ANY_DTYPE),
+    "masked_fill": Op(
+        lambda x, mask, *, value: x.masked_fill(mask, value),
+        _draw_masked_fill,
+        {"mask": FLAGS},
+        NUMBERS,
+    ),
     "maximum": _binary(torch.maximum, dtypes=NUMBERS),
     "minimum": _binary(torch.minimum, dtypes=NUMBERS),
     "multiply": _binary(_aligned(torch.mul), dtypes=NUMBERS),

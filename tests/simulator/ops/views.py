@@ -154,6 +154,7 @@ OPS = {
     ),
     "reshape": Op(_reshape, _draw_reshape, dtypes=ANY_DTYPE, gradient=_RESHAPE_BACK),
     "squeeze": Op(_squeeze, _draw_squeeze, dtypes=ANY_DTYPE, gradient=_RESHAPE_BACK),
+    "stop_gradient": Op(Tensor.detach, lambda d: ([d.shape_or_empty()], {}), dtypes=ANY_DTYPE),
     "tile": Op(lambda x, *, repeat_times: x.tile(repeat_times), _draw_tile, dtypes=ANY_DTYPE),
     "transpose": Op(
         lambda x, *, perm: x.permute(perm),
