@@ -1,3 +1,4 @@
+add_subdirectory(tls)
 add_subdirectory(cpp)
 add_subdirectory(cli)
 add_subdirectory(demo)

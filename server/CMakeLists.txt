@@ -16,11 +16,12 @@ add_library(shardplan_handlers STATIC
   handlers/reply.cc
   handlers/reshard.cc
   handlers/shards.cc
+  log/log.cc
   metrics/metrics.cc)
 target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan_handlers PUBLIC
-  shardplan_graph shardplan_proto absl::function_ref absl::node_hash_set OpenSSL::Crypto
-  prometheus-cpp::core)
+  shardplan_graph shardplan_proto absl::function_ref absl::node_hash_set absl::time
+  OpenSSL::Crypto prometheus-cpp::core)
 
 # gRPC's health service brings no descriptor. With it linked in, reflection can describe Health.
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED
@@ -39,15 +40,17 @@ add_executable(shardplan-server
   # Reflection needs the service's descriptor, which no code refers to.
   $<TARGET_OBJECTS:shardplan_proto>
   main.cc
+  options.cc
   transport/address.cc
   transport/call.cc
   transport/grpc_endpoint.cc
+  transport/health_endpoint.cc
   transport/metrics_endpoint.cc
+  transport/uploads.cc
   transport/worker_pool.cc)
 target_link_libraries(shardplan-server PRIVATE
-  shardplan_handlers shardplan_health absl::flags absl::flags_parse absl::synchronization
-  absl::time
-  gRPC::grpc++_reflection civetweb::civetweb)
+  shardplan_handlers shardplan_health shardplan_tls absl::flags absl::flags_parse
+  absl::synchronization gRPC::grpc++_reflection civetweb::civetweb)
 
 # gRPC allocates much on every call, and glibc's malloc makes a call about 6% dearer. Sanitizers
 # bring their own.

@@ -1,88 +1,98 @@
 #include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <iostream>
-#include <thread>
 
-#include "absl/flags/commandlineflag.h"
-#include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/match.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "server/log/log.h"
+#include "server/options.h"
 #include "server/transport/grpc_endpoint.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/version.h"
 
-using shardplan::server::Address;
-
-ABSL_FLAG(Address, listen, (Address{"127.0.0.1", 50051}),
-          "HOST:PORT for gRPC. Port 0 takes any free one.");
-ABSL_FLAG(Address, metrics_listen, (Address{"127.0.0.1", 9464}),
-          "HOST:PORT for Prometheus metrics, at /metrics.");
-ABSL_FLAG(int, workers, 0,
-          "Threads for batches and other long calls, and as many again for "
-          "long searches. 0 takes one per core, and at least 2.");
-ABSL_FLAG(int, plan_workers, 0,
-          "Threads for PlanGraph, each of which plans one graph at a time. 0 "
-          "takes one per core, and at least 2.");
-ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
-          "How long calls in flight may take to finish after SIGTERM.");
-
 namespace shardplan::server {
 namespace {
 
-absl::StatusOr<int> WorkerCount(const absl::Flag<int>& flag) {
-  constexpr int kMaxWorkers = 1024;
-  const int workers = absl::GetFlag(flag);
-  if (workers < 0 || workers > kMaxWorkers) {
-    return Invalid("--", absl::GetFlagReflectionHandle(flag).Name(), ": got ",
-                   workers, ", but needs 0 to ", kMaxWorkers);
+// Call it before any thread starts, so that only sigwait takes the signals.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+// Never destroyed, because gRPC's threads may log until the process ends.
+Log& StartLog(absl::Duration slow_call_threshold) {
+  static Log& log =
+      *new Log(STDERR_FILENO, absl::ToDoubleSeconds(slow_call_threshold));
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    log.Grpc(entry->severity == GPR_LOG_SEVERITY_ERROR ? "error" : "info",
+             entry->message);
+  });
+  // Protobuf would log a line for each request with bad text in it.
+  google::protobuf::SetLogHandler(nullptr);
+  return log;
+}
+
+void Announce(const Options& options, const GrpcEndpoint& grpc,
+              const MetricsEndpoint& http, Log& log) {
+  const std::string listen = grpc.address().ToString();
+  const std::string metrics = http.address().ToString();
+  const std::string health =
+      grpc.health() == nullptr ? "" : grpc.health()->address().ToString();
+  const char* security = "plaintext";
+  if (options.tls.has_value()) {
+    security = options.tls->authorities.empty() ? "tls" : "mutual_tls";
   }
-  if (workers > 0) return workers;
-  return std::max<int>(std::thread::hardware_concurrency(), 2);
+  log.Lifecycle("start", {{"version", kVersion},
+                          {"listen", listen},
+                          {"security", security},
+                          {"metrics_listen", metrics},
+                          {"health_listen", health},
+                          {"workers", int64_t{options.workers}},
+                          {"plan_workers", int64_t{options.plan_workers}}});
+  std::cout << "shardplan-server " << kVersion << " listening on " << listen
+            << ", metrics on " << metrics
+            << (health.empty() ? "" : ", health on ") << health << std::endl;
 }
 
 absl::Status Serve() {
-  ASSIGN_OR_RETURN(const int workers, WorkerCount(FLAGS_workers));
-  ASSIGN_OR_RETURN(const int plan_workers, WorkerCount(FLAGS_plan_workers));
-  if (absl::GetFlag(FLAGS_drain_timeout) < absl::ZeroDuration()) {
-    return Invalid("--drain_timeout: got a negative time, but needs 0 or more");
-  }
-  // Blocked before any thread starts, so that only sigwait takes them.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGTERM);
-  sigaddset(&stop_signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  ASSIGN_OR_RETURN(const Options options, OptionsFromFlags());
+  const sigset_t stop_signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
-  // Protobuf would log a line for each request with bad text in it.
-  google::protobuf::SetLogHandler(nullptr);
+  Log& log = StartLog(options.slow_call_threshold);
   // Debian's abseil is built to track lock order, which taxes each gRPC lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};
-  Pools pools = {WorkerPool(workers), WorkerPool(workers),
-                 WorkerPool(plan_workers)};
-  ASSIGN_OR_RETURN(
-      const MetricsEndpoint http,
-      MetricsEndpoint::Start(absl::GetFlag(FLAGS_metrics_listen), metrics));
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<GrpcEndpoint> grpc,
-      GrpcEndpoint::Start(absl::GetFlag(FLAGS_listen), environment, pools));
-  std::cout << "shardplan-server " << kVersion << " listening on "
-            << grpc->address().ToString() << ", metrics on "
-            << http.address().ToString() << std::endl;
+  Pools pools = {WorkerPool(options.workers), WorkerPool(options.workers),
+                 WorkerPool(options.plan_workers)};
+  ASSIGN_OR_RETURN(const MetricsEndpoint http,
+                   MetricsEndpoint::Start(options.metrics_listen, metrics));
+  ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,
+                   GrpcEndpoint::Start(options, environment, pools));
+  Announce(options, *grpc, http, log);
 
   int received = 0;
   sigwait(&stop_signals, &received);
-  grpc->Drain(absl::GetFlag(FLAGS_drain_timeout));
+  const absl::Time signalled = absl::Now();
+  log.Lifecycle("drain",
+                {{"signal", received == SIGTERM ? "SIGTERM" : "SIGINT"}});
+  grpc->Drain(options.drain_delay, options.drain_timeout);
+  log.Lifecycle("stop", {{"drain_seconds",
+                          absl::ToDoubleSeconds(absl::Now() - signalled)}});
   return absl::OkStatus();
 }
 
@@ -94,7 +104,7 @@ int main(int argc, char** argv) {
       "serves tensor placements over gRPC, until SIGTERM or SIGINT");
   absl::FlagsUsageConfig usage;
   usage.contains_help_flags = [](absl::string_view file) {
-    return absl::EndsWith(file, "server/main.cc");
+    return absl::EndsWith(file, "server/options.cc");
   };
   usage.version_string = [] {
     return absl::StrCat("shardplan-server ", shardplan::server::kVersion, "\n");

@@ -6,12 +6,16 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
 
+#include <algorithm>
 #include <chrono>
 #include <future>
+#include <limits>
 
 #include "absl/time/clock.h"
+#include "core/base/status_macros.h"
 #include "server/limits.h"
 #include "server/transport/call.h"
+#include "server/transport/uploads.h"
 #include "shardplan/v1/service.grpc.pb.h"
 
 namespace shardplan::server {
@@ -76,15 +80,48 @@ class PlannerService final : public RawService {
 
 #undef SHARDPLAN_METHOD
 
+std::shared_ptr<grpc::ServerCredentials> Credentials(
+    const std::optional<tls::Pems>& pems) {
+  if (!pems.has_value()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions ssl(
+      pems->authorities.empty()
+          ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+          : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  ssl.pem_root_certs = pems->authorities;
+  ssl.pem_key_cert_pairs = {
+      {.private_key = pems->key, .cert_chain = pems->chain}};
+  return grpc::SslServerCredentials(ssl);
+}
+
+// For gRPC, the largest int means never.
+int Milliseconds(absl::Duration time) {
+  return static_cast<int>(std::min<int64_t>(absl::ToInt64Milliseconds(time),
+                                            std::numeric_limits<int>::max()));
+}
+
+void SetConnectionLifetime(absl::Duration max_age,
+                           grpc::ServerBuilder& builder) {
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                             Milliseconds(max_age));
+  // A plan may take any time, and would start again if it were cut.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS,
+                             Milliseconds(absl::InfiniteDuration()));
+  // Clients ping during a long call, to notice a machine that has vanished. By
+  // default gRPC hangs up on those that do so more often than every 5 minutes.
+  builder.AddChannelArgument(
+      GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+      Milliseconds(absl::Seconds(5)));
+}
+
 }  // namespace
 
 GrpcEndpoint::GrpcEndpoint() = default;
 GrpcEndpoint::~GrpcEndpoint() = default;
 
 absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
-    const Address& address, const Environment& environment, Pools& pools) {
+    const Options& options, const Environment& environment, Pools& pools) {
   std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
-  endpoint->address_ = address;
+  endpoint->address_ = options.listen;
   endpoint->service_ = std::make_unique<PlannerService>(environment, pools,
                                                         endpoint->open_calls_);
 
@@ -92,9 +129,9 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(endpoint->service_.get());
-  builder.AddListeningPort(address.ToString(),
-                           grpc::InsecureServerCredentials(),
+  builder.AddListeningPort(options.listen.ToString(), Credentials(options.tls),
                            &endpoint->address_.port);
+  SetConnectionLifetime(options.max_connection_age, builder);
   // Otherwise two servers silently share a port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // gRPC applies its size limit only after buffering and inflating a message.
@@ -104,32 +141,45 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(1024 * kMiB));
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  // Each costs time on every call. Nothing serves channelz, and calls check
-  // their own deadlines.
-  for (const char* unused :
-       {GRPC_ARG_ENABLE_CHANNELZ, GRPC_ARG_ENABLE_DEADLINE_CHECKS,
-        GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
-        GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION}) {
+  // Each costs time on every call. Calls check their own deadlines.
+  for (const char* unused : {GRPC_ARG_ENABLE_DEADLINE_CHECKS,
+                             GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
+                             GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION}) {
     builder.AddChannelArgument(unused, 0);
   }
 
   endpoint->server_ = builder.BuildAndStart();
-  if (endpoint->server_ == nullptr) return CannotListen("--listen", address);
+  if (endpoint->server_ == nullptr)
+    return CannotListen("--listen", options.listen);
   endpoint->server_->GetHealthCheckService()->SetServingStatus(
       Planner::service_full_name(), true);
+  if (options.health_listen.has_value()) {
+    ASSIGN_OR_RETURN(endpoint->health_,
+                     HealthEndpoint::Start(*options.health_listen,
+                                           Planner::service_full_name()));
+  }
   return endpoint;
 }
 
-void GrpcEndpoint::Drain(absl::Duration grace) {
+void GrpcEndpoint::Drain(absl::Duration delay, absl::Duration grace) {
+  constexpr std::chrono::milliseconds kPollInterval(10);
   server_->GetHealthCheckService()->Shutdown();
+  if (health_ != nullptr) health_->ReportNotServing();
+  absl::SleepFor(delay);
+
+  // Shutdown cancels a call whose request is still arriving, so it waits for a
+  // moment without one. The second half of the grace is kept for answering.
+  const absl::Time start = absl::Now();
+  while (absl::Now() < start + grace / 2 && AnyRequestIsArriving()) {
+    absl::SleepFor(absl::FromChrono(kPollInterval));
+  }
   const std::future<void> shutdown = std::async(std::launch::async, [&] {
-    server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+    server_->Shutdown(absl::ToChronoTime(start + grace));
   });
   // Shutdown also waits for health watchers, and for idle clients to answer its
   // goodbye, which they may not even read. So once the last reply has had time
   // to arrive, the connections that remain are closed.
   constexpr absl::Duration kLinger = absl::Seconds(1);
-  constexpr std::chrono::milliseconds kPollInterval(10);
   absl::Time last_busy = absl::Now();
   while (shutdown.wait_for(kPollInterval) == std::future_status::timeout) {
     if (open_calls_ > 0) {

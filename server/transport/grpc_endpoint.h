@@ -7,7 +7,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/handlers/handlers.h"
+#include "server/options.h"
 #include "server/transport/address.h"
+#include "server/transport/health_endpoint.h"
 #include "server/transport/worker_pool.h"
 
 namespace grpc {
@@ -22,16 +24,18 @@ class GrpcEndpoint {
  public:
   // `environment` and `pools` must outlive the endpoint.
   static absl::StatusOr<std::unique_ptr<GrpcEndpoint>> Start(
-      const Address& address, const Environment& environment, Pools& pools);
+      const Options& options, const Environment& environment, Pools& pools);
   ~GrpcEndpoint();
 
   // With the port that was bound.
   const Address& address() const { return address_; }
+  // Null without `Options::health_listen`.
+  const HealthEndpoint* health() const { return health_.get(); }
 
-  // Reports NOT_SERVING, takes no new calls, and waits for those in flight.
-  // Cancels any that are left after `grace`. Idle connections and streams that
-  // only watch are not waited for.
-  void Drain(absl::Duration grace);
+  // Reports NOT_SERVING, and after `delay` takes no new calls and waits for
+  // those in flight. Cancels any that are left after a further `grace`. Idle
+  // connections and streams that only watch are not waited for.
+  void Drain(absl::Duration delay, absl::Duration grace);
 
  private:
   GrpcEndpoint();
@@ -40,6 +44,7 @@ class GrpcEndpoint {
   std::atomic<int> open_calls_ = 0;
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<HealthEndpoint> health_;
 };
 
 }  // namespace shardplan::server
