@@ -57,11 +57,13 @@ class Program:
         custom_rules: Those that the graph needs.
         arguments: The graph input for each tensor among the flattened `(args, kwargs)`, and
             None for each leaf that is not a tensor.
-        constants: The values of graph inputs that are not arguments, parameters or buffers.
+        constants: The values of graph inputs that are not arguments, parameters or buffers. One
+            is on the meta device if it is a module's plain attribute that is there.
         updated_buffers: By buffer, the graph output that is its value after the call.
         results: For each leaf of what the model returns, a graph output's name or a `Fixed`.
         result_tree: How those leaves nest.
         loss: The graph output that is the scalar loss, if there is one.
+        digest: Equal for programs that compute the same, whichever parameters are frozen.
     """
 
     graph: Graph
@@ -73,6 +75,7 @@ class Program:
     results: Sequence["str | Fixed"]
     result_tree: TreeSpec
     loss: str | None
+    digest: str
 
 
 @dataclass(frozen=True)

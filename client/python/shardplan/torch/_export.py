@@ -1,0 +1,199 @@
+"""Exports a model as a graph of ATen ops without mutations."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch import _results, _stand_ins
+from shardplan.torch._gradient_flow import ExplicitDetach
+from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
+from shardplan.torch._lowering.values import Spec
+from shardplan.torch._program import Fixed
+
+_PREFIX = "model."
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model's graph, and what its inputs and outputs are to the model.
+
+    Attributes:
+        graph: Its inputs are those in `sources`.
+        arguments: The name of each flattened argument, or None if it is no tensor.
+        inputs: Each argument, parameter and buffer by name. Tied ones go by their first name.
+        parameters: Whether each parameter is frozen.
+        sources: For each placeholder, a name in `inputs` or in `constants`.
+        constants: The other tensors that the model reads.
+        updated_buffers: The position among the graph's outputs of each buffer's new value.
+        results: The position of each leaf that the model returns, unless it is no tensor.
+        loss: The position of the loss.
+    """
+
+    graph: torch.fx.Graph
+    arguments: Sequence[str | None]
+    inputs: Mapping[str, Spec]
+    parameters: Mapping[str, bool]
+    sources: Mapping[str, str]
+    constants: Mapping[str, torch.Tensor]
+    updated_buffers: Mapping[str, int]
+    results: Sequence[int | Fixed]
+    result_tree: pytree.TreeSpec
+    loss: int | None
+
+
+class _FlatCall(torch.nn.Module):
+    """Takes and gives only tensors, so that export need not understand the model's own types."""
+
+    def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
+        super().__init__()
+        self.model = model
+        # Export undoes what a call does to a module's attributes, but not to a closure.
+        outcome: list[Any] = []
+        self.record = outcome.extend
+        self.outcome = lambda: outcome
+        self.inputs = lambda: pytree.tree_flatten(inputs)
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        leaves, tree = self.inputs()
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, tree)
+        with ExplicitDetach():
+            returned = self.model(*args, **kwargs)
+        results, result_tree = _results.flatten(returned)
+        loss = _results.find_loss(returned)
+        outputs = [leaf for leaf in results if isinstance(leaf, torch.Tensor)]
+        fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
+        self.record([fixed, result_tree, loss is not None])
+        return outputs if loss is None else [*outputs, loss]
+
+
+def export(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool | None
+) -> Export:
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    leaves = pytree.tree_leaves((tuple(args), dict(kwargs)))
+    tensors = [_stand_ins.stand_in(x.data, mode) for x in leaves if isinstance(x, torch.Tensor)]
+    call = _FlatCall(model, (tuple(args), dict(kwargs)))
+    with ExitStack() as stack:
+        # Nothing that the caller happens to have switched on may reach the graph.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(_stand_ins.without_weights(model, mode))
+        if training is not None:
+            model.train(training)
+        frozen = _stand_ins.unfreeze(model)
+        state = dict((*model.named_parameters(), *model.named_buffers()))
+        first_names = _first_names(model)
+        for context in EXPORT_CONTEXTS:
+            stack.enter_context(context(model))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
+        program = torch.export.export(call, tuple(tensors), strict=False).run_decompositions({})
+
+    arguments = _argument_names(model, args, kwargs, taken=set(state))
+    names = [name for name in arguments if name is not None]
+    sources, constants = _sources(program, names, first_names)
+    updated_buffers, outputs = _outputs(program, first_names)
+    fixed, result_tree, has_loss = call.outcome()
+    positions = iter(outputs)
+    return Export(
+        graph=program.graph,
+        arguments=arguments,
+        inputs={
+            name: Spec.of(x) for name, x in (*zip(names, tensors, strict=True), *state.items())
+        },
+        parameters={name: name in frozen for name, _ in model.named_parameters()},
+        sources=sources,
+        constants=constants,
+        updated_buffers=updated_buffers,
+        results=[leaf or next(positions) for leaf in fixed],
+        result_tree=result_tree,
+        loss=outputs[-1] if has_loss else None,
+    )
+
+
+def module_of(node: torch.fx.Node) -> str:
+    """The path of the innermost module whose call made a node. That of the model is empty."""
+    stack = node.meta.get("nn_module_stack") or {}
+    paths = [path for path, _ in stack.values() if path.startswith(_PREFIX)]
+    return paths[-1].removeprefix(_PREFIX) if paths else ""
+
+
+def _first_names(model: torch.nn.Module) -> dict[str, str]:
+    """From every name of a parameter or buffer in the export to its first in the model."""
+    first: dict[int, str] = {}
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {_PREFIX + name: first.setdefault(id(x), name) for name, x in named}
+
+
+def _argument_names(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], taken: set[str]
+) -> list[str | None]:
+    declared = [
+        parameter.name
+        for parameter in inspect.signature(model.forward).parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    positional = [declared[i] if i < len(declared) else f"args.{i}" for i in range(len(args))]
+    names: list[str | None] = []
+    for stem, argument in (*zip(positional, args, strict=True), *kwargs.items()):
+        for path, leaf in pytree.tree_leaves_with_path(argument):
+            name = stem + pytree.keystr(path)
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            names.append(name if isinstance(leaf, torch.Tensor) else None)
+    return names
+
+
+def _sources(
+    program: torch.export.ExportedProgram, arguments: Sequence[str], first_names: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
+    sources, constants = {}, {}
+    unassigned = iter(arguments)
+    for spec in program.graph_signature.input_specs:
+        target = spec.target or ""
+        if spec.kind == InputKind.USER_INPUT:
+            sources[spec.arg.name] = next(unassigned)
+        elif target in first_names:
+            sources[spec.arg.name] = first_names[target]
+        elif isinstance(constant := program.constants.get(target), torch.Tensor):
+            if isinstance(constant, FakeTensor):
+                constant = torch.empty(constant.shape, dtype=constant.dtype, device="meta")
+            name = sources[spec.arg.name] = target.removeprefix(_PREFIX)
+            constants[name] = constant.detach()
+        elif spec.kind != InputKind.TOKEN:
+            raise InvalidArgumentError(f"model: reads {target}, which is no tensor")
+    return sources, constants
+
+
+def _outputs(
+    program: torch.export.ExportedProgram, first_names: Mapping[str, str]
+) -> tuple[dict[str, int], list[int]]:
+    updated_buffers, returned = {}, []
+    for position, spec in enumerate(program.graph_signature.output_specs):
+        target = spec.target or ""
+        if spec.kind == OutputKind.USER_OUTPUT:
+            returned.append(position)
+        elif spec.kind == OutputKind.BUFFER_MUTATION and target in first_names:
+            updated_buffers[first_names[target]] = position
+        elif spec.kind not in (OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
+            raise InvalidArgumentError(
+                f"model: changes {target.removeprefix(_PREFIX)} when it is called, "
+                "but only a buffer may change"
+            )
+    return updated_buffers, returned

@@ -1,0 +1,165 @@
+"""Lowers a whole exported model."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from shardplan.inference import CustomRule
+from shardplan.torch import _unsupported
+from shardplan.torch._export import Export, module_of
+from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.cleanup import simplify
+from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
+from shardplan.torch._model_plan import ImportOptions
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The nodes that the outputs need. Every value has a name of its own."""
+
+    inputs: Sequence[Value]
+    constants: dict[Value, torch.Tensor]
+    nodes: Sequence[Node]
+    outputs: dict[int, Value]
+
+
+def lower(export: Export, options: ImportOptions) -> Lowered:
+    simplify(export.graph)
+    return _ModelLowering(export, options).run()
+
+
+class _ModelLowering:
+    def __init__(self, export: Export, options: ImportOptions) -> None:
+        self._export = export
+        self._replicates = options.replicate_unsupported
+        self._builder = Builder(options.custom_rules)
+        self._values: dict[torch.fx.Node, Any] = {}
+        self._calls: Counter[str] = Counter()
+        self._replicated_rules: dict[tuple[object, ...], CustomRule] = {}
+        self._without_rule: dict[Node, tuple[str, str]] = {}
+        self._unplannable: list[tuple[str, str]] = []
+
+    def run(self) -> Lowered:
+        export = self._export
+        inputs = {
+            name: Value(spec, name, trained=name in export.parameters and is_inexact(spec.dtype))
+            for name, spec in export.inputs.items()
+        }
+        *nodes, output = export.graph.nodes
+        for node in nodes:
+            if node.op == "call_function":
+                self._lower(node)
+            elif (source := export.sources.get(node.name)) in export.constants:
+                self._values[node] = self._builder.constant(export.constants[source])
+                self._values[node].name = source
+            elif source is not None:
+                self._values[node] = inputs[source]
+
+        positions = [*export.results, *export.updated_buffers.values(), export.loss]
+        outputs = {i: self._values.get(output.args[0][i]) for i in positions if isinstance(i, int)}
+        nodes, read = _needed(self._builder.nodes, outputs.values())
+        self._check_supported(nodes if not self._unplannable else self._builder.nodes)
+        constants = {x: tensor for x, tensor in self._builder.constants.items() if x in read}
+        results = (x for node in nodes for x in node.outputs if x is not None)
+        _make_names_distinct([*inputs.values(), *constants, *results])
+        known = {i: value for i, value in outputs.items() if value is not None}
+        return Lowered(list(inputs.values()), constants, nodes, known)
+
+    def _lower(self, node: torch.fx.Node) -> None:
+        target, example, module = node.target, node.meta.get("val"), module_of(node)
+        assert callable(target)
+        builder = self._builder
+        examples = pytree.tree_leaves(example)
+        follows_refusal = any(
+            x not in self._values for x in node.all_input_nodes if x.op == "call_function"
+        )
+        if isinstance(target, torch._ops.HigherOrderOperator) or not all(
+            map(operators.has_known_shape, examples)
+        ):
+            if not follows_refusal:
+                self._unplannable.append((operators.name_of(target), module))
+            return
+        if follows_refusal:
+            if all(isinstance(x, torch.Tensor) for x in examples):  # Go on, to list every op.
+                self._values[node] = pytree.tree_map(lambda x: Value(Spec.of(x)), example)
+            return
+        first_node, first_constant = len(builder.nodes), len(builder.constants)
+        try:
+            self._values[node] = builder.lower_node(node, self._values)
+        except Unsupported as refusal:
+            self._values[node] = self._replicate(node)
+            op = f"{operators.name_of(target)} {refusal}".strip()
+            self._without_rule[builder.nodes[-1]] = (op, module)
+        if target is not operator.getitem:
+            constants = list(builder.constants)[first_constant:]
+            self._name(node, builder.nodes[first_node:], constants)
+
+    def _replicate(self, node: torch.fx.Node) -> Any:
+        target, example, builder = node.target, node.meta["val"], self._builder
+        assert callable(target)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        call = Call(*operators.normalized(target, args, kwargs))
+        with builder.lowering(target, call, example):
+            inputs = tuple(x.spec for x in call.operands) or (Spec((), torch.float32),)
+            outputs = tuple(spec for spec in builder.results if spec is not None)
+            key = (target, inputs, outputs)
+            if key not in self._replicated_rules:
+                op = f"replicated:{operators.short_name_of(target)}#{len(self._replicated_rules)}"
+                self._replicated_rules[key] = _unsupported.replicated_rule(op, inputs, outputs)
+            results = builder.emit_opaque(self._replicated_rules[key])
+        return results[0] if isinstance(example, torch.Tensor) else results
+
+    def _name(self, node: torch.fx.Node, added: Sequence[Node], constants: Sequence[Value]) -> None:
+        """Counts calls within their module, so that names are alike from layer to layer."""
+        assert callable(node.target)
+        stem = f"{module_of(node)}.{operators.short_name_of(node.target)}".removeprefix(".")
+        earlier = self._calls[stem]
+        self._calls[stem] += 1
+        stem += f"_{earlier}" if earlier else ""
+        results = pytree.tree_leaves(self._values[node])
+        for value in constants:
+            value.name = stem if value in results else f"{stem}.constant"
+        for new in added:
+            for slot, output in enumerate(new.outputs):
+                if output is not None:
+                    name = stem if output in results else f"{stem}.{new.op}"
+                    output.name = f"{name}.{slot}" if slot else name
+
+    def _check_supported(self, nodes: Sequence[Node]) -> None:
+        without_rule = [] if self._replicates else [self._without_rule.get(x) for x in nodes]
+        ops, unplannable = _by_op(filter(None, without_rule)), _by_op(self._unplannable)
+        if ops or unplannable:
+            raise _unsupported.unsupported_ops_error(ops, unplannable)
+
+
+def _by_op(calls: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    modules: dict[str, list[str]] = {}
+    for op, module in dict.fromkeys(calls):
+        modules.setdefault(op, []).append(module)
+    return modules
+
+
+def _needed(
+    nodes: Sequence[Node], outputs: Iterable[Value | None]
+) -> tuple[list[Node], set[Value | None]]:
+    """The nodes that the outputs depend on, and the values that are read."""
+    read, needed = set(outputs), []
+    for node in reversed(nodes):
+        if any(x is not None and x in read for x in node.outputs):
+            needed.append(node)
+            read.update(node.inputs)
+    return needed[::-1], read
+
+
+def _make_names_distinct(values: Iterable[Value]) -> None:
+    taken = set()
+    for value in values:
+        while value.name in taken:
+            value.name += "'"
+        taken.add(value.name)

@@ -1,0 +1,257 @@
+"""Turns calls of PyTorch's operators into nodes."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from shardplan.inference import CustomRule
+from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.registry import ANY_POINTWISE_OP, LOWERINGS, Target
+from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
+from shardplan.torch._program import Kernel
+
+aten = torch.ops.aten
+
+STOP_GRADIENT = "stop_gradient"
+
+
+class Unsupported(Exception):
+    """A call has no lowering. The message, if any, says which of its arguments are the reason."""
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """A call that is being lowered."""
+
+    target: Target
+    call: Call
+    results: Sequence[Spec | None]
+    origin: str
+
+
+class Builder:
+    """Collects nodes in execution order. Some end up unread, and are dropped afterwards."""
+
+    def __init__(self, custom_rules: Sequence[CustomRule] = ()) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, torch.Tensor] = {}
+        self._custom_rules = {rule.op: rule for rule in custom_rules}
+        self._frames: list[_Frame] = []
+        self._merged: dict[tuple[str, tuple[Value, ...]], Any] = {}
+        self._unrepeatable_calls = 0
+        self._traces: dict[tuple[Target, str, tuple[Spec, ...]], torch.fx.GraphModule] = {}
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    @property
+    def target(self) -> Target:
+        """The op that is being lowered."""
+        return self._frames[-1].target
+
+    @property
+    def arguments(self) -> Call:
+        """Its arguments."""
+        return self._frames[-1].call
+
+    @property
+    def results(self) -> Sequence[Spec | None]:
+        """Its results."""
+        return self._frames[-1].results
+
+    @property
+    def result(self) -> Spec:
+        """Its first result."""
+        first = self.results[0]
+        assert first is not None
+        return first
+
+    def emit(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        kernel: Kernel,
+        attrs: Mapping[str, object] | None = None,
+        *,
+        result: Spec | None = None,
+    ) -> Value:
+        """Adds a node with one result, by default like that of the op that is being lowered."""
+        (value,) = self.emit_many(op, inputs, kernel, attrs, [result or self.result])
+        assert value is not None
+        return value
+
+    def emit_many(
+        self,
+        op: str | CustomRule,
+        inputs: Sequence[Value | None],
+        kernel: Kernel,
+        attrs: Mapping[str, object] | None,
+        results: Sequence[Spec | None],
+    ) -> list[Value | None]:
+        """Adds a node. None stands for a result that only the node's gradient may read."""
+        name, rule = (op, None) if isinstance(op, str) else (op.op, op)
+        node = Node(name, list(inputs), attrs or {}, kernel, self._frames[-1].origin, rule)
+        trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
+        outputs = [
+            spec and Value(spec, trained=trained and is_inexact(spec.dtype), node=node)
+            for spec in results
+        ]
+        node.outputs = outputs
+        self.nodes.append(node)
+        return outputs
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        """A graph input that holds `tensor`."""
+        value = Value(Spec.of(tensor))
+        self.constants[value] = tensor
+        return value
+
+    def call(self, target: Target, *args: Any, **kwargs: Any) -> Any:
+        """Lowers a call of another op, and returns its result or results."""
+        return self.lower(target, args, kwargs)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        result: Value = x if x.dtype == dtype else self.call(aten._to_copy.default, x, dtype=dtype)
+        return result
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        result: Value = x if x.shape == tuple(shape) else self.call(aten.view.default, x, shape)
+        return result
+
+    def permute(self, x: Value, perm: Sequence[int]) -> Value:
+        result: Value = self.call(aten.permute.default, x, perm)
+        return result
+
+    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+        result: Value = x if x.shape == tuple(shape) else self.call(aten.expand.default, x, shape)
+        return result
+
+    def inline(self, function: Target, *args: Any, **kwargs: Any) -> Any:
+        """Lowers the ops that a PyTorch function runs, given tensors in place of the values."""
+        call = Call(args, kwargs)
+        key = (function, str(call), tuple(x.spec for x in call.operands))
+        if key not in self._traces:
+            self._traces[key] = self._trace(function, call)
+        module = self._traces[key]
+        operands = iter(call.operands)
+        values: dict[torch.fx.Node, Any] = {}
+        *nodes, output = module.graph.nodes
+        for node in nodes:
+            if node.op == "placeholder":
+                values[node] = next(operands)
+            elif node.op == "get_attr":
+                values[node] = self.constant(getattr(module, node.target))
+            else:
+                values[node] = self.lower_node(node, values)
+        return torch.fx.map_arg(output.args[0], values.__getitem__)
+
+    def lower_node(self, node: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
+        """Lowers a call in an FX graph, given what became of the nodes before it."""
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        assert callable(node.target)
+        if node.target is operator.getitem:
+            return operator.getitem(*args)
+        return self.lower(node.target, args, kwargs, node.meta.get("val"))
+
+    def lower(
+        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any = None
+    ) -> Any:
+        """Lowers a call. `example` is what it returns on tensors without values, if known."""
+        args, kwargs = operators.normalized(target, args, kwargs)
+        call = Call(args, kwargs)
+        key = (f"{operators.name_of(target)}({call})", tuple(call.operands))
+        if key in self._merged:
+            return self._merged[key]
+        if example is None:
+            example = self._example(target, call)
+        unrepeatable_before = self._unrepeatable_calls
+        self._unrepeatable_calls += not operators.is_repeatable(target)
+        with self.lowering(target, call, example):
+            results = self._dispatch(args, kwargs, single=isinstance(example, torch.Tensor))
+        if self._unrepeatable_calls == unrepeatable_before:
+            self._merged[key] = results
+        return results
+
+    @contextmanager
+    def lowering(self, target: Target, call: Call, example: Any) -> Iterator[None]:
+        """Makes a call the one that is being lowered."""
+        examples = example if isinstance(example, list | tuple) else [example]
+        results = [Spec.of(x) if isinstance(x, torch.Tensor) else None for x in examples]
+        origin = f"{operators.name_of(target)}({call})"
+        self._frames.append(_Frame(target, call, results, origin))
+        try:
+            yield
+        finally:
+            self._frames.pop()
+
+    def emit_opaque(self, op: str | CustomRule) -> list[Value | None]:
+        """Adds a node whose kernel is the very call that is being lowered."""
+        kernel = operators.opaque_kernel(self.target, self.arguments)
+        # A rule needs an operand, even for an op that makes a tensor from nothing.
+        operands = self.arguments.operands or [self.constant(torch.zeros(()))]
+        return self.emit_many(op, operands, kernel, None, self.results)
+
+    def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any], single: bool) -> Any:
+        target = self.target
+        for name in operators.spellings(target):
+            if name in self._custom_rules:
+                results = self.emit_opaque(self._custom_rules[name])
+                return results[0] if single else results
+        if single and 0 in self.result.shape:
+            return self.constant(torch.empty(self.result.shape, dtype=self.result.dtype))
+        try:
+            if target in LOWERINGS:
+                return LOWERINGS[target](self, *args, **kwargs)
+            if operators.is_pointwise(target):
+                return LOWERINGS[ANY_POINTWISE_OP](self)
+            raise Unsupported
+        except Unsupported as refusal:
+            decomposition = operators.decomposition(target)
+            # A decomposition may lead back to its own op.
+            if decomposition is None or any(f.origin == self._origin for f in self._frames[:-1]):
+                raise
+            try:
+                return self._conform(self.inline(decomposition, *args, **kwargs))
+            except Unsupported:
+                raise refusal from None
+
+    @property
+    def _origin(self) -> str:
+        return self._frames[-1].origin
+
+    def _conform(self, results: Any) -> Any:
+        """Decompositions are written for compilers, and some leave a result's dtype to them."""
+        return self.cast(results, self.result.dtype) if isinstance(results, Value) else results
+
+    def _fakes(self, call: Call) -> list[torch.Tensor]:
+        with self._fake_mode:
+            return [torch.empty(x.shape, dtype=x.dtype) for x in call.operands]
+
+    def _example(self, target: Target, call: Call) -> Any:
+        fakes = self._fakes(call)
+        with self._fake_mode:
+            return call.apply(target, fakes)
+
+    def _trace(self, function: Target, call: Call) -> torch.fx.GraphModule:
+        def run(*operands: torch.Tensor) -> Any:
+            results = call.apply(function, operands)
+            if results is NotImplemented:
+                raise Unsupported
+            return tuple(results) if isinstance(results, list | tuple) else results
+
+        try:
+            module: torch.fx.GraphModule = make_fx(
+                torch.func.functionalize(run), tracing_mode="fake", _allow_non_fake_inputs=True
+            )(*self._fakes(call))
+        except (RuntimeError, AssertionError) as error:  # As when it reads a tensor's values.
+            raise Unsupported from error
+        operators.drop_unread(module.graph)
+        for node in module.graph.nodes:
+            if not all(map(operators.has_known_shape, pytree.tree_leaves(node.meta.get("val")))):
+                raise Unsupported
+        return module

@@ -1,0 +1,87 @@
+"""The placements that a user insists on."""
+
+import difflib
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from shardplan import _checks
+from shardplan.errors import InvalidArgumentError
+from shardplan.placement import Cuts, Mesh, Tensor
+from shardplan.v1.graph_pb2 import Graph
+
+Pins = Mapping[str, Cuts | Sequence[Placement] | None]
+"""By name or glob: cuts per tensor dim, DTensor's placements per mesh dim, or None for whole."""
+
+
+def resolve(
+    pins: Pins, model: torch.nn.Module, inputs: Sequence[Graph.Input], mesh: Mesh
+) -> dict[str, Tensor]:
+    """By graph input. A glob covers parameters, and a plain name overrides it."""
+    shapes = {entry.name: tuple(entry.tensor.shape) for entry in inputs}
+    first: dict[int, str] = {}
+    parameters = {
+        alias: first.setdefault(id(parameter), alias)
+        for alias, parameter in model.named_parameters(remove_duplicate=False)
+    }
+    known = {name: name for name in shapes} | parameters
+    named: dict[str, tuple[str, Tensor]] = {}
+    matched: dict[str, tuple[str, Tensor]] = {}
+    entries = _checks.entries("pins", pins, _checks.text, lambda _, placement: placement)
+    for pattern, placement in sorted(entries, key=lambda entry: entry[0] not in known):
+        chosen = named if pattern in known else matched
+        for name in _matches(pattern, known, parameters):
+            if chosen is matched and name in named:
+                continue
+            tensor = _placed(f"pins[{pattern!r}]", placement, name, shapes[name], mesh)
+            rival, earlier = chosen.setdefault(name, (pattern, tensor))
+            if earlier != tensor:
+                raise InvalidArgumentError(
+                    f"pins: got {rival!r} and {pattern!r}, which place {name} differently, "
+                    "expected one placement for it"
+                )
+    return {name: tensor for name, (_, tensor) in (matched | named).items()}
+
+
+def _matches(pattern: str, known: Mapping[str, str], parameters: Mapping[str, str]) -> list[str]:
+    if pattern in known:
+        return [known[pattern]]
+    names = [name for alias, name in parameters.items() if fnmatch.fnmatchcase(alias, pattern)]
+    if not names:
+        nearest = ", ".join(difflib.get_close_matches(pattern, parameters, cutoff=0))
+        raise InvalidArgumentError(
+            f"pins: got {pattern!r}, which matches no parameter; the nearest are {nearest}"
+        )
+    return names
+
+
+def _placed(field: str, placement: Any, name: str, shape: Sequence[int], mesh: Mesh) -> Tensor:
+    entries = _checks.each(field, [] if placement is None else placement, lambda _, entry: entry)
+    cuts: Any = entries or [None] * len(shape)
+    if any(isinstance(entry, Placement) for entry in entries):
+        cuts = _cuts_of(field, entries, name, len(shape), mesh)
+    elif len(cuts) != len(shape):
+        expected = f"{len(shape)} entries, one per dim of {name}, whose shape is {list(shape)}"
+        raise _checks.mismatch(field, placement, expected)
+    try:
+        return Tensor(shape, cuts).on(mesh)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(field + error.message.removeprefix("cuts")) from None
+
+
+def _cuts_of(
+    field: str, placements: Sequence[Any], name: str, rank: int, mesh: Mesh
+) -> list[list[int]]:
+    if len(placements) != len(mesh.shape):
+        raise _checks.mismatch(field, placements, f"{len(mesh.shape)} placements, one per mesh dim")
+    cuts: list[list[int]] = [[] for _ in range(rank)]
+    for mesh_dim, placement in enumerate(placements):
+        if type(placement) is Shard and -rank <= placement.dim < rank:
+            cuts[placement.dim].append(mesh_dim)
+        elif type(placement) is not Replicate:
+            expected = f"Replicate(), or Shard(dim) for one of the {rank} dims of {name}"
+            raise _checks.mismatch(f"{field}[{mesh_dim}]", placement, expected)
+    return cuts

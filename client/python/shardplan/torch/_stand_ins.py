@@ -1,0 +1,65 @@
+"""Lets a model run without weights, and leaves it as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from shardplan.torch._lowering.values import is_inexact
+
+
+def stand_in(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    """A tensor without values. It claims to be on the CPU, so that every device traces alike.
+
+    On the meta device, literals such as `torch.tensor(0.0, device=x.device)` would lose their
+    values, and autocast would not apply.
+    """
+    with mode:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(fake, tensor.requires_grad)
+        return fake
+
+
+@contextmanager
+def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[None]:
+    """Swaps each parameter and buffer for a stand-in, and afterwards restores every attribute."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    stand_ins = {id(x): stand_in(x, mode) for x in (*model.parameters(), *model.buffers())}
+    try:
+        for module, attributes in saved:
+            for name, value in attributes.items():
+                if name in ("_parameters", "_buffers"):
+                    vars(module)[name] = {key: stand_ins.get(id(x)) for key, x in value.items()}
+                elif name == "_non_persistent_buffers_set":
+                    vars(module)[name] = set(value)
+                elif isinstance(value, torch.Tensor):
+                    on_cpu = stand_in(value, mode) if value.is_meta else value.detach().cpu()
+                    vars(module)[name] = stand_ins.get(id(value), on_cpu)
+        _turn_caches_off(model)
+        yield
+    finally:
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+def _turn_caches_off(model: torch.nn.Module) -> None:
+    """Hugging Face's models return a cache of keys and values by default, which is no tensor."""
+    copies: dict[int, object] = {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if getattr(config, "use_cache", None) is True:
+            uncached = copies.setdefault(id(config), copy.copy(config))
+            vars(uncached)["use_cache"] = False
+            vars(module)["config"] = uncached
+
+
+def unfreeze(model: torch.nn.Module) -> frozenset[str]:
+    """Makes the graph the same whatever is frozen, and returns the names of what was."""
+    frozen = frozenset(name for name, x in model.named_parameters() if not x.requires_grad)
+    for parameter in model.parameters():
+        parameter.requires_grad_(is_inexact(parameter.dtype))
+    return frozen

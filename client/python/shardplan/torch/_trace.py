@@ -1,0 +1,98 @@
+"""From a PyTorch model to a Program."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from shardplan.graph import Graph
+from shardplan.inference import CustomRule
+from shardplan.placement import Tensor
+from shardplan.torch._export import Export, export
+from shardplan.torch._lower import Lowered, lower
+from shardplan.torch._lowering.values import Value, dtype_name
+from shardplan.torch._model_plan import ImportOptions
+from shardplan.torch._program import Program
+
+
+def trace(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: ImportOptions | None = None,
+    *,
+    training: bool | None,
+) -> Program:
+    """Traces one call. Only shapes and dtypes count, and the model is left as it was.
+
+    Args:
+        training: Whether in `train()` or in `eval()` mode, or None for the modes that the model's
+            modules are in.
+    """
+    options = options or ImportOptions()
+    exported = export(model, args, kwargs, training)
+    lowered = lower(exported, options)
+    names = {position: value.name for position, value in lowered.outputs.items()}
+    rules = _custom_rules(lowered, options)
+    return Program(
+        graph=_graph(exported, lowered),
+        kernels=[node.kernel for node in lowered.nodes],
+        custom_rules=rules,
+        arguments=exported.arguments,
+        constants={value.name: tensor for value, tensor in lowered.constants.items()},
+        updated_buffers={buffer: names[i] for buffer, i in exported.updated_buffers.items()},
+        results=[names[leaf] if isinstance(leaf, int) else leaf for leaf in exported.results],
+        result_tree=exported.result_tree,
+        loss=None if exported.loss is None else names[exported.loss],
+        digest=_digest(exported, lowered, rules),
+    )
+
+
+def _names(values: Sequence[Value | None]) -> list[str | None]:
+    return [value and value.name for value in values]
+
+
+def _graph(exported: Export, lowered: Lowered) -> Graph:
+    graph = Graph()
+    for value in (*lowered.inputs, *lowered.constants):
+        graph.input(
+            value.name,
+            value.shape,
+            dtype=dtype_name(value.dtype),
+            parameter=value.name in exported.parameters,
+            frozen=exported.parameters.get(value.name, False),
+        )
+    for node in lowered.nodes:
+        # A custom rule does not know its results' dtypes.
+        stated = [x and Tensor(x.shape, dtype=dtype_name(x.dtype)) for x in node.outputs]
+        graph.node(
+            node.op,
+            _names(node.inputs),
+            _names(node.outputs),
+            node.attrs,
+            output_specs=stated if node.rule else (),
+        )
+    loss = None if exported.loss is None else lowered.outputs[exported.loss]
+    for value in dict.fromkeys(lowered.outputs.values()):
+        graph.output(value.name, cuts=[None] * value.ndim if value is loss else None)
+    return graph
+
+
+def _custom_rules(lowered: Lowered, options: ImportOptions) -> list[CustomRule]:
+    rules = list(dict.fromkeys(node.rule for node in lowered.nodes if node.rule))
+    gradient_ops = {f"{rule.op}_grad" for rule in rules} - {rule.op for rule in rules}
+    return rules + [rule for rule in options.custom_rules if rule.op in gradient_ops]
+
+
+def _digest(exported: Export, lowered: Lowered, rules: Sequence[CustomRule]) -> str:
+    description = [
+        [(value.name, value.spec) for value in (*lowered.inputs, *lowered.constants)],
+        [
+            (node.op, _names(node.inputs), _names(node.outputs), node.origin)
+            for node in lowered.nodes
+        ],
+        [(position, value.name) for position, value in lowered.outputs.items()],
+        (list(exported.parameters), exported.updated_buffers, exported.loss, rules),
+    ]
+    return hashlib.sha256(repr(description).encode()).hexdigest()
