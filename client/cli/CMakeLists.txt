@@ -17,9 +17,14 @@ target_link_libraries(shardplan_cli_text
   PUBLIC shardplan::proto absl::function_ref absl::span absl::status absl::statusor absl::strings
   PRIVATE absl::cleanup absl::flat_hash_map absl::str_format)
 
+# The flags that make a client. The demo shares them too.
+add_library(shardplan_cli_connect STATIC connect.cc)
+target_link_libraries(shardplan_cli_connect PUBLIC shardplan::client shardplan_cli_text absl::flags)
+
 add_executable(shardplan
   batching.cc
   flags.cc
+  health_command.cc
   infer_command.cc
   info_command.cc
   locate_command.cc
@@ -31,6 +36,6 @@ add_executable(shardplan
   strategies_command.cc)
 target_compile_definitions(shardplan PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan PRIVATE
-  shardplan::client shardplan_cli_text absl::flags absl::flags_parse absl::flags_usage)
+  shardplan_cli_connect absl::flags_parse absl::flags_usage)
 
 install(TARGETS shardplan)

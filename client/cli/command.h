@@ -39,6 +39,7 @@ Command PlanCommand();
 Command LocateCommand();
 Command RulesCommand();
 Command InfoCommand();
+Command HealthCommand();
 
 // For the help of commands that take tensors.
 inline constexpr absl::string_view kTensorHelp = R"(

@@ -2,9 +2,6 @@
 
 #include "absl/flags/flag.h"
 
-ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
-ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
-          "how long each call may take (default 30s, and 10m for a plan)");
 ABSL_FLAG(bool, json, false, "print each response as a line of JSON");
 
 ABSL_FLAG(std::string, mesh, "", "the mesh, such as dp=4,tp=8 or 4x8");

@@ -1,5 +1,5 @@
-// Every flag of the CLI. A command lists those that it reads, beyond the three
-// that all take.
+// The flags of the CLI, besides those of connect.h. A command lists those that
+// it reads, beyond --json.
 #ifndef SHARDPLAN_CLIENT_CLI_FLAGS_H_
 #define SHARDPLAN_CLIENT_CLI_FLAGS_H_
 
@@ -8,10 +8,7 @@
 #include <string>
 
 #include "absl/flags/declare.h"
-#include "absl/time/time.h"
 
-ABSL_DECLARE_FLAG(std::string, server);
-ABSL_DECLARE_FLAG(std::optional<absl::Duration>, timeout);
 ABSL_DECLARE_FLAG(bool, json);
 
 ABSL_DECLARE_FLAG(std::string, mesh);

@@ -1,5 +1,6 @@
 // The shardplan command: checks the command line and runs one Command.
 #include <iostream>
+#include <iterator>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "absl/flags/usage_config.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/command.h"
+#include "client/cli/connect.h"
 #include "client/cli/flags.h"
 #include "client/cli/notation.h"
 #include "client/cli/status_macros.h"
@@ -25,7 +27,7 @@ using Commands = std::vector<Command>;
 Commands AllCommands() {
   return {PlanCommand(),    InferCommand(),  StrategiesCommand(),
           ReshardCommand(), LocateCommand(), RulesCommand(),
-          InfoCommand()};
+          InfoCommand(),    HealthCommand()};
 }
 
 const Command* FindCommand(const Commands& commands, absl::string_view name) {
@@ -36,7 +38,8 @@ const Command* FindCommand(const Commands& commands, absl::string_view name) {
 }
 
 std::string FlagsHelp(std::vector<absl::string_view> names) {
-  names.insert(names.end(), {"json", "server", "timeout"});
+  names.emplace_back("json");
+  absl::c_copy(kConnectionFlags, std::back_inserter(names));
   Table rows;
   for (const absl::string_view name : names) {
     const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
@@ -99,13 +102,6 @@ absl::Status CheckFlags(const Commands& commands, const Command& command) {
       }
     }
   }
-  if (absl::GetFlag(FLAGS_server).empty()) {
-    return absl::InvalidArgumentError("--server needs HOST:PORT");
-  }
-  if (const auto timeout = absl::GetFlag(FLAGS_timeout);
-      timeout.has_value() && *timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("--timeout must be positive");
-  }
   return absl::OkStatus();
 }
 
@@ -143,16 +139,11 @@ absl::Status Run(int argc, char** argv) {
   }
   RETURN_IF_ERROR(CheckFlags(commands, *command));
 
-  const std::string server = absl::GetFlag(FLAGS_server);
-  const Client client(server, {.timeout = absl::GetFlag(FLAGS_timeout)});
-  absl::Status status =
-      command->run({.client = client,
-                    .arguments = absl::MakeConstSpan(arguments).subspan(1),
-                    .json = absl::GetFlag(FLAGS_json)});
-  if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
-    return At(absl::StrCat("no answer from --server=", server), status);
-  }
-  return status;
+  return WithClient([&](const Client& client) {
+    return command->run({.client = client,
+                         .arguments = absl::MakeConstSpan(arguments).subspan(1),
+                         .json = absl::GetFlag(FLAGS_json)});
+  });
 }
 
 }  // namespace

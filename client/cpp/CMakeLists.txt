@@ -1,12 +1,13 @@
-add_library(shardplan_client STATIC client.cc)
+add_library(shardplan_client STATIC client.cc connection.cc)
 add_library(shardplan::client ALIAS shardplan_client)
 set_target_properties(shardplan_client PROPERTIES EXPORT_NAME client)
 target_compile_features(shardplan_client PUBLIC cxx_std_17)
 target_include_directories(shardplan_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(shardplan_client PUBLIC
-  shardplan::proto absl::status absl::statusor absl::time)
+target_link_libraries(shardplan_client
+  PUBLIC shardplan::proto absl::status absl::statusor absl::time
+  PRIVATE shardplan_tls)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shardplan)
 include(CMakePackageConfigHelpers)

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/time/clock.h"
+#include "client/cli/connect.h"
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
 #include "client/cli/plan_text.h"
@@ -16,8 +16,6 @@
 #include "client/cli/terminal.h"
 #include "client/demo/llama.h"
 #include "client/demo/tracer.h"
-
-ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
 
 namespace shardplan::demo {
 namespace {
@@ -101,9 +99,8 @@ absl::Status PlanTraining(const Client& client, const v1::ProcessMesh& mesh) {
   return absl::OkStatus();
 }
 
-absl::Status Run() {
+absl::Status Run(const Client& client) {
   ASSIGN_OR_RETURN(const v1::ProcessMesh mesh, cli::ParseMesh(kMesh));
-  const Client client(absl::GetFlag(FLAGS_server));
   RETURN_IF_ERROR(TraceLayer(client, mesh));
   return PlanTraining(client, mesh);
 }
@@ -116,10 +113,10 @@ int main(int argc, char** argv) {
       "places a Llama-3-8B decoder layer op by op, then plans its training "
       "step");
   if (absl::ParseCommandLine(argc, argv).size() > 1) {
-    std::cerr << "usage: shardplan-demo [--server=HOST:PORT]\n";
+    std::cerr << "usage: shardplan-demo [--server=HOST:PORT] [TLS flags]\n";
     return 1;
   }
-  const absl::Status status = shardplan::demo::Run();
+  const absl::Status status = shardplan::cli::WithClient(shardplan::demo::Run);
   if (status.ok()) return 0;
   shardplan::cli::ReportError(status);
   return 1;

@@ -22,3 +22,9 @@ target_compile_definitions(cli_test PRIVATE
   SHARDPLAN_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
   SHARDPLAN_DEMO_PATH="$<TARGET_FILE:shardplan-demo>")
 add_dependencies(cli_test shardplan shardplan-demo)
+
+# The C++ client's side of the replica tests, which pytest runs.
+add_executable(steady_caller ../serving/steady_caller.cc)
+target_link_libraries(steady_caller PRIVATE shardplan_cli_connect absl::flags_parse)
+target_compile_options(steady_caller PRIVATE -O0)
+set_target_properties(steady_caller PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -169,7 +169,7 @@ TEST(ClientFaultTest, GivesUpOnASilentServer) {
   finished.Notify();
 }
 
-TEST(ClientFaultTest, RetriesOnlyUnavailable) {
+TEST(ClientFaultTest, RetriesOnlyWhatMayPass) {
   const struct {
     absl::string_view why;
     size_t request_bytes;
@@ -181,8 +181,10 @@ TEST(ClientFaultTest, RetriesOnlyUnavailable) {
       {"a brief outage", 10, StatusCode::kUnavailable, 2, 3, StatusCode::kOk},
       {"the largest request", 16 << 20, StatusCode::kUnavailable, 2, 3,
        StatusCode::kOk},
-      {"a lasting outage", 10, StatusCode::kUnavailable, 99, 5,
-       StatusCode::kUnavailable},
+      {"more than gRPC's five attempts", 10, StatusCode::kUnavailable, 5, 6,
+       StatusCode::kOk},
+      {"a server that is stopping", 10, StatusCode::kCancelled, 1, 2,
+       StatusCode::kOk},
       {"a refusal is final", 10, StatusCode::kResourceExhausted, 1, 1,
        StatusCode::kResourceExhausted},
   };
@@ -200,6 +202,26 @@ TEST(ClientFaultTest, RetriesOnlyUnavailable) {
               c.want);
     EXPECT_EQ(attempts, c.want_attempts);
   }
+}
+
+TEST(ClientFaultTest, BacksOffAndEndsWithTheTimeout) {
+  std::atomic<int> attempts = 0;
+  const MockServer server([&](const auto&, auto&) {
+    ++attempts;
+    return absl::UnavailableError("busy");
+  });
+  const Client client(server.address(), {.timeout = absl::Milliseconds(500)});
+  // The second is for an attempt that the deadline overtakes.
+  EXPECT_THAT(
+      client.BatchInferSpmd({}).status().code(),
+      testing::AnyOf(StatusCode::kUnavailable, StatusCode::kDeadlineExceeded));
+  EXPECT_LT(attempts, 20);
+}
+
+TEST_F(ClientTest, NeverFallsBackFromBadTlsOptions) {
+  const Client client(address(), {.tls = TlsOptions{.ca_file = ""}});
+  EXPECT_EQ(client.status().message(), "tls.ca_file: '' is not a file's name");
+  EXPECT_EQ(client.GetServerInfo().status(), client.status());
 }
 
 TEST(ClientFaultTest, ReceivesTheLargestReply) {

@@ -27,6 +27,7 @@ from shardplan.placement import Mesh, MeshDim, Reduce, Tensor
 from shardplan.plan import Plan, PlannedInput, PlannedNode, PlannedOutput
 from shardplan.reshard import Reshard, Step, StepKind
 from shardplan.shards import Shard, ShardLayout
+from shardplan.tls import Tls
 
 __version__ = "0.1.0"
 
@@ -67,5 +68,6 @@ __all__ = [
     "Strategy",
     "StrategyList",
     "Tensor",
+    "Tls",
     "UnavailableError",
 ]

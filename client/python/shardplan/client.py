@@ -7,7 +7,7 @@ from shardplan import _checks, _decode, _encode
 from shardplan._batching import send_in_batches
 from shardplan._cache import AnswerCache, cache_key
 from shardplan._messages import read_message
-from shardplan._transport import Deadline, call, checked_timeout, open_channel
+from shardplan._transport import Connection, Deadline, checked_timeout
 from shardplan.catalog import Rule, ServerInfo
 from shardplan.cost import ClusterLike
 from shardplan.errors import DeadlineExceededError, InvalidArgumentError, ShardplanError
@@ -16,22 +16,27 @@ from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan
 from shardplan.reshard import Reshard
 from shardplan.shards import ShardLayout
+from shardplan.tls import Tls
 from shardplan.v1.catalog_pb2 import GetServerInfoRequest, ListRulesRequest
 from shardplan.v1.graph_pb2 import PlanGraphRequest
 from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
-from shardplan.v1.service_pb2_grpc import ShardPlannerStub
 
 
 class Client:
-    """A connection to a shardplan server. Threads may share it; forked processes may not.
+    """A connection to shardplan servers. Threads may share it; forked processes may not.
 
     Every method raises ShardplanError on failure, and takes a `timeout_seconds` that overrides
-    the client's own.
+    the client's own. A call that a server turns away for now, or does not finish, is tried again
+    with backoff until that timeout.
 
     Args:
-        address: "host:port", or any other gRPC target. The first call connects.
+        address: "host:port", or any other gRPC target. The first call connects, and calls go to
+            its addresses in turn.
+        tls: None for plaintext.
         timeout_seconds: How long a method may take, retries included; `math.inf` for no limit.
         plan_timeout_seconds: The same for `plan_graph`, which can take far longer than the rest.
+        connect_timeout_seconds: How long a call tries to connect again if this client has never
+            reached a server, so that a wrong address or certificate is reported soon.
         cache_size: How many answers of `infer` and `infer_batch` are kept; 0 for none.
     """
 
@@ -39,8 +44,10 @@ class Client:
         self,
         address: str,
         *,
+        tls: Tls | None = None,
         timeout_seconds: float = 30.0,
         plan_timeout_seconds: float = 600.0,
+        connect_timeout_seconds: float = 5.0,
         cache_size: int = 4096,
     ) -> None:
         if _checks.integer("cache_size", cache_size) < 0:
@@ -49,9 +56,7 @@ class Client:
         self._plan_timeout_seconds = checked_timeout(plan_timeout_seconds, "plan_timeout_seconds")
         self._cache = AnswerCache(cache_size)
         self._limits: Mapping[str, int] | None = None
-        self._address = address
-        self._channel = open_channel(address)
-        self._stub = ShardPlannerStub(self._channel)
+        self._connection = Connection(address, tls, connect_timeout_seconds)
 
     def __enter__(self) -> "Client":
         return self
@@ -61,7 +66,7 @@ class Client:
 
     def close(self) -> None:
         """Cancels calls in flight and disconnects. Later calls raise ValueError."""
-        self._channel.close()
+        self._connection.close()
         self._cache.clear()
 
     def wait_until_ready(self, *, timeout_seconds: float | None = None) -> ServerInfo:
@@ -70,7 +75,8 @@ class Client:
             return self._server_info(self._deadline(timeout_seconds), wait_for_ready=True)
         except DeadlineExceededError as error:
             raise DeadlineExceededError(
-                f"no server at {self._address} was ready in time"
+                f"no server at {self._connection.address} was ready in time. "
+                + self._connection.advice
             ) from error
 
     def infer(
@@ -120,7 +126,9 @@ class Client:
         key = cache_key(request)
         answer = self._cache.get(key)
         if answer is None:
-            answer = self._remember(key, call(self._stub.InferSpmd, request, deadline), mesh)
+            answer = self._remember(
+                key, self._connection.call("InferSpmd", request, deadline), mesh
+            )
         return answer
 
     def infer_batch(
@@ -182,7 +190,9 @@ class Client:
             cluster=cluster,
         )
         request = _encode.strategies_request(query, limit)
-        return _decode.strategy_list(call(self._stub.ListStrategies, request, deadline), mesh)
+        return _decode.strategy_list(
+            self._connection.call("ListStrategies", request, deadline), mesh
+        )
 
     def plan_reshard(
         self,
@@ -196,7 +206,7 @@ class Client:
         """The cheapest steps from `tensor` to `target`, which differs only in its placement."""
         deadline = self._deadline(timeout_seconds)
         request = _encode.reshard_request(mesh, tensor, target, cluster)
-        response = call(self._stub.PlanReshard, request, deadline)
+        response = self._connection.call("PlanReshard", request, deadline)
         return _decode.reshard(response.reshard, request.tensor, mesh)
 
     def plan_graph(
@@ -214,8 +224,9 @@ class Client:
             self._plan_timeout_seconds if timeout_seconds is None else timeout_seconds
         )
         message = read_message("request", request, PlanGraphRequest)
-        response = call(self._stub.PlanGraph, message, deadline)
-        return Plan(_decode.mesh_of(message.process_mesh), response)
+        response = self._connection.call("PlanGraph", message, deadline)
+        mesh = _decode.mesh_of(message.process_mesh)
+        return Plan(mesh, response, memory_budget_bytes=message.cluster.memory_bytes)
 
     def locate_shards(
         self,
@@ -228,12 +239,12 @@ class Client:
         """Says which block of the tensor each listed process holds. None listed means all."""
         deadline = self._deadline(timeout_seconds)
         request = _encode.locate_request(mesh, tensor, process_ids)
-        return _decode.shard_layout(call(self._stub.LocateShards, request, deadline))
+        return _decode.shard_layout(self._connection.call("LocateShards", request, deadline))
 
     def list_rules(self, *, timeout_seconds: float | None = None) -> dict[str, Rule]:
         """The built-in rules by op."""
         deadline = self._deadline(timeout_seconds)
-        return _decode.rules(call(self._stub.ListRules, ListRulesRequest(), deadline))
+        return _decode.rules(self._connection.call("ListRules", ListRulesRequest(), deadline))
 
     def server_info(self, *, timeout_seconds: float | None = None) -> ServerInfo:
         """The server's version and limits."""
@@ -243,7 +254,9 @@ class Client:
         return Deadline(self._timeout_seconds if timeout_seconds is None else timeout_seconds)
 
     def _server_info(self, deadline: Deadline, wait_for_ready: bool = False) -> ServerInfo:
-        response = call(self._stub.GetServerInfo, GetServerInfoRequest(), deadline, wait_for_ready)
+        response = self._connection.call(
+            "GetServerInfo", GetServerInfoRequest(), deadline, wait_for_ready
+        )
         return _decode.server_info(response)
 
     def _remember(self, key: bytes, response: InferSpmdResponse, mesh: Mesh) -> Answer:
@@ -259,7 +272,7 @@ class Client:
         outcomes = send_in_batches(
             (request for request, _ in unanswered.values()),
             self._limits,
-            lambda batch: call(self._stub.BatchInferSpmd, batch, deadline),
+            lambda batch: self._connection.call("BatchInferSpmd", batch, deadline),
         )
         for (key, (_, mesh)), outcome in zip(unanswered.items(), outcomes, strict=True):
             if isinstance(outcome, ShardplanError):

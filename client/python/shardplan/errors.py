@@ -39,7 +39,7 @@ class ResourceExhaustedError(ShardplanError):
 
 
 class UnavailableError(ShardplanError):
-    """The server could not be reached, retries included."""
+    """No server could be reached, or none had room for the call, retries included."""
 
     code = grpc.StatusCode.UNAVAILABLE
 

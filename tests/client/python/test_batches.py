@@ -1,5 +1,7 @@
 """Batches: their order, their failures, and how they are split."""
 
+import contextlib
+
 import grpc
 import pytest
 
@@ -15,8 +17,7 @@ from shardplan import (
 )
 from shardplan._batching import send_in_batches
 from shardplan._encode import infer_request
-from shardplan._transport import Deadline, call, open_channel
-from shardplan.v1.service_pb2_grpc import ShardPlannerStub
+from shardplan._transport import Connection, Deadline
 
 MESH = Mesh.named(dp=2, tp=4)
 
@@ -47,12 +48,11 @@ def send_copies(client, server_address):
             send_in_batches(
                 [infer_request(query)] * count,
                 client.server_info().limits,
-                lambda batch: call(stub.BatchInferSpmd, batch, Deadline(600)),
+                lambda batch: connection.call("BatchInferSpmd", batch, Deadline(600)),
             )
         )
 
-    with open_channel(server_address) as channel:
-        stub = ShardPlannerStub(channel)
+    with contextlib.closing(Connection(server_address, None, 5)) as connection:
         yield send
 
 

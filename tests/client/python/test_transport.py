@@ -19,6 +19,7 @@ from shardplan import (
     Tensor,
     UnavailableError,
 )
+from tests.serving.tools import wait_until
 from tests.support.server_process import running_server
 
 QUESTION = ("relu", Mesh([2]), [Tensor([4])])
@@ -45,11 +46,27 @@ def test_unavailable_is_retried(mock, mock_client, request_bytes):
     assert len(mock.requests) == 3
 
 
-def test_retries_end(mock, mock_client):
-    mock.failures = [BUSY] * 10
-    with pytest.raises(UnavailableError, match="busy"):
-        mock_client.infer(*QUESTION)
-    assert len(mock.requests) == 5
+def test_retries_outlast_grpcs_five_attempts(mock, mock_client):
+    mock.failures = [(grpc.StatusCode.CANCELLED, "stopping"), *[BUSY] * 4]
+    assert mock_client.infer(*QUESTION).outputs == (Tensor([4]),)
+    assert len(mock.requests) == 6
+
+
+def test_retries_back_off_and_end_with_the_timeout(mock, mock_client):
+    mock.failures = [BUSY] * 1000
+    # The second is for an attempt that the deadline overtakes.
+    with pytest.raises((UnavailableError, DeadlineExceededError)):
+        mock_client.infer(*QUESTION, timeout_seconds=0.5)
+    assert len(mock.requests) < 20
+
+
+def test_closing_ends_the_retries(mock, mock_client):
+    mock.failures = [BUSY] * 1000
+    with ThreadPoolExecutor(1) as thread:
+        retrying = thread.submit(mock_client.infer, *QUESTION, timeout_seconds=math.inf)
+        wait_until(lambda: len(mock.requests) >= 2)
+        mock_client.close()
+        assert isinstance(retrying.exception(), ShardplanError | ValueError)
 
 
 @pytest.mark.parametrize("code", [grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL])
@@ -101,7 +118,9 @@ def test_timeout_may_be_infinite(mock_client):
         {"timeout_seconds": 0},
         {"timeout_seconds": math.nan},
         {"timeout_seconds": None},
+        {"connect_timeout_seconds": -1},
         {"cache_size": -1},
+        {"tls": True},
     ],
 )
 def test_bad_setting_is_refused(mock, setting):
@@ -120,7 +139,7 @@ def test_waiting_ends_at_the_deadline(silent_port):
 
 def test_waiting_outlasts_a_late_start(silent_port):
     address = address_of(silent_port)
-    with ThreadPoolExecutor(1) as thread, Client(address) as client:
+    with ThreadPoolExecutor(1) as thread, Client(address, connect_timeout_seconds=0.2) as client:
         waiting = thread.submit(client.wait_until_ready)
         with pytest.raises(UnavailableError):
             client.server_info()

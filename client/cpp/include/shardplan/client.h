@@ -16,10 +16,26 @@
 
 namespace shardplan {
 
+// Files are PEM, and are read once, by the client's constructor.
+struct TlsOptions {
+  // The authorities that vouch for the server. Unset: the system's.
+  std::optional<std::string> ca_file;
+  // For mutual TLS: the client's certificate chain, and its unencrypted key.
+  std::optional<std::string> cert_file;
+  std::optional<std::string> key_file;
+  // The name that the server's certificate must bear. Unset: the target's host.
+  std::optional<std::string> server_name;
+};
+
 struct ClientOptions {
   // How long a call may take, retries included. May be infinite. Unset: 10
   // minutes for PlanGraph, and 30 seconds for the others.
   std::optional<absl::Duration> timeout;
+  // How long a call tries to connect again if this client has never reached a
+  // server, so that a wrong address or certificate is reported soon.
+  absl::Duration connect_timeout = absl::Seconds(5);
+  // Unset: plaintext.
+  std::optional<TlsOptions> tls;
 };
 
 struct CallOptions {
@@ -27,14 +43,20 @@ struct CallOptions {
   std::optional<absl::Duration> timeout;
 };
 
-// One method per RPC. An error has the gRPC status's code and message. A call
-// that meets UNAVAILABLE is tried up to five times, with backoff.
+class Connection;
+
+// One method per RPC. An error has the gRPC status's code and message. Calls go
+// to the target's addresses in turn. One that a server turns away for now, or
+// does not finish, is tried again with backoff until its timeout.
 //
-// Thread-safe. Copies are cheap and share one connection.
+// Thread-safe. Copies are cheap and share their connections.
 class Client {
  public:
   // `target` is HOST:PORT or any gRPC target name. The first call connects.
   explicit Client(const std::string& target, const ClientOptions& options = {});
+
+  // What is wrong with the TLS options, if anything. Every call fails with it.
+  absl::Status status() const;
 
   absl::StatusOr<v1::InferSpmdResponse> InferSpmd(
       const v1::InferSpmdRequest& request,
@@ -69,9 +91,12 @@ class Client {
       const v1::GetServerInfoRequest& request = {},
       const CallOptions& options = {}) const;
 
+  // Whether gRPC's health service reports SERVING. The target may also be a
+  // server's --health_listen.
+  absl::StatusOr<bool> IsServing(const CallOptions& options = {}) const;
+
  private:
   // Keeps gRPC's headers, which are slow to compile, out of callers' code.
-  class Connection;
   std::shared_ptr<const Connection> connection_;
 };
 

@@ -1,0 +1,107 @@
+#include "client/cli/connect.h"
+
+#include <grpc/support/log.h>
+
+#include <iostream>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/time.h"
+#include "client/cli/status_macros.h"
+#include "client/cli/terminal.h"
+#include "client/tls/text_flag.h"
+
+using shardplan::tls::TextFlag;
+
+ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
+ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
+          "how long each call may take (default 30s, and 10m for a plan)");
+ABSL_FLAG(bool, tls, false, "use TLS; each flag below implies this");
+ABSL_FLAG(TextFlag, tls_ca, {},
+          "a PEM file of authorities to trust, in place of the system's");
+ABSL_FLAG(TextFlag, tls_cert, {}, "a PEM file with this client's certificate");
+ABSL_FLAG(TextFlag, tls_key, {}, "a PEM file with that certificate's key");
+ABSL_FLAG(TextFlag, tls_server_name, {},
+          "the name in the server's certificate, if it is not HOST");
+
+namespace shardplan::cli {
+namespace {
+
+// Someone is waiting at a terminal.
+constexpr absl::Duration kConnectTimeout = absl::Seconds(2);
+
+// gRPC gives the cause of a failed handshake only in its log, at every attempt.
+struct LastGrpcError {
+  std::mutex mutex;
+  std::string message;
+};
+
+// Never destroyed, because gRPC's threads may log until the process ends.
+LastGrpcError& KeepLastGrpcError() {
+  static LastGrpcError& last = *new LastGrpcError;
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    const std::lock_guard lock(last.mutex);
+    if (entry->severity == GPR_LOG_SEVERITY_ERROR) {
+      last.message = entry->message;
+    } else {
+      std::cerr << entry->message << "\n";  // Asked for by GRPC_VERBOSITY.
+    }
+  });
+  return last;
+}
+
+std::optional<TlsOptions> TlsFromFlags() {
+  TlsOptions tls = {.ca_file = absl::GetFlag(FLAGS_tls_ca).text,
+                    .cert_file = absl::GetFlag(FLAGS_tls_cert).text,
+                    .key_file = absl::GetFlag(FLAGS_tls_key).text,
+                    .server_name = absl::GetFlag(FLAGS_tls_server_name).text};
+  if (absl::GetFlag(FLAGS_tls) || tls.ca_file || tls.cert_file ||
+      tls.key_file || tls.server_name) {
+    return tls;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Client> ClientFromFlags() {
+  const std::string server = absl::GetFlag(FLAGS_server);
+  if (server.empty()) {
+    return absl::InvalidArgumentError("--server needs HOST:PORT");
+  }
+  const std::optional<absl::Duration> timeout = absl::GetFlag(FLAGS_timeout);
+  if (timeout.has_value() && *timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("--timeout must be positive");
+  }
+  Client client(server, {.timeout = timeout,
+                         .connect_timeout = kConnectTimeout,
+                         .tls = TlsFromFlags()});
+  if (client.status().ok()) return client;
+  return absl::InvalidArgumentError(absl::StrReplaceAll(
+      client.status().message(), {{"tls.ca_file", "--tls_ca"},
+                                  {"tls.cert_file", "--tls_cert"},
+                                  {"tls.key_file", "--tls_key"},
+                                  {"tls.server_name", "--tls_server_name"}}));
+}
+
+}  // namespace
+
+absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work) {
+  LastGrpcError& last = KeepLastGrpcError();
+  ASSIGN_OR_RETURN(const Client client, ClientFromFlags());
+  absl::Status status = work(client);
+  if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) {
+    return status;
+  }
+  const std::lock_guard lock(last.mutex);
+  return At(
+      absl::StrCat("no answer from --server=", absl::GetFlag(FLAGS_server)),
+      {status.code(),
+       absl::StrCat(
+           status.message(),
+           last.message.empty() ? "" : ". gRPC's last error: ", last.message)});
+}
+
+}  // namespace shardplan::cli
