@@ -1,0 +1,100 @@
+"""The experts of a mixture, as transformers' modules for them hold their weights, in one node.
+
+Their own code sorts all tokens by expert, which would keep the tokens whole. So while a model is
+exported, those modules call one op instead.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.expert_kernel import Activation, run_experts
+from shardplan.torch._lowering.layers import emit_layer
+from shardplan.torch._lowering.registry import export_context, lowers
+from shardplan.torch._lowering.values import Spec, Value
+from shardplan.torch._program import Local
+
+# What transformers gives each module whose experts can run in more than one way.
+_INTERFACE = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj")
+
+# An op takes no function, so it is given the activation's code, which finds it here.
+_ACTIVATIONS: dict[str, Activation] = {}
+
+_LIBRARY = torch.library.Library("shardplan", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "experts(Tensor x, Tensor up, Tensor down, Tensor expert_ids, Tensor weights, Tensor? up_bias,"
+    " Tensor? down_bias, bool out_first, str activation) -> Tensor"
+)
+_EXPERTS = torch.ops.shardplan.experts.default
+torch.library.register_fake(_EXPERTS, lambda x, *_: x.new_empty(x.shape), lib=_LIBRARY)
+
+
+@export_context
+@contextlib.contextmanager
+def _experts_as_one_op(model: torch.nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for module in model.modules():
+            has_interface = all(hasattr(module, name) for name in _INTERFACE)
+            if has_interface and (activation := _register_activation(module)):
+                forward = functools.partial(_call_op, module, activation)
+                patches.enter_context(mock.patch.object(module, "forward", forward))
+        yield
+
+
+def _register_activation(module: Any) -> str | None:
+    """Its code, unless it has tensors or randomness of its own, for which the op has no place."""
+    up = module.gate_up_proj if module.has_gate else module.up_proj
+    activate: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
+    row = torch.zeros(1, up.shape[2 if module.is_transposed else 1], dtype=up.dtype, device="cpu")
+    trace = make_fx(lambda row: activate(row), tracing_mode="fake", _allow_non_fake_inputs=True)
+    traced = trace(row)
+    if any(
+        node.op == "get_attr" or operators.is_random(node.target) for node in traced.graph.nodes
+    ):
+        return None
+    code: str = traced.code
+    _ACTIVATIONS.setdefault(code, lambda rows: torch.vmap(traced)(rows[:, None])[:, 0])
+    return code
+
+
+def _call_op(
+    module: Any, activation: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    up_name = "gate_up_proj" if module.has_gate else "up_proj"
+    up, down = getattr(module, up_name), module.down_proj
+    biases = [None, None]
+    if module.has_bias:
+        biases = [getattr(module, f"{up_name}_bias"), module.down_proj_bias]
+    x, out_first = hidden_states.to(up.dtype), not module.is_transposed
+    y: Tensor = _EXPERTS(x, up, down, top_k_index, top_k_weights, *biases, out_first, activation)
+    return y.to(hidden_states.dtype)
+
+
+@lowers(_EXPERTS)
+def _experts(b: Builder, *arguments: Any) -> Value:
+    *operands, out_first, activation = arguments
+    x, up, _, expert_ids = operands[:4]
+
+    def compute(
+        local: Local, x: Tensor, up: Tensor, down: Tensor, ids: Tensor, *rest: Any
+    ) -> Tensor:
+        block = local.inputs[1]
+        assert block is not None
+        matrices = (up.mT, down.mT) if out_first else (up, down)
+        return run_experts(_ACTIVATIONS[activation], ids - block.offset[0], x, *matrices, *rest)
+
+    (tokens, choices), experts = expert_ids.shape, up.shape[0]
+    share = math.ceil(choices * up.shape[1 if out_first else 2] / experts)
+    saved = [Spec((experts, tokens, share), x.dtype)]
+    return emit_layer(
+        b, "moe_experts", operands, compute, {"transpose_weight": out_first}, saved=saved
+    )

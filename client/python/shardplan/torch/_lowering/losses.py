@@ -1,0 +1,188 @@
+"""Losses over classes. A mean is over the counted labels of the whole batch, however that is cut."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.layers import WIDE, placeholder
+from shardplan.torch._lowering.registry import lowers
+from shardplan.torch._lowering.values import Spec, Value
+from shardplan.torch._program import Local
+
+aten = torch.ops.aten
+
+# ATen's reductions.
+_NONE, _MEAN = 0, 1
+
+
+@lowers(aten.cross_entropy_loss.default)
+def _cross_entropy(
+    b: Builder,
+    logits: Value,
+    target: Value,
+    weight: Value | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
+) -> Value:
+    logits = b.cast(logits, torch.promote_types(logits.dtype, WIDE))
+    if target.shape == logits.shape:
+        loss = b.inline(_soft_loss, logits, target, weight, reduction, smoothing)
+    elif smoothing:
+        labels = b.cast(target, torch.int64)
+        loss = b.inline(_smoothed_loss, logits, labels, weight, reduction, ignored, smoothing)
+    else:
+        labels = b.cast(target, torch.int64)
+        losses = _losses_of_labels(b, logits, labels, ignored)
+        loss = b.inline(_weighted_loss, losses, labels, weight, reduction, ignored)
+    return b.cast(loss, b.result.dtype)
+
+
+@lowers(aten.nll_loss_nd.default, aten.nll_loss.default, aten.nll_loss2d.default)
+def _negative_log_likelihood(
+    b: Builder, scores: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> Value:
+    labels = b.cast(target, torch.int64)
+    picked = b.inline(_picked_losses, scores, labels, ignored)
+    losses = b.cast(picked, torch.promote_types(scores.dtype, WIDE))
+    loss = b.inline(_weighted_loss, losses, labels, weight, reduction, ignored)
+    return b.cast(loss, b.result.dtype)
+
+
+def _class_axis(scores: Value | torch.Tensor) -> int:
+    return 1 if scores.ndim > 1 else 0
+
+
+def _losses_of_labels(b: Builder, logits: Value, labels: Value, ignored: int) -> Value:
+    """Shaped like the labels, and 0 for an ignored one."""
+    axis, classes = _class_axis(logits), logits.shape[_class_axis(logits)]
+    column = (*logits.shape[:axis], 1, *logits.shape[axis + 1 :])
+
+    def kernel(local: Local, logits: torch.Tensor, labels: torch.Tensor) -> Sequence[torch.Tensor]:
+        if logits.shape[axis] == classes:
+            flat = labels.squeeze(axis)
+            loss = functional.cross_entropy(logits, flat, ignore_index=ignored, reduction="none")
+            losses = loss.unsqueeze(axis)
+        else:
+            losses = _OverCutClasses.apply(local, logits, labels, axis, ignored)  # type: ignore[no-untyped-call]
+        # The softmax result stands for the tensor of its size that autograd saves.
+        return placeholder(local, 0, logits.dtype), losses
+
+    _, losses = b.emit_many(
+        "cross_entropy_with_softmax",
+        [logits, b.reshape(labels, column)],
+        kernel,
+        {"axis": axis, "ignore_index": ignored},
+        [logits.spec, Spec(column, logits.dtype)],
+    )
+    assert losses is not None
+    return b.reshape(losses, labels.shape)
+
+
+class _OverCutClasses(torch.autograd.Function):
+    """Exchanges a maximum, a sum and a picked logit per row. The gradient exchanges nothing."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, local: Local, logits: torch.Tensor, labels: torch.Tensor, axis: int, ignored: int
+    ) -> torch.Tensor:
+        block = local.inputs[0]
+        assert block is not None
+        counted, classes = labels != ignored, block.global_shape[axis]
+        # No shard would claim such a label, and its loss would be wrong without an error.
+        is_valid = ~counted | (labels >= 0) & (labels < classes)
+        torch._assert_async(is_valid.all(), f"a label is out of bounds for {classes} classes")
+
+        width, own = logits.shape[axis], labels - block.offset[axis]
+        is_own = counted & (own >= 0) & (own < width)
+        own = own * is_own
+        if width:
+            top, picked = logits.amax(axis, keepdim=True), logits.gather(axis, own)
+        else:
+            top, picked = logits.new_full(labels.shape, -math.inf), logits.new_zeros(labels.shape)
+        top = local.all_reduce(top, "max")
+        softmax = (logits - top).exp_()
+        total = local.all_reduce(softmax.sum(axis, keepdim=True), "sum")
+        picked = local.all_reduce((picked - top).where(is_own, 0), "sum")
+        ctx.axis = axis
+        ctx.save_for_backward(softmax.div_(total), own, is_own, counted)
+        return (total.log() - picked).where(counted, 0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        softmax, own, is_own, counted = ctx.saved_tensors
+        gradient = gradients[0].where(counted, 0)
+        logits_gradient = softmax * gradient
+        if softmax.shape[ctx.axis]:
+            logits_gradient.scatter_add_(ctx.axis, own, -gradient.where(is_own, 0))
+        return None, logits_gradient, None, None, None
+
+
+# What follows is traced, and lowered op by op.
+
+
+def _label_weights(labels: torch.Tensor, weight: torch.Tensor | None, ignored: int) -> torch.Tensor:
+    counted = labels != ignored
+    return counted if weight is None else weight[labels * counted] * counted
+
+
+def _reduced(losses: torch.Tensor, weights: torch.Tensor, reduction: int) -> torch.Tensor:
+    if reduction == _NONE:
+        return losses
+    return losses.sum() / weights.sum() if reduction == _MEAN else losses.sum()
+
+
+def _weighted_loss(
+    losses: torch.Tensor,
+    labels: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+) -> torch.Tensor:
+    weights = _label_weights(labels, weight, ignored)
+    return _reduced(losses if weight is None else losses * weights, weights, reduction)
+
+
+def _picked_losses(scores: torch.Tensor, labels: torch.Tensor, ignored: int) -> torch.Tensor:
+    axis, is_ignored = _class_axis(scores), labels == ignored
+    picked = scores.gather(axis, labels.masked_fill(is_ignored, 0).unsqueeze(axis)).squeeze(axis)
+    return (-picked).masked_fill(is_ignored, 0)
+
+
+def _class_losses(logits: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """The loss that each class would have as the label."""
+    losses = -logits.log_softmax(_class_axis(logits))
+    return losses if weight is None else losses * weight.view(-1, *[1] * (logits.ndim - 2))
+
+
+def _smoothed_loss(
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
+) -> torch.Tensor:
+    by_class = _class_losses(logits, weight)
+    uniform = by_class.mean(_class_axis(logits)).masked_fill(labels == ignored, 0)
+    losses = uniform * smoothing + _picked_losses(by_class, labels, ignored) * (smoothing - 1)
+    return _reduced(losses, _label_weights(labels, weight, ignored), reduction)
+
+
+def _soft_loss(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    smoothing: float,
+) -> torch.Tensor:
+    axis = _class_axis(logits)
+    target = target * (1 - smoothing) + smoothing / logits.shape[axis]
+    losses = (_class_losses(logits, weight) * target).sum(axis)
+    if reduction == _NONE:
+        return losses
+    return losses.mean() if reduction == _MEAN else losses.sum()

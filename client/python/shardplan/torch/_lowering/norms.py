@@ -1,0 +1,172 @@
+"""Layer, group, instance and batch norms."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.layers import WIDE, emit_layer, per_channel, recomputed
+from shardplan.torch._lowering.registry import lowers
+from shardplan.torch._lowering.values import Spec, Value, dtype_name
+from shardplan.torch._program import Local
+
+aten = torch.ops.aten
+
+Weights = Value | None
+
+
+@lowers(aten.layer_norm.default)
+def _layer_norm(
+    b: Builder, x: Value, shape: Sequence[int], weight: Weights, bias: Weights, eps: float, *_: Any
+) -> Value:
+    axis = x.ndim - len(shape)
+    return emit_layer(
+        b,
+        "layer_norm",
+        [x, weight, bias],
+        lambda _, x, weight, bias: functional.layer_norm(x, shape, weight, bias, eps),
+        {"epsilon": eps, "begin_norm_axis": axis},
+        saved=[Spec(x.shape[:axis], WIDE)] * 2,
+    )
+
+
+@lowers(aten.group_norm.default)
+def _group_norm(
+    b: Builder, x: Value, groups: int, weight: Weights, bias: Weights, eps: float, *_: Any
+) -> Value:
+    width = x.shape[1] // groups
+
+    def compute(_: Local, x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
+        return torch.group_norm(x.contiguous(), x.shape[1] // width, *weights, eps)
+
+    attrs = {"epsilon": eps, "groups": groups}
+    saved = [Spec((x.shape[0], groups), WIDE)] * 2
+    return emit_layer(b, "group_norm", [x, weight, bias], compute, attrs, saved=saved)
+
+
+@lowers(aten.instance_norm.default)
+def _instance_norm(
+    b: Builder,
+    x: Value,
+    weight: Weights,
+    bias: Weights,
+    running_mean: Weights,
+    running_variance: Weights,
+    own_statistics: bool,
+    _momentum: float,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if running_mean is None or running_variance is None:
+        return _group_norm(b, x, x.shape[1], weight, bias, eps)
+    if own_statistics:
+        # An export does not record that this op writes to its buffers.
+        raise Unsupported("that tracks running statistics")
+    return _normalize(b, x, running_mean, running_variance, weight, bias, eps)
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_in_evaluation(
+    b: Builder,
+    x: Value,
+    weight: Weights,
+    bias: Weights,
+    mean: Value,
+    variance: Value,
+    _momentum: float,
+    eps: float,
+) -> Sequence[Value | None]:
+    return _normalize(b, x, mean, variance, weight, bias, eps), None, None
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def _batch_norm_without_buffers(
+    b: Builder, x: Value, weight: Weights, bias: Weights, _: bool, _momentum: float, eps: float
+) -> Sequence[Value | None]:
+    return _normalize(b, x, *_batch_statistics(b, x), weight, bias, eps), None, None
+
+
+@lowers(aten._native_batch_norm_legit_functional.default)
+def _batch_norm(
+    b: Builder,
+    x: Value,
+    weight: Weights,
+    bias: Weights,
+    running_mean: Value,
+    running_variance: Value,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Sequence[Value | None]:
+    if not training:
+        y = _normalize(b, x, running_mean, running_variance, weight, bias, eps)
+        return y, None, None, running_mean, running_variance
+
+    def updated(running: Value, statistic: Value, correction: float) -> Value:
+        def update(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+            return (old * (1 - momentum) + new * (momentum * correction)).to(old.dtype)
+
+        operands = [running, b.call(aten.detach.default, statistic)]
+        return _fused(b, "running_average", update, operands, running.spec)
+
+    mean, variance = _batch_statistics(b, x)
+    count = math.prod(x.shape) // x.shape[1]
+    unbiased = count / max(count - 1, 1)
+    y = _normalize(b, x, mean, variance, weight, bias, eps)
+    return (
+        y,
+        None,
+        None,
+        updated(running_mean, mean, 1),
+        updated(running_variance, variance, unbiased),
+    )
+
+
+def _batch_statistics(b: Builder, x: Value) -> tuple[Value, Value]:
+    """Each channel's mean and variance over the whole batch.
+
+    The server's batch_norm keeps the batch whole. These are sums, so it may be cut, and the plan
+    says where they are reduced.
+    """
+    axes, dtype = [0, *range(2, x.ndim)], torch.promote_types(x.dtype, WIDE)
+    mean = b.call(aten.mean.dim, x, axes, dtype=dtype)
+    operands = [x, per_channel(b, mean, x)]
+    squares = _fused(b, "squared_difference", _squared_difference, operands, Spec(x.shape, dtype))
+    return mean, b.call(aten.mean.dim, squares, axes)
+
+
+def _squared_difference(x: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    return (x - mean).square()
+
+
+def _normalize(
+    b: Builder, x: Value, mean: Value, variance: Value, weight: Weights, bias: Weights, eps: float
+) -> Value:
+    dtype = torch.promote_types(x.dtype, WIDE)
+    scale = b.call(aten.rsqrt.default, b.call(aten.add.Tensor, b.cast(variance, dtype), eps))
+    if weight is not None:
+        scale = b.call(aten.mul.Tensor, scale, weight)
+    columns = [b.cast(mean, dtype), scale, *([] if bias is None else [bias])]
+    operands = [x, *(per_channel(b, column, x) for column in columns)]
+    return _fused(b, "normalize", _shift_and_scale, operands, x.spec)
+
+
+def _shift_and_scale(
+    x: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    centered = x - mean
+    return (centered * scale if bias is None else bias.addcmul(centered, scale)).to(x.dtype)
+
+
+def _fused(
+    b: Builder,
+    name: str,
+    function: Callable[..., torch.Tensor],
+    operands: Sequence[Value],
+    result: Spec,
+) -> Value:
+    attrs = {"name": name, "dtype": dtype_name(result.dtype)}
+    return b.emit("elementwise", operands, recomputed(function), attrs, result=result)

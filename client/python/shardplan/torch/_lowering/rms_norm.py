@@ -1,0 +1,110 @@
+"""Root mean square norms: PyTorch's op, and the five to eight ops in which models spell it out."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.layers import WIDE, emit_layer, recomputed
+from shardplan.torch._lowering.patterns import (
+    arguments_of,
+    either_order,
+    example_of,
+    is_last_dim,
+    replace,
+)
+from shardplan.torch._lowering.registry import fusion, lowers
+from shardplan.torch._lowering.values import Spec, Value
+
+aten = torch.ops.aten
+
+
+def spelled_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+    wide: torch.dtype,
+    rounded: torch.dtype,
+) -> torch.Tensor:
+    """Normalises in `wide`, and rounds to `rounded` before the weight, as the model did."""
+    widened = x.to(wide)
+    y = (widened * torch.rsqrt(widened.pow(2).mean(-1, keepdim=True) + eps)).to(rounded)
+    return (y if weight is None else weight * y).to(x.dtype)
+
+
+@fusion
+def _fuse_rms_norm(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        for scaled, inverse in either_order(node.args):
+            squared, eps = _under_root(inverse)
+            if squared is None or example_of(squared).dtype != example_of(node).dtype:
+                continue
+            if (x := _before_widening(squared)) is _before_widening(scaled):
+                _fuse_from(node, x, eps)
+                break
+
+
+def _under_root(node: Node) -> tuple[Node | None, float]:
+    """x and eps, if `node` is `rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`."""
+    for shifted in arguments_of(node, aten.rsqrt.default):
+        match arguments_of(shifted, aten.add.Tensor):
+            case [mean, float(eps), 1]:
+                match arguments_of(mean, aten.mean.dim):
+                    case [squares, [dim], True, None] if is_last_dim(dim, squares):
+                        match arguments_of(squares, aten.pow.Tensor_Scalar, aten.square.default):
+                            case [x] | [x, 2] if example_of(x).ndim:
+                                return x, eps
+    return None, 0
+
+
+def _before_widening(node: Node) -> Node:
+    source: Node
+    match arguments_of(node, aten._to_copy.default):
+        case [source, *_] if example_of(source).is_floating_point():
+            dtype = example_of(node).dtype
+            if torch.promote_types(example_of(source).dtype, dtype) == dtype:
+                return source
+    return node
+
+
+def _fuse_from(normalized: Node, x: Node, eps: float) -> None:
+    """Takes in as much of a cast, a weight and another cast as ends in the dtype of x."""
+    wide, dtype = example_of(normalized).dtype, example_of(x).dtype
+    rounded = _sole_reader(normalized, aten._to_copy.default) or normalized
+    ends: list[tuple[Node | None, Node | None]] = [(rounded, None)]
+    if weighted := _sole_reader(rounded, aten.mul.Tensor):
+        for y, weight in either_order(weighted.args):
+            is_row = example_of(weight).shape == example_of(x).shape[-1:]
+            if y is rounded and weight is not rounded and is_row:
+                cast = _sole_reader(weighted, aten._to_copy.default)
+                ends = [(weighted, weight), (cast, weight), *ends]
+    for end, scale in ends:
+        if end is not None and example_of(end).dtype == dtype:
+            replace(end, spelled_rms_norm, x, scale, eps, wide, example_of(rounded).dtype)
+            return
+
+
+def _sole_reader(node: Node, target: object) -> Node | None:
+    readers = list(node.users)
+    return readers[0] if len(readers) == 1 and readers[0].target is target else None
+
+
+@lowers(spelled_rms_norm)
+def _spelled(
+    b: Builder, x: Value, weight: Value | None, eps: float, wide: torch.dtype, rounded: torch.dtype
+) -> Value:
+    kernel = recomputed(lambda x, weight: spelled_rms_norm(x, weight, eps, wide, rounded))
+    saved = [Spec(x.shape[:-1], WIDE)]
+    return emit_layer(b, "rms_norm", [x, weight], kernel, {"epsilon": eps}, saved=saved)
+
+
+@lowers(aten.rms_norm.default)
+def _rms_norm(
+    b: Builder, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None
+) -> Value:
+    kernel = recomputed(lambda x, weight: torch.rms_norm(x, shape, weight, eps).to(x.dtype))
+    attrs = {"normalized_shape": list(shape)} | ({} if eps is None else {"epsilon": eps})
+    saved = [Spec(x.shape[: -len(shape)], WIDE)]
+    y = emit_layer(b, "rms_norm", [x, weight], kernel, attrs, result=x.spec, saved=saved)
+    return b.cast(y, b.result.dtype)
