@@ -1,0 +1,1 @@
+"""Runs a plan on the processes of a device mesh. It decides no placement."""

@@ -1,0 +1,64 @@
+"""Reads each process's shards from a distributed checkpoint."""
+
+import os
+from collections.abc import Mapping
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._runtime.dtensors import as_dtensor
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.state import Slot
+
+Source = str | os.PathLike[str] | dcp.StorageReader
+
+
+def read_shards(
+    grid: Grid,
+    slots: Mapping[str, Slot],
+    layouts: Mapping[str, Layout],
+    source: Source,
+    key: str | None,
+) -> dict[str, torch.Tensor]:
+    """Those of everything that `state_dict` has. `key` is where the checkpoint keeps that."""
+    with grid.together():
+        reader = source if isinstance(source, dcp.StorageReader) else dcp.FileSystemReader(source)
+        try:
+            stored = reader.read_metadata().state_dict_metadata
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            raise InvalidArgumentError(f"checkpoint: cannot be read: {error!r}") from error
+        shards, wanted = {}, {}
+        for name, slot in slots.items():
+            if slot.saved_names:
+                layout = layouts[name]
+                shape = layout.block(grid.coordinate).shape
+                shards[name] = torch.empty(shape, dtype=layout.dtype, device=grid.device)
+                wanted[_find(stored, key, slot, layout)] = as_dtensor(grid, layout, shards[name])
+    handle = grid.everyone.handle
+    try:
+        dcp.load(wanted, storage_reader=reader, process_group=handle, no_dist=handle is None)
+    except CheckpointException as error:  # On every process. It is no Exception.
+        raise InvalidArgumentError(f"checkpoint: cannot be read: {error}") from error
+    return shards
+
+
+def _find(stored: Mapping[str, object], key: str | None, slot: Slot, layout: Layout) -> str:
+    """A tied weight may be there under any of its names."""
+    names = [name if key is None else f"{key}.{name}" for name in slot.saved_names]
+    for name in names:
+        entry = stored.get(name)
+        if isinstance(entry, TensorStorageMetadata):
+            if tuple(entry.size) != layout.shape:
+                raise InvalidArgumentError(
+                    f"checkpoint: has {name!r} as {list(entry.size)}, "
+                    f"but the model's is {list(layout.shape)}"
+                )
+            return name
+    ending = f".{slot.saved_names[0]}"
+    keys = [name.removesuffix(ending) for name in stored if name.endswith(ending)]
+    hint = f"; did you mean checkpoint_key={keys[0]!r}?" if keys else ""
+    raise InvalidArgumentError(f"checkpoint: lacks {names[0]!r}{hint}")

@@ -1,0 +1,132 @@
+"""Collectives on flat tensors of any dtype and of unequal lengths."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardplan.placement import Reduce
+from shardplan.torch._runtime.layout import Coordinate, chunk, own_copy
+
+# What every backend can reduce. Other dtypes travel as bytes, and are combined here.
+_REDUCIBLE = frozenset(
+    [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    + [torch.uint8, torch.int8, torch.int32, torch.int64]
+)
+_OPERATIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "prod": dist.ReduceOp.PRODUCT,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
+
+
+class Group:
+    """Processes that work together.
+
+    Attributes:
+        handle: None for a process on its own.
+        members: Their coordinates, in the process group's order, which need not be the mesh's.
+            Lists of pieces and of lengths follow this order.
+        index: This process's position among them.
+    """
+
+    def __init__(
+        self,
+        handle: dist.ProcessGroup | None,
+        members: Sequence[Coordinate],
+        own: Coordinate,
+        device: torch.device,
+    ) -> None:
+        self.handle = handle
+        self.members = members
+        self.index = members.index(own)
+        # Gloo's reduce-scatter is an all-reduce and a slice, which sends twice the bytes.
+        self.scatters_natively = handle is not None and (
+            f"{device.type}:gloo" not in dist.get_backend_config(handle)
+        )
+
+    def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
+        """Overwrites a contiguous tensor with that of a global rank."""
+        if self.handle is not None and tensor.numel():
+            dist.broadcast(_bytes(tensor.view(-1)), rank, group=self.handle)
+
+    def all_gather(self, own: torch.Tensor, longest: int) -> torch.Tensor:
+        """A row per member, which starts with that member's tensor."""
+        rows = own.new_empty(len(self.members), longest)
+        if longest:
+            sent = _bytes(_padded(own, longest))
+            dist.all_gather_into_tensor(_bytes(rows.view(-1)), sent, group=self.handle)
+        return rows
+
+    def all_to_all(self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
+        """Sends each member its piece. Returns what they send, of these lengths, end to end."""
+        sent_lengths = [piece.numel() for piece in pieces]
+        sent = pieces[0].new_empty(sum(sent_lengths))
+        for piece, part in zip(pieces, sent.split(sent_lengths), strict=True):
+            part.view(piece.shape).copy_(piece)
+        received = sent.new_empty(sum(lengths))
+        dist.all_to_all_single(
+            _bytes(received),
+            _bytes(sent),
+            [length * sent.itemsize for length in lengths],
+            [length * sent.itemsize for length in sent_lengths],
+            group=self.handle,
+        )
+        return received
+
+    def reduce_scatter(self, pieces: Sequence[torch.Tensor], reduce: Reduce) -> torch.Tensor:
+        """Combines what all members hold for this one. An "avg" is only summed."""
+        length = pieces[self.index].numel()
+        if not (self.scatters_natively and pieces[0].dtype in _REDUCIBLE):
+            terms = self.all_to_all(pieces, [length] * len(pieces))
+            return _combined(terms.view(len(pieces), length), reduce)
+        longest = max(piece.numel() for piece in pieces)
+        result = pieces[0].new_empty(longest)
+        if longest:
+            sent = torch.cat([_padded(piece.reshape(-1), longest) for piece in pieces])
+            dist.reduce_scatter_tensor(result, sent, _OPERATIONS[_plain(reduce)], group=self.handle)
+        return result[:length]
+
+    def all_reduce(self, tensor: torch.Tensor, reduce: Reduce) -> torch.Tensor:
+        """Gives a new tensor of the same shape. An "avg" is only summed."""
+        result = own_copy(tensor)
+        if self.handle is None or not tensor.numel():
+            return result
+        if tensor.dtype in _REDUCIBLE:
+            dist.all_reduce(result, _OPERATIONS[_plain(reduce)], group=self.handle)
+            return result
+        count, length = len(self.members), tensor.numel()
+        pieces = [result.view(-1)[chunk(length, count, index)] for index in range(count)]
+        rows = self.all_gather(self.reduce_scatter(pieces, reduce), len(pieces[0]))
+        return rows.view(-1)[:length].view(tensor.shape)
+
+
+def computable(tensor: torch.Tensor) -> torch.Tensor:
+    """In a dtype that PyTorch has arithmetic for."""
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        return tensor.float()
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+def _plain(reduce: Reduce) -> str:
+    return {"avg": "sum", "any": "max", "all": "min"}.get(reduce, reduce)
+
+
+def _combined(terms: torch.Tensor, reduce: Reduce) -> torch.Tensor:
+    method = {"max": "amax", "min": "amin"}.get(_plain(reduce), _plain(reduce))
+    result: torch.Tensor = getattr(computable(terms), method)(0)
+    return result.to(terms.dtype)
+
+
+def _bytes(flat: torch.Tensor) -> torch.Tensor:
+    # A tensor of at most one element counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _padded(flat: torch.Tensor, length: int) -> torch.Tensor:
+    if len(flat) == length:
+        return flat.contiguous()
+    padded = flat.new_zeros(length)
+    padded[: len(flat)] = flat
+    return padded

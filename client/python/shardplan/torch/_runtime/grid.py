@@ -1,0 +1,101 @@
+"""A device mesh as one process sees it: its device, its place, and its process groups."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.torch._runtime.collectives import Group
+from shardplan.torch._runtime.layout import Coordinate, MeshDims
+
+_T = TypeVar("_T")
+
+
+class Grid:
+    """All processes of the mesh must make one, and ask it for the same groups in the same order."""
+
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        self.device_mesh = device_mesh
+        self.shape = tuple(device_mesh.shape)
+        ranks: list[int] = device_mesh.mesh.flatten().tolist()
+        places = itertools.product(*map(range, self.shape))
+        self._coordinates: dict[int, Coordinate] = dict(zip(ranks, places, strict=True))
+        if dist.get_rank() not in self._coordinates:
+            raise InvalidArgumentError(
+                f"device_mesh: has ranks {ranks}, but this process is rank {dist.get_rank()}"
+            )
+        self.coordinate = self._coordinates[dist.get_rank()]
+        self.device = _current_device(device_mesh.device_type)
+        self._groups: dict[MeshDims, Group] = {}
+        self.everyone = self.group(range(len(self.shape)))
+
+    def group(self, mesh_dims: Iterable[int]) -> Group:
+        """The processes that differ from this one only along these mesh dims."""
+        dims = tuple(sorted(dim for dim in mesh_dims if self.shape[dim] > 1))
+        if dims not in self._groups:
+            handle = self._process_group(dims)
+            ranks = [dist.get_rank()] if handle is None else dist.get_process_group_ranks(handle)
+            members = [self._coordinates[rank] for rank in ranks]
+            self._groups[dims] = Group(handle, members, self.coordinate, self.device)
+        return self._groups[dims]
+
+    def collect(self, value: _T) -> dict[int, _T]:
+        """Every process's value, by rank, lowest first."""
+        handle = self.everyone.handle
+        if handle is None:
+            return {dist.get_rank(): value}
+        values: list[Any] = [None] * len(self._coordinates)
+        dist.all_gather_object(values, value, group=handle)
+        return dict(sorted(zip(dist.get_process_group_ranks(handle), values, strict=True)))
+
+    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The lowest rank's value, on the device. Of the others' only shape and dtype are read."""
+        first = min(self._coordinates)
+        shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        if dist.get_rank() == first:
+            shared.copy_(tensor.detach())
+        self.everyone.broadcast(shared, first)
+        return shared
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any process it fails on all, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.collect(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in self.collect(None).items():
+            if failure is not None:
+                raise FailedPreconditionError(f"rank {rank} failed with {failure}")
+
+    def _process_group(self, dims: MeshDims) -> dist.ProcessGroup | None:
+        if not dims:
+            return None
+        if len(dims) == 1:
+            return self.device_mesh.get_group(dims[0])
+        size = math.prod(self.shape[dim] for dim in dims)
+        if size == dist.get_world_size():
+            return dist.group.WORLD
+        last = tuple(range(-len(dims), 0))
+        rows: list[list[int]] = self.device_mesh.mesh.movedim(dims, last).reshape(-1, size).tolist()
+        handle: dist.ProcessGroup
+        if len(self._coordinates) == dist.get_world_size():
+            handle, _ = dist.new_subgroups_by_enumeration(rows)  # type: ignore[no-untyped-call]
+        else:
+            # The processes outside the mesh are not here to take part.
+            own = next(row for row in rows if dist.get_rank() in row)
+            handle = dist.new_group(sorted(own), use_local_synchronization=True)
+        return handle
+
+
+def _current_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())

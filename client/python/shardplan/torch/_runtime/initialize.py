@@ -1,0 +1,142 @@
+"""Runs an init function on a meta model, holding only what one call of it touches in full."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.layout import Layout, own_copy, shard_of
+from shardplan.torch._runtime.reshards import gathered
+from shardplan.torch._runtime.state import Slot
+
+Init = Callable[[nn.Module], object]
+
+_UNWRITTEN_BYTE = 0xA5
+
+
+def shard_from_first(grid: Grid, layout: Layout, whole: torch.Tensor) -> torch.Tensor:
+    """This process's shard of the lowest rank's tensor."""
+    return own_copy(shard_of(grid.from_first(whole), layout.block(grid.coordinate)))
+
+
+def children_first(model: nn.Module) -> list[nn.Module]:
+    """In the order of `Module.apply`."""
+    modules: list[nn.Module] = []
+    model.apply(modules.append)
+    return modules
+
+
+def own_inits(model: nn.Module, inherited: Init | None = None) -> Iterator[tuple[nn.Module, Init]]:
+    """How a model initialises its modules itself: as Hugging Face's do, or else as PyTorch's."""
+    init = getattr(model, "_init_weights", inherited)
+    for child in model.children():
+        yield from own_inits(child, init)
+    if init is not None:
+        yield model, init
+    elif hasattr(model, "reset_parameters"):
+        yield model, type(model).reset_parameters  # type: ignore[attr-defined]
+
+
+class Initializer:
+    """Fills some of the slots of a model that is all on meta. Writes to the others do nothing.
+
+    Every process runs the function, so their generators stay in step, and keeps its shard of the
+    lowest rank's values, so replicas agree whatever the function draws from.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        slots: Mapping[str, Slot],
+        layouts: Mapping[str, Layout],
+        wanted: Collection[str],
+    ) -> None:
+        self._grid, self._slots, self._layouts = grid, slots, layouts
+        self._stand_ins = {name: slots[name].get() for name in wanted}
+        self._names = {id(tensor): name for name, tensor in self._stand_ins.items()}
+        self._owned: dict[nn.Module, set[str]] = {}
+        for name in wanted:
+            for module, _ in slots[name].places:
+                self._owned.setdefault(module, set()).add(name)
+        self._shards: dict[str, torch.Tensor] = {}
+        self._complete: set[str] = set()
+
+    @property
+    def shards(self) -> dict[str, torch.Tensor]:
+        """Of the tensors that have been written in full."""
+        return {name: shard for name, shard in self._shards.items() if name in self._complete}
+
+    def run(self, init: Init, module: nn.Module) -> None:
+        below = sorted({name for part in module.modules() for name in self._owned.get(part, ())})
+        if not below:
+            return
+        whole: dict[str, torch.Tensor] = {}
+
+        def real(tensor: torch.Tensor) -> torch.Tensor:
+            name = self._names.get(id(tensor))
+            if name is None:
+                return tensor
+            if name not in whole:
+                whole[name] = self._whole(name)
+            return whole[name]
+
+        with self._grid.together():
+            with torch.no_grad(), _Substitution(real):
+                init(module)
+            for name in below:
+                self._take_assigned(name, whole)
+        # The lowest rank's word counts for what was written, as it does for the values.
+        written = self._grid.collect({name: _is_written(value) for name, value in whole.items()})
+        for name, is_complete in next(iter(written.values())).items():
+            value = whole.pop(name, self._stand_ins[name])
+            self._shards[name] = shard_from_first(self._grid, self._layouts[name], value)
+            (self._complete.add if is_complete else self._complete.discard)(name)
+
+    def _whole(self, name: str) -> torch.Tensor:
+        layout = self._layouts[name]
+        if name in self._shards:  # As when a block rescales what its layers' calls have set.
+            return gathered(self._grid, layout, self._shards[name])
+        tensor = torch.empty(layout.shape, dtype=layout.dtype, device=self._grid.device)
+        if tensor.is_floating_point() or tensor.is_complex():
+            return tensor.fill_(torch.nan)
+        tensor.view(-1).view(torch.uint8).fill_(_UNWRITTEN_BYTE)
+        return tensor
+
+    def _take_assigned(self, name: str, whole: dict[str, torch.Tensor]) -> None:
+        """The function may set an attribute to a new tensor, instead of writing to the old one."""
+        slot, layout = self._slots[name], self._layouts[name]
+        for value in slot.values():
+            if value is not self._stand_ins[name]:
+                slot.put(self._stand_ins[name])
+                if not value.is_meta:
+                    whole[name] = value.detach().to(layout.dtype)
+        if name in whole and whole[name].shape != layout.shape:
+            raise InvalidArgumentError(
+                f"init: made {name!r} {list(whole[name].shape)}, "
+                f"but the model's is {list(layout.shape)}"
+            )
+
+
+def _is_written(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return not tensor.isnan().any()
+    return not tensor.numel() or bool(
+        (tensor.reshape(-1).view(torch.uint8) != _UNWRITTEN_BYTE).any()
+    )
+
+
+class _Substitution(TorchFunctionMode):
+    """Replaces the tensors that PyTorch's functions, methods and properties are called with."""
+
+    def __init__(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._replace = replace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._replace, (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,0 +1,91 @@
+"""Calls one node's kernel on this process, and meets the obligations that are not the kernel's."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+
+from shardplan.errors import FailedPreconditionError
+from shardplan.placement import Mesh
+from shardplan.plan import PlannedNode
+from shardplan.torch._program import Kernel
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.tape import Shards
+
+
+class Launch:
+    """A kernel with its operands and results placed. It is that kernel's `Local`."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        mesh: Mesh,
+        node: PlannedNode,
+        kernel: Kernel,
+        layouts: Sequence[Layout | None],
+    ) -> None:
+        """`layouts` has the operands', and then the results'."""
+        blocks = [None if layout is None else layout.block(grid.coordinate) for layout in layouts]
+        self.device = grid.device
+        self.inputs, self.outputs = blocks[: len(node.inputs)], blocks[len(node.inputs) :]
+        self._node, self._kernel = node, kernel
+        self._results = layouts[len(node.inputs) :]
+        owed = {
+            obligation.kind: [mesh.dim_index(dim) for dim in obligation.mesh_dims]
+            for obligation in node.strategy.obligations
+        }
+        self._group = grid.group(owed.get("kernel_communicates", ()))
+        self.is_random = "distinct_seeds" in owed
+        self._stream = node.outputs, [grid.coordinate[d] for d in owed.get("distinct_seeds", ())]
+        # Many of PyTorch's kernels refuse empty tensors.
+        self._is_idle = self._group.handle is None and all(
+            block is None or 0 in block.shape for block in self.outputs
+        )
+
+    def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
+        return self._group.all_reduce(tensor.detach(), reduce)
+
+    def __call__(self, seed: int, operands: Shards) -> Shards:
+        """One result for each of the strategy's. `seed` is the same on every process."""
+        if self._is_idle:
+            return [
+                layout
+                and block
+                and torch.empty(block.shape, dtype=layout.dtype, device=self.device)
+                for layout, block in zip(self._results, self.outputs, strict=True)
+            ]
+        if self.is_random:
+            with _seeded(self.device, repr((seed, self._stream))):
+                returned = self._kernel(self, *operands)
+        else:
+            returned = self._kernel(self, *operands)
+        results = [returned] if isinstance(returned, torch.Tensor) else list(returned)
+        return results + [None] * (len(self.outputs) - len(results))
+
+    def check(self, results: Shards, slots: Sequence[int]) -> None:
+        """A custom rule may misdescribe its op, and a collective would then misread the bytes."""
+        for slot in slots:
+            result, block, layout = results[slot], self.outputs[slot], self._results[slot]
+            assert block is not None and layout is not None
+            got = None if result is None else (result.dtype, tuple(result.shape))
+            if got != (layout.dtype, block.shape):
+                raise FailedPreconditionError(
+                    f"{self._node.outputs[slot]}: the kernel of {self._node.op} gave {got}, "
+                    f"but its rule says that this process's shard is {(layout.dtype, block.shape)}"
+                )
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, stream: str) -> Iterator[None]:
+    """Lends the device's default generator, and leaves the user's own stream as it was."""
+    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    seed = int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=7).digest(), "little")
+    before = module.get_rng_state()
+    module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state())
+    try:
+        yield
+    finally:
+        module.set_rng_state(before)

@@ -1,0 +1,66 @@
+"""A model's parameters and buffers, each once however many names it has."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+
+@dataclass
+class Slot:
+    """The attributes that hold one tensor. Tied weights have several.
+
+    Attributes:
+        saved_names: Those of its names that `state_dict` has.
+    """
+
+    is_parameter: bool
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+    saved_names: list[str] = field(default_factory=list)
+
+    def values(self) -> list[torch.Tensor]:
+        return [getattr(module, attribute) for module, attribute in self.places]
+
+    def get(self) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(*self.places[0])
+        return tensor
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for module, attribute in self.places:
+            setattr(module, attribute, tensor)
+
+    def wrapped(self, value: torch.Tensor) -> torch.Tensor:
+        """What can take the place of the present tensor."""
+        return nn.Parameter(value, self.get().requires_grad) if self.is_parameter else value
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    """By first name, as in a program."""
+    slots: dict[str, Slot] = {}
+    first_names: dict[int, str] = {}
+    for named in (model.named_parameters, model.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            first = first_names.setdefault(id(tensor), name)
+            slot = slots.setdefault(first, Slot(isinstance(tensor, nn.Parameter)))
+            path, _, attribute = name.rpartition(".")
+            module = model.get_submodule(path)
+            slot.places.append((module, attribute))
+            if attribute not in module._non_persistent_buffers_set:
+                slot.saved_names.append(name)
+    return slots
+
+
+@contextlib.contextmanager
+def on_meta(slots: Mapping[str, Slot]) -> Iterator[None]:
+    """Puts a plain meta tensor of the global shape in every slot for a while."""
+    before = {name: slot.get() for name, slot in slots.items()}
+    try:
+        for name, slot in slots.items():
+            tensor = before[name]
+            slot.put(slot.wrapped(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
+        yield
+    finally:
+        for name, slot in slots.items():
+            slot.put(before[name])

@@ -1,0 +1,73 @@
+"""Gives a model's parameters and buffers their values, as DTensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._runtime.checkpoint import Source, read_shards
+from shardplan.torch._runtime.dtensors import as_dtensor
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.initialize import (
+    Init,
+    Initializer,
+    children_first,
+    own_inits,
+    shard_from_first,
+)
+from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.state import Slot, on_meta
+
+_MOST_NAMES_SHOWN = 8
+
+
+def distribute(
+    grid: Grid,
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    layouts: Mapping[str, Layout],
+    *,
+    checkpoint: Source | None,
+    checkpoint_key: str | None,
+    init: Init | None,
+) -> None:
+    """Each comes from the checkpoint, or else from the lowest rank's model, or else from `init`.
+
+    If this fails, the model is as it was.
+    """
+    shards: dict[str, torch.Tensor] = {}
+    if checkpoint is not None:
+        shards = read_shards(grid, slots, layouts, checkpoint, checkpoint_key)
+    real = grid.collect([name for name, slot in slots.items() if not slot.get().is_meta])
+    for name in next(iter(real.values())):
+        if name not in shards:
+            shards[name] = shard_from_first(grid, layouts[name], slots[name].get())
+
+    with on_meta(slots):
+        if init is not None:
+            initializer = Initializer(grid, slots, layouts, slots.keys() - shards.keys())
+            for module in children_first(model):
+                initializer.run(init, module)
+            shards |= initializer.shards
+        # No checkpoint has these, but a model usually knows how to work them out.
+        derived = [name for name in slots if name not in shards and not slots[name].saved_names]
+        initializer = Initializer(grid, slots, layouts, derived)
+        for module, own_init in own_inits(model):
+            initializer.run(own_init, module)
+        shards |= initializer.shards
+
+    if unset := [name for name in slots if name not in shards]:
+        more = len(unset) - _MOST_NAMES_SHOWN
+        names = ", ".join(unset[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        way_out = "pass init= or checkpoint=" if checkpoint is None else "pass init= as well"
+        raise InvalidArgumentError(
+            f"model: has no values for {names}; {way_out}"
+            if init is None
+            else f"init: left all or part of {names} unset"
+        )
+    for name, slot in slots.items():
+        distributed = slot.wrapped(as_dtensor(grid, layouts[name], shards[name]))
+        if slot.is_parameter:
+            vars(distributed).update(vars(slot.get()))  # Users mark some, as for weight decay.
+        slot.put(distributed)

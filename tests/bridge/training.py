@@ -1,0 +1,107 @@
+"""Trains a model alone and on a mesh, and compares the two."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+import shardplan.torch
+from tests.bridge import zoo
+from tests.bridge.meshes import device_mesh
+from tests.bridge.traffic import Traffic
+
+STEPS = 3
+
+
+@dataclasses.dataclass
+class Run:
+    """The gradients and the bytes are the first step's, and the state follows the last."""
+
+    losses: list
+    gradients: dict
+    state: dict
+    bytes_sent: float
+
+
+def case_of(case):
+    """The zoo's cases go to a pool by name. Any other must be made of module-level functions."""
+    return zoo.CASES[case] if isinstance(case, str) else case
+
+
+def plan_of(client, case, mesh_shape, *, memory_bytes=0, **options):
+    options = {"training": True, "cluster": zoo.slow_cluster(mesh_shape, memory_bytes)} | options
+    return shardplan.torch.plan(client, *case_of(case).build(), mesh=mesh_shape, **options)
+
+
+def parallel_model(case, plan):
+    """The ranks start from different weights, of which rank 0's must win."""
+    model = case_of(case).model(seed=dist.get_rank())
+    return shardplan.torch.parallelize(model, plan, device_mesh(plan.mesh.shape))
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def gradients_of(model):
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+
+def state_of(model):
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}
+
+
+def loss_of(model, case, step=0):
+    args, kwargs = case_of(case).batch(step)
+    returned = model(*args, **kwargs)
+    return getattr(returned, "loss", returned)
+
+
+def adamw(model, **options):
+    # A small epsilon would blow the rounding noise in a zero gradient up to a whole step.
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, **options)
+
+
+def train(model, case):
+    optimizer, losses = adamw(model), []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        if step == 0:
+            with Traffic() as traffic:
+                loss = loss_of(model, case, step)
+                loss.backward()
+            gradients = gradients_of(model)
+        else:
+            loss = loss_of(model, case, step)
+            loss.backward()
+        assert type(loss) is torch.Tensor
+        losses.append(loss.detach())
+        optimizer.step()
+    return Run(losses, gradients, state_of(model), traffic.bytes_sent)
+
+
+def train_in_parallel(case, plan):
+    return train(parallel_model(case, plan), case)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def assert_same_training(runs, expected):
+    for run in runs:
+        assert_close(run.losses, expected.losses)
+        assert_close(run.gradients, expected.gradients)
+        torch.testing.assert_close(run.state, expected.state, rtol=1e-3, atol=1e-4)
+
+
+def check_training(pool, case, plan):
+    """The loss, every gradient and three AdamW steps must match, and the bytes be the plan's."""
+    runs = pool.run(train_in_parallel, case, plan)
+    assert_same_training(runs, train(case_of(case).model(), case))
+    if case_of(case).divides:
+        most_sent = max(run.bytes_sent for run in runs)
+        assert most_sent == pytest.approx(plan.cost.bytes_sent, rel=0.05), (most_sent, plan.cost)
+    return runs
