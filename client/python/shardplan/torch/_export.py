@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch import _results, _stand_ins
+from shardplan.torch._autograd_functions import AutogradFunctions
 from shardplan.torch._gradient_flow import ExplicitDetach
 from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
 from shardplan.torch._lowering.values import Spec
@@ -84,6 +85,7 @@ def export(
     leaves = pytree.tree_leaves((tuple(args), dict(kwargs)))
     tensors = [_stand_ins.stand_in(x.data, mode) for x in leaves if isinstance(x, torch.Tensor)]
     call = _FlatCall(model, (tuple(args), dict(kwargs)))
+    functions = AutogradFunctions()
     with ExitStack() as stack:
         # Nothing that the caller happens to have switched on may reach the graph.
         stack.enter_context(torch.inference_mode(False))
@@ -97,9 +99,11 @@ def export(
         first_names = _first_names(model)
         for context in EXPORT_CONTEXTS:
             stack.enter_context(context(model))
+        stack.enter_context(functions.recording())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
         program = torch.export.export(call, tuple(tensors), strict=False).run_decompositions({})
+    functions.restore(program.graph)
 
     arguments = _argument_names(model, args, kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]

@@ -13,6 +13,13 @@ _DATA = vars(torch._C.TensorBase)["data"]
 _DETACHING = (torch.Tensor.detach, torch.detach)
 
 
+def backward_hook_error() -> InvalidArgumentError:
+    return InvalidArgumentError(
+        "model: has a backward hook on a module or an activation, which a planned model would "
+        "never call. Remove it, or use a torch.autograd.Function"
+    )
+
+
 class ExplicitDetach(TorchFunctionMode):
     """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too."""
 
@@ -32,6 +39,8 @@ class ExplicitDetach(TorchFunctionMode):
             return self._detach(*args, **kwargs)
         if func == _DATA.__set__:
             raise InvalidArgumentError("model: assigns a tensor's .data, which cannot be traced")
+        if func is torch.Tensor.register_hook:
+            raise backward_hook_error()
         if torch.is_grad_enabled() and not self._detached:
             return func(*args, **kwargs)
         if func.__name__ == "__get__" and not isinstance(value := func(*args), torch.Tensor):

@@ -55,6 +55,7 @@ class Program:
         graph: Without pins. Equal models and input shapes give equal graphs.
         kernels: One per node of the graph.
         custom_rules: Those that the graph needs.
+        random_nodes: Those that may draw random numbers, though they owe no DISTINCT_SEEDS.
         arguments: The graph input for each tensor among the flattened `(args, kwargs)`, and
             None for each leaf that is not a tensor.
         constants: The values of graph inputs that are not arguments, parameters or buffers. One
@@ -69,6 +70,7 @@ class Program:
     graph: Graph
     kernels: Sequence[Kernel]
     custom_rules: Sequence[CustomRule]
+    random_nodes: frozenset[int]
     arguments: Sequence[str | None]
     constants: Mapping[str, torch.Tensor]
     updated_buffers: Mapping[str, str]

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 
-_PLAIN = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.Size, type(None))
+PLAIN_TYPES = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.Size, type(None))
 
 
 @dataclasses.dataclass
@@ -38,7 +38,7 @@ pytree.register_pytree_node(
 
 
 def _attributes(leaf: Any) -> dict[str, Any] | None:
-    if isinstance(leaf, (torch.Tensor, *_PLAIN)):
+    if isinstance(leaf, (torch.Tensor, *PLAIN_TYPES)):
         return None
     if dataclasses.is_dataclass(leaf):
         return {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}

@@ -39,6 +39,7 @@ def trace(
         graph=_graph(exported, lowered),
         kernels=[node.kernel for node in lowered.nodes],
         custom_rules=rules,
+        random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),
         arguments=exported.arguments,
         constants={value.name: tensor for value, tensor in lowered.constants.items()},
         updated_buffers={buffer: names[i] for buffer, i in exported.updated_buffers.items()},

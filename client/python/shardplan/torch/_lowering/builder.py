@@ -96,6 +96,7 @@ class Builder:
         """Adds a node. None stands for a result that only the node's gradient may read."""
         name, rule = (op, None) if isinstance(op, str) else (op.op, op)
         node = Node(name, list(inputs), attrs or {}, kernel, self._frames[-1].origin, rule)
+        node.may_draw = rule is not None and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
         outputs = [
             spec and Value(spec, trained=trained and is_inexact(spec.dtype), node=node)

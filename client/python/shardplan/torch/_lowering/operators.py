@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from shardplan.torch._lowering.registry import Target
 from shardplan.torch._lowering.values import Call
@@ -25,6 +26,20 @@ _UNTAGGED = (
 
 # Where a tensor lives, and how it is laid out, is not the graph's to say.
 _PLACEMENT_KEYWORDS = frozenset({"device", "layout", "pin_memory", "memory_format"})
+
+
+class AutogradFunction:
+    """A `torch.autograd.Function` as an op that gives only its tensor results."""
+
+    def __init__(self, function: Any, pointwise: bool) -> None:
+        self.__name__: str = function.__name__
+        self.pointwise = pointwise
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        leaves = pytree.tree_leaves(self._function.apply(*args))
+        results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return results[0] if len(results) == 1 else results
 
 
 def name_of(target: Target) -> str:
@@ -67,6 +82,8 @@ def normalized(
 
 def is_pointwise(target: Target) -> bool:
     """Whether each element of an op's one result depends only on the operands' elements there."""
+    if isinstance(target, AutogradFunction):
+        return target.pointwise
     if target in _UNTAGGED:
         return True
     return (

@@ -58,6 +58,7 @@ class Node:
         origin: The call whose lowering made it, with every argument that is not a tensor. That
             settles what the kernel computes.
         rule: For an op that is not built in.
+        may_draw: Whether the kernel may draw random numbers that its rule does not know of.
     """
 
     op: str
@@ -66,6 +67,7 @@ class Node:
     kernel: Kernel
     origin: str
     rule: CustomRule | None = None
+    may_draw: bool = False
     outputs: Sequence[Value | None] = field(default_factory=list)
 
 

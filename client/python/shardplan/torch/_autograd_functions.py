@@ -1,0 +1,149 @@
+"""Keeps each `torch.autograd.Function` as one op. Export would drop its backward formula."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules._functions import BackwardHookFunction
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._gradient_flow import ExplicitDetach, backward_hook_error
+from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.values import Spec
+from shardplan.torch._results import PLAIN_TYPES
+
+aten = torch.ops.aten
+
+# Not tagged pointwise, but they take their operand's shape and look at no position.
+_SHAPE_FOLLOWERS = (
+    *(aten.detach.default, aten.alias.default, aten._to_copy.default),
+    *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+    aten.scalar_tensor.default,
+)
+
+
+@torch.library.custom_op("shardplan::autograd_function", mutates_args=())
+def _marker(
+    operands: list[torch.Tensor], results: list[torch.Tensor], index: int
+) -> list[torch.Tensor]:
+    """Says that `results` are those of the index-th recorded call."""
+    return [result.clone() for result in results]
+
+
+_marker.register_fake(lambda operands, results, index: [torch.empty_like(x) for x in results])
+
+
+class AutogradFunctions:
+    """Records calls during an export, and then puts them into its graph."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Any, list[Any]]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Beneath Function.apply, so that an alias such as `gelu = Gelu.apply` is caught too.
+        with mock.patch.object(
+            _SingleLevelFunction,
+            "apply",
+            classmethod(lambda function, *args: self._apply(function, args)),
+        ):
+            yield
+
+    def restore(self, graph: torch.fx.Graph) -> None:
+        marker = torch.ops.shardplan.autograd_function.default
+        for node in graph.find_nodes(op="call_function", target=marker):
+            operands, _, index = node.args
+            function, args = self._calls[index]
+            given = iter(operands)
+            node.args = tuple(next(given) if isinstance(arg, Spec) else arg for arg in args)
+            pointwise = len(node.meta["val"]) == 1 and _is_pointwise(function, args)
+            node.target = operators.AutogradFunction(function, pointwise)
+            if len(node.meta["val"]) == 1:
+                (node.meta["val"],) = node.meta["val"]
+                for item in list(node.users):
+                    assert item.target is operator.getitem
+                    item.replace_all_uses_with(node)
+
+    def _apply(self, function: Any, args: Sequence[Any]) -> Any:
+        operands = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        # The mode is off within an operator, whose own formula may be such a function.
+        called_by_model = any(
+            isinstance(mode, ExplicitDetach) for mode in _get_current_function_mode_stack()
+        )
+        if called_by_model and function is CheckpointFunction:
+            return args[0](*args[2:])
+        if called_by_model and function is BackwardHookFunction:
+            raise backward_hook_error()
+        returned = super(_SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+        leaves, tree = pytree.tree_flatten(returned)
+        results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if not called_by_model or not any(x.grad_fn is not None for x in results):
+            return returned
+        self._calls.append((function, [_recorded(function, arg) for arg in args]))
+        marked = iter(_marker(operands, results, len(self._calls) - 1))
+        leaves = [_like(x, next(marked)) if isinstance(x, torch.Tensor) else x for x in leaves]
+        return pytree.tree_unflatten(leaves, tree)
+
+
+def _like(original: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
+    return marked if original.requires_grad else marked.detach()
+
+
+def _recorded(function: type, arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return Spec.of(arg)
+    if not all(isinstance(leaf, PLAIN_TYPES) for leaf in pytree.tree_leaves(arg)):
+        raise InvalidArgumentError(
+            f"model: passes a {type(arg).__name__} to {function.__name__}.apply, "
+            "expected tensors and plain values"
+        )
+    return arg
+
+
+def _is_pointwise(function: Any, args: Sequence[Any]) -> bool:
+    """Whether forward and backward run only pointwise ops, and the same ones for any sizes."""
+    least = [Spec((1,) * len(x.shape), x.dtype) if isinstance(x, Spec) else x for x in args]
+    try:
+        steps = _pointwise_steps(function, args)
+        return steps is not None and steps == _pointwise_steps(function, least)
+    except Exception:  # The user's code may refuse other sizes, or need values.
+        return False
+
+
+def _pointwise_steps(function: Any, args: Sequence[Any]) -> list[str] | None:
+    call = operators.AutogradFunction(function, pointwise=False)
+    specs = [arg for arg in args if isinstance(arg, Spec)]
+
+    def step(*operands: torch.Tensor) -> Any:
+        given = iter(operands)
+        result = call(*(next(given) if isinstance(arg, Spec) else arg for arg in args))
+        trained = [x for x in operands if x.requires_grad]
+        return torch.autograd.grad(result, trained, torch.ones_like(result), allow_unused=True)
+
+    with FakeTensorMode(), torch.inference_mode(False), torch.enable_grad():
+        operands = [
+            torch.empty(x.shape, dtype=x.dtype, requires_grad=x.dtype.is_floating_point)
+            for x in specs
+        ]
+        graph = make_fx(step)(*operands).graph
+    steps = []
+    for node in graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        if node.target is aten.view.default:  # Autograd's, of an operand that is returned.
+            if node.meta["val"].shape != node.args[0].meta["val"].shape:
+                return None
+        elif node.target in _SHAPE_FOLLOWERS or operators.is_pointwise(node.target):
+            steps.append(f"{node.target}{node.args}{node.kwargs}")
+        else:
+            return None
+    return steps

@@ -1,0 +1,185 @@
+"""Runs a traced program's kernels in one process: whole, or on shards under every strategy."""
+
+import dataclasses
+import functools
+
+import torch
+from torch.utils import _pytree as pytree
+
+import shardplan
+from shardplan._attrs import decode_attrs
+from shardplan.torch._program import Block, Fixed
+
+# Five rows are 2, 2, 1 and 0 here: uneven, as small as a broadcast dim, and empty.
+_PROCESSES = 4
+_MESH = shardplan.Mesh([_PROCESSES])
+_COMBINE = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "prod": torch.mul,
+    "any": torch.logical_or,
+    "all": torch.logical_and,
+}
+
+
+@dataclasses.dataclass
+class _Local:
+    inputs: list
+    outputs: list
+    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+
+    def all_reduce(self, tensor, reduce):
+        return tensor
+
+
+def _block(tensor, process=0):
+    if tensor is None:
+        return None
+    offset, shape = [0] * len(tensor.shape), list(tensor.shape)
+    for axis, size in enumerate(tensor.shape):
+        if tensor.cuts[axis]:
+            chunk = -(-size // _PROCESSES)
+            offset[axis] = min(process * chunk, size)
+            shape[axis] = min(chunk, size - offset[axis])
+    return Block(tuple(offset), tuple(shape), tensor.shape)
+
+
+def _call(kernel, inputs, outputs, operands, process=0):
+    local = _Local([_block(x, process) for x in inputs], [_block(x, process) for x in outputs])
+    results = kernel(local, *operands)
+    return [results] if isinstance(results, torch.Tensor) else list(results)
+
+
+class WholeRun:
+    """One call of a program with nothing cut. Each result must be as the server infers it."""
+
+    def __init__(self, client, program, model, args, kwargs):
+        self._client, self._program = client, program
+        request = program.graph.request(shardplan.Mesh([1]), custom_rules=program.custom_rules)
+        self._nodes = client.plan_graph(request).nodes
+        leaves = pytree.tree_leaves((tuple(args), kwargs))
+        self.values = {None: None, **program.constants}
+        self.values.update(model.named_parameters())
+        self.values.update(model.named_buffers())
+        self.values.update((n, x) for n, x in zip(program.arguments, leaves, strict=True) if n)
+        for node, kernel in zip(self._nodes, program.kernels, strict=True):
+            operands = [self.values[name] for name in node.inputs]
+            results = _call(kernel, node.strategy.inputs, node.strategy.outputs, operands)
+            for name, spec, x in zip(node.outputs, node.strategy.outputs, results, strict=False):
+                if name is not None:
+                    assert (x.shape, x.dtype) == (spec.shape, getattr(torch, spec.dtype)), name
+                    self.values[name] = x
+
+    def returned(self):
+        program = self._program
+        leaves = [x.value if isinstance(x, Fixed) else self.values[x] for x in program.results]
+        return pytree.tree_unflatten(leaves, program.result_tree)
+
+    def check_every_strategy(self):
+        """Returns how many of them cut something."""
+        cutting = 0
+        request = self._program.graph.request(_MESH)
+        nodes = zip(self._nodes, request.graph.nodes, self._program.kernels, strict=True)
+        for node, message, kernel in nodes:
+            listed = self._client.list_strategies(
+                node.op,
+                _MESH,
+                node.strategy.inputs,
+                decode_attrs(message.attrs),
+                custom_rules=self._program.custom_rules,
+            )
+            operands = [self.values[name] for name in node.inputs]
+            for strategy in listed.strategies:
+                owed = {obligation.kind for obligation in strategy.obligations}
+                if "kernel_communicates" in owed:  # That takes real processes.
+                    continue
+                try:
+                    _check(kernel, node.strategy, strategy, operands, "distinct_seeds" in owed)
+                except Exception as error:
+                    raise AssertionError(f"{node.outputs[0]} under {strategy}") from error
+                cutting += any(any(x.cuts) for x in strategy.outputs if x is not None)
+        return cutting
+
+
+def _kind(placed):
+    return placed.partial[0][1] if placed.partial else None
+
+
+def _shard(whole, placed, process):
+    block = _block(placed, process)
+    return whole[tuple(slice(i, i + n) for i, n in zip(block.offset, block.shape, strict=True))]
+
+
+def _operand(whole, placed, process):
+    """Each process has a different part of a partial."""
+    if whole is None:
+        return None
+    shard, kind = _shard(whole.detach(), placed, process), _kind(placed)
+    if kind in ("sum", "avg"):
+        shard = shard * (2, -3, 0, 2)[process] * (_PROCESSES if kind == "avg" else 1)
+    elif kind in ("max", "min") and process and shard.dtype != torch.bool:
+        shard = shard - 1 if kind == "max" else shard + 1
+    elif kind in ("prod", "any", "all") and process:
+        shard = torch.full_like(shard, kind != "any")
+    return shard.clone().requires_grad_(whole.requires_grad)
+
+
+def _joined(shards, placed):
+    """The copies of the whole tensor that the processes hold between them."""
+    if kind := _kind(placed):
+        combined = functools.reduce(_COMBINE[kind], shards)
+        return [combined / _PROCESSES if kind == "avg" else combined]
+    cut = [axis for axis, mesh_dims in enumerate(placed.cuts) if mesh_dims]
+    return [torch.cat(shards, cut[0])] if cut else shards
+
+
+def _assert_close(actual, expected):
+    tolerance = 0.05 if expected.dtype == torch.bfloat16 else 1e-4
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _gradients(results, seeds, operands):
+    pairs = [(x, seed) for x, seed in zip(results, seeds, strict=True) if seed is not None]
+    trained = [x for x in operands if x is not None and x.requires_grad]
+    outputs, seeds = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, trained, seeds, materialize_grads=True)
+
+
+def _check(kernel, whole, strategy, operands, draws):
+    pairs = list(zip(operands, strategy.inputs, strict=True))
+    wholes = [_operand(x, placed, 0) for x, placed in zip(operands, whole.inputs, strict=True)]
+    expected = _call(kernel, whole.inputs, whole.outputs, wholes)
+    shards = [[_operand(x, placed, p) for x, placed in pairs] for p in range(_PROCESSES)]
+    results = [
+        _call(kernel, strategy.inputs, strategy.outputs, shards[p], p) for p in range(_PROCESSES)
+    ]
+    for slot, (wanted, placed) in enumerate(zip(expected, strategy.outputs, strict=False)):
+        if wanted is None:
+            continue
+        for process, local in enumerate(results):
+            assert local[slot].shape == _block(placed, process).shape
+        if not draws:
+            for copy in _joined([local[slot] for local in results], placed):
+                _assert_close(copy, wanted)
+
+    placements = [x for x in (*strategy.inputs, *strategy.outputs) if x is not None]
+    seeds = [torch.randn_like(x) if x is not None and x.requires_grad else None for x in expected]
+    # Gradient ops follow no partial but a sum.
+    if draws or all(x is None for x in seeds) or {_kind(x) for x in placements} - {None, "sum"}:
+        return
+    local_gradients = []
+    for p in range(_PROCESSES):
+        placed_seeds = zip(seeds, strategy.outputs, strict=False)
+        local_seeds = [x if x is None else _shard(x, placed, p) for x, placed in placed_seeds]
+        local_gradients.append(_gradients(results[p], local_seeds, shards[p]))
+    shares_work = any(x.partial or any(x.cuts) for x in placements)
+    trained = [placed for x, placed in pairs if x is not None and x.requires_grad]
+    for slot, wanted in enumerate(_gradients(expected, seeds, wholes)):
+        # A copy's gradient is a partial sum, and a partial sum's is a copy.
+        placed = trained[slot]
+        summed = shares_work and not placed.partial and not any(placed.cuts)
+        placed = shardplan.Tensor(placed.shape, placed.cuts, {0: "sum"} if summed else {})
+        for copy in _joined([local[slot] for local in local_gradients], placed):
+            _assert_close(copy, wanted)
