@@ -117,7 +117,9 @@ def _operand(whole, placed, process):
     if whole is None:
         return None
     shard, kind = _shard(whole.detach(), placed, process), _kind(placed)
-    if kind in ("sum", "avg"):
+    if shard.dtype in (torch.bool, torch.bfloat16) and kind == "sum":
+        shard = shard if process == 1 else torch.zeros_like(shard)  # Parts would be rounded.
+    elif kind in ("sum", "avg"):
         shard = shard * (2, -3, 0, 2)[process] * (_PROCESSES if kind == "avg" else 1)
     elif kind in ("max", "min") and process and shard.dtype != torch.bool:
         shard = shard - 1 if kind == "max" else shard + 1
@@ -135,11 +137,6 @@ def _joined(shards, placed):
     return [torch.cat(shards, cut[0])] if cut else shards
 
 
-def _assert_close(actual, expected):
-    tolerance = 0.05 if expected.dtype == torch.bfloat16 else 1e-4
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
 def _gradients(results, seeds, operands):
     pairs = [(x, seed) for x, seed in zip(results, seeds, strict=True) if seed is not None]
     trained = [x for x in operands if x is not None and x.requires_grad]
@@ -149,6 +146,11 @@ def _gradients(results, seeds, operands):
 
 def _check(kernel, whole, strategy, operands, draws):
     pairs = list(zip(operands, strategy.inputs, strict=True))
+    placements = [x for x in (*strategy.inputs, *strategy.outputs) if x is not None]
+    tolerance = 0.05 if any(x.dtype == "bfloat16" for x in placements) else 1e-4
+    assert_close = functools.partial(
+        torch.testing.assert_close, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
     wholes = [_operand(x, placed, 0) for x, placed in zip(operands, whole.inputs, strict=True)]
     expected = _call(kernel, whole.inputs, whole.outputs, wholes)
     shards = [[_operand(x, placed, p) for x, placed in pairs] for p in range(_PROCESSES)]
@@ -162,9 +164,8 @@ def _check(kernel, whole, strategy, operands, draws):
             assert local[slot].shape == _block(placed, process).shape
         if not draws:
             for copy in _joined([local[slot] for local in results], placed):
-                _assert_close(copy, wanted)
+                assert_close(copy, wanted)
 
-    placements = [x for x in (*strategy.inputs, *strategy.outputs) if x is not None]
     seeds = [torch.randn_like(x) if x is not None and x.requires_grad else None for x in expected]
     # Gradient ops follow no partial but a sum.
     if draws or all(x is None for x in seeds) or {_kind(x) for x in placements} - {None, "sum"}:
@@ -182,4 +183,4 @@ def _check(kernel, whole, strategy, operands, draws):
         summed = shares_work and not placed.partial and not any(placed.cuts)
         placed = shardplan.Tensor(placed.shape, placed.cuts, {0: "sum"} if summed else {})
         for copy in _joined([local[slot] for local in local_gradients], placed):
-            _assert_close(copy, wanted)
+            assert_close(copy, wanted)

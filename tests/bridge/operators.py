@@ -119,7 +119,7 @@ SLICING = {
 
 REDUCTIONS = {
     "sum": lambda cube, number: (cube.sum(), cube.sum((0, -1), True), number.sum()),
-    "count": lambda mask, ids, x: (mask.sum(0), ids.int().sum(), (x * 3).sum(0, dtype=torch.int64)),
+    "count": lambda mask, ids, x: (mask.sum(0), ids.int().sum(), x.detach().sum(0, dtype=torch.int64)),
     "mean": lambda x, half: (x.mean(), x.mean(0), half.mean(-1, keepdim=True)),
     "prod": lambda x: (x.prod(), x.prod(0)),
     "truth": lambda mask, ids: (mask.any(), mask.all(0), ids.any(1, True), mask.amax(0)),
@@ -171,7 +171,7 @@ INDEXING = {
     "take_along_dim": lambda x, ids: x.take_along_dim(ids[:, :1], 1),
     "index": lambda cube, ids, picks: (cube[ids], cube[:, picks - 5], cube[picks, :, picks]),
     "index_by_lists": lambda x, ids: (x[:, [2, 0]], x[torch.arange(5), ids[:, 0]]),
-    "scatter": lambda x, y: (x.scatter(1, x.argsort()[:, :2], y), x.scatter(1, x.argsort()[:, :1], 2)),
+    "scatter": lambda x, y: (x.scatter(1, x.argsort()[:, :2], y[:, :2]), x.scatter(1, x.argsort()[:, :1], 2)),
     "scatter_add": lambda x, y, ids: (x.scatter_add(0, ids, y), x.scatter_reduce(1, ids, y, "amax")),
     "put": lambda x, y, picks: (_assigned(x, picks, y[:3]), _assigned(x, (..., picks), y[:, :3])),
     "put_apart": lambda cube, picks: _assigned(cube, (picks, slice(None), picks), cube[:3, :, 0]),

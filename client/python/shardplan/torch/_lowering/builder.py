@@ -7,23 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from shardplan.inference import CustomRule
-from shardplan.torch._lowering import operators
+from shardplan.torch._lowering import operators, tracing
 from shardplan.torch._lowering.registry import ANY_POINTWISE_OP, LOWERINGS, Target
-from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
+from shardplan.torch._lowering.values import Call, Node, Spec, Unsupported, Value, is_inexact
 from shardplan.torch._program import Kernel
+
+__all__ = ["STOP_GRADIENT", "Builder", "Unsupported"]
 
 aten = torch.ops.aten
 
 STOP_GRADIENT = "stop_gradient"
-
-
-class Unsupported(Exception):
-    """A call has no lowering. The message, if any, says which of its arguments are the reason."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,6 @@ class Builder:
         self._merged: dict[tuple[str, tuple[Value, ...]], Any] = {}
         self._unrepeatable_calls = 0
         self._traces: dict[tuple[Target, str, tuple[Spec, ...]], torch.fx.GraphModule] = {}
-        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     @property
     def target(self) -> Target:
@@ -137,7 +131,7 @@ class Builder:
         call = Call(args, kwargs)
         key = (function, str(call), tuple(x.spec for x in call.operands))
         if key not in self._traces:
-            self._traces[key] = self._trace(function, call)
+            self._traces[key] = tracing.graph_of(function, call)
         module = self._traces[key]
         operands = iter(call.operands)
         values: dict[torch.fx.Node, Any] = {}
@@ -169,7 +163,7 @@ class Builder:
         if key in self._merged:
             return self._merged[key]
         if example is None:
-            example = self._example(target, call)
+            example = tracing.example_of(target, call)
         unrepeatable_before = self._unrepeatable_calls
         self._unrepeatable_calls += not operators.is_repeatable(target)
         with self.lowering(target, call, example):
@@ -228,31 +222,3 @@ class Builder:
     def _conform(self, results: Any) -> Any:
         """Decompositions are written for compilers, and some leave a result's dtype to them."""
         return self.cast(results, self.result.dtype) if isinstance(results, Value) else results
-
-    def _fakes(self, call: Call) -> list[torch.Tensor]:
-        with self._fake_mode:
-            return [torch.empty(x.shape, dtype=x.dtype) for x in call.operands]
-
-    def _example(self, target: Target, call: Call) -> Any:
-        fakes = self._fakes(call)
-        with self._fake_mode:
-            return call.apply(target, fakes)
-
-    def _trace(self, function: Target, call: Call) -> torch.fx.GraphModule:
-        def run(*operands: torch.Tensor) -> Any:
-            results = call.apply(function, operands)
-            if results is NotImplemented:
-                raise Unsupported
-            return tuple(results) if isinstance(results, list | tuple) else results
-
-        try:
-            module: torch.fx.GraphModule = make_fx(
-                torch.func.functionalize(run), tracing_mode="fake", _allow_non_fake_inputs=True
-            )(*self._fakes(call))
-        except (RuntimeError, AssertionError) as error:  # As when it reads a tensor's values.
-            raise Unsupported from error
-        operators.drop_unread(module.graph)
-        for node in module.graph.nodes:
-            if not all(map(operators.has_known_shape, pytree.tree_leaves(node.meta.get("val")))):
-                raise Unsupported
-        return module

@@ -21,7 +21,7 @@ _UNTAGGED = (
     *(aten.floor_divide.default, aten.floor_divide.Scalar, aten.hardswish.default),
     *(aten.leaky_relu.default, aten.log_sigmoid.default, aten._prelu_kernel.default),
     *(aten.where.Scalar, aten.where.ScalarOther, aten.where.ScalarSelf, aten.isclose.default),
-    *(aten.masked_fill.Tensor, aten.complex.default, aten.polar.default),
+    *(aten.masked_fill.Tensor, aten.complex.default, aten.polar.default, aten._conj.default),
 )
 
 # Where a tensor lives, and how it is laid out, is not the graph's to say.

@@ -10,6 +10,10 @@ from shardplan.inference import CustomRule
 from shardplan.torch._program import Kernel
 
 
+class Unsupported(Exception):
+    """A call has no lowering. The message, if any, says which of its arguments are the reason."""
+
+
 @dataclass(frozen=True)
 class Spec:
     """A tensor's global shape and element type."""

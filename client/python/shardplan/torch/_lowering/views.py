@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from shardplan.torch._lowering.builder import Builder
+from shardplan.inference import CustomRule
+from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.registry import lowers
-from shardplan.torch._lowering.values import Value
+from shardplan.torch._lowering.values import Value, dtype_name
 from shardplan.torch._program import Local
 
 aten = torch.ops.aten
@@ -81,3 +82,23 @@ def _repeat(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
 @lowers(aten.tile.default)
 def _tile(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
     return b.emit("tile", [x], b.arguments.kernel(b.target), {"repeat_times": repeats})
+
+
+@lowers(aten.view.dtype)
+def _reinterpret(b: Builder, x: Value, dtype: torch.dtype) -> Value:
+    if dtype.itemsize != x.dtype.itemsize:
+        raise Unsupported("to a dtype of another size")
+    x = b.call(aten.detach.default, x)
+    return b.emit("elementwise", [x], lambda _, x: x.view(dtype), {"dtype": dtype_name(dtype)})
+
+
+@lowers(aten.view_as_complex.default)
+def _as_complex(b: Builder, pairs: Value) -> Value | None:
+    rule = CustomRule("view_as_complex", "... pair -> ...")
+    return b.emit_many(rule, [pairs], lambda _, x: torch.complex(*x.unbind(-1)), None, b.results)[0]
+
+
+@lowers(aten.view_as_real.default)
+def _as_pairs(b: Builder, x: Value) -> Value | None:
+    rule = CustomRule("view_as_real", "... -> ... pair", sizes={"pair": 2})
+    return b.emit_many(rule, [x], lambda _, x: torch.view_as_real(x.resolve_conj()), None, b.results)[0]
