@@ -3,7 +3,6 @@
 #include <grpc/support/log.h>
 
 #include <iostream>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -34,24 +33,12 @@ namespace {
 // Someone is waiting at a terminal.
 constexpr absl::Duration kConnectTimeout = absl::Seconds(2);
 
-// gRPC gives the cause of a failed handshake only in its log, at every attempt.
-struct LastGrpcError {
-  std::mutex mutex;
-  std::string message;
-};
-
-// Never destroyed, because gRPC's threads may log until the process ends.
-LastGrpcError& KeepLastGrpcError() {
-  static LastGrpcError& last = *new LastGrpcError;
-  gpr_set_log_function([](gpr_log_func_args* entry) {
-    const std::lock_guard lock(last.mutex);
-    if (entry->severity == GPR_LOG_SEVERITY_ERROR) {
-      last.message = entry->message;
-    } else {
-      std::cerr << entry->message << "\n";  // Asked for by GRPC_VERBOSITY.
-    }
-  });
-  return last;
+// gRPC logs an error at each failed handshake, which the call's status repeats.
+// Its other lines come only if GRPC_VERBOSITY asks for them.
+void LogAllButErrors(gpr_log_func_args* entry) {
+  if (entry->severity != GPR_LOG_SEVERITY_ERROR) {
+    std::cerr << absl::StrCat(entry->message, "\n");
+  }
 }
 
 std::optional<TlsOptions> TlsFromFlags() {
@@ -80,7 +67,8 @@ absl::StatusOr<Client> ClientFromFlags() {
                          .tls = TlsFromFlags()});
   if (client.status().ok()) return client;
   return absl::InvalidArgumentError(absl::StrReplaceAll(
-      client.status().message(), {{"tls.ca_file", "--tls_ca"},
+      client.status().message(), {{"target: got", "--server: got"},
+                                  {"tls.ca_file", "--tls_ca"},
                                   {"tls.cert_file", "--tls_cert"},
                                   {"tls.key_file", "--tls_key"},
                                   {"tls.server_name", "--tls_server_name"}}));
@@ -89,19 +77,15 @@ absl::StatusOr<Client> ClientFromFlags() {
 }  // namespace
 
 absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work) {
-  LastGrpcError& last = KeepLastGrpcError();
+  gpr_set_log_function(LogAllButErrors);
   ASSIGN_OR_RETURN(const Client client, ClientFromFlags());
   absl::Status status = work(client);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) {
     return status;
   }
-  const std::lock_guard lock(last.mutex);
   return At(
       absl::StrCat("no answer from --server=", absl::GetFlag(FLAGS_server)),
-      {status.code(),
-       absl::StrCat(
-           status.message(),
-           last.message.empty() ? "" : ". gRPC's last error: ", last.message)});
+      status);
 }
 
 }  // namespace shardplan::cli

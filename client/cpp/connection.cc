@@ -48,27 +48,31 @@ grpc::ChannelArguments ChannelSettings() {
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(
     const std::string& target, const std::optional<TlsOptions>& tls) {
   grpc::ChannelArguments arguments = ChannelSettings();
-  if (!tls.has_value()) {
-    return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(),
-                                     arguments);
-  }
-  const absl::StatusOr<tls::Pems> pems = tls::ReadPems(
-      {"tls.ca_file", tls->ca_file}, {"tls.cert_file", tls->cert_file},
-      {"tls.key_file", tls->key_file});
-  if (!pems.ok()) return pems.status();
-  if (tls->server_name.has_value()) {
-    if (tls->server_name->empty()) {
+  auto credentials = grpc::InsecureChannelCredentials();
+  if (tls.has_value()) {
+    const absl::StatusOr<tls::Pems> pems = tls::ReadPems(
+        {"tls.ca_file", tls->ca_file}, {"tls.cert_file", tls->cert_file},
+        {"tls.key_file", tls->key_file});
+    if (!pems.ok()) return pems.status();
+    credentials = grpc::SslCredentials({.pem_root_certs = pems->authorities,
+                                        .pem_private_key = pems->key,
+                                        .pem_cert_chain = pems->chain});
+    if (tls->server_name == "") {
       return absl::InvalidArgumentError(
           "tls.server_name: got '', but needs a host name");
     }
-    arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, *tls->server_name);
+    if (tls->server_name.has_value()) {
+      arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, *tls->server_name);
+    }
   }
-  return grpc::CreateCustomChannel(
-      target,
-      grpc::SslCredentials({.pem_root_certs = pems->authorities,
-                            .pem_private_key = pems->key,
-                            .pem_cert_chain = pems->chain}),
-      arguments);
+  auto channel = grpc::CreateCustomChannel(target, credentials, arguments);
+  // Any usable channel starts idle.
+  if (channel->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_IDLE) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("target: got '", target,
+                     "', but needs HOST:PORT or a gRPC target name"));
+  }
+  return channel;
 }
 
 // What to check when no connection is made. A refused handshake can look like

@@ -55,7 +55,8 @@ class Client {
   // `target` is HOST:PORT or any gRPC target name. The first call connects.
   explicit Client(const std::string& target, const ClientOptions& options = {});
 
-  // What is wrong with the TLS options, if anything. Every call fails with it.
+  // What is wrong with the target or the TLS options, if anything. Every call
+  // fails with it.
   absl::Status status() const;
 
   absl::StatusOr<v1::InferSpmdResponse> InferSpmd(
