@@ -1,4 +1,4 @@
-"""The examples of docs/python-client.md, against the real server."""
+"""The examples of docs/python-client.md and docs/cli.md, against the real server."""
 
 import doctest
 import re
