@@ -21,6 +21,8 @@ target_link_libraries(shardplan_cli_text
 add_library(shardplan_cli_connect STATIC connect.cc)
 target_link_libraries(shardplan_cli_connect PUBLIC shardplan::client shardplan_cli_text absl::flags)
 
+include(report_template.cmake)
+
 add_executable(shardplan
   batching.cc
   flags.cc
@@ -30,6 +32,7 @@ add_executable(shardplan
   locate_command.cc
   main.cc
   plan_command.cc
+  plan_html.cc
   request_flags.cc
   reshard_command.cc
   rules_command.cc
@@ -37,5 +40,6 @@ add_executable(shardplan
 target_compile_definitions(shardplan PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan PRIVATE
   shardplan_cli_connect absl::flags_parse absl::flags_usage)
+set_source_files_properties(plan_html.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})
 
 install(TARGETS shardplan)

@@ -15,6 +15,7 @@ ABSL_FLAG(std::string, policy, "", "how to choose: cheapest or propagate");
 ABSL_FLAG(bool, explain, false, "say why, what must move, and what it costs");
 ABSL_FLAG(std::optional<double>, gap, std::nullopt,
           "stop within this fraction of the lower bound, such as 0.001");
+ABSL_FLAG(std::string, html, "", "also write a report to this HTML file");
 ABSL_FLAG(std::string, links, "",
           "a link per mesh dim, or one for all: 50GB/s+20us,450GB/s+5us");
 ABSL_FLAG(std::string, flops, "", "a process's flops per second, such as 700T");

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from shardplan import _decode
+from shardplan import _decode, _report
 from shardplan._attrs import decode_attrs
 from shardplan.cost import Cost
 from shardplan.inference import Strategy
@@ -117,6 +119,14 @@ class Plan:
     def tensor(self, name: str) -> Tensor:
         """An input as it is given, or a node's result as it is produced. Raises KeyError."""
         return _decode.tensor(self._specs[name], self.mesh)
+
+    def to_html(self) -> str:
+        """A report on the plan, as one page that needs no other file and no network."""
+        return _report.render(self.mesh, self.memory_budget_bytes, self.response)
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_html()` to a file, replacing any that is there. Raises OSError."""
+        Path(path).write_bytes(self.to_html().encode())
 
     def __hash__(self) -> int:
         return hash((self.mesh, self.fingerprint))

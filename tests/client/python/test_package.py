@@ -47,6 +47,10 @@ def stubs_under(directory):
     return {path.name: path.read_text() for path in directory.glob("shardplan/v1/*_pb2*")}
 
 
+def names_under(directory, pattern):
+    return {path.relative_to(directory) for path in directory.glob(pattern)}
+
+
 def test_stubs_are_current(tmp_path):
     run(PACKAGE_DIR / "generate_stubs.sh", tmp_path)
     assert stubs_under(PACKAGE_DIR) == stubs_under(tmp_path), "run client/python/generate_stubs.sh"
@@ -95,4 +99,6 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
     assert installed.version == shardplan.__version__
     assert installed.requires == ["grpcio>=1.51", "protobuf>=4.21", 'torch>=2.10; extra == "torch"']
     assert (site / "shardplan/py.typed").is_file()
+    for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py":
+        assert names_under(site, pattern) == names_under(PACKAGE_DIR, pattern) != set()
     assert stubs_under(site) == stubs_under(PACKAGE_DIR)

@@ -1,0 +1,45 @@
+#include "client/cli/plan_html.h"
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "client/cli/json.h"
+#include "client/cli/report_template.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/gzip_stream.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
+
+namespace shardplan::cli {
+namespace {
+
+std::string Gzip(const std::string& text) {
+  namespace io = google::protobuf::io;
+  std::string packed;
+  io::StringOutputStream sink(&packed);
+  io::GzipOutputStream gzip(&sink);
+  io::CodedOutputStream(&gzip).WriteString(text);
+  gzip.Close();
+  return packed;
+}
+
+std::string HexToBase64(absl::string_view hex) {
+  return absl::Base64Escape(absl::HexStringToBytes(hex));
+}
+
+}  // namespace
+
+std::string FormatPlanHtml(const v1::PlanGraphRequest& request,
+                           const v1::PlanGraphResponse& plan) {
+  const std::string data = absl::StrCat(
+      R"({"process_mesh":)", ToJson(request.process_mesh()),
+      R"(,"memory_budget_bytes":)", request.cluster().memory_bytes(),
+      R"(,"plan":)", ToJson(plan), "}");
+  return absl::StrReplaceAll(
+      kReportPage, {{"${style}", kReportStyle},
+                    {"${style_hash}", HexToBase64(kReportStyleSha256)},
+                    {"${script}", kReportScript},
+                    {"${script_hash}", HexToBase64(kReportScriptSha256)},
+                    {"${data}", absl::Base64Escape(Gzip(data))}});
+}
+
+}  // namespace shardplan::cli

@@ -1,0 +1,13 @@
+# Writes report_template.h, which holds the Python package's template of the HTML report.
+set(folder ${PROJECT_SOURCE_DIR}/client/python/shardplan/_report)
+foreach(kind html css js)
+  file(GLOB paths CONFIGURE_DEPENDS ${folder}/*.${kind})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  set(${kind} "")
+  foreach(path IN LISTS paths)
+    file(READ ${path} text)
+    string(APPEND ${kind} "${text}")
+  endforeach()
+  string(SHA256 ${kind}_sha256 "${${kind}}")
+endforeach()
+configure_file(report_template.h.in report_template.h @ONLY)

@@ -1,0 +1,68 @@
+"""Puts a plan into the report's template, as client/cli/plan_html.cc does too.
+
+page.html takes the style sheets and the scripts of this folder, each joined in the order of their
+names, and the plan. All else happens in the browser.
+"""
+
+import base64
+import copy
+import gzip
+import hashlib
+import json
+import math
+import string
+from collections.abc import Iterable
+from importlib import resources
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Value
+
+from shardplan.placement import Mesh
+from shardplan.v1.graph_pb2 import PlanGraphResponse
+from shardplan.v1.placement_pb2 import ProcessMesh
+
+
+def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str:
+    """The whole page."""
+    process_mesh = ProcessMesh(
+        shape=mesh.shape, dim_names=mesh.dim_names, process_ids=mesh.process_ids
+    )
+    plan = copy.deepcopy(plan)
+    for planned in plan.nodes:
+        _spell_out_non_finite(planned.node.attrs.fields.values())
+    data = {
+        "process_mesh": _fields(process_mesh),
+        "memory_budget_bytes": memory_budget_bytes,
+        "plan": _fields(plan),
+    }
+    style, script = _joined(".css"), _joined(".js")
+    return string.Template(_joined(".html")).substitute(
+        style=style,
+        style_hash=_base64(hashlib.sha256(style.encode()).digest()),
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+        # In base64, no name can be taken for markup.
+        data=_base64(gzip.compress(json.dumps(data).encode(), compresslevel=6, mtime=0)),
+    )
+
+
+def _spell_out_non_finite(attrs: Iterable[Value]) -> None:
+    """A message may hold an infinity as a number, but JSON cannot."""
+    for attr in attrs:
+        if not math.isfinite(attr.number_value):
+            attr.string_value = str(attr.number_value)
+        _spell_out_non_finite([*attr.list_value.values, *attr.struct_value.fields.values()])
+
+
+def _fields(message: Message) -> object:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def _joined(suffix: str) -> str:
+    files = sorted(resources.files(__name__).iterdir(), key=lambda file: file.name)
+    return "".join(file.read_text("utf-8") for file in files if file.name.endswith(suffix))
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

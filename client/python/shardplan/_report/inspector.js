@@ -1,0 +1,157 @@
+// The panel about one tensor: its blocks on the mesh, where it comes from and where it goes.
+
+const FIRST_USES = 12;
+
+const OBLIGATIONS = {
+  MASK_LOOKUP: "shifts indices to its shard, and gives zeros for the others",
+  DISTINCT_SEEDS: "draws random numbers that agree between copies and differ between blocks",
+  KERNEL_COMMUNICATES: "runs its own collectives",
+  GLOBAL_COUNT: "divides by the global element count",
+  LOCAL_SHAPE: "takes local sizes in its attributes",
+};
+
+/** Opens the panel on a value, at the placement `shown`. Its name is as `within` a section. */
+function valueLink(value, { shown = value.tensor, within } = {}) {
+  return el("button.link", { click: () => inspect(value, shown), "aria-haspopup": "dialog" },
+    nameView(nameWithin(within, value) || "(unnamed)"));
+}
+
+function valueRole({ producer, parameter, frozen, gradientOf }) {
+  if (gradientOf) return ["Gradient of ", valueLink(gradientOf)];
+  if (producer) return isBackward(producer) ? "Backward result" : "Forward result";
+  return parameter ? (frozen ? "Frozen parameter" : "Parameter") : "Input";
+}
+
+/** What each mesh dim does to the tensor, in words. */
+function meshDimsInWords(tensor) {
+  const { mesh } = tensor;
+  return el("ul.words", mesh.shape.map((size, meshDim) => {
+    const dim = tensor.cuts.findIndex((meshDims) => meshDims.includes(meshDim));
+    const partial = tensor.partials.find((entry) => entry.meshDim === meshDim);
+    let words = `holds ${counted(size, "copy", "copies")}`;
+    if (partial) words = `holds ${counted(size, "partial value")}, to reduce by ${partial.reduce}`;
+    else if (tensor.cuts[dim]?.[0] === meshDim) words = `cuts tensor dim ${dim} into ${size}`;
+    else if (dim >= 0) words = `cuts each piece of tensor dim ${dim} again into ${size}`;
+    return el("li", meshDimsView(mesh, [meshDim]), ` ${words}`);
+  }));
+}
+
+/** What one process holds, with a bar for each tensor dim. */
+function blockView(tensor, place) {
+  const block = tensor.block(place);
+  const bytes = tensor.localBytes(place);
+  const shape = block.map(({ start, end }) => end - start).join("×") || "a scalar";
+  return [
+    el("p", bytes === 0 ? "It holds no elements."
+      : ["It holds ", tensor.partials.length > 0 && "a partial value of ",
+        `block B${tensor.blockNumber(place)}: ${shape}, `, bytesView(bytes), "."]),
+    el("div.extents", block.map(({ start, end }, dim) => [
+      el("span.muted", `dim ${dim}`),
+      bar([["skipped", Number(start)], ["held", Number(end - start)]], Number(tensor.shape[dim])),
+      el("code", `${start}:${end} of ${tensor.shape[dim]}`),
+    ])),
+  ];
+}
+
+/** The tensor's placements to choose from, and the chosen one on the mesh. */
+function placementsView(value, shown) {
+  const { mesh } = shown;
+  const labels = new Map([[value.tensor, value.producer ? "As produced" : "As stored"]]);
+  for (const tensor of placementsRead(value)) cached(labels, tensor, () => "As used");
+  for (const { tensor } of value.endings) cached(labels, tensor, () => "At the end");
+
+  let place = mesh.shape.map(() => 0);
+  const [picture, block] = [el("div"), el("div", { id: "block", "aria-live": "polite" })];
+  const draw = () => {
+    picture.replaceChildren(el("div", meshDimsInWords(shown), meshGrid(shown, place, choose)));
+    block.replaceChildren(...blockView(shown, place));
+  };
+  const choose = (chosen) => {
+    place = chosen;
+    process.value = mesh.processAt(place);
+    draw();
+  };
+  const process = el("input", {
+    type: "number", min: 0, value: mesh.processAt(place),
+    input() {
+      const typed = mesh.placeOf(process.value);
+      if (typed) choose(typed);
+      else block.replaceChildren(el("p", "The mesh has no such process."));
+    },
+  });
+  const choice = ([tensor, label]) => el("label",
+    el("input", {
+      type: "radio", name: "placement", checked: tensor === shown,
+      change() {
+        shown = tensor;
+        draw();
+      },
+    }),
+    el("small", label), placementView(tensor, { shape: false }));
+  draw();
+  return [
+    el("div.choices", { role: "radiogroup", "aria-label": "Placement" }, [...labels].map(choice)),
+    picture,
+    el("p.note", "Each cell is a process: its block above, its id below."),
+    el("label.process", "Process ", process),
+    block,
+  ];
+}
+
+/** How a move gets its placement. */
+function moveView(move) {
+  if (move.shapeOnly) return el("small", "only its shape is read");
+  if (move.reused) return el("small", `reuses a copy placed ${move.tensor.cutsText}`);
+  return move.steps.map((step) => el("small", stepView(move.tensor.mesh, step),
+    " to ", nameView(`${step.tensor.cutsText} ${step.tensor.partialsText}`.trim()),
+    isCollective(step) &&
+      [": ", bytesView(step.cost.bytes), " in ", secondsView(step.cost.seconds)]));
+}
+
+function producerView(node, mesh) {
+  const attrs = Object.entries(node.attrs).sort(([a], [b]) => (a < b ? -1 : 1))
+    .map(([name, value]) => nameView(`${name}=${JSON.stringify(value)}`));
+  const operand = (move) =>
+    el("li", valueLink(move.value, { shown: move.shapeOnly ? undefined : move.tensor }),
+      placementView(move.tensor), moveView(move));
+  const result = (value) => el("li", valueLink(value), placementView(value.tensor));
+  return [
+    el("h3", "Produced by ", nameView(node.op), " in ", secondsView(node.cost.compute)),
+    attrs.length > 0 && el("p.note", separated(attrs, ", ")),
+    node.obligations.map(({ kind, meshDims }) => el("p.note",
+      meshDims.length > 0 ? ["Over ", meshDimsView(mesh, meshDims), ", the"] : "The",
+      ` kernel ${OBLIGATIONS[kind] ?? kind}.`)),
+    paged(el("ul.uses"), node.operands, operand, FIRST_USES),
+    node.results.length > 1 &&
+      [el("h3", "All its results"), paged(el("ul.uses"), node.results, result, FIRST_USES)],
+  ];
+}
+
+function usesView(value) {
+  const moves = [...value.reads, ...value.endings];
+  const use = (move) => {
+    const result = move.reader?.results[0];
+    return el("li",
+      el("span", move.reader ? nameView(move.reader.op) : "The step's end",
+        result && [" → ", valueLink(result)]),
+      placementView(move.tensor, { shape: false }), moveView(move));
+  };
+  return moves.length > 0 &&
+    [el("h3", "Used by"), paged(el("ul.uses"), moves, use, FIRST_USES)];
+}
+
+function inspect(value, shown) {
+  const panel = document.getElementById("inspector");
+  const { tensor } = value;
+  const close = el("button.close", { click: () => panel.close(), "aria-label": "Close" }, "×");
+  panel.replaceChildren(el("div.panel",
+    close,
+    el("h2", { id: "inspected" }, el("bdi", value.name || "(unnamed)")),
+    el("p.muted", valueRole(value), ` · ${tensor.shapeText} ${tensor.dtype}`,
+      value.gradient && [" · gradient ", valueLink(value.gradient)]),
+    placementsView(value, shown),
+    value.producer && producerView(value.producer, tensor.mesh),
+    usesView(value)));
+  if (!panel.open) panel.showModal();
+  close.focus();
+}

@@ -1,0 +1,45 @@
+// Starts the page. The scripts of this folder are joined into one module, so they share a scope
+// and do nothing until all are defined.
+
+/** The embedded JSON: the mesh, the memory budget and the PlanGraphResponse. */
+async function readData() {
+  const packed = atob(document.getElementById("data").textContent);
+  const stream = new ReadableStream({
+    start(controller) {
+      controller.enqueue(new Uint8Array(packed.length).map((_, i) => packed.charCodeAt(i)));
+      controller.close();
+    },
+  });
+  // Unlike a Blob or a Response, these streams finish before the load event, so that a headless
+  // browser's screenshot or PDF has the plan in it.
+  const reader = stream
+    .pipeThrough(new DecompressionStream("gzip"))
+    .pipeThrough(new TextDecoderStream())
+    .getReader();
+  let text = "";
+  for (let chunk; !(chunk = await reader.read()).done; ) text += chunk.value;
+  return JSON.parse(text);
+}
+
+async function main() {
+  const page = document.querySelector("main");
+  try {
+    const plan = readPlan(await readData());
+    const groups = foldLayers(plan);
+    document.title = `${planTitle(plan)} · shardplan`;
+    page.replaceChildren(
+      headerView(plan),
+      summaryView(plan),
+      trafficView(plan),
+      reshardsView(plan),
+      modelView(plan, groups),
+    );
+  } catch (error) {
+    page.replaceChildren(el("p.empty", { role: "alert" }, `The plan cannot be shown: ${error}`));
+    throw error;
+  } finally {
+    page.removeAttribute("aria-busy");
+  }
+}
+
+addEventListener("DOMContentLoaded", main);
