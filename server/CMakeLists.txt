@@ -1,6 +1,19 @@
 find_package(civetweb CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)  # gRPC depends on it too.
 
+# Links neither protobuf nor gRPC, so that ThreadSanitizer can check it.
+add_library(shardplan_capacity STATIC
+  capacity/budget.cc
+  capacity/capacity.cc
+  capacity/cpu_limit.cc
+  capacity/memory_meter.cc
+  capacity/reply_cache.cc
+  capacity/shared_searches.cc
+  capacity/upload_gate.cc
+  capacity/worker_pool.cc)
+target_include_directories(shardplan_capacity PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(shardplan_capacity PUBLIC absl::cord absl::status absl::statusor)
+
 # Everything but main and the transport, so that tests and benchmarks can call handlers directly.
 add_library(shardplan_handlers STATIC
   codec/attrs.cc
@@ -9,6 +22,7 @@ add_library(shardplan_handlers STATIC
   codec/inference.cc
   codec/placement.cc
   codec/plan.cc
+  codec/sort_maps.cc
   handlers/batch.cc
   handlers/catalog.cc
   handlers/inference.cc
@@ -41,15 +55,19 @@ add_executable(shardplan-server
   $<TARGET_OBJECTS:shardplan_proto>
   main.cc
   options.cc
+  process/breaker.cc
+  process/heap.cc
+  process/monitor.cc
   transport/address.cc
   transport/call.cc
   transport/grpc_endpoint.cc
   transport/health_endpoint.cc
+  transport/job.cc
   transport/metrics_endpoint.cc
-  transport/uploads.cc
-  transport/worker_pool.cc)
+  transport/planner_service.cc
+  transport/uploads.cc)
 target_link_libraries(shardplan-server PRIVATE
-  shardplan_handlers shardplan_health shardplan_tls absl::flags absl::flags_parse
+  shardplan_capacity shardplan_handlers shardplan_health shardplan_tls absl::flags absl::flags_parse
   absl::synchronization gRPC::grpc++_reflection civetweb::civetweb)
 
 # gRPC allocates much on every call, and glibc's malloc makes a call about 6% dearer. Sanitizers
@@ -57,6 +75,7 @@ target_link_libraries(shardplan-server PRIVATE
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   find_library(TCMALLOC_LIBRARY NAMES tcmalloc_minimal libtcmalloc_minimal.so.4 REQUIRED)
   target_link_libraries(shardplan-server PRIVATE ${TCMALLOC_LIBRARY})
+  set_property(SOURCE process/heap.cc PROPERTY COMPILE_DEFINITIONS SHARDPLAN_TCMALLOC)
 endif()
 
 install(TARGETS shardplan-server)

@@ -1,5 +1,6 @@
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -15,6 +16,7 @@
 #include "core/base/status_macros.h"
 #include "server/log/log.h"
 #include "server/options.h"
+#include "server/process/monitor.h"
 #include "server/transport/grpc_endpoint.h"
 #include "server/transport/metrics_endpoint.h"
 #include "server/version.h"
@@ -30,6 +32,16 @@ sigset_t BlockStopSignals() {
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
+}
+
+// Threads grow in number with the cores, and at the usual 8 MiB each, their
+// stacks would use up a limit on address space.
+void UseSmallStacks() {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 2 * kMiB);
+  pthread_setattr_default_np(&attributes);
+  pthread_attr_destroy(&attributes);
 }
 
 // Never destroyed, because gRPC's threads may log until the process ends.
@@ -55,13 +67,16 @@ void Announce(const Options& options, const GrpcEndpoint& grpc,
   if (options.tls.has_value()) {
     security = options.tls->authorities.empty() ? "tls" : "mutual_tls";
   }
-  log.Lifecycle("start", {{"version", kVersion},
-                          {"listen", listen},
-                          {"security", security},
-                          {"metrics_listen", metrics},
-                          {"health_listen", health},
-                          {"workers", int64_t{options.workers}},
-                          {"plan_workers", int64_t{options.plan_workers}}});
+  log.Lifecycle("start",
+                {{"version", kVersion},
+                 {"listen", listen},
+                 {"security", security},
+                 {"metrics_listen", metrics},
+                 {"health_listen", health},
+                 {"workers", int64_t{options.capacity.workers}},
+                 {"plan_workers", int64_t{options.capacity.plan_workers}},
+                 {"work_memory_bytes", options.capacity.work_memory_bytes},
+                 {"plan_cache_bytes", options.capacity.plan_cache_bytes}});
   std::cout << "shardplan-server " << kVersion << " listening on " << listen
             << ", metrics on " << metrics
             << (health.empty() ? "" : ", health on ") << health << std::endl;
@@ -71,18 +86,20 @@ absl::Status Serve() {
   ASSIGN_OR_RETURN(const Options options, OptionsFromFlags());
   const sigset_t stop_signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
+  UseSmallStacks();
   Log& log = StartLog(options.slow_call_threshold);
   // Debian's abseil is built to track lock order, which taxes each gRPC lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 
   Metrics metrics(BuiltinRules());
   const Environment environment = {BuiltinRules(), metrics};
-  Pools pools = {WorkerPool(options.workers), WorkerPool(options.workers),
-                 WorkerPool(options.plan_workers)};
+  Capacity capacity(options.capacity);
+  ReportCapacity(capacity, metrics);
+  const std::jthread heap_watcher = WatchHeap(capacity);
   ASSIGN_OR_RETURN(const MetricsEndpoint http,
                    MetricsEndpoint::Start(options.metrics_listen, metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,
-                   GrpcEndpoint::Start(options, environment, pools));
+                   GrpcEndpoint::Start(options, environment, capacity, log));
   Announce(options, *grpc, http, log);
 
   int received = 0;

@@ -2,15 +2,16 @@
 
 #include <algorithm>
 #include <string>
-#include <thread>
 
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
 #include "client/tls/text_flag.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "server/capacity/cpu_limit.h"
 
 using shardplan::server::Address;
+using shardplan::server::kMiB;
 using shardplan::tls::TextFlag;
 
 ABSL_FLAG(Address, listen, (Address{"127.0.0.1", 50051}),
@@ -30,11 +31,24 @@ ABSL_FLAG(TextFlag, tls_client_ca, {},
           "from one of them are served.");
 ABSL_FLAG(int, workers, 0,
           "Threads for batches and other long calls, and as many again for "
-          "long searches. 0 takes one per core, and at least 2.");
+          "long searches. 0 takes one per core that the container may use, and "
+          "at least 2.");
 ABSL_FLAG(int, plan_workers, 0,
           "Threads for PlanGraph, each of which plans one graph at a time. 0 "
-          "takes one per core, and at least 2.");
-ABSL_FLAG(absl::Duration, max_connection_age, absl::Minutes(5),
+          "takes one per core that the container may use, and at least 2.");
+ABSL_FLAG(int, max_queued_calls, 1024,
+          "How many calls may wait for --workers, and as many again for a long "
+          "search. More are refused with UNAVAILABLE.");
+ABSL_FLAG(int, max_queued_plans, 0,
+          "How many distinct plans may wait for --plan_workers. More are "
+          "refused with UNAVAILABLE. 0 takes 16 for each worker.");
+ABSL_FLAG(int64_t, work_memory_bytes, 1024 * kMiB,
+          "Memory for the requests, searches and unsent replies of all calls. "
+          "A call that finds no room is refused with UNAVAILABLE.");
+ABSL_FLAG(int64_t, plan_cache_bytes, 64 * kMiB,
+          "Memory for recent plans. 0 turns the cache off; equal requests in "
+          "flight still share one search.");
+ABSL_FLAG(absl::Duration, max_connection_age, absl::InfiniteDuration(),
           "After this long a client is asked to reconnect, and so finds new "
           "replicas. Its calls in flight still finish. inf never asks.");
 ABSL_FLAG(absl::Duration, drain_delay, absl::ZeroDuration(),
@@ -54,15 +68,41 @@ std::string NameOf(const absl::Flag<T>& flag) {
   return absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name());
 }
 
+template <typename T>
+absl::StatusOr<T> Number(const absl::Flag<T>& flag, int64_t least,
+                         int64_t most) {
+  const T number = absl::GetFlag(flag);
+  if (number >= least && number <= most) return number;
+  return Invalid(NameOf(flag), ": got ", number, ", but needs ", least, " to ",
+                 most);
+}
+
 absl::StatusOr<int> WorkerCount(const absl::Flag<int>& flag) {
   constexpr int kMaxWorkers = 1024;
-  const int workers = absl::GetFlag(flag);
-  if (workers < 0 || workers > kMaxWorkers) {
-    return Invalid(NameOf(flag), ": got ", workers, ", but needs 0 to ",
-                   kMaxWorkers);
+  ASSIGN_OR_RETURN(const int workers, Number(flag, 0, kMaxWorkers));
+  return workers > 0 ? workers : std::max(UsableCores(), 2);
+}
+
+absl::StatusOr<Capacity::Options> CapacityOptions() {
+  constexpr int kMaxQueued = 1'000'000;
+  constexpr int kQueuedPlansPerWorker = 16;
+  constexpr int64_t kMaxBytes = int64_t{1} << 50;
+  Capacity::Options options = {};
+  ASSIGN_OR_RETURN(options.workers, WorkerCount(FLAGS_workers));
+  ASSIGN_OR_RETURN(options.plan_workers, WorkerCount(FLAGS_plan_workers));
+  ASSIGN_OR_RETURN(options.max_queued_calls,
+                   Number(FLAGS_max_queued_calls, 1, kMaxQueued));
+  ASSIGN_OR_RETURN(options.max_queued_plans,
+                   Number(FLAGS_max_queued_plans, 0, kMaxQueued));
+  if (options.max_queued_plans == 0) {
+    options.max_queued_plans = kQueuedPlansPerWorker * options.plan_workers;
   }
-  if (workers > 0) return workers;
-  return std::max<int>(std::thread::hardware_concurrency(), 2);
+  ASSIGN_OR_RETURN(
+      options.work_memory_bytes,
+      Number(FLAGS_work_memory_bytes, kLeastWorkMemoryBytes, kMaxBytes));
+  ASSIGN_OR_RETURN(options.plan_cache_bytes,
+                   Number(FLAGS_plan_cache_bytes, 0, kMaxBytes));
+  return options;
 }
 
 absl::StatusOr<absl::Duration> Time(
@@ -102,8 +142,7 @@ absl::StatusOr<Options> OptionsFromFlags() {
                      .metrics_listen = absl::GetFlag(FLAGS_metrics_listen)};
   ASSIGN_OR_RETURN(options.health_listen, HealthAddress());
   ASSIGN_OR_RETURN(options.tls, TlsFiles());
-  ASSIGN_OR_RETURN(options.workers, WorkerCount(FLAGS_workers));
-  ASSIGN_OR_RETURN(options.plan_workers, WorkerCount(FLAGS_plan_workers));
+  ASSIGN_OR_RETURN(options.capacity, CapacityOptions());
   ASSIGN_OR_RETURN(options.max_connection_age,
                    Time(FLAGS_max_connection_age, absl::Milliseconds(100)));
   ASSIGN_OR_RETURN(options.drain_delay, Time(FLAGS_drain_delay));

@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/tls/pem_files.h"
+#include "server/capacity/capacity.h"
 #include "server/transport/address.h"
 
 namespace shardplan::server {
@@ -18,8 +19,7 @@ struct Options {
   // Unset for plaintext. With authorities, clients need a certificate.
   std::optional<tls::Pems> tls;
 
-  int workers;
-  int plan_workers;
+  Capacity::Options capacity;
 
   absl::Duration max_connection_age;
   absl::Duration drain_delay;

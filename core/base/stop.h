@@ -12,18 +12,27 @@
 
 namespace shardplan {
 
-// Tells a search that nobody waits for it any more. By default, never.
+// Tells a search that nobody waits for it any more, or that it has run out of
+// memory. By default, never.
 class Stop {
  public:
   Stop() = default;
   // `check` gives the error that the search should end with, or OK to go on.
-  explicit Stop(std::function<absl::Status()> check)
-      : check_(std::move(check)) {}
+  // `expect` does the same for one that is about to allocate many bytes.
+  explicit Stop(std::function<absl::Status()> check,
+                std::function<absl::Status(int64_t bytes)> expect = nullptr)
+      : check_(std::move(check)), expect_(std::move(expect)) {}
 
   absl::Status Check() const { return check_ ? check_() : absl::OkStatus(); }
 
+  // Comes before a step that allocates about `bytes` without polling.
+  absl::Status Expect(int64_t bytes) const {
+    return expect_ ? expect_(bytes) : absl::OkStatus();
+  }
+
  private:
   std::function<absl::Status()> check_;
+  std::function<absl::Status(int64_t)> expect_;
 };
 
 // Bounds a search by counting its work, so that one request ends alike on every

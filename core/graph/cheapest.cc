@@ -18,6 +18,8 @@ constexpr int64_t kLeastExactWork = 4'000'000'000;
 constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
+// As measured on long chains of ordinary ops.
+constexpr int64_t kFormulationBytesPerStep = 1024;
 
 class Searcher {
  public:
@@ -83,22 +85,30 @@ class Searcher {
   // none fits, the one left is from the search for the least peak, which a
   // caller can repeat. Returns whether it fits.
   absl::StatusOr<bool> Try(Formulation::Options options, double gap) {
+    RETURN_IF_ERROR(job_.pricing.stop.Expect(kFormulationBytesPerStep *
+                                             std::ssize(job_.program.steps)));
     Formulation formulation(job_, space_, options);
     solver::Problem& problem = formulation.problem();
     if (options.counts_memory) problem.usage_limit = budget_;
 
     WorkMeter entries = entries_;
+    int64_t solver_entries = 0;
     int64_t sweep_work = 0;
     for (const solver::Variable& variable : problem.variables) {
-      entries.Add(std::ssize(variable.costs));
+      solver_entries += std::ssize(variable.costs);
     }
     for (const auto& term : problem.terms) {
       for (const auto& [variable, labels, count] : term->ports()) {
-        entries.Add(count);
+        solver_entries += count;
         sweep_work += int64_t{count} * count / 2 + 4 * std::ssize(labels);
       }
     }
+    entries.Add(solver_entries);
     RETURN_IF_ERROR(entries.Check());
+    // The search for the least peak has tables of its own.
+    const int64_t searches = options.counts_memory ? 2 : 1;
+    RETURN_IF_ERROR(job_.pricing.stop.Expect(searches * solver_entries *
+                                             int64_t{sizeof(double)}));
 
     ASSIGN_OR_RETURN(
         solver::Result result,

@@ -77,6 +77,7 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
         AddBackwardPass(query.graph, *query.training, rules, program));
   }
   const Timeline timeline(program);
+  RETURN_IF_ERROR(pricing.stop.Check());
   WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
   const Stop counted_stop([&meter] {
     meter.Add(WorkMeter::kUnitsPerPoll);

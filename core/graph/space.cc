@@ -91,6 +91,9 @@ absl::Status Space::PriceReshards() {
     const std::vector<DistAttr>& all = placements().all(type);
     const TensorSpec& spec = program.types[type];
     RETURN_IF_ERROR(job_.CountSearch());
+    // The table, and the matrix in both its layouts.
+    RETURN_IF_ERROR(job_.pricing.stop.Expect(
+        static_cast<int64_t>(3 * all.size() * all.size() * sizeof(double))));
     ASSIGN_OR_RETURN(
         const ReshardTable table,
         ReshardTable::Create(job_.mesh, job_.pricing.cluster, spec.shape,

@@ -1,7 +1,5 @@
 #include "server/codec/plan.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
 #include <chrono>
 #include <optional>
@@ -14,6 +12,7 @@
 #include "server/codec/cost.h"
 #include "server/codec/graph.h"
 #include "server/codec/inference.h"
+#include "server/codec/sha256.h"
 #include "server/handlers/handlers.h"
 
 namespace shardplan::server {
@@ -72,15 +71,8 @@ absl::Status AppendNodes(const Plan& plan, const Stop& stop,
   return absl::OkStatus();
 }
 
-std::string Sha256(absl::string_view bytes) {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(),
-         reinterpret_cast<unsigned char*>(digest.data()));
-  return digest;
-}
-
 // Leaves out what only spells the mesh: its names, and ids that count from 0.
-std::string Fingerprint(v1::ProcessMesh mesh, absl::string_view plan_bytes) {
+std::string Fingerprint(v1::ProcessMesh mesh, const ReplyChunks& plan_bytes) {
   mesh.clear_dim_names();
   int counted = 0;
   while (counted < mesh.process_ids_size() &&
@@ -122,6 +114,7 @@ std::optional<double> Gap(const Plan& plan) {
 absl::StatusOr<Parts> HandlePlanGraph(const Environment& environment,
                                       absl::string_view request,
                                       const Stop& stop, ReplyWriter& writer) {
+  environment.metrics.CountPlanSearch();
   GraphRequest decoded(environment.rules);
   RETURN_IF_ERROR(Decode(request, stop, decoded));
   const auto start = std::chrono::steady_clock::now();

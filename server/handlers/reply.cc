@@ -36,7 +36,7 @@ void Serialize(const MessageLite& message, std::string& bytes) {
 absl::Status ReplyWriter::Append(const MessageLite& message) {
   const size_t size = message.ByteSizeLong();
   RETURN_IF_ERROR(Reserve(size));
-  SerializeSized(message, size, bytes_);
+  SerializeSized(message, size, chunks_.back());
   return absl::OkStatus();
 }
 
@@ -49,20 +49,26 @@ absl::Status ReplyWriter::AppendField(
       number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, prefix);
   end = CodedOutputStream::WriteVarint64ToArray(size, end);
   RETURN_IF_ERROR(Reserve(end - prefix + size));
-  bytes_.append(prefix, end);
-  for (const absl::string_view piece : pieces) absl::StrAppend(&bytes_, piece);
+  std::string& chunk = chunks_.back();
+  chunk.append(prefix, end);
+  for (const absl::string_view piece : pieces) absl::StrAppend(&chunk, piece);
   return absl::OkStatus();
 }
 
 absl::Status ReplyWriter::Reserve(size_t size) {
   const auto more = static_cast<int64_t>(size);
-  if (total_bytes_.fetch_add(more, std::memory_order_relaxed) + more <=
+  if (total_bytes_.fetch_add(more, std::memory_order_relaxed) + more >
       limit_.value) {
-    return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "reply: got more than ", limit_.value, " bytes, but that is ",
+        limit_.name, "; ask for less in one call"));
   }
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "reply: got more than ", limit_.value, " bytes, but that is ",
-      limit_.name, "; ask for less in one call"));
+  if (!chunks_.empty()) {
+    if (std::ssize(chunks_.back()) + more <= kMiB) return absl::OkStatus();
+    chunks_.back().shrink_to_fit();
+  }
+  chunks_.emplace_back();
+  return absl::OkStatus();
 }
 
 }  // namespace shardplan::server

@@ -10,6 +10,7 @@
 #include <initializer_list>
 #include <string>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "core/base/stop.h"
@@ -25,13 +26,17 @@ namespace shardplan::server {
 void Serialize(const google::protobuf::MessageLite& message,
                std::string& bytes);
 
+// Bytes put end to end. Growing one long string would take three times its
+// size.
+using ReplyChunks = absl::InlinedVector<std::string, 1>;
+
 // Writes one stretch of a reply.
 class ReplyWriter {
  public:
   // `total_bytes` counts the whole reply, across its writers.
-  ReplyWriter(std::string& bytes, std::atomic<int64_t>& total_bytes,
+  ReplyWriter(ReplyChunks& chunks, std::atomic<int64_t>& total_bytes,
               const Limit& limit = kMaxReplyBytes)
-      : bytes_(bytes), total_bytes_(total_bytes), limit_(limit) {}
+      : chunks_(chunks), total_bytes_(total_bytes), limit_(limit) {}
 
   // These fail if the reply would pass its limit.
   absl::Status Append(const google::protobuf::MessageLite& message);
@@ -39,12 +44,13 @@ class ReplyWriter {
   absl::Status AppendField(int number,
                            std::initializer_list<absl::string_view> pieces);
 
-  absl::string_view written() const { return bytes_; }
+  const ReplyChunks& written() const { return chunks_; }
 
  private:
+  // Makes the last chunk the one to take `size` more bytes.
   absl::Status Reserve(size_t size);
 
-  std::string& bytes_;
+  ReplyChunks& chunks_;
   std::atomic<int64_t>& total_bytes_;
   Limit limit_;
 };

@@ -2,6 +2,9 @@
 
 #include <prometheus/text_serializer.h>
 
+#include <utility>
+
+#include "server/capacity/refusal.h"
 #include "server/version.h"
 
 namespace shardplan::server {
@@ -18,6 +21,12 @@ prometheus::Histogram& AddHistogram(
       .Help(help)
       .Register(registry)
       .Add({}, bounds);
+}
+
+prometheus::Family<prometheus::Counter>& AddCounters(
+    prometheus::Registry& registry, const std::string& name,
+    const std::string& help) {
+  return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
 }
 
 }  // namespace
@@ -40,10 +49,8 @@ void CodeCounters::Count(Code code) const {
 }
 
 Metrics::Metrics(const RuleRegistry& rules)
-    : calls_(prometheus::BuildCounter()
-                 .Name("shardplan_calls_total")
-                 .Help("Finished calls, by method and gRPC status code.")
-                 .Register(registry_)),
+    : calls_(AddCounters(registry_, "shardplan_calls_total",
+                         "Finished calls, by method and gRPC status code.")),
       durations_(prometheus::BuildHistogram()
                      .Name("shardplan_call_duration_seconds")
                      .Help("Time from a request's arrival to its reply.")
@@ -53,10 +60,8 @@ Metrics::Metrics(const RuleRegistry& rules)
                      .Help("Calls that have arrived and are not answered yet.")
                      .Register(registry_)),
       failed_items_(
-          prometheus::BuildCounter()
-              .Name("shardplan_failed_batch_items_total")
-              .Help("Batch items that got an error, by gRPC status code.")
-              .Register(registry_),
+          AddCounters(registry_, "shardplan_failed_batch_items_total",
+                      "Batch items that got an error, by gRPC status code."),
           {},
           {Code::kInvalidArgument, Code::kNotFound, Code::kResourceExhausted,
            Code::kFailedPrecondition}),
@@ -72,12 +77,26 @@ Metrics::Metrics(const RuleRegistry& rules)
       plan_gaps_(AddHistogram(
           registry_, "shardplan_plan_gap_ratio",
           "A searched plan's excess over its lower bound, capped at 1.",
-          {0, 1e-3, 2.5e-3, 5e-3, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5})) {
+          {0, 1e-3, 2.5e-3, 5e-3, 0.01, 0.02, 0.03, 0.05, 0.1, 0.25, 0.5})),
+      plan_searches_(AddCounters(registry_, "shardplan_plan_searches_total",
+                                 "Searches for a plan that a worker began.")
+                         .Add({})) {
+  auto& requests = AddCounters(
+      registry_, "shardplan_plan_requests_total",
+      "Requests for a plan: found in the cache, joined to a search, or new.");
+  plan_requests_ = {
+      {PlanSource::kCache, &requests.Add({{"outcome", "hit"}})},
+      {PlanSource::kSharedSearch, &requests.Add({{"outcome", "shared"}})},
+      {PlanSource::kOwnSearch, &requests.Add({{"outcome", "miss"}})}};
+  auto& refusals =
+      AddCounters(registry_, "shardplan_refusals_total",
+                  "Calls refused with UNAVAILABLE, by what was full.");
+  for (const char* reason : {kQueueFull, kMemoryFull, kUploadsFull}) {
+    refusals_[reason] = &refusals.Add({{"reason", reason}});
+  }
   auto& inferences =
-      prometheus::BuildCounter()
-          .Name("shardplan_inferences_total")
-          .Help("Answered inferences, alone or in a batch, by op.")
-          .Register(registry_);
+      AddCounters(registry_, "shardplan_inferences_total",
+                  "Answered inferences, alone or in a batch, by op.");
   for (const Rule* rule : rules.SortedByOp()) {
     builtin_inferences_[rule] = &inferences.Add({{"op", rule->op}});
   }
@@ -95,13 +114,33 @@ MethodMetrics Metrics::AddMethod(const std::string& method) {
   const prometheus::Histogram::BucketBoundaries seconds = {
       5e-6, 1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
       0.01, 0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};
-  return {.calls = CodeCounters(
-              calls_, labels,
-              {Code::kOk, Code::kCancelled, Code::kInvalidArgument,
-               Code::kDeadlineExceeded, Code::kNotFound,
-               Code::kResourceExhausted, Code::kFailedPrecondition}),
-          .duration = durations_.Add(labels, seconds),
-          .in_flight = in_flight_.Add(labels)};
+  return {
+      .calls = CodeCounters(
+          calls_, labels,
+          {Code::kOk, Code::kCancelled, Code::kInvalidArgument,
+           Code::kDeadlineExceeded, Code::kNotFound, Code::kResourceExhausted,
+           Code::kFailedPrecondition, Code::kUnavailable}),
+      .duration = durations_.Add(labels, seconds),
+      .in_flight = in_flight_.Add(labels)};
+}
+
+void Metrics::AddSampled(const std::string& name, const std::string& help,
+                         prometheus::MetricType type,
+                         const prometheus::Labels& labels,
+                         std::function<double()> read) {
+  SampledFamily& family =
+      sampled_.try_emplace(name, SampledFamily{{name, help, type}})
+          .first->second;
+  prometheus::ClientMetric& series = family.unread.metric.emplace_back();
+  for (const auto& [label, value] : labels) {
+    series.label.push_back({label, value});
+  }
+  family.reads.push_back(std::move(read));
+}
+
+void Metrics::CountRefusal(const absl::Status& status) const {
+  const auto found = refusals_.find(ReasonOf(status));
+  if (found != refusals_.end()) found->second->Increment();
 }
 
 void Metrics::CountInference(const Rule& rule) const {
@@ -118,7 +157,15 @@ void Metrics::CountPlan(double seconds, size_t nodes,
 }
 
 std::string Metrics::Render() const {
-  return prometheus::TextSerializer().Serialize(registry_.Collect());
+  std::vector<prometheus::MetricFamily> families = registry_.Collect();
+  for (const auto& [name, sampled] : sampled_) {
+    auto& series = families.emplace_back(sampled.unread).metric;
+    for (size_t i = 0; i < series.size(); ++i) {
+      // The family's type says which of the two is written.
+      series[i].gauge.value = series[i].counter.value = sampled.reads[i]();
+    }
+  }
+  return prometheus::TextSerializer().Serialize(families);
 }
 
 }  // namespace shardplan::server

@@ -7,11 +7,15 @@
 #include <prometheus/family.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
+#include <prometheus/metric_family.h>
 #include <prometheus/registry.h>
 
+#include <functional>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
@@ -45,16 +49,30 @@ struct MethodMetrics {
   prometheus::Gauge& in_flight;
 };
 
-// Thread-safe.
+// Where the answer to a PlanGraph request comes from.
+enum class PlanSource { kCache, kSharedSearch, kOwnSearch };
+
+// Thread-safe, apart from adding series.
 class Metrics {
  public:
   explicit Metrics(const RuleRegistry& rules);
 
   MethodMetrics AddMethod(const std::string& method);
+  // Adds a series whose value is read at each scrape.
+  void AddSampled(const std::string& name, const std::string& help,
+                  prometheus::MetricType type, const prometheus::Labels& labels,
+                  std::function<double()> read);
+
   void CountInference(const Rule& rule) const;
   void CountFailedBatchItem(absl::StatusCode code) const {
     failed_items_.Count(code);
   }
+  // Does nothing unless `status` is a refusal.
+  void CountRefusal(const absl::Status& status) const;
+  void CountPlanRequest(PlanSource source) const {
+    plan_requests_.at(source)->Increment();
+  }
+  void CountPlanSearch() const { plan_searches_.Increment(); }
   // `gap` is the plan's excess over its lower bound, if it has one.
   void CountPlan(double seconds, size_t nodes, std::optional<double> gap) const;
 
@@ -62,7 +80,13 @@ class Metrics {
   std::string Render() const;
 
  private:
+  struct SampledFamily {
+    prometheus::MetricFamily unread;
+    std::vector<std::function<double()>> reads;  // By series.
+  };
+
   prometheus::Registry registry_;
+  std::map<std::string, SampledFamily> sampled_;  // By name.
   prometheus::Family<prometheus::Counter>& calls_;
   prometheus::Family<prometheus::Histogram>& durations_;
   prometheus::Family<prometheus::Gauge>& in_flight_;
@@ -70,6 +94,9 @@ class Metrics {
   prometheus::Histogram& plan_seconds_;
   prometheus::Histogram& plan_nodes_;
   prometheus::Histogram& plan_gaps_;
+  prometheus::Counter& plan_searches_;
+  std::map<PlanSource, prometheus::Counter*> plan_requests_;
+  std::map<std::string, prometheus::Counter*> refusals_;  // By reason.
   absl::flat_hash_map<const Rule*, prometheus::Counter*> builtin_inferences_;
   prometheus::Counter* custom_inferences_;
 };

@@ -1,220 +1,374 @@
 #include "server/transport/call.h"
 
-#include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "server/codec/sha256.h"
+#include "server/codec/sort_maps.h"
 
 namespace shardplan::server {
 namespace {
 
-// Empties `bytes`. Long ones are handed over, and not held twice.
-grpc::Slice TakeBytes(std::string& bytes) {
-  if (std::ssize(bytes) < kMiB) return grpc::Slice(std::exchange(bytes, {}));
-  auto* const owner = new std::string(std::exchange(bytes, {}));
-  return grpc::Slice(
-      owner->data(), owner->size(),
-      [](void* held) { delete static_cast<std::string*>(held); }, owner);
-}
+using Clock = std::chrono::steady_clock;
+using Outcome = SharedSearches::Outcome;
 
-class Call final : public grpc::ServerUnaryReactor {
+constexpr size_t kMostInlineBytes = 4 * kKiB;
+// About what gRPC and this file keep for an open call.
+constexpr int64_t kBytesPerCall = 32 * kKiB;
+
+// A call, from its start to its outcome, as metrics and the log see it.
+class Record {
  public:
-  Call(const Method& method, grpc::CallbackServerContext& context,
-       const grpc::ByteBuffer& request, grpc::ByteBuffer& response)
-      : method_(method),
-        context_(context),
-        request_(request),
-        response_(response) {}
+  Record(const Method& method, grpc::CallbackServerContext& context)
+      : method_(method), context_(context) {
+    method.metrics.CallStarted();
+  }
 
-  // Does what is short enough for gRPC's own thread. Returns the outcome if
-  // that was all.
-  std::optional<grpc::Status> RunInline() {
-    method_.metrics.CallStarted();
-    const auto size = static_cast<int64_t>(request_.Length());
-    if (size > method_.max_request_bytes.value) {
-      return Conclude(PastLimit("request", size, "bytes",
-                                method_.max_request_bytes,
-                                absl::StatusCode::kResourceExhausted));
+  absl::Status CheckSize(const grpc::ByteBuffer& request) {
+    request_bytes_ = static_cast<int64_t>(request.Length());
+    if (request_bytes_ <= method_.max_request_bytes.value) {
+      return absl::OkStatus();
     }
-    if (size >= method_.inline_bytes) return std::nullopt;
-    return RunHandler(/*may_search=*/false);
+    return PastLimit("request", request_bytes_, "bytes",
+                     method_.max_request_bytes,
+                     absl::StatusCode::kResourceExhausted);
   }
 
-  // Does the rest, and deletes this when gRPC is done with the call.
-  void ContinueOnPool() {
-    ++method_.open_calls;
-    Continue();
-  }
-
- private:
-  void OnCancel() override { cancelled_ = true; }
-  void OnDone() override {
-    --method_.open_calls;
-    delete this;
-  }
-
-  absl::Status CheckStillWanted() const {
-    if (context_.deadline() <= std::chrono::system_clock::now()) {
-      return absl::DeadlineExceededError("the call's deadline has passed");
+  grpc::Status Conclude(const absl::Status& status) const {
+    const double seconds =
+        std::chrono::duration<double>(Clock::now() - start_).count();
+    if (method_.log.WantsCall(status.code(), seconds)) {
+      method_.log.Call(method_.name, context_.peer(), request_bytes_, status,
+                       seconds);
     }
-    return cancelled_ || failed_
-               ? absl::CancelledError("the call was cancelled")
-               : absl::OkStatus();
-  }
-
-  // Returns the outcome of `work`, or nothing if it has to go on in the search
-  // pool.
-  std::optional<absl::Status> Attempt(
-      bool may_search,
-      absl::FunctionRef<absl::Status(const Stop&)> work) const {
-    if (may_search) return work(Stop([this] { return CheckStillWanted(); }));
-    bool too_long = false;
-    absl::Status status = work(Stop([&too_long] {
-      too_long = true;
-      return absl::AbortedError("");
-    }));
-    if (too_long && !status.ok()) return std::nullopt;
-    return status;
-  }
-
-  bool MaySearchIn(const WorkerPool& pool) const {
-    return &pool != &method_.pools.turns;
-  }
-
-  absl::Status CallHandler(const Stop& stop) {
-    if (!request_.TrySingleSlice(&request_bytes_).ok() &&
-        !request_.DumpToSingleSlice(&request_bytes_).ok()) {
-      return Invalid("request: got no readable message");
-    }
-    const absl::string_view request(
-        reinterpret_cast<const char*>(request_bytes_.begin()),
-        request_bytes_.size());
-    ReplyWriter writer(head_, reply_bytes_, method_.max_reply_bytes);
-    ASSIGN_OR_RETURN(
-        parts_, method_.handler(method_.environment, request, stop, writer));
-    return absl::OkStatus();
-  }
-
-  // Returns the outcome, unless work remains.
-  std::optional<grpc::Status> RunHandler(bool may_search) {
-    const std::optional<absl::Status> status = Attempt(
-        may_search, [this](const Stop& stop) { return CallHandler(stop); });
-    if (!status.has_value()) {
-      handler_pool_ = &method_.pools.searches;
-      return std::nullopt;
-    }
-    if (status->ok() && parts_.count > 0) return std::nullopt;
-    return Conclude(*status);
-  }
-
-  void Continue() {
-    if (parts_.count > 0) return StartParts();
-    handler_pool_->Post([this] {
-      const absl::Status wanted = CheckStillWanted();
-      const std::optional<grpc::Status> outcome =
-          wanted.ok() ? RunHandler(MaySearchIn(*handler_pool_))
-                      : Conclude(wanted);
-      outcome.has_value() ? Finish(*outcome) : Continue();
-    });
-  }
-
-  void StartParts() {
-    part_bytes_.resize(parts_.count);
-    // The last runner may end the call before this loop does.
-    WorkerPool& pool = method_.pools.turns;
-    const int runners = std::min(parts_.count, pool.size());
-    runners_ = runners;
-    for (int i = 0; i < runners; ++i) pool.Post([this] { RunNextPart(); });
-  }
-
-  void RunNextPart() {
-    const int part = next_part_++;
-    if (part < parts_.count && !failed_) {
-      return RunPart(part, /*may_search=*/false);
-    }
-    EndRunner();
-  }
-
-  // After one part, a runner queues again behind every other call's.
-  void RunPart(int part, bool may_search) {
-    std::optional<absl::Status> status =
-        Attempt(may_search, [&](const Stop& stop) {
-          RETURN_IF_ERROR(CheckStillWanted());
-          ReplyWriter writer(part_bytes_[part], reply_bytes_,
-                             method_.max_reply_bytes);
-          return parts_.write(part, stop, writer);
-        });
-    if (!status.has_value()) {
-      return method_.pools.searches.Post(
-          [this, part] { RunPart(part, /*may_search=*/true); });
-    }
-    if (!status->ok() && !failed_.exchange(true)) failure_ = *std::move(status);
-    if (next_part_ >= parts_.count) return EndRunner();
-    method_.pools.turns.Post([this] { RunNextPart(); });
-  }
-
-  void EndRunner() {
-    if (--runners_ == 0) Finish(Conclude(failure_));
-  }
-
-  grpc::Status Conclude(const absl::Status& status) {
-    if (status.ok()) {
-      absl::InlinedVector<grpc::Slice, 1> slices = {TakeBytes(head_)};
-      for (std::string& bytes : part_bytes_) slices.push_back(TakeBytes(bytes));
-      grpc::ByteBuffer(slices.data(), slices.size()).Swap(&response_);
-    }
-    const std::chrono::duration<double> elapsed =
-        std::chrono::steady_clock::now() - start_;
-    method_.metrics.CallEnded(status.code(), elapsed.count());
+    if (!status.ok()) method_.work.environment.metrics.CountRefusal(status);
+    method_.metrics.CallEnded(status.code(), seconds);
     return {static_cast<grpc::StatusCode>(status.code()),
             std::string(status.message())};
   }
 
+ private:
   const Method& method_;
   grpc::CallbackServerContext& context_;
-  const grpc::ByteBuffer& request_;
-  grpc::ByteBuffer& response_;
-  const std::chrono::steady_clock::time_point start_ =
-      std::chrono::steady_clock::now();
-  std::atomic<bool> cancelled_ = false;
-
-  WorkerPool* handler_pool_ = &method_.first_pool;
-  grpc::Slice request_bytes_;
-  std::string head_;
-  Parts parts_;
-  std::vector<std::string> part_bytes_;
-  std::atomic<int64_t> reply_bytes_ = 0;
-
-  std::atomic<int> next_part_ = 0;
-  std::atomic<int> runners_ = 0;
-  std::atomic<bool> failed_ = false;
-  absl::Status failure_;  // Set by the runner that set `failed_`.
+  const Clock::time_point start_ = Clock::now();
+  int64_t request_bytes_ = 0;
 };
+
+// Returns the outcome, or nothing if the call needs a pool.
+std::optional<absl::Status> AnswerInline(const Work& work,
+                                         const grpc::ByteBuffer& request,
+                                         grpc::ByteBuffer& response) {
+  if (request.Length() >= kMostInlineBytes) return std::nullopt;
+  grpc::Slice slice;
+  if (!request.TrySingleSlice(&slice).ok() &&
+      !request.DumpToSingleSlice(&slice).ok()) {
+    return Invalid("request: got no readable message");
+  }
+  const absl::string_view bytes(reinterpret_cast<const char*>(slice.begin()),
+                                slice.size());
+  return RunIfShort([&](const Stop& stop) {
+    ReplyChunks chunks;
+    std::atomic<int64_t> reply_bytes = 0;
+    ReplyWriter writer(chunks, reply_bytes, work.max_reply_bytes);
+    RETURN_IF_ERROR(
+        work.handler(work.environment, bytes, stop, writer).status());
+    const absl::InlinedVector<grpc::Slice, 1> slices(chunks.begin(),
+                                                     chunks.end());
+    grpc::ByteBuffer(slices.data(), slices.size()).Swap(&response);
+    return absl::OkStatus();
+  });
+}
+
+std::string Flatten(const grpc::ByteBuffer& buffer) {
+  std::vector<grpc::Slice> slices;
+  std::string bytes;
+  if (!buffer.Dump(&slices).ok()) return bytes;
+  bytes.reserve(buffer.Length());
+  for (const grpc::Slice& slice : slices) {
+    bytes.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
+  }
+  return bytes;
+}
+
+// Copies nothing. Each slice keeps the reply alive until gRPC has sent it.
+grpc::ByteBuffer Borrow(const std::shared_ptr<const Reply>& reply) {
+  using Share = std::shared_ptr<const Reply>;
+  std::vector<grpc::Slice> slices;
+  slices.reserve(reply->chunks.size());
+  for (const std::string& chunk : reply->chunks) {
+    slices.emplace_back(
+        const_cast<char*>(chunk.data()), chunk.size(),
+        [](void* share) { delete static_cast<Share*>(share); },
+        new Share(reply));
+  }
+  return {slices.data(), slices.size()};
+}
+
+// A call that goes on after gRPC's thread has returned. It lives until gRPC and
+// all who work for it are done with it.
+template <typename Reactor>
+class Call : public Reactor,
+             public std::enable_shared_from_this<Call<Reactor>> {
+ public:
+  Call(const Method& method, const Record& record,
+       grpc::CallbackServerContext& context, grpc::ByteBuffer& response)
+      : method_(method),
+        work_(method.work),
+        record_(record),
+        deadline_(context.deadline()),
+        response_(response) {}
+
+  // Comes first. Ends the call, and returns false, if there is no room for it.
+  bool Open() {
+    self_ = this->shared_from_this();
+    ++method_.open_calls;
+    if (overhead_.TryResize(kBytesPerCall)) return true;
+    End(work_.memory.Full());
+    return false;
+  }
+
+  void Answer(const grpc::ByteBuffer& request) {
+    Ticket memory(work_.memory);
+    if (!memory.TryResize(static_cast<int64_t>(request.Length()))) {
+      return End(work_.memory.Full());
+    }
+    StartJob(work_, method_.first_pool, {Flatten(request), std::move(memory)},
+             {.id = this,
+              .check_wanted = [this] { return CheckWanted(); },
+              .finish = [this, self = this->shared_from_this()](
+                            const Outcome& outcome) { End(outcome); }});
+  }
+
+ protected:
+  absl::Status CheckWanted() const {
+    if (deadline_ <= std::chrono::system_clock::now()) {
+      return absl::DeadlineExceededError("the call's deadline has passed");
+    }
+    return cancelled_ ? absl::CancelledError("the call was cancelled")
+                      : absl::OkStatus();
+  }
+
+  // After this, `method_` and all of gRPC's may be gone.
+  void End(const Outcome& outcome) {
+    if (outcome.ok()) Borrow(*outcome).Swap(&response_);
+    this->Finish(record_.Conclude(outcome.status()));
+  }
+
+  void OnCancel() override {
+    cancelled_ = true;
+    work_.capacity.Flush(this);
+  }
+
+  const Method& method_;
+  const Work work_;
+  Record record_;
+  const std::chrono::system_clock::time_point deadline_;
+
+ private:
+  void OnDone() override {
+    overhead_.Resize(0);
+    --method_.open_calls;
+    self_.reset();
+  }
+
+  grpc::ByteBuffer& response_;
+  Ticket overhead_{work_.memory};
+  std::atomic<bool> cancelled_ = false;
+  std::shared_ptr<Call> self_;  // gRPC's share.
+};
+
+// Reads its request when the gate lets it.
+class PacedCall : public Call<PacedReactor>, public UploadGate::Upload {
+ public:
+  using Call::Call;
+
+  void Start(UploadGate::Lane lane) {
+    if (!Open()) return;
+    const absl::Status entered = gate().Enter(lane, {shared_from_this(), this});
+    if (!entered.ok()) Shed(entered);
+  }
+
+ protected:
+  UploadGate& gate() const { return work_.capacity.uploads; }
+
+  // `request_` is there, and within its limit. Must leave the gate.
+  virtual void OnRequest() {
+    gate().Leave(this);
+    Answer(request_);
+    request_.Clear();
+  }
+
+  void OnCancel() override {
+    Call::OnCancel();
+    Shed(CheckWanted());
+  }
+
+  void LeaveAndEnd(const absl::Status& error) {
+    gate().Leave(this);
+    End(error);
+  }
+
+  grpc::ByteBuffer request_;
+
+ private:
+  // An upload arrives, or is shed or cancelled. True for the first of those.
+  bool Settle() {
+    const std::lock_guard lock(mutex_);
+    return !std::exchange(settled_, true);
+  }
+
+  void BeginReading() override {
+    const std::lock_guard lock(mutex_);
+    if (!settled_) StartRead(&request_);
+  }
+
+  void Shed(const absl::Status& why) override {
+    if (Settle()) LeaveAndEnd(why);
+  }
+
+  void OnReadDone(bool arrived) override {
+    if (!Settle()) return;
+    const absl::Status status =
+        arrived ? record_.CheckSize(request_)
+                : absl::CancelledError("the call ended without a request");
+    status.ok() ? OnRequest() : LeaveAndEnd(status);
+  }
+
+  std::mutex mutex_;
+  bool settled_ = false;
+};
+
+// Waits for a shared search, holding no thread, no place in a queue and no copy
+// of the request.
+class PlanCall final : public PacedCall {
+ public:
+  using PacedCall::PacedCall;
+
+ private:
+  SharedSearches& searches() const { return work_.capacity.plan_searches; }
+
+  // Hashing a long request is too slow for gRPC's thread. The call keeps its
+  // turn at the gate meanwhile, which bounds the requests that wait here.
+  void OnRequest() override {
+    work_.capacity.turns.Post(static_cast<Call*>(this),
+                              [this, self = shared_from_this()] { Join(); });
+  }
+
+  void Join() {
+    if (const absl::Status wanted = CheckWanted(); !wanted.ok()) {
+      return LeaveAndEnd(wanted);
+    }
+    Ticket memory(work_.memory);
+    memory.Resize(static_cast<int64_t>(request_.Length()));
+    std::string request = Flatten(request_);
+    request_.Clear();
+    // The search reads the very bytes that are hashed.
+    SortMaps(request);
+    const std::string key = Sha256(request);
+    gate().Leave(this);
+
+    const SharedSearches::Joined joined = searches().Join(
+        key, this,
+        {deadline_, [this, self = shared_from_this()](const Outcome& outcome) {
+           End(outcome);
+         }});
+    const Metrics& metrics = work_.environment.metrics;
+    if (joined.cached != nullptr) {
+      metrics.CountPlanRequest(PlanSource::kCache);
+      return End(joined.cached);
+    }
+    metrics.CountPlanRequest(joined.is_first ? PlanSource::kOwnSearch
+                                             : PlanSource::kSharedSearch);
+    memory.Resize(0);
+    if (joined.is_first) StartSearch(joined.search, std::move(request));
+    search_ = joined.search;
+    has_joined_ = true;
+    if (!CheckWanted().ok()) LeaveSearch();
+  }
+
+  void StartSearch(const std::shared_ptr<SharedSearches::Search>& search,
+                   std::string request) const {
+    SharedSearches& all = searches();
+    Ticket memory(work_.capacity.plan_request_memory);
+    if (!memory.TryResize(std::ssize(request))) {
+      return all.Finish(*search, memory.budget().Full());
+    }
+    StartJob(
+        work_, method_.first_pool, {std::move(request), std::move(memory)},
+        {.id = search.get(),
+         .check_wanted = [&all, search] { return all.CheckWanted(*search); },
+         .finish = [&all, search](
+                       const auto& outcome) { all.Finish(*search, outcome); }});
+  }
+
+  void OnCancel() override {
+    PacedCall::OnCancel();
+    if (has_joined_) LeaveSearch();
+  }
+
+  void LeaveSearch() {
+    if (!searches().Leave(*search_, this)) return;
+    if (!searches().CheckWanted(*search_).ok()) {
+      work_.capacity.Flush(search_.get());
+    }
+    End(CheckWanted());
+  }
+
+  std::shared_ptr<SharedSearches::Search> search_;
+  std::atomic<bool> has_joined_ = false;  // Set after `search_`.
+};
+
+template <typename Kind>
+PacedReactor* StartPaced(UploadGate::Lane lane, const Method& method,
+                         grpc::CallbackServerContext& context,
+                         grpc::ByteBuffer& response) {
+  const auto call = std::make_shared<Kind>(method, Record(method, context),
+                                           context, response);
+  call->Start(lane);
+  return call.get();
+}
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartCall(const Method& method,
-                                    grpc::CallbackServerContext& context,
-                                    const grpc::ByteBuffer& request,
-                                    grpc::ByteBuffer& response) {
-  auto call = std::make_unique<Call>(method, context, request, response);
-  if (const std::optional<grpc::Status> outcome = call->RunInline()) {
+grpc::ServerUnaryReactor* StartQuickCall(const Method& method,
+                                         grpc::CallbackServerContext& context,
+                                         const grpc::ByteBuffer& request,
+                                         grpc::ByteBuffer& response) {
+  Record record(method, context);
+  std::optional<absl::Status> status = record.CheckSize(request);
+  if (status->ok()) status = AnswerInline(method.work, request, response);
+  if (status.has_value()) {
     // gRPC ends any other reactor on a second thread, which would add a third
     // to the cost of a short call.
     grpc::ServerUnaryReactor* const reactor = context.DefaultReactor();
-    reactor->Finish(*outcome);
+    reactor->Finish(record.Conclude(*status));
     return reactor;
   }
-  call->ContinueOnPool();
-  return call.release();
+  const auto call = std::make_shared<Call<grpc::ServerUnaryReactor>>(
+      method, record, context, response);
+  if (call->Open()) call->Answer(request);
+  // gRPC would keep its copy until the call ends.
+  const_cast<grpc::ByteBuffer&>(request).Clear();
+  return call.get();
+}
+
+PacedReactor* StartPacedCall(const Method& method,
+                             grpc::CallbackServerContext& context,
+                             grpc::ByteBuffer& response) {
+  return StartPaced<PacedCall>(UploadGate::kOthers, method, context, response);
+}
+
+PacedReactor* StartPlanCall(const Method& method,
+                            grpc::CallbackServerContext& context,
+                            grpc::ByteBuffer& response) {
+  return StartPaced<PlanCall>(UploadGate::kPlans, method, context, response);
 }
 
 }  // namespace shardplan::server

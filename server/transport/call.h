@@ -1,5 +1,5 @@
-// The one adapter between gRPC and the handlers: it checks the request's size,
-// picks a thread, runs the reply's parts, and reports the outcome.
+// The one adapter between gRPC and the handlers: it reads the request, checks
+// its size, has it answered or refused, and reports the outcome.
 #ifndef SHARDPLAN_SERVER_TRANSPORT_CALL_H_
 #define SHARDPLAN_SERVER_TRANSPORT_CALL_H_
 
@@ -8,39 +8,44 @@
 #include <grpcpp/support/server_callback.h>
 
 #include <atomic>
-#include <cstdint>
 
 #include "core/base/limits.h"
-#include "server/handlers/handlers.h"
+#include "server/log/log.h"
 #include "server/metrics/metrics.h"
-#include "server/transport/worker_pool.h"
+#include "server/transport/job.h"
 
 namespace shardplan::server {
 
 struct Method {
-  Handler* handler;
+  const char* name;
+  Work work;
   Limit max_request_bytes;
-  Limit max_reply_bytes;
-  // Smaller requests start on gRPC's own thread: a hand-over to a pool would
-  // cost more than they do.
-  int64_t inline_bytes;
-  // Where the others start. On gRPC's thread and in `pools.turns`, a search
-  // gets no further than its first poll: it is then begun again in
-  // `pools.searches`.
   WorkerPool& first_pool;
-  Pools& pools;
-  const Environment& environment;
   MethodMetrics metrics;
-  // Calls of any method that went to a pool, counted until their replies have
-  // been sent.
+  Log& log;
+  // Calls of any method that did not end on gRPC's thread, counted until their
+  // replies have been sent.
   std::atomic<int>& open_calls;
 };
 
-// Starts one call. It ends at once, or later on a pool.
-grpc::ServerUnaryReactor* StartCall(const Method& method,
-                                    grpc::CallbackServerContext& context,
-                                    const grpc::ByteBuffer& request,
-                                    grpc::ByteBuffer& response);
+// For a method that is mostly quick, and has no parts. gRPC has read the
+// request. If it is short, the call ends on this thread, as a hand-over to a
+// pool would cost more than the work. Such a call is never refused.
+grpc::ServerUnaryReactor* StartQuickCall(const Method& method,
+                                         grpc::CallbackServerContext& context,
+                                         const grpc::ByteBuffer& request,
+                                         grpc::ByteBuffer& response);
+
+// The other methods are served as if the client streamed its one message. That
+// is the same on the wire, and lets the request wait at the UploadGate.
+using PacedReactor = grpc::ServerReadReactor<grpc::ByteBuffer>;
+PacedReactor* StartPacedCall(const Method& method,
+                             grpc::CallbackServerContext& context,
+                             grpc::ByteBuffer& response);
+// The same, but equal requests share one search and its reply.
+PacedReactor* StartPlanCall(const Method& method,
+                            grpc::CallbackServerContext& context,
+                            grpc::ByteBuffer& response);
 
 }  // namespace shardplan::server
 

@@ -4,6 +4,7 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
 
 #include <algorithm>
@@ -13,72 +14,12 @@
 
 #include "absl/time/clock.h"
 #include "core/base/status_macros.h"
-#include "server/limits.h"
-#include "server/transport/call.h"
+#include "server/process/breaker.h"
+#include "server/transport/planner_service.h"
 #include "server/transport/uploads.h"
-#include "shardplan/v1/service.grpc.pb.h"
 
 namespace shardplan::server {
 namespace {
-
-using Planner = v1::ShardPlanner;
-
-// Raw methods get the request as bytes. So its size is checked before it is
-// parsed, and one that does not parse gets a proper error.
-using RawService = Planner::WithRawCallbackMethod_InferSpmd<
-    Planner::WithRawCallbackMethod_BatchInferSpmd<
-        Planner::WithRawCallbackMethod_ListRules<
-            Planner::WithRawCallbackMethod_GetServerInfo<
-                Planner::WithRawCallbackMethod_LocateShards<
-                    Planner::WithRawCallbackMethod_PlanReshard<
-                        Planner::WithRawCallbackMethod_ListStrategies<
-                            Planner::WithRawCallbackMethod_PlanGraph<
-                                Planner::Service>>>>>>>>;
-
-// Overrides the RPC `name` to run Handle<name>.
-#define SHARDPLAN_METHOD(name, max_request_bytes, max_reply_bytes,      \
-                         inline_bytes, first_pool)                      \
-  const Method name##_ = {                                              \
-      Handle##name,      max_request_bytes,                             \
-      max_reply_bytes,   inline_bytes,                                  \
-      pools_.first_pool, pools_,                                        \
-      environment_,      environment_.metrics.AddMethod(#name),         \
-      open_calls_};                                                     \
-  grpc::ServerUnaryReactor* name(grpc::CallbackServerContext* context,  \
-                                 const grpc::ByteBuffer* request,       \
-                                 grpc::ByteBuffer* response) override { \
-    return StartCall(name##_, *context, *request, *response);           \
-  }
-
-class PlannerService final : public RawService {
- public:
-  PlannerService(const Environment& environment, Pools& pools,
-                 std::atomic<int>& open_calls)
-      : environment_(environment), pools_(pools), open_calls_(open_calls) {}
-
- private:
-  const Environment& environment_;
-  Pools& pools_;
-  std::atomic<int>& open_calls_;
-
-  // NOLINTBEGIN(readability-identifier-naming): members take the RPC's name.
-  SHARDPLAN_METHOD(InferSpmd, kMaxInferBytes, kMaxReplyBytes, 4 * kKiB, turns)
-  SHARDPLAN_METHOD(BatchInferSpmd, kMaxBatchBytes, kMaxReplyBytes, 64 * kKiB,
-                   turns)
-  SHARDPLAN_METHOD(GetServerInfo, kMaxServerInfoBytes, kMaxReplyBytes, kKiB,
-                   turns)
-  SHARDPLAN_METHOD(PlanReshard, kMaxReshardBytes, kMaxReplyBytes, 4 * kKiB,
-                   turns)
-  // A short request to these can ask for a long reply.
-  SHARDPLAN_METHOD(ListRules, kMaxListRulesBytes, kMaxReplyBytes, 0, turns)
-  SHARDPLAN_METHOD(LocateShards, kMaxLocateBytes, kMaxReplyBytes, 0, turns)
-  SHARDPLAN_METHOD(ListStrategies, kMaxListStrategiesBytes, kMaxReplyBytes, 0,
-                   searches)
-  SHARDPLAN_METHOD(PlanGraph, kMaxPlanBytes, kMaxPlanReplyBytes, 0, plans)
-  // NOLINTEND(readability-identifier-naming)
-};
-
-#undef SHARDPLAN_METHOD
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(
     const std::optional<tls::Pems>& pems) {
@@ -113,17 +54,31 @@ void SetConnectionLifetime(absl::Duration max_age,
       Milliseconds(absl::Seconds(5)));
 }
 
+void BoundBuffers(grpc::ServerBuilder& builder) {
+  // gRPC applies its size limit only after buffering and inflating a message.
+  // So a quota bounds the buffers, compression is off, and each method applies
+  // its own limit, with an error that names it.
+  builder.SetMaxReceiveMessageSize(-1);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedBytes));
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  // A request that waits at the gate gets no further than its first window, of
+  // 64 KiB. Probing the bandwidth would widen that to many megabytes.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+}
+
 }  // namespace
 
 GrpcEndpoint::GrpcEndpoint() = default;
 GrpcEndpoint::~GrpcEndpoint() = default;
 
 absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
-    const Options& options, const Environment& environment, Pools& pools) {
+    const Options& options, const Environment& environment, Capacity& capacity,
+    Log& log) {
   std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
   endpoint->address_ = options.listen;
-  endpoint->service_ = std::make_unique<PlannerService>(environment, pools,
-                                                        endpoint->open_calls_);
+  endpoint->service_ =
+      MakePlannerService(environment, capacity, log, endpoint->open_calls_);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -134,13 +89,7 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
   SetConnectionLifetime(options.max_connection_age, builder);
   // Otherwise two servers silently share a port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // gRPC applies its size limit only after buffering and inflating a message.
-  // So a quota bounds the buffers, compression is off, and each method applies
-  // its own limit, with an error that names it.
-  builder.SetMaxReceiveMessageSize(-1);
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(1024 * kMiB));
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  BoundBuffers(builder);
   // Each costs time on every call. Calls check their own deadlines.
   for (const char* unused : {GRPC_ARG_ENABLE_DEADLINE_CHECKS,
                              GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
@@ -152,11 +101,11 @@ absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
   if (endpoint->server_ == nullptr)
     return CannotListen("--listen", options.listen);
   endpoint->server_->GetHealthCheckService()->SetServingStatus(
-      Planner::service_full_name(), true);
+      kPlannerServiceName, true);
   if (options.health_listen.has_value()) {
-    ASSIGN_OR_RETURN(endpoint->health_,
-                     HealthEndpoint::Start(*options.health_listen,
-                                           Planner::service_full_name()));
+    ASSIGN_OR_RETURN(
+        endpoint->health_,
+        HealthEndpoint::Start(*options.health_listen, kPlannerServiceName));
   }
   return endpoint;
 }

@@ -6,11 +6,12 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "server/capacity/capacity.h"
 #include "server/handlers/handlers.h"
+#include "server/log/log.h"
 #include "server/options.h"
 #include "server/transport/address.h"
 #include "server/transport/health_endpoint.h"
-#include "server/transport/worker_pool.h"
 
 namespace grpc {
 class Server;
@@ -22,9 +23,10 @@ namespace shardplan::server {
 // Serves ShardPlanner, with gRPC's health and reflection services.
 class GrpcEndpoint {
  public:
-  // `environment` and `pools` must outlive the endpoint.
+  // The last three must outlive the endpoint.
   static absl::StatusOr<std::unique_ptr<GrpcEndpoint>> Start(
-      const Options& options, const Environment& environment, Pools& pools);
+      const Options& options, const Environment& environment,
+      Capacity& capacity, Log& log);
   ~GrpcEndpoint();
 
   // With the port that was bound.

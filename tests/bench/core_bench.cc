@@ -46,13 +46,13 @@ absl::Status Handle(server::Handler& handler,
                     const server::Environment& environment,
                     absl::string_view request) {
   std::atomic<int64_t> reply_bytes = 0;
-  std::string head;
+  server::ReplyChunks head;
   server::ReplyWriter head_writer(head, reply_bytes);
   ASSIGN_OR_RETURN(const server::Parts parts,
                    handler(environment, request, Stop(), head_writer));
   for (int part = 0; part < parts.count; ++part) {
-    std::string bytes;
-    server::ReplyWriter writer(bytes, reply_bytes);
+    server::ReplyChunks chunks;
+    server::ReplyWriter writer(chunks, reply_bytes);
     RETURN_IF_ERROR(parts.write(part, Stop(), writer));
   }
   return absl::OkStatus();

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import json
 import os
-import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tests.load.rig import peak_resident_bytes
 from tests.support.server_process import REPOSITORY_ROOT, server_with_pid
 
 PROGRAMS = REPOSITORY_ROOT / "build/tests"
@@ -36,13 +36,12 @@ class Server:
 
     def peak_bytes(self) -> int:
         """Resident memory, since it started."""
-        (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())
-        return int(kibibytes) * 1024
+        return peak_resident_bytes(self.pid)
 
 
 @contextlib.contextmanager
 def fresh_server() -> Iterator[Server]:
-    with server_with_pid() as (address, pid):
+    with server_with_pid("--plan_cache_bytes=0") as (address, pid):
         yield Server(address, pid)
 
 

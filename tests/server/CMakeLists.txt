@@ -14,3 +14,10 @@ shardplan_add_test(server_test
           pricing_test.cc search_test.cc strict_wire_test.cc
   LIBRARIES shardplan_server_test_support shardplan_health)
 target_compile_definitions(server_test PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
+
+shardplan_add_test(log_test SOURCES log_test.cc LIBRARIES shardplan_handlers)
+
+shardplan_add_test(capacity_test
+  SOURCES ../threads/capacity_test.cc ../threads/shared_searches_test.cc
+          ../threads/upload_gate_test.cc
+  LIBRARIES shardplan_capacity)

@@ -181,7 +181,12 @@ TEST_F(PlanTest, SameBytesWithAnyNumberOfThreads) {
   for (const char* flag : {"--plan_workers=1", "--plan_workers=7"}) {
     Start({flag});
     std::vector<std::unique_ptr<OpenCall>> calls(7);
-    for (auto& call : calls) call = channel().Open(kPlanGraph, request);
+    // An empty graph adds nothing, but keeps the calls from sharing a search.
+    std::string spelling = request;
+    for (auto& call : calls) {
+      spelling += BytesField(Request::kGraphFieldNumber, "");
+      call = channel().Open(kPlanGraph, spelling);
+    }
     for (const auto& call : calls) EXPECT_TRUE(call->Finish() == first) << flag;
   }
 }

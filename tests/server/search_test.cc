@@ -88,8 +88,9 @@ TEST_P(SearchTest, ShortCallsOvertakeIt) {
 // A search that ran on would end with its own outcome.
 TEST_P(SearchTest, CancellingEndsIt) {
   for (const auto& call : Open(2)) call->Cancel();
-  const Samples samples =
-      ScrapeUntil([](const Samples& now) { return Ended(now) == 2; });
+  const Samples samples = ScrapeUntil([](const Samples& now) {
+    return Ended(now) == 2 && now.Sum("shardplan_busy_workers") == 0;
+  });
   EXPECT_EQ(EndedAs(samples, "CANCELLED"), 2);
 }
 

@@ -1,0 +1,60 @@
+// All that calls compete for: threads, places in queues, and memory.
+#ifndef SHARDPLAN_SERVER_CAPACITY_CAPACITY_H_
+#define SHARDPLAN_SERVER_CAPACITY_CAPACITY_H_
+
+#include <cstdint>
+
+#include "server/capacity/budget.h"
+#include "server/capacity/shared_searches.h"
+#include "server/capacity/upload_gate.h"
+#include "server/capacity/worker_pool.h"
+#include "server/limits.h"
+
+namespace shardplan::server {
+
+// With less, the longest legal request would never find room.
+inline constexpr int64_t kLeastWorkMemoryBytes = 4 * kMaxPlanBytes.value;
+
+struct Capacity {
+  struct Options {
+    int workers;
+    int plan_workers;
+    int max_queued_calls;
+    int max_queued_plans;
+    int64_t work_memory_bytes;
+    int64_t plan_cache_bytes;
+  };
+
+  explicit Capacity(const Options& options);
+
+  // Runs the owner's queued tasks now: see WorkerPool::Flush.
+  void Flush(WorkerPool::Owner owner);
+
+  // Requests, what is made of them, and replies until they are sent.
+  Budget memory;
+  // A share that leaves other calls some room.
+  Budget plan_memory;
+  // A share of that, so that plans in the queue cannot starve those at work.
+  Budget plan_request_memory;
+  // Less than any share that it comes from, so that up to here a call succeeds
+  // on an idle server.
+  const int64_t most_bytes_per_call;
+
+  Budget plan_cache_memory;
+  SharedSearches plan_searches;
+  UploadGate uploads;
+
+  // Work waits only behind work of its own scale. The pools come last, as their
+  // tasks use the rest.
+
+  // Milliseconds: long requests, and the parts of long replies.
+  WorkerPool turns;
+  // Up to seconds: searches for one op or one reshard.
+  WorkerPool searches;
+  // Up to minutes: whole graphs.
+  WorkerPool plans;
+};
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_CAPACITY_CAPACITY_H_

@@ -1,0 +1,34 @@
+// The last defence against uploads that never meet the UploadGate: those of the
+// quick methods, health and reflection, which gRPC reads before any code here
+// knows of them. Left alone, they fill gRPC's buffers, and it then resets the
+// calls of the oldest connections, whoever is at fault.
+#ifndef SHARDPLAN_SERVER_PROCESS_BREAKER_H_
+#define SHARDPLAN_SERVER_PROCESS_BREAKER_H_
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "server/limits.h"
+
+namespace shardplan::server {
+
+// What gRPC may buffer, for all connections together.
+inline constexpr int64_t kMaxBufferedBytes = 512 * kMiB;
+
+class Breaker {
+ public:
+  // To be called often. From half of kMaxBufferedBytes on, it notes what each
+  // connection has sent. From three quarters on, it closes the one that has
+  // sent most since then, whose calls end with UNAVAILABLE.
+  void Review(int64_t buffered_bytes);
+
+ private:
+  std::optional<std::map<ino_t, int64_t>> sent_before_;  // By socket.
+};
+
+}  // namespace shardplan::server
+
+#endif  // SHARDPLAN_SERVER_PROCESS_BREAKER_H_

@@ -1,0 +1,77 @@
+"""Serialized requests that are costly in one way or another."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.json_format import ParseDict
+
+from shardplan.v1.graph_pb2 import PlanGraphRequest, PlanGraphResponse
+from shardplan.v1.inference_pb2 import InferSpmdRequest
+from shardplan.v1.shards_pb2 import LocateShardsRequest
+from tests.workloads import plan_request
+
+MIB = 1 << 20
+
+RELU = InferSpmdRequest(
+    op="relu", process_mesh={"shape": [4, 8]}, inputs=[{"shape": [64, 4096]}]
+).SerializeToString()
+
+
+@functools.cache
+def llama(layers: int = 32, mesh: Sequence[int] = (4, 8)) -> bytes:
+    request = plan_request("llama", layers=layers, mesh=mesh, training=True)
+    return ParseDict(request, PlanGraphRequest()).SerializeToString()
+
+
+def variant(request: bytes, number: int) -> bytes:
+    """A plan request that is as costly, and equal to no other variant."""
+    return request + PlanGraphRequest(relative_gap=0.01 + number * 1e-9).SerializeToString()
+
+
+def padded(request: bytes, mebibytes: int) -> bytes:
+    """The same plan request, made longer by inputs that nothing reads."""
+    inputs = [{"name": f"{i}".ljust(MIB - 16), "tensor": {}} for i in range(mebibytes)]
+    return request + PlanGraphRequest(graph={"inputs": inputs}).SerializeToString()
+
+
+@functools.cache
+def perceptron(layers: int, mesh: Sequence[int] = (2, 2), *, widening: bool = False) -> bytes:
+    """A training step. If it widens, no layer shares the tables of another."""
+    widths = [1000 + i * widening for i in range(layers + 2)]
+    inputs: list[dict[str, Any]] = [{"name": "x0", "tensor": {"shape": widths[:2]}}]
+    nodes = []
+    for i in range(layers):
+        shape = widths[i + 1 : i + 3]
+        inputs.append({"name": f"w{i}", "tensor": {"shape": shape}, "parameter": True})
+        nodes.append({"op": "matmul", "inputs": [f"x{i}", f"w{i}"], "outputs": [f"y{i}"]})
+        nodes.append({"op": "relu", "inputs": [f"y{i}"], "outputs": [f"x{i + 1}"]})
+    nodes.append({"op": "mean", "inputs": [f"x{layers}"], "outputs": ["loss"]})
+    return PlanGraphRequest(
+        process_mesh={"shape": mesh},
+        training={"loss": "loss"},
+        graph={"inputs": inputs, "nodes": nodes, "outputs": [{"name": "loss"}]},
+    ).SerializeToString()
+
+
+def slow_plan() -> bytes:
+    """Keeps a worker busy for many seconds."""
+    return perceptron(2000, (2, 3, 4), widening=True)
+
+
+def swelling_inference() -> bytes:
+    """Just within the limit on size, and parsed into fifty times as much before it is refused."""
+    empty_input = InferSpmdRequest(inputs=[{}]).SerializeToString()
+    return RELU + empty_input * ((4 * MIB - len(RELU)) // len(empty_input))
+
+
+def many_shards(processes: int) -> bytes:
+    """A LocateShards request whose reply takes some 650 bytes for each process."""
+    return LocateShardsRequest(
+        process_mesh={"shape": [processes]}, tensor={"shape": [-1] * 32}
+    ).SerializeToString()
+
+
+@functools.lru_cache(maxsize=1)
+def fingerprint(reply: bytes) -> str:
+    return PlanGraphResponse.FromString(reply).fingerprint
