@@ -69,6 +69,12 @@ def test_ops_without_parameters_stay_with_their_layer(client, show):
     assert page.each(TITLES) == ["Inputs", "layer{0..3}", "subtract, multiply, mean"]
 
 
+def test_other_sections_go_by_their_modules(client, show):
+    ends = ["bert.embeddings.words.weight", "bert.embeddings.norm.weight"], ["norm.w", "head.w"]
+    page = show(chain(client, [*ends[0], "bert.layer.0.weight", *ends[1]]))
+    assert page.each(TITLES) == ["Inputs", "bert.embeddings", "bert.layer.0", "norm, head"]
+
+
 def test_group_shows_the_names_of_any_member(client, show):
     page = show(chain(client, [f"h.{i}.weight" for i in range(5)], result=by_module))
     page.each("select", "(e.value = '3', e.dispatchEvent(new Event('change')))")

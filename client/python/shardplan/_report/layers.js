@@ -169,6 +169,10 @@ function sectionsTitle(sections) {
   if (forward.length === 0) return "Inputs";
   const owners = inputs.filter((input) => input.parameter)
     .map(({ name }) => name.replace(/(?<=.)\.[^.]*$/, ""));
+  const module = /^[^.]+\.[^.]+/.exec(owners[0] ?? "")?.[0];
+  if (module && owners.length > 1 && owners.every((name) => `${name}.`.startsWith(`${module}.`))) {
+    return module;
+  }
   const names = distinct(owners.length > 0 ? owners : forward.map((node) => node.op));
   return names.slice(0, 3).join(", ") + (names.length > 3 ? ", …" : "");
 }
