@@ -2,8 +2,7 @@
 
 const FIRST_GROUPS = 40;
 const FIRST_ROWS = 16;
-const GROUPS_OPENED_BY_SEARCH = 3;
-const MOST_ROWS_ALL_OPEN = 40;
+const ROWS_WORTH_OPENING = 40;
 const MOST_LISTED = 8;
 
 /** At most a few views, and how many are left out: an op may have thousands of operands. */
@@ -170,13 +169,17 @@ function modelView(plan, allGroups) {
     return sectionView("model", "Model", "", el("p.card.empty", "The graph is empty."));
   }
   const largest = highest(allGroups, (members) => members.length * rowsOf(members[0]).length);
-  const isSmall = plan.inputs.length + plan.nodes.length <= MOST_ROWS_ALL_OPEN;
+  const isSmall = plan.inputs.length + plan.nodes.length <= ROWS_WORTH_OPENING;
   const status = el("span.muted", { role: "status" });
   const results = el("div");
   const show = () => {
     const { groups, matches, count } = search(allGroups, box.value);
-    const view = (members, i) => groupView(plan, members, matches,
-      matches ? i < GROUPS_OPENED_BY_SEARCH : isSmall || members === largest);
+    let rowsFound = 0;
+    const view = (members, i) => {
+      if (!matches) return groupView(plan, members, matches, isSmall || members === largest);
+      rowsFound += rowsOf(members[0]).filter(matches).length;
+      return groupView(plan, members, matches, i === 0 || rowsFound <= ROWS_WORTH_OPENING);
+    };
     status.textContent = matches ? counted(count, "match", "matches") : "";
     results.replaceChildren(...(groups.length > 0
       ? paged(el("div.groups"), groups, view, FIRST_GROUPS)
