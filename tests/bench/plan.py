@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardplan import Client, Plan
+from shardplan.v1.graph_pb2 import PlanGraphRequest
 from tests.bench.processes import Peer, fresh_server
 from tests.bench.report import Figure, Turns, duration
 from tests.workloads import plan_request
@@ -20,7 +21,7 @@ _CLEANUP_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class _Run:
+class Run:
     plan: Plan
     cpu_seconds: float
     peak_bytes: int
@@ -33,13 +34,16 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         turns, runs = _beside_shardy(xla, rounds, "llama")
         yield Figure(f"{name}: CPU / Shardy", turns.ratio, "x", "under", 1, str(turns))
         yield Figure(f"{name}: peak memory", _peak_bytes(runs) / 1e6, " MB", "under", 200, "")
-        yield _gap(name, runs[0].plan, percent=1)
+        yield gap_figure(name, runs[0].plan, percent=1)
 
         name = "llama in 12 GB"
         turns, runs = _beside_shardy(xla, rounds, "llama", budget_bytes=12 * 10**9)
         yield Figure(f"{name}: CPU / Shardy", turns.ratio, "x", "at most", 10, str(turns))
-        yield _gap(name, runs[0].plan, percent=3)
-        tight, free = runs[0].plan.cost, _run(_request("llama", budget_bytes=0)).plan.cost
+        yield gap_figure(name, runs[0].plan, percent=3)
+        tight, free = (
+            runs[0].plan.cost,
+            run_alone(training_request("llama", budget_bytes=0)).plan.cost,
+        )
         basis = f"{duration(tight.seconds)} and {duration(free.seconds)}"
         slowdown = tight.seconds / free.seconds
         yield Figure(f"{name}: step / no budget", slowdown, "x", "at most", 1.2, basis)
@@ -51,27 +55,30 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         ):
             turns, runs = _beside_shardy(xla, rounds, model, mesh=mesh)
             yield Figure(f"{name}: CPU / Shardy", turns.ratio, "x", "at most", 10, str(turns))
-            yield _gap(name, runs[0].plan, percent=2)
+            yield gap_figure(name, runs[0].plan, percent=2)
     yield from _scaling(rounds)
 
 
-def _beside_shardy(xla: Peer, rounds: int, model: str, **options: Any) -> tuple[Turns, list[_Run]]:
+def _beside_shardy(xla: Peer, rounds: int, model: str, **options: Any) -> tuple[Turns, list[Run]]:
     """Shardy searches nothing, so it is given Megatron's pins. The server is given none."""
-    unpinned, pinned = _request(model, **options), _request(model, pins="megatron", **options)
+    unpinned, pinned = (
+        training_request(model, **options),
+        training_request(model, pins="megatron", **options),
+    )
     theirs, runs = [], []
     for _ in range(rounds):
         theirs.append(xla.run("propagation", request=pinned))
-        runs.append(_run(unpinned))
+        runs.append(run_alone(unpinned))
     return Turns([run.cpu_seconds for run in runs], theirs), runs
 
 
 def _scaling(rounds: int) -> Iterator[Figure]:
-    short = _request("llama")
-    long = _request("llama", 10 * short["cluster"]["memory_bytes"], layers=10 * _LAYERS)
+    short = training_request("llama")
+    long = training_request("llama", 10 * short["cluster"]["memory_bytes"], layers=10 * _LAYERS)
     long_runs, short_runs = [], []
     for _ in range(rounds):
-        long_runs.append(_run(long))
-        short_runs.append(_run(short))
+        long_runs.append(run_alone(long))
+        short_runs.append(run_alone(short))
     name = f"llama, {10 * _LAYERS} layers / {_LAYERS}"
     turns = Turns([run.cpu_seconds for run in long_runs], [run.cpu_seconds for run in short_runs])
     yield Figure(f"{name}: CPU", turns.ratio, "x", "at most", 15, str(turns))
@@ -80,7 +87,7 @@ def _scaling(rounds: int) -> Iterator[Figure]:
     yield Figure(f"{name}: peak memory", more / less, "x", "at most", 15, basis)
 
 
-def _request(
+def training_request(
     model: str, budget_bytes: int | None = None, layers: int = _LAYERS, **options: Any
 ) -> Json:
     """A training step, by default under the workload's own budget."""
@@ -90,24 +97,24 @@ def _request(
     return request
 
 
-def _run(request: Json) -> _Run:
+def run_alone(request: Json | PlanGraphRequest) -> Run:
     """On a server of its own, so that nothing is warm and the peak is this plan's."""
     with fresh_server() as server, Client(server.address) as client:
         client.wait_until_ready()
         before = server.cpu_seconds()
         plan = client.plan_graph(request)
         time.sleep(_CLEANUP_SECONDS)
-        run = _Run(plan, server.cpu_seconds() - before, server.peak_bytes())
-    if 0 < request["cluster"]["memory_bytes"] < plan.peak_memory_bytes:
+        run = Run(plan, server.cpu_seconds() - before, server.peak_bytes())
+    if 0 < plan.memory_budget_bytes < plan.peak_memory_bytes:
         raise RuntimeError(f"{plan} is over its budget")
     return run
 
 
-def _peak_bytes(runs: list[_Run]) -> float:
+def _peak_bytes(runs: list[Run]) -> float:
     return statistics.median(run.peak_bytes for run in runs)
 
 
-def _gap(name: str, plan: Plan, percent: float) -> Figure:
+def gap_figure(name: str, plan: Plan, percent: float) -> Figure:
     assert plan.gap is not None
     basis = f"a step of {duration(plan.cost.seconds)} in {plan.peak_memory_bytes / 1e9:.1f} GB"
     return Figure(f"{name}: gap", 100 * plan.gap, "%", "at most", percent, basis)

@@ -27,7 +27,7 @@ def _simplify_attention(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         q, k, v, mask, dropout, causal, scale, grouped = arguments_of(node, _ATTENTION)
         keys, values = _before_repeating_heads(k), _before_repeating_heads(v)
-        if keys and values and example_of(keys).shape[1] == example_of(values).shape[1]:
+        if keys and values and _have_equal_heads(keys, values) and _have_equal_heads(q, k):
             k, v, grouped = keys, values, True
         if mask is not None and not causal:
             use = (mask, example_of(q).shape[-2], example_of(k).shape[-2])
@@ -39,17 +39,20 @@ def _simplify_attention(graph: Graph) -> None:
         node.kwargs = {"scale": scale, "enable_gqa": grouped}
 
 
+def _have_equal_heads(first: Node, second: Node) -> bool:
+    return example_of(first).shape[-3:-2] == example_of(second).shape[-3:-2]
+
+
 def _before_repeating_heads(node: Node) -> Node | None:
     """x, if `node` is `x.repeat_interleave(n, dim=1)`, or that as an expand and a reshape."""
     shape = example_of(node).shape
-    source: Node
     match arguments_of(node, aten.repeat_interleave.self_int):
-        case [source, _, 1, _] if len(shape) == _RANK:
+        case [Node() as source, _, 1, _] if len(shape) == _RANK:
             return source
     match arguments_of(node, aten.view.default):
         case [repeated, _] if expanded := arguments_of(repeated, aten.expand.default):
             match arguments_of(expanded[0], aten.unsqueeze.default):
-                case [source, 2] if example_of(source).ndim == _RANK:
+                case [Node() as source, 2] if example_of(source).ndim == _RANK:
                     batch, heads, *rest = example_of(source).shape
                     group = example_of(repeated).shape[2]
                     if example_of(repeated).shape == (batch, heads, group, *rest):
@@ -81,6 +84,8 @@ def _attention(
     def compute(
         _: Local, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
+        if not q.numel():
+            return q.new_empty(*q.shape[:3], v.shape[3])
         group = q.shape[1] // k.shape[1]
         if mask is not None and group > 1:
             # The memory-efficient kernels take a mask or grouped heads, but not both.

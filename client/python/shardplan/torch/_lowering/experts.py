@@ -7,6 +7,7 @@ exported, those modules call one op instead.
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -28,6 +29,7 @@ _INTERFACE = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj
 
 # An op takes no function, so it is given the activation's code, which finds it here.
 _ACTIVATIONS: dict[str, Activation] = {}
+_CODE = "_shardplan_activation"  # The attribute that holds a module's, while it is exported.
 
 _LIBRARY = torch.library.Library("shardplan", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
@@ -44,10 +46,22 @@ def _experts_as_one_op(model: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for module in model.modules():
             has_interface = all(hasattr(module, name) for name in _INTERFACE)
-            if has_interface and (activation := _register_activation(module)):
-                forward = functools.partial(_call_op, module, activation)
-                patches.enter_context(mock.patch.object(module, "forward", forward))
+            if has_interface and (code := _register_activation(module)):
+                patches.enter_context(mock.patch.object(module, _CODE, code, create=True))
+        # Only the choice among equivalent implementations changes, so code around it still runs.
+        if moe := sys.modules.get("transformers.integrations.moe"):
+            choices = moe.ALL_EXPERTS_FUNCTIONS
+            choose = functools.partial(_choose, choices.get_interface)
+            patches.enter_context(mock.patch.object(choices, "get_interface", choose))
         yield
+
+
+def _choose(otherwise: Callable[..., Any], *preference: Any) -> Callable[..., Any]:
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        implementation = _call_op if hasattr(module, _CODE) else otherwise(*preference)
+        return implementation(module, *args, **kwargs)
+
+    return forward
 
 
 def _register_activation(module: Any) -> str | None:
@@ -67,15 +81,19 @@ def _register_activation(module: Any) -> str | None:
 
 
 def _call_op(
-    module: Any, activation: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name), module.down_proj
     biases = [None, None]
     if module.has_bias:
         biases = [getattr(module, f"{up_name}_bias"), module.down_proj_bias]
-    x, out_first = hidden_states.to(up.dtype), not module.is_transposed
-    y: Tensor = _EXPERTS(x, up, down, top_k_index, top_k_weights, *biases, out_first, activation)
+    x, out_first, code = (
+        hidden_states.to(up.dtype),
+        not module.is_transposed,
+        getattr(module, _CODE),
+    )
+    y: Tensor = _EXPERTS(x, up, down, top_k_index, top_k_weights, *biases, out_first, code)
     return y.to(hidden_states.dtype)
 
 

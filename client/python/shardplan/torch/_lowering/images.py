@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardplan.torch._lowering.builder import Builder
-from shardplan.torch._lowering.layers import emit_layer, per_channel, placeholder
+from shardplan.torch._lowering.layers import per_channel
 from shardplan.torch._lowering.registry import Target, lowers
 from shardplan.torch._lowering.values import Spec, Value
 from shardplan.torch._program import Local
@@ -16,8 +16,11 @@ aten = torch.ops.aten
 Sizes = Sequence[int]
 
 # How many spatial dims each has.
-_MAX_POOLS = {aten.max_pool2d_with_indices.default: 2, aten.max_pool3d_with_indices.default: 3}
-_AVERAGE_POOLS = {aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
+_MAX_POOLS: dict[Target, int] = {
+    aten.max_pool2d_with_indices.default: 2,
+    aten.max_pool3d_with_indices.default: 3,
+}
+_AVERAGE_POOLS: dict[Target, int] = {aten.avg_pool2d.default: 2, aten.avg_pool3d.default: 3}
 _ADAPTIVE_MAX_POOLS = (aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 _ADAPTIVE_AVERAGE_POOLS = (aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 
@@ -64,7 +67,7 @@ def _convolution(
 
     rows_per_group = weight.shape[0] // groups
 
-    def compute(_: Local, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def kernel(_: Local, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         own_groups = 1 if groups == 1 else weight.shape[0] // rows_per_group
         return torch.convolution(
             x, weight, None, stride, padding, dilation, transposed, output_padding, own_groups
@@ -75,7 +78,7 @@ def _convolution(
         sizes["output_padding"] = output_padding
     attrs = {"groups": groups, **{name: _per_dim(given, dims) for name, given in sizes.items()}}
     op = f"conv{dims}d_transpose" if transposed else f"conv{dims}d"
-    y = emit_layer(b, op, [x, weight], compute, attrs)
+    y = b.emit(op, [x, weight], kernel, attrs)
     return y if bias is None else b.call(aten.add.Tensor, y, per_channel(b, bias, y))
 
 
@@ -130,12 +133,6 @@ def _resample(b: Builder, op: str, x: Value, dims: int, attrs: Mapping[str, obje
     """A node that makes the call being lowered, on images that need not have come in a batch."""
     batch = (1,) * (dims + 2 - x.ndim)
     specs = [Spec(batch + spec.shape, spec.dtype) for spec in b.results if spec is not None]
-    resample = b.arguments.kernel(b.target)
-
-    def kernel(local: Local, x: torch.Tensor) -> Any:
-        if x.numel():
-            return resample(local, x)
-        return [placeholder(local, slot, spec.dtype) for slot, spec in enumerate(specs)]
-
+    kernel = b.arguments.kernel(b.target)
     results = b.emit_many(op, [b.reshape(x, batch + x.shape)], kernel, attrs, specs)
     return [b.reshape(result, b.result.shape) for result in results if result is not None]

@@ -30,20 +30,19 @@ def emit_layer(
     result: Spec | None = None,
     saved: Sequence[Spec] = (),
 ) -> Value:
-    """Adds a node, and returns its first result. Empty shards, which many kernels refuse, skip it.
+    """Adds a node, and returns its first result.
 
     Args:
         compute: Gives the first result.
         saved: The rule's other results, which only its gradient reads. They make the plan count
             what autograd keeps, so placeholders stand in for them.
     """
-    specs = [result or b.result, *saved]
 
     def kernel(local: Local, *shards: torch.Tensor | None) -> Sequence[Any]:
-        first, *others = (placeholder(local, slot, spec.dtype) for slot, spec in enumerate(specs))
-        return [compute(local, *shards) if first.numel() else first, *others]
+        others = (placeholder(local, slot, spec.dtype) for slot, spec in enumerate(saved, 1))
+        return [compute(local, *shards), *others]
 
-    value = b.emit_many(op, inputs, kernel, attrs, specs)[0]
+    value = b.emit_many(op, inputs, kernel, attrs, [result or b.result, *saved])[0]
     assert value is not None
     return value
 

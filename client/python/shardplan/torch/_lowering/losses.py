@@ -1,4 +1,4 @@
-"""Losses over classes. A mean is over the counted labels of the whole batch, however that is cut."""
+"""Losses over classes. A mean is over the counted labels of the whole batch, however it is cut."""
 
 import math
 from collections.abc import Sequence

@@ -5,6 +5,7 @@ ingredients only repeat themselves.
 """
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -90,10 +91,10 @@ class _Evaluation:
         return self._whole[node]
 
 
-def _run(node: Node, value_of: Any) -> Any:
+def _run(node: Node, value_of: Callable[[Node], Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
     assert callable(node.target)
-    return node.target(*args, **kwargs)
+    return node.target(*args, **{k: "cpu" if k == "device" else v for k, v in kwargs.items()})
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,20 @@
 """Layer, group, instance and batch norms."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.layers import WIDE, emit_layer, per_channel, recomputed
-from shardplan.torch._lowering.registry import lowers
+from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value, dtype_name
 from shardplan.torch._program import Local
 
@@ -39,8 +44,8 @@ def _group_norm(
 ) -> Value:
     width = x.shape[1] // groups
 
-    def compute(_: Local, x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
-        return torch.group_norm(x.contiguous(), x.shape[1] // width, *weights, eps)
+    def compute(_: Local, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+        return torch.group_norm(x.contiguous(), x.shape[1] // width, weight, bias, eps)
 
     attrs = {"epsilon": eps, "groups": groups}
     saved = [Spec((x.shape[0], groups), WIDE)] * 2
@@ -63,9 +68,24 @@ def _instance_norm(
     if running_mean is None or running_variance is None:
         return _group_norm(b, x, x.shape[1], weight, bias, eps)
     if own_statistics:
-        # An export does not record that this op writes to its buffers.
-        raise Unsupported("that tracks running statistics")
+        # Neither a custom rule nor running it replicated would help.
+        raise InvalidArgumentError(
+            "model: trains an instance norm with track_running_stats=True, "
+            "but torch.export does not record how that updates its buffers"
+        )
     return _normalize(b, x, running_mean, running_variance, weight, bias, eps)
+
+
+@export_context
+@contextlib.contextmanager
+def _without_own_collectives(model: torch.nn.Module) -> Iterator[None]:
+    """A planned batch norm sees the whole batch, which is all that SyncBatchNorm adds."""
+    with contextlib.ExitStack() as patches:
+        for module in model.modules():
+            if type(module) is torch.nn.SyncBatchNorm:
+                forward = functools.partial(_BatchNorm.forward, module)
+                patches.enter_context(mock.patch.object(module, "forward", forward))
+        yield
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default)

@@ -19,6 +19,8 @@ from shardplan.torch._lowering.values import Spec, Value
 
 aten = torch.ops.aten
 
+_CASTS = (aten._to_copy.default, aten.type_as.default)
+
 
 def spelled_rms_norm(
     x: torch.Tensor,
@@ -36,7 +38,7 @@ def spelled_rms_norm(
 @fusion
 def _fuse_rms_norm(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        for scaled, inverse in either_order(node.args):
+        for scaled, inverse in either_order(arguments_of(node, aten.mul.Tensor)):
             squared, eps = _under_root(inverse)
             if squared is None or example_of(squared).dtype != example_of(node).dtype:
                 continue
@@ -59,9 +61,8 @@ def _under_root(node: Node) -> tuple[Node | None, float]:
 
 
 def _before_widening(node: Node) -> Node:
-    source: Node
-    match arguments_of(node, aten._to_copy.default):
-        case [source, *_] if example_of(source).is_floating_point():
+    match arguments_of(node, *_CASTS):
+        case [Node() as source, *_] if example_of(source).is_floating_point():
             dtype = example_of(node).dtype
             if torch.promote_types(example_of(source).dtype, dtype) == dtype:
                 return source
@@ -71,13 +72,13 @@ def _before_widening(node: Node) -> Node:
 def _fuse_from(normalized: Node, x: Node, eps: float) -> None:
     """Takes in as much of a cast, a weight and another cast as ends in the dtype of x."""
     wide, dtype = example_of(normalized).dtype, example_of(x).dtype
-    rounded = _sole_reader(normalized, aten._to_copy.default) or normalized
+    rounded = _cast_of(normalized) or normalized
     ends: list[tuple[Node | None, Node | None]] = [(rounded, None)]
     if weighted := _sole_reader(rounded, aten.mul.Tensor):
         for y, weight in either_order(weighted.args):
             is_row = example_of(weight).shape == example_of(x).shape[-1:]
             if y is rounded and weight is not rounded and is_row:
-                cast = _sole_reader(weighted, aten._to_copy.default)
+                cast = _cast_of(weighted)
                 ends = [(weighted, weight), (cast, weight), *ends]
     for end, scale in ends:
         if end is not None and example_of(end).dtype == dtype:
@@ -85,9 +86,14 @@ def _fuse_from(normalized: Node, x: Node, eps: float) -> None:
             return
 
 
-def _sole_reader(node: Node, target: object) -> Node | None:
+def _sole_reader(node: Node, *targets: object) -> Node | None:
     readers = list(node.users)
-    return readers[0] if len(readers) == 1 and readers[0].target is target else None
+    return readers[0] if len(readers) == 1 and readers[0].target in targets else None
+
+
+def _cast_of(node: Node) -> Node | None:
+    cast = _sole_reader(node, *_CASTS)
+    return cast if cast is not None and cast.args[0] is node else None
 
 
 @lowers(spelled_rms_norm)
