@@ -10,6 +10,7 @@ constexpr UploadGate::Options kUploads = {
     .turns_per_lane = kUploadTurns,
     .max_waiting_per_lane = 4096,
     .patience = std::chrono::milliseconds(100),
+    .longest_turn = std::chrono::seconds(10),
     .max_buffered_bytes =
         kUploadTurns * (kMaxPlanBytes.value + kMaxBatchBytes.value) +
         16 * kMiB};

@@ -1,9 +1,10 @@
 #include "server/capacity/upload_gate.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
+#include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "server/capacity/refusal.h"
 
 namespace shardplan::server {
@@ -29,48 +30,64 @@ void UploadGate::Leave(const Upload* upload) {
   Admit(std::move(lock));
 }
 
-void UploadGate::Review(Clock::time_point now, int64_t buffered_bytes) {
+void UploadGate::Review(Clock::time_point now, int64_t buffered_bytes,
+                        bool giant_is_possible) {
   std::unique_lock lock(mutex_);
   now_ = now;
   buffered_bytes_ = buffered_bytes;
   floor_bytes_ = readers_.empty() ? buffered_bytes
                                   : std::min(floor_bytes_, buffered_bytes);
-  const int64_t limit = options_.max_buffered_bytes;
-  if (buffered_bytes - floor_bytes_ <= limit) return Admit(std::move(lock));
-
-  // Nothing tells whose the bytes are. So the younger half goes, until one is
-  // left that has seen more arrive than any legal request has.
-  absl::Status why =
-      Refusal(kUploadsFull, "the memory for requests being read is taken");
-  size_t kept = (readers_.size() + 1) / 2;
-  if (readers_.size() == 1 &&
-      buffered_bytes - readers_.front().buffered_bytes_then > limit / 2) {
-    why = absl::ResourceExhaustedError(
-        absl::StrCat("request: got more than ", limit / 2,
-                     " bytes, but that is past every limit on its size"));
-    kept = 0;
+  std::list<Reader> shed;
+  bool is_giant = false;
+  if (const auto stuck =
+          std::find_if(readers_.begin(), readers_.end(),
+                       [this](const Reader& r) { return HoldsUpOthers(r); });
+      stuck != readers_.end()) {
+    shed.splice(shed.end(), readers_, stuck);
+  } else if (GrownBytes() > options_.max_buffered_bytes) {
+    // Nothing tells whose the bytes are. So the younger half goes, until one is
+    // left.
+    is_giant = giant_is_possible && HasLoneGiant();
+    const size_t kept = is_giant ? 0 : (readers_.size() + 1) / 2;
+    shed.splice(shed.end(), readers_, std::next(readers_.begin(), kept),
+                readers_.end());
   }
-  Uploads shed;
-  for (; readers_.size() > kept; readers_.pop_back()) {
-    shed.push_back(std::move(readers_.back().upload));
+  if (!shed.empty()) last_shed_ = now;
+  Admit(std::move(lock));
+  for (const Reader& reader : shed) {
+    reader.upload->Shed(
+        is_giant ? absl::ResourceExhaustedError(
+                       "request: got more bytes than any limit on its size "
+                       "allows, and stopped reading")
+                 : Refusal(kUploadsFull,
+                           "the memory for requests being read is taken"));
   }
-  lock.unlock();
-  for (const auto& upload : shed) upload->Shed(why);
 }
 
 bool UploadGate::HasTurn(Lane lane) const {
-  const int64_t grown_bytes = buffered_bytes_ - floor_bytes_;
-  if (grown_bytes > options_.max_buffered_bytes) return false;
+  if (GrownBytes() > options_.max_buffered_bytes) return false;
   // Where much is buffered, uploads are slow because they are long.
-  const bool roomy = grown_bytes < options_.max_buffered_bytes / 4;
   return std::count_if(readers_.begin(), readers_.end(), [&](const Reader& r) {
            return r.lane == lane &&
-                  (!roomy || now_ - r.began < options_.patience);
+                  (!IsRoomy() || now_ - r.began < options_.patience);
          }) < options_.turns_per_lane;
 }
 
+bool UploadGate::HoldsUpOthers(const Reader& reader) const {
+  return !IsRoomy() && !waiting_[reader.lane].empty() &&
+         now_ - reader.began >= options_.longest_turn;
+}
+
+// Its error is not retried, so it must not be blamed for what came before it,
+// or for what a shed upload has yet to free.
+bool UploadGate::HasLoneGiant() const {
+  return readers_.size() == 1 && now_ - last_shed_ >= options_.patience &&
+         buffered_bytes_ - readers_.front().buffered_bytes_then >
+             options_.max_buffered_bytes / 2;
+}
+
 void UploadGate::Admit(std::unique_lock<std::mutex> lock) {
-  Uploads admitted;
+  std::vector<std::shared_ptr<Upload>> admitted;
   for (const Lane lane : {kPlans, kOthers}) {
     for (auto& queue = waiting_[lane]; !queue.empty() && HasTurn(lane);
          queue.pop_front()) {

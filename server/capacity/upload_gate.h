@@ -13,7 +13,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "absl/status/status.h"
 
@@ -41,6 +40,9 @@ class UploadGate {
     // An upload that takes longer loses its turn but goes on, so that a slow
     // sender holds up nobody.
     Clock::duration patience;
+    // Where memory is too short for that, it is shed after this long, if others
+    // wait. Its sender may have vanished.
+    Clock::duration longest_turn;
     // Must hold the longest legal requests of all turns together.
     int64_t max_buffered_bytes;
   };
@@ -53,12 +55,12 @@ class UploadGate {
   void Leave(const Upload* upload);
 
   // To be called often. Only the growth of `buffered_bytes` matters, so it may
-  // include memory that has nothing to do with uploads.
-  void Review(Clock::time_point now, int64_t buffered_bytes);
+  // include memory that has nothing to do with uploads. `giant_is_possible`
+  // says that one connection has lately sent more than any legal request.
+  void Review(Clock::time_point now, int64_t buffered_bytes,
+              bool giant_is_possible);
 
  private:
-  using Uploads = std::vector<std::shared_ptr<Upload>>;
-
   struct Reader {
     std::shared_ptr<Upload> upload;
     Lane lane;
@@ -66,7 +68,13 @@ class UploadGate {
     int64_t buffered_bytes_then;
   };
 
+  int64_t GrownBytes() const { return buffered_bytes_ - floor_bytes_; }
+  bool IsRoomy() const {
+    return GrownBytes() < options_.max_buffered_bytes / 4;
+  }
   bool HasTurn(Lane lane) const;
+  bool HoldsUpOthers(const Reader& reader) const;
+  bool HasLoneGiant() const;
   // Unlocks, and begins the uploads whose turn has come.
   void Admit(std::unique_lock<std::mutex> lock);
 
@@ -76,6 +84,7 @@ class UploadGate {
   std::list<Reader> readers_;                                  // Oldest first.
   Clock::time_point now_;  // This and the next, as of the last review.
   int64_t buffered_bytes_ = 0;
+  Clock::time_point last_shed_;
   int64_t floor_bytes_ = 0;  // The least since nothing was being read.
 };
 

@@ -39,28 +39,34 @@ void ForEachConnection(
 
 }  // namespace
 
-void Breaker::Review(int64_t buffered_bytes) {
-  if (buffered_bytes < kMaxBufferedBytes / 2) return sent_before_.reset();
-  if (!sent_before_.has_value()) {
+int64_t Breaker::Review(int64_t buffered_bytes, bool may_close) {
+  const int64_t quarters = 4 * buffered_bytes / kMaxBufferedBytes;
+  if (quarters < 1) {
+    sent_before_.reset();
+  } else if (!sent_before_.has_value()) {
     sent_before_.emplace();
-    return ForEachConnection([this](int /*socket*/, ino_t id, int64_t sent) {
+    ForEachConnection([this](int /*socket*/, ino_t id, int64_t sent) {
       (*sent_before_)[id] = sent;
     });
   }
-  if (buffered_bytes < kMaxBufferedBytes / 4 * 3) return;
+  if (quarters < 2) return 0;
 
-  std::optional<ino_t> heaviest;
-  int64_t most = kMiB;  // Closing one that has sent less would not help.
+  ino_t heaviest = 0;
+  int64_t most = 0;
   ForEachConnection([&](int /*socket*/, ino_t id, int64_t sent) {
-    const int64_t since = sent - (*sent_before_)[id];
-    if (since <= most) return;
-    most = since;
+    const auto before = sent_before_->find(id);
+    if (before != sent_before_->end()) sent -= before->second;
+    if (sent <= most) return;
+    most = sent;
     heaviest = id;
   });
-  if (!heaviest.has_value()) return;
-  ForEachConnection([&](int socket, ino_t id, int64_t /*sent*/) {
-    if (id == heaviest) shutdown(socket, SHUT_RDWR);
-  });
+  // Closing one that has sent little would not help.
+  if (quarters >= 3 && may_close && most > kMiB) {
+    ForEachConnection([heaviest](int socket, ino_t id, int64_t /*sent*/) {
+      if (id == heaviest) shutdown(socket, SHUT_RDWR);
+    });
+  }
+  return most;
 }
 
 }  // namespace shardplan::server

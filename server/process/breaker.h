@@ -20,10 +20,11 @@ inline constexpr int64_t kMaxBufferedBytes = 512 * kMiB;
 
 class Breaker {
  public:
-  // To be called often. From half of kMaxBufferedBytes on, it notes what each
-  // connection has sent. From three quarters on, it closes the one that has
-  // sent most since then, whose calls end with UNAVAILABLE.
-  void Review(int64_t buffered_bytes);
+  // To be called often. From a quarter of kMaxBufferedBytes on, it notes what
+  // each connection has sent. From half on, it returns the most that one has
+  // sent since. From three quarters on, if it `may_close`, it closes that one,
+  // whose calls end with UNAVAILABLE.
+  int64_t Review(int64_t buffered_bytes, bool may_close);
 
  private:
   std::optional<std::map<ino_t, int64_t>> sent_before_;  // By socket.

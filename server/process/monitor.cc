@@ -82,9 +82,11 @@ std::jthread WatchHeap(Capacity& capacity) {
     Breaker breaker;
     while (!stop.stop_requested()) {
       const int64_t buffered_bytes = BufferedBytes(capacity);
-      capacity.uploads.Review(UploadGate::Clock::now(), buffered_bytes);
       // With no call to protect, gRPC's own reset is better: it is not retried.
-      breaker.Review(capacity.memory.used_bytes() > 0 ? buffered_bytes : 0);
+      const int64_t most_sent = breaker.Review(
+          buffered_bytes, /*may_close=*/capacity.memory.used_bytes() > 0);
+      capacity.uploads.Review(UploadGate::Clock::now(), buffered_bytes,
+                              most_sent > kMaxPlanBytes.value);
       TrimHeap();
       std::this_thread::sleep_for(kInterval);
     }

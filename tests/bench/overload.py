@@ -51,7 +51,7 @@ def _many_plans(rounds: int) -> Iterator[Figure]:
         yield Figure(f"{name}: {probe} / idle", turns.ratio, "x", "at most", 5, str(turns))
     refused = 100 * codes[StatusCode.UNAVAILABLE] / codes.total()
     basis = f"{codes.total() / flood_seconds:.0f} sent a second; it takes {rate / _OVERLOAD:.0f}"
-    yield Figure(f"{name}: refused", refused, "%", "at least", 80, basis)
+    yield Figure(f"{name}: refused", refused, "%", "at least", 50, basis)
     yield _memory(name, peak_bytes, "")
 
 

@@ -19,8 +19,8 @@ RELU = InferSpmdRequest(
 
 
 @functools.cache
-def llama(layers: int = 32, mesh: Sequence[int] = (4, 8)) -> bytes:
-    request = plan_request("llama", layers=layers, mesh=mesh, training=True)
+def llama(layers: int = 32) -> bytes:
+    request = plan_request("llama", layers=layers, training=True)
     return ParseDict(request, PlanGraphRequest()).SerializeToString()
 
 
@@ -36,27 +36,33 @@ def padded(request: bytes, mebibytes: int) -> bytes:
 
 
 @functools.cache
-def perceptron(layers: int, mesh: Sequence[int] = (2, 2), *, widening: bool = False) -> bytes:
-    """A training step. If it widens, no layer shares the tables of another."""
-    widths = [1000 + i * widening for i in range(layers + 2)]
-    inputs: list[dict[str, Any]] = [{"name": "x0", "tensor": {"shape": widths[:2]}}]
+def perceptron(layers: int) -> bytes:
+    """A training step, which takes some 8 kB of the server's memory for each layer."""
+    square = {"shape": [1000, 1000]}
+    inputs: list[dict[str, Any]] = [{"name": "x0", "tensor": square}]
     nodes = []
     for i in range(layers):
-        shape = widths[i + 1 : i + 3]
-        inputs.append({"name": f"w{i}", "tensor": {"shape": shape}, "parameter": True})
+        inputs.append({"name": f"w{i}", "tensor": square, "parameter": True})
         nodes.append({"op": "matmul", "inputs": [f"x{i}", f"w{i}"], "outputs": [f"y{i}"]})
         nodes.append({"op": "relu", "inputs": [f"y{i}"], "outputs": [f"x{i + 1}"]})
     nodes.append({"op": "mean", "inputs": [f"x{layers}"], "outputs": ["loss"]})
     return PlanGraphRequest(
-        process_mesh={"shape": mesh},
+        process_mesh={"shape": [2, 2]},
         training={"loss": "loss"},
         graph={"inputs": inputs, "nodes": nodes, "outputs": [{"name": "loss"}]},
     ).SerializeToString()
 
 
-def slow_plan() -> bytes:
-    """Keeps a worker busy for many seconds."""
-    return perceptron(2000, (2, 3, 4), widening=True)
+def slow_plan(mesh_rank: int = 8, shape: Sequence[int] = (719,)) -> bytes:
+    """Takes little memory, and by default keeps a worker busy for a minute or more."""
+    return PlanGraphRequest(
+        process_mesh={"shape": range(2, 2 + mesh_rank)},
+        graph={
+            "inputs": [{"name": "x", "tensor": {"shape": shape}}],
+            "nodes": [{"op": "relu", "inputs": ["x"], "outputs": ["y"]}],
+            "outputs": [{"name": "y"}],
+        },
+    ).SerializeToString()
 
 
 def swelling_inference() -> bytes:

@@ -65,17 +65,19 @@ def test_a_cancellation_or_a_short_deadline_fails_nobody_else(blocked):
     assert rig.metric(SEARCHES) == 2
 
 
-def test_a_running_search_ends_with_its_last_caller(blocked):
-    rig, first = blocked
-    second = rig.send("PlanGraph", slow_plan())
-    rig.wait_for(SHARED, 1)
-    first.cancel()
-    rig.wait_for('calls_total{code="CANCELLED",method="PlanGraph"}', 1)
-    assert rig.metric('busy_workers{pool="plans"}') == 1
-    second.cancel()
-    rig.wait_for('busy_workers{pool="plans"}', 0)
-    assert rig.metric("plan_duration_seconds_count") == 0
-    rig.wait_for("work_memory_bytes", 0)
+def test_a_running_search_ends_with_its_last_caller():
+    request = slow_plan(6, (719, 721))  # Left alone, it finds a plan after some seconds.
+    with capped_server() as rig:
+        first, second = rig.send("PlanGraph", request), rig.send("PlanGraph", request)
+        rig.wait_for(SHARED, 1)
+        rig.wait_for(SEARCHES, 1)
+        first.cancel()
+        rig.wait_for('calls_total{code="CANCELLED",method="PlanGraph"}', 1)
+        assert rig.metric('busy_workers{pool="plans"}') == 1
+        second.cancel()
+        rig.wait_for('busy_workers{pool="plans"}', 0)
+        assert rig.metric("plan_duration_seconds_count") == 0
+        rig.wait_for("work_memory_bytes", 0)
 
 
 @pytest.mark.parametrize(("flags", "searches"), [((), 2), (("--plan_cache_bytes=0",), 3)])

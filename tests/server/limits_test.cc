@@ -1,7 +1,4 @@
-// Each limit that GetServerInfo reports is the one that the server applies. The
-// server has 2 GB of address space, and would crash if it needed more.
-#include <sys/resource.h>
-
+// Each limit that GetServerInfo reports is the one that the server applies.
 #include <map>
 #include <set>
 #include <string>
@@ -256,14 +253,6 @@ constexpr char kListedOperandLimit[] = "max_listed_operands";
 
 class LimitsTest : public ServerFixture {
  protected:
-  void SetUp() override {
-    ASSERT_NO_FATAL_FAILURE(Start({}));
-#ifndef __SANITIZE_ADDRESS__  // Which reserves terabytes.
-    const rlimit cap = {2'000'000'000, 2'000'000'000};
-    ASSERT_EQ(prlimit(server().pid(), RLIMIT_AS, &cap, nullptr), 0);
-#endif
-  }
-
   std::map<std::string, int64_t> Limits() const {
     const auto info =
         FromReply<v1::GetServerInfoResponse>(Call(kGetServerInfo));

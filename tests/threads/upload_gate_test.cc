@@ -26,9 +26,10 @@ class UploadGateTest : public testing::Test {
 
   void SetUp() override { Review(seconds(0), 0); }
 
-  void Review(seconds time, int64_t buffered_bytes) {
+  void Review(seconds time, int64_t buffered_bytes,
+              bool giant_is_possible = true) {
     gate_.Review(UploadGate::Clock::time_point(time),
-                 kOtherBytes + buffered_bytes);
+                 kOtherBytes + buffered_bytes, giant_is_possible);
   }
 
   std::shared_ptr<FakeUpload> Enter(
@@ -42,6 +43,7 @@ class UploadGateTest : public testing::Test {
   UploadGate gate_{{.turns_per_lane = 2,
                     .max_waiting_per_lane = 2,
                     .patience = seconds(10),
+                    .longest_turn = seconds(60),
                     .max_buffered_bytes = 1000}};
 };
 
@@ -66,14 +68,27 @@ TEST_F(UploadGateTest, SlowUploadsArePassedUnlessMuchIsBuffered) {
   EXPECT_TRUE(c->reading && a->shed.ok() && b->shed.ok());
 }
 
+TEST_F(UploadGateTest, AnUploadThatIsStuckWithMuchBufferedMakesWay) {
+  const auto a = Enter(), b = Enter(), c = Enter();
+  Review(seconds(59), 500);
+  EXPECT_FALSE(c->reading);
+  Review(seconds(60), 500);
+  EXPECT_EQ(ReasonOf(a->shed), kUploadsFull);
+  EXPECT_TRUE(c->reading);
+  Review(seconds(61), 500);
+  EXPECT_EQ(b->shed, absl::OkStatus()) << "nobody waits any more";
+}
+
 TEST_F(UploadGateTest, ShedsTheYoungerFirstAndThenALoneGiant) {
   const auto giant = Enter(), younger = Enter();
   Review(seconds(1), 1000);
   EXPECT_EQ(younger->shed, absl::OkStatus());
   Review(seconds(1), 1001);
   EXPECT_EQ(ReasonOf(younger->shed), kUploadsFull);
+  Review(seconds(2), 1001);
+  Review(seconds(11), 1001, /*giant_is_possible=*/false);
   EXPECT_EQ(giant->shed, absl::OkStatus());
-  Review(seconds(1), 1001);
+  Review(seconds(11), 1001);
   EXPECT_EQ(giant->shed.code(), absl::StatusCode::kResourceExhausted);
 }
 
@@ -82,7 +97,7 @@ TEST_F(UploadGateTest, ALoneUploadIsNotBlamedForWhatCameBeforeIt) {
   Review(seconds(1), 900);
   const auto late = Enter();
   gate_.Leave(earlier.get());
-  Review(seconds(1), 1100);
+  Review(seconds(11), 1100);
   EXPECT_EQ(late->shed, absl::OkStatus());
 }
 

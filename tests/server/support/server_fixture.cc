@@ -1,5 +1,7 @@
 #include "tests/server/support/server_fixture.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -37,6 +39,10 @@ void ServerFixture::Start(const std::vector<std::string>& flags) {
   auto server = ServerProcess::Start(flags);
   ASSERT_TRUE(server.ok()) << server.status();
   server_ = *std::move(server);
+#ifndef __SANITIZE_ADDRESS__  // Which reserves terabytes.
+  const rlimit cap = {2'000'000'000, 2'000'000'000};
+  ASSERT_EQ(prlimit(server_->pid(), RLIMIT_AS, &cap, nullptr), 0);
+#endif
   channel_ = std::make_unique<Channel>(server_->address());
 }
 

@@ -1,4 +1,5 @@
-// A fresh server for each test, which must exit cleanly at the end.
+// A fresh server for each test, which must exit cleanly at the end. It has 2 GB
+// of address space, and would crash if it needed more.
 #ifndef SHARDPLAN_TESTS_SERVER_SUPPORT_SERVER_FIXTURE_H_
 #define SHARDPLAN_TESTS_SERVER_SUPPORT_SERVER_FIXTURE_H_
 
