@@ -22,6 +22,10 @@ RUN apt-get update \
 COPY --from=build /src/build/bin/shardplan-server /src/build/bin/shardplan /usr/local/bin/
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
-EXPOSE 50051 9464
+EXPOSE 50051 50052 9464
+# The health port stays in plaintext, so this works under TLS too.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10s \
+  CMD ["shardplan", "health", "--server=127.0.0.1:50052", "--timeout=3s"]
 # Arguments to `docker run` come last, and so override these.
-ENTRYPOINT ["shardplan-server", "--listen=0.0.0.0:50051", "--metrics_listen=0.0.0.0:9464"]
+ENTRYPOINT ["shardplan-server", "--listen=0.0.0.0:50051", "--health_listen=0.0.0.0:50052", \
+            "--metrics_listen=0.0.0.0:9464"]
