@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardplan import ShardplanError
-from tests.bench import inference, plan, reshard, solver, traffic
+from tests.bench import inference, overload, page, plan, reshard, solver, stampede, traffic
 from tests.bench.report import Figure, print_figures
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
@@ -15,6 +15,9 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "plan": plan.measure,
     "traffic": traffic.measure,
     "solver": solver.measure,
+    "stampede": stampede.measure,
+    "overload": overload.measure,
+    "page": page.measure,
 }
 
 
