@@ -34,14 +34,16 @@ class Pool:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
             return self._collect()
         except BaseException:
-            self.close()  # The other ranks may be waiting in a collective.
+            for process in self._processes:
+                process.kill()  # It may be waiting in a collective.
+            self.close()
             raise
 
     def close(self):
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            process.join()
+        for pipe in self._pipes:
             pipe.close()
+        for process in self._processes:
+            process.join()
         if self._folder:
             self._folder.cleanup()
         self._processes, self._pipes, self._folder = [], [], None
@@ -80,7 +82,10 @@ def _serve(rank, size, folder, pipe):
         "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size
     )
     while True:
-        request = pipe.recv_bytes()
+        try:
+            request = pipe.recv_bytes()
+        except EOFError:
+            return
         try:
             function, args, kwargs = pickle.loads(request)
             reply = pickle.dumps((function(*args, **kwargs), None))

@@ -94,7 +94,7 @@ class ConvNet(nn.Module):
         return functional.cross_entropy(self.layers(images), labels)
 
 
-def _llama(**changes):
+def llama(**changes):
     return LlamaForCausalLM(LlamaConfig(**_DECODER | changes))
 
 
@@ -119,7 +119,7 @@ def _vit():
     return ViTForImageClassification(ViTConfig(**_SIZES, image_size=8, patch_size=2, num_labels=8))
 
 
-def _text(batch=8, length=8, vocabulary=64):
+def text(batch=8, length=8, vocabulary=64):
     tokens = torch.randint(vocabulary, (batch, length))
     return (), {"input_ids": tokens, "labels": tokens}
 
@@ -142,15 +142,15 @@ def labelled(*shape, classes=8):
 
 
 CASES = {
-    "llama": Case(lambda: _llama(num_hidden_layers=2), _text),
-    "gpt2": Case(_gpt2, _text),  # Tied weights.
-    "mixtral": Case(_mixtral, _text),
+    "llama": Case(lambda: llama(num_hidden_layers=2), text),
+    "gpt2": Case(_gpt2, text),  # Tied weights.
+    "mixtral": Case(_mixtral, text),
     "bert": Case(_bert, _masked_text),  # Tied weights, padding and ignored labels.
     "vit": Case(_vit, _pixels),
     "mlp": Case(Mlp, lambda: labelled(16, 16)),
     "convnet": Case(ConvNet, lambda: labelled(8, 3, 8, 8)),
     "uneven_llama": Case(
-        lambda: _llama(vocab_size=37, intermediate_size=45), lambda: _text(5, 7, 37), divides=False
+        lambda: llama(vocab_size=37, intermediate_size=45), lambda: text(5, 7, 37), divides=False
     ),
     "uneven_mlp": Case(lambda: Mlp(7, 13, 3), lambda: labelled(5, 7, classes=3), divides=False),
 }

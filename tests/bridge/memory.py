@@ -1,0 +1,31 @@
+"""Measures the memory that tensors take."""
+
+import weakref
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Memory(TorchDispatchMode):
+    """The bytes of the tensors that are made while it is active, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    @property
+    def now(self):
+        return sum(self.sizes.values())
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        for tensor in pytree.tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, self.now)
+        return result

@@ -1,0 +1,172 @@
+"""Each mistake gets an error that names it, on every rank, and never a hang or a wrong number."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardplan import FailedPreconditionError, InvalidArgumentError, Mesh, Plan
+from shardplan.torch import parallelize
+from tests.bridge import zoo
+from tests.bridge.meshes import device_mesh
+from tests.bridge.training import assert_close, parallel_model, plan_of
+
+
+class Scaled(nn.Module):
+    def __init__(self, width=8, activation=nn.Tanh):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, width), activation(), nn.Dropout(), nn.Dropout())
+
+    def forward(self, x, scale=2.0, mask=None):
+        hidden = self.layers(x) * scale
+        return {"loss": hidden.sum(), "hidden": hidden}
+
+
+def square():
+    return (torch.randn(8, 8),), {}
+
+
+SCALED = zoo.Case(Scaled, square)
+
+
+@pytest.fixture(scope="module")
+def plan(client):
+    return plan_of(client, SCALED, (2, 2))
+
+
+def call_wrongly(plan):
+    model, x = parallel_model(SCALED, plan), torch.randn(8, 8)
+    for args, kwargs, message in [
+        ([x[:4]], {}, r"x: got float32 \[4, 8\], but the plan is for float32 \[8, 8\]"),
+        ([x.double()], {}, r"x: got float64 \[8, 8\]"),
+        ([x, 3.0], {}, r"scale: got 3.0, but the plan is for 2.0"),
+        ([x], {"mask": x}, r"mask: got float32 \[8, 8\], but the plan is for None"),
+        ([[x]], {}, "x: got no such argument"),
+        ([], {}, "missing a required argument: 'x'"),
+        ([x], {"scales": 2.0}, "unexpected keyword argument 'scales'"),
+        ([x.to("meta")], {}, "x: got a meta tensor"),
+        ([x.clone().requires_grad_()], {}, "x: requires a gradient"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            model(*args, **kwargs)
+    model(x, mask=None, scale=2.0)["loss"].backward()
+
+
+def test_another_call_than_the_planned_one(pool, plan):
+    pool.run(call_wrongly, plan)
+
+
+def differentiate_wrongly(plan):
+    model, x = parallel_model(SCALED, plan), torch.randn(8, 8)
+    returned = model(x)
+    with pytest.raises(FailedPreconditionError, match="only that of the loss is planned"):
+        (returned["loss"] + returned["hidden"].full_tensor().sum()).backward()
+    with pytest.raises(FailedPreconditionError, match="create_graph"):
+        torch.autograd.grad(model(x)["loss"], list(model.parameters()), create_graph=True)
+
+    loss = model(x)["loss"]
+    loss.backward(retain_graph=True)
+    with pytest.raises(FailedPreconditionError, match="called twice"):
+        loss.backward()
+
+    loss = model(x)["loss"]
+    torch.optim.SGD(model.parameters(), foreach=False).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    with pytest.raises(FailedPreconditionError, match="planned without one"):
+        model.eval()(x)["loss"].backward()
+
+
+def test_another_backward_pass_than_the_planned_one(pool, plan):
+    pool.run(differentiate_wrongly, plan)
+
+
+def change_afterwards(plan):
+    model, x = parallel_model(SCALED, plan), torch.randn(8, 8)
+    with pytest.raises(InvalidArgumentError, match="distributed already"):
+        parallelize(model, plan, device_mesh((2, 2)))
+    with pytest.raises(TypeError, match="use its state_dict"):
+        copy.deepcopy(model)
+
+    model.layers[2].eval()
+    with pytest.raises(FailedPreconditionError, match="give a graph that was not planned"):
+        model(x)
+    model.train().layers[0].bias.requires_grad_(False)
+    with pytest.raises(FailedPreconditionError, match=r"layers.0.bias: has requires_grad=False"):
+        model(x)
+    model.layers[0].weight = nn.Parameter(torch.randn(8, 8))
+    with pytest.raises(FailedPreconditionError, match=r"layers.0.weight: is now .* not distrib"):
+        model(x)
+
+
+def test_a_model_that_is_changed_afterwards(pool, plan):
+    pool.run(change_afterwards, plan)
+
+
+def parallelize_wrongly(plan):
+    mesh = device_mesh((2, 2))
+    named_plan = dataclasses.replace(plan, mesh=Mesh.named(dp=2, tp=2))
+    swapped = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("tp", "dp"))
+    for arguments, message in [
+        ((Scaled(), plan, device_mesh((4,))), r"has shape \(4,\), but the plan is for \(2, 2\)"),
+        ((Scaled(), named_plan, swapped), r"has dims \('tp', 'dp'\)"),
+        ((Scaled(), plan, (2, 2)), "device_mesh: got .*, expected a DeviceMesh"),
+        ((Scaled(), Plan(plan.mesh, plan.response), mesh), "plan: got <Plan"),
+        ((Scaled(width=4), plan, mesh), r"'layers.0.weight' is float32 \[4, 8\], but the plan"),
+        ((Scaled().bfloat16(), plan, mesh), "'layers.0.weight' is bfloat16"),
+        ((Scaled().requires_grad_(False), plan, mesh), "has requires_grad=False"),
+        ((Scaled(activation=nn.PReLU), plan, mesh), "has 'layers.1.weight', which the planned"),
+        ((Scaled(activation=nn.ReLU), plan, mesh), "its relu .* differs from the plan's tanh"),
+        ((nn.Linear(8, 8), plan, mesh), "lacks the planned parameter 'layers.0.weight'"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            parallelize(*arguments)
+
+
+def test_another_model_or_mesh_than_the_planned_one(pool, plan):
+    pool.run(parallelize_wrongly, plan)
+
+
+def disagree(plan, other_plan):
+    is_odd_one, mesh = dist.get_rank() == 2, device_mesh((2, 2))
+    message = f"rank 0 has '{plan.fingerprint}', but rank 2 has '{other_plan.fingerprint}'"
+    with pytest.raises(FailedPreconditionError, match=message):
+        parallelize(Scaled(), other_plan if is_odd_one else plan, mesh)
+    if is_odd_one:
+        with pytest.raises(InvalidArgumentError, match="its relu"):
+            parallelize(Scaled(activation=nn.ReLU), plan, mesh)
+    else:
+        with pytest.raises(FailedPreconditionError, match=r"rank 2 failed with .* its relu"):
+            parallelize(Scaled(), plan, mesh)
+
+
+def test_ranks_that_disagree_all_raise(client, pool, plan):
+    pool.run(disagree, plan, plan_of(client, SCALED, (4,)))
+
+
+def hooked():
+    model = Scaled()
+    model.layers = model.layers[:2]
+    model.register_forward_pre_hook(lambda _, args: (args[0] + 1,))
+    return model
+
+
+HOOKED = zoo.Case(hooked, square)
+
+
+def call_hooked(plan):
+    model, (args, _) = parallel_model(HOOKED, plan), HOOKED.batch()
+    with torch.autocast("cpu"):
+        trained = model(*args)["loss"].detach()
+    return trained, model.eval()(*args)["loss"].detach()
+
+
+def test_neither_hooks_nor_autocast_change_the_planned_step(client, pool):
+    model, args, _ = HOOKED.build()
+    expected = model(*args)["loss"].detach()
+    assert_close(pool.run(call_hooked, plan_of(client, HOOKED, (2, 2))), [(expected,) * 2] * 4)
