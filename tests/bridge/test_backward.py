@@ -148,7 +148,6 @@ def test_gathered_weights_are_freed_and_gathered_again(pool, fsdp_plan):
     ]
     assert len(gathers) > 1.5 * DEPTH
     peaks, left, written = zip(*pool.run(measure_step, fsdp_plan), strict=True)
-    print("MEMORY", peaks, left, fsdp_plan.peak_memory_bytes, written, fsdp_plan.cost.bytes_sent)
     # A plan leaves out a collective's buffers: here, one weight sent and one received.
     assert max(peaks) <= fsdp_plan.peak_memory_bytes + 2 * WEIGHT_BYTES
     shards_and_gradients = 2 * DEPTH * WEIGHT_BYTES / 4

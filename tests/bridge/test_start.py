@@ -32,6 +32,9 @@ from tests.bridge.training import (
     whole,
 )
 
+# Saving a checkpoint from pytest's own process draws these.
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+
 LLAMA = zoo.Case(zoo.llama, zoo.text)
 
 
@@ -48,7 +51,6 @@ def train_from_checkpoint(plan_file, folder):
     return train(start(LLAMA, load_plan(plan_file), checkpoint=folder), LLAMA)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_meta_llama_starts_from_two_files_and_no_server(client, pool, tmp_path):
     """No checkpoint has its rotary frequencies."""
     args, kwargs = LLAMA.batch()
@@ -207,7 +209,6 @@ def start_from_wrong_checkpoints(plan, folder):
             start("mlp", plan, checkpoint=folder / name)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_wrong_checkpoint_is_refused(client, pool, tmp_path):
     state = zoo.CASES["mlp"].model().state_dict()
     dcp.save({"model": state}, checkpoint_id=tmp_path / "nested")

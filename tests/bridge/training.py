@@ -56,7 +56,7 @@ def state_of(model):
 def loss_of(model, case, step=0):
     args, kwargs = case_of(case).batch(step)
     returned = model(*args, **kwargs)
-    return getattr(returned, "loss", returned)
+    return returned["loss"] if isinstance(returned, dict) else returned
 
 
 def adamw(model, **options):

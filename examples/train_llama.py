@@ -1,0 +1,117 @@
+"""Teaches a small Llama to count, on as many processes as torchrun starts.
+
+    shardplan-server &
+    torchrun --standalone --nproc-per-node=4 examples/train_llama.py --mesh 2 2 --folder run
+
+Run it again with more --steps: it goes on from the folder's plan and checkpoint, with no server.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import shardplan
+import shardplan.torch
+
+BATCH, LENGTH, VOCABULARY = 16, 32, 256
+
+# Roughly CPU cores on one machine. The defaults describe accelerators.
+CPU_CLUSTER = shardplan.Cluster(flops_per_second=20e9, memory_bytes_per_second=5e9)
+
+
+def batch_for(step: int) -> dict[str, torch.Tensor]:
+    """Every rank passes the whole batch, and the model takes its part."""
+    starts = torch.randint(VOCABULARY, (BATCH, 1), generator=torch.Generator().manual_seed(step))
+    tokens = (starts + torch.arange(LENGTH)) % VOCABULARY
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def find_plan(
+    model: torch.nn.Module, mesh: DeviceMesh, server: str, path: Path
+) -> shardplan.torch.ModelPlan:
+    if path.exists():
+        return shardplan.torch.load_plan(path)
+    with shardplan.Client(server) as client:
+        cluster = CPU_CLUSTER if mesh.device_type == "cpu" else None
+        return shardplan.torch.plan(
+            client, model, (), batch_for(0), mesh=mesh, training=True, cluster=cluster
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Trains a small Llama; start it with torchrun.")
+    parser.add_argument("--server", default="localhost:50051", help="the planner's address")
+    parser.add_argument("--mesh", type=int, nargs="+", default=[2, 2], help="the mesh's shape")
+    parser.add_argument("--steps", type=int, default=20, help="the step to stop at")
+    parser.add_argument("--folder", type=Path, default=Path("run"), help="for plan and checkpoint")
+    flags = parser.parse_args()
+    plan_file, checkpoint = flags.folder / "plan.json", flags.folder / "checkpoint"
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    mesh = init_device_mesh(accelerator.type if accelerator else "cpu", tuple(flags.mesh))
+    is_first = dist.get_rank() == 0
+
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+    with torch.device("meta"):  # No process ever holds the whole model.
+        model = LlamaForCausalLM(config)
+
+    plan = find_plan(model, mesh, flags.server, plan_file)
+    resumes = (checkpoint / ".metadata").exists()
+    torch.manual_seed(0)
+    model = shardplan.torch.parallelize(
+        model,
+        plan,
+        mesh,
+        checkpoint=checkpoint if resumes else None,
+        checkpoint_key="model" if resumes else None,
+        init=model._init_weights,
+    )
+    if is_first:
+        print(plan)
+        flags.folder.mkdir(parents=True, exist_ok=True)
+        plan.save(plan_file)
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    done = 0
+    if resumes:
+        state = {"optimizer": get_optimizer_state_dict(model, optimizer), "steps": 0}
+        dcp.load(state, checkpoint_id=checkpoint)
+        set_optimizer_state_dict(model, optimizer, state["optimizer"])
+        done = state["steps"]
+
+    for step in range(done, flags.steps):
+        loss = model(**batch_for(step)).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if is_first:
+            print(f"step {step + 1}: loss {loss.item():.4f}")
+
+    state = {
+        "model": model.state_dict(),
+        "optimizer": get_optimizer_state_dict(model, optimizer),
+        "steps": max(done, flags.steps),
+    }
+    dcp.save(state, checkpoint_id=checkpoint)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
