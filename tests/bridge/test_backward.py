@@ -30,8 +30,8 @@ class Tangle(nn.Module):
     def forward(self, x):
         hidden = (x @ self.weight) * self.frozen
         square = hidden @ hidden
-        used, _ = (square * self.calls).chunk(2)
-        self.calls = self.calls + 1
+        used, _ = (square * self.calls.clone()).chunk(2)
+        self.calls += 1
         twins = (self.twins[0] + self.twins[1]).tanh() * self.noise
         return {"loss": used.amax(1).sum() + (twins * hidden.detach()).mean(), "hidden": hidden}
 

@@ -1,8 +1,7 @@
 """Plans an unmodified PyTorch model, and runs it as planned."""
 
-from shardplan.torch._model_plan import ModelPlan
+from shardplan.torch._model_plan import ModelPlan, load_plan
 from shardplan.torch._parallelize import parallelize
-from shardplan.torch._plan_file import load_plan
 from shardplan.torch._planning import plan
 from shardplan.torch._unsupported import UnsupportedOpsError
 

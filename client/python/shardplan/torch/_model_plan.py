@@ -1,15 +1,21 @@
 """The plan of a PyTorch model, with all that it takes to trace that model again."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from google.protobuf import json_format
 from torch.utils import _pytree as pytree
 
+from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
+from shardplan.placement import Mesh
 from shardplan.plan import Plan
+from shardplan.torch import _plan_file
+from shardplan.v1.graph_pb2 import PlanGraphResponse
 
 
 @dataclass(frozen=True)
@@ -43,13 +49,62 @@ class ModelPlan(Plan):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file for `load_plan`. Readers see the old file or the new, never a part."""
-        from shardplan.torch._plan_file import save_plan  # That module builds on this class.
+        _plan_file.write(path, _encode(self))
 
-        save_plan(self, path)
+
+def load_plan(path: str | os.PathLike[str]) -> ModelPlan:
+    """Reads what `ModelPlan.save` wrote. It needs no server.
+
+    Raises:
+        InvalidArgumentError: The file is no plan, is of another version, or has been changed.
+    """
+    content = _plan_file.read(path)
+    try:
+        return _decode(content)
+    except (json_format.ParseError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{path}: is not a plan that can be read: {error!r}") from None
 
 
 def without_values(inputs: Any) -> Any:
     """A model's arguments with a new meta tensor for each tensor, even for one given twice."""
     return pytree.tree_map_only(
         torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), inputs
+    )
+
+
+def _encode(plan: ModelPlan) -> dict[str, Any]:
+    def response(of: Plan) -> dict[str, Any]:
+        return json_format.MessageToDict(of.response, preserving_proto_field_name=True)
+
+    return {
+        "mesh": dataclasses.asdict(plan.mesh),
+        "memory_budget_bytes": plan.memory_budget_bytes,
+        "args": _plan_file.encode_input("args", tuple(plan.args)),
+        "kwargs": _plan_file.encode_input("kwargs", dict(plan.kwargs)),
+        "training": plan.training,
+        "options": dataclasses.asdict(plan.options),
+        "digests": plan.digests,
+        "response": response(plan),
+        "evaluation": None if plan.evaluation is None else response(plan.evaluation),
+    }
+
+
+def _decode(content: dict[str, Any]) -> ModelPlan:
+    def placed(key: str) -> dict[str, Any]:
+        return {
+            "mesh": Mesh(**content["mesh"]),
+            "response": json_format.ParseDict(content[key], PlanGraphResponse()),
+            "memory_budget_bytes": content["memory_budget_bytes"],
+        }
+
+    options = content["options"]
+    rules = tuple(CustomRule(**entry) for entry in options["custom_rules"])
+    return ModelPlan(
+        **placed("response"),
+        args=_plan_file.decode_input(content["args"]),
+        kwargs=_plan_file.decode_input(content["kwargs"]),
+        training=content["training"],
+        evaluation=None if content["evaluation"] is None else Plan(**placed("evaluation")),
+        options=ImportOptions(**options | {"custom_rules": rules}),
+        digests=tuple(content["digests"]),
     )

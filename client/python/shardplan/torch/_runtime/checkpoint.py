@@ -4,9 +4,11 @@ import os
 from collections.abc import Mapping
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.storage import StorageReader
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.dtensors import as_dtensor
@@ -14,7 +16,7 @@ from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._runtime.state import Slot
 
-Source = str | os.PathLike[str] | dcp.StorageReader
+Source = str | os.PathLike[str] | StorageReader
 
 
 def read_shards(
@@ -26,7 +28,7 @@ def read_shards(
 ) -> dict[str, torch.Tensor]:
     """Those of everything that `state_dict` has. `key` is where the checkpoint keeps that."""
     with grid.together():
-        reader = source if isinstance(source, dcp.StorageReader) else dcp.FileSystemReader(source)
+        reader = source if isinstance(source, StorageReader) else FileSystemReader(source)
         try:
             stored = reader.read_metadata().state_dict_metadata
         except Exception as error:  # Unpickling a damaged file can raise anything.
@@ -40,7 +42,7 @@ def read_shards(
                 wanted[_find(stored, key, slot, layout)] = as_dtensor(grid, layout, shards[name])
     handle = grid.everyone.handle
     try:
-        dcp.load(wanted, storage_reader=reader, process_group=handle, no_dist=handle is None)
+        load(wanted, storage_reader=reader, process_group=handle, no_dist=handle is None)
     except CheckpointException as error:  # On every process. It is no Exception.
         raise InvalidArgumentError(f"checkpoint: cannot be read: {error}") from error
     return shards

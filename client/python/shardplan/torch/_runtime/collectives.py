@@ -9,10 +9,10 @@ from shardplan.placement import Reduce
 from shardplan.torch._runtime.layout import Coordinate, chunk, own_copy
 
 # What every backend can reduce. Other dtypes travel as bytes, and are combined here.
-_REDUCIBLE = frozenset(
-    [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-    + [torch.uint8, torch.int8, torch.int32, torch.int64]
-)
+_REDUCIBLE = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int32, torch.int64),
+}
 _OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
     "prod": dist.ReduceOp.PRODUCT,
@@ -63,7 +63,7 @@ class Group:
         """Sends each member its piece. Returns what they send, of these lengths, end to end."""
         sent_lengths = [piece.numel() for piece in pieces]
         sent = pieces[0].new_empty(sum(sent_lengths))
-        for piece, part in zip(pieces, sent.split(sent_lengths), strict=True):
+        for piece, part in zip(pieces, sent.split_with_sizes(sent_lengths), strict=True):
             part.view(piece.shape).copy_(piece)
         received = sent.new_empty(sum(lengths))
         dist.all_to_all_single(

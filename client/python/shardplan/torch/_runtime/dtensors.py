@@ -16,9 +16,13 @@ from shardplan.torch._runtime.layout import Layout, MeshDims, chunk
 
 def is_expressible(tensor: Tensor, mesh: Mesh) -> bool:
     """Whether a DTensor can hold this: not a partial, nor some uneven cuts out of mesh order."""
-    layout = Layout.of(tensor, mesh)
+    return _is_expressible(Layout.of(tensor, mesh))
+
+
+@functools.cache
+def _is_expressible(layout: Layout) -> bool:
     return not layout.partial and all(
-        list(dims) == sorted(dims) or _strides_nest(size, dims, mesh.shape)
+        list(dims) == sorted(dims) or _strides_nest(size, dims, layout.mesh_shape)
         for size, dims in zip(layout.shape, layout.cuts, strict=True)
     )
 
@@ -53,6 +57,7 @@ def is_placed(tensor: torch.Tensor, grid: Grid, layout: Layout) -> bool:
         and tensor.device_mesh == grid.device_mesh
         and (tensor.shape, tensor.dtype) == (layout.shape, layout.dtype)
         and tensor.placements == placements(layout)
+        and _is_expressible(layout)
     )
 
 
@@ -64,9 +69,9 @@ def _split_factor(dim: int, dims: MeshDims, mesh_shape: Sequence[int]) -> int:
 @functools.cache
 def _strides_nest(size: int, dims: MeshDims, mesh_shape: tuple[int, ...]) -> bool:
     """Whether DTensor's strided cuts give every process the rows that nested cuts do."""
-    nested = Layout(mesh_shape, (size,), torch.int64, (dims,))
     if size % math.prod(mesh_shape[dim] for dim in dims) == 0:
         return True
+    nested = Layout(mesh_shape, (size,), torch.int64, (dims,))
     ranges = (range(count if dim in dims else 1) for dim, count in enumerate(mesh_shape))
     for coordinate in itertools.product(*ranges):
         rows = torch.arange(size, device="cpu")

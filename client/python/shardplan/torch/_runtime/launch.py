@@ -52,9 +52,9 @@ class Launch:
         """One result for each of the strategy's. `seed` is the same on every process."""
         if self._is_idle:
             return [
-                layout
-                and block
-                and torch.empty(block.shape, dtype=layout.dtype, device=self.device)
+                torch.empty(block.shape, dtype=layout.dtype, device=self.device)
+                if layout and block
+                else None
                 for layout, block in zip(self._results, self.outputs, strict=True)
             ]
         if self.is_random:

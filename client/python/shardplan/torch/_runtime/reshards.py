@@ -74,7 +74,7 @@ def _all_to_all(group: Group, source: Layout, target: Layout) -> Move:
 
     def move(shard: torch.Tensor) -> torch.Tensor:
         received = group.all_to_all([shard[index] for index in sent], lengths)
-        return _assembled(wanted[group.index], places, received.split(lengths))
+        return _assembled(wanted[group.index], places, received.split_with_sizes(lengths))
 
     return move
 

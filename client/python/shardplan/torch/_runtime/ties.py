@@ -43,7 +43,9 @@ def tie(forward: PlannedNode, gradient: PlannedNode, mesh: Mesh) -> Ties:
     names = [*forward.inputs, *forward.outputs]
     before, given = slot_layouts(forward, mesh), slot_layouts(gradient, mesh)
     after = list(before)
-    values, shapes, result_gradients = {}, {}, {}
+    values: dict[int, int] = {}
+    shapes: dict[int, int] = {}
+    result_gradients: dict[int, int] = {}
     for operand, name in enumerate(gradient.inputs):
         if name is None:
             continue
