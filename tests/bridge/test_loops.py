@@ -134,6 +134,26 @@ def test_dropout_differs_between_shards_and_agrees_between_copies(client, pool):
         assert 0.4 < first.ne(other).float().mean() < 0.6
 
 
+class Noisy(nn.Module):
+    def forward(self):
+        return torch.randperm(64)
+
+
+NOISY = zoo.Case(Noisy, no_arguments)
+
+
+def draw_noise(plan):
+    return whole(parallel_model(NOISY, plan)())
+
+
+def test_copies_of_a_replicated_random_op_agree(client, pool):
+    plan = plan_of(client, NOISY, (4,), training=False, replicate_unsupported=True)
+    assert any(node.op.startswith("replicated") for node in plan.nodes)
+    first, *others = pool.run(draw_noise, plan)
+    assert sorted(first.tolist()) == list(range(64))
+    assert_close(others, [first] * 3)
+
+
 def call_in_every_way(plan):
     mesh, model = device_mesh((2, 2)), parallel_model("mlp", plan)
     (x, labels), _ = zoo.CASES["mlp"].batch()

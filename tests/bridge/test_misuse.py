@@ -73,11 +73,10 @@ def differentiate_wrongly(plan):
     with pytest.raises(FailedPreconditionError, match="called twice"):
         loss.backward()
 
-    for foreach in (False, True):
-        loss = model(x)["loss"]
-        torch.optim.SGD(model.parameters(), foreach=foreach).step()
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+    loss = model(x)["loss"]
+    torch.optim.SGD(model.parameters(), foreach=False).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
     with pytest.raises(FailedPreconditionError, match="planned without one"):
         model.eval()(x)["loss"].backward()

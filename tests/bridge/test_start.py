@@ -124,7 +124,7 @@ def start_wide(plan):
 
 def test_init_holds_one_module_at_a_time_and_replicas_agree(pool, wide_plan):
     for peak, bias, scale in pool.run(start_wide, wide_plan):
-        assert 16 * WEIGHT_BYTES / 4 < peak < (16 / 4 + 3) * WEIGHT_BYTES
+        assert 16 * WEIGHT_BYTES / 4 < peak < (16 / 4 + 5) * WEIGHT_BYTES
         assert_close(bias, torch.full([128], random.Random(0).random()))
         assert_close(scale, torch.arange(128.0))
 

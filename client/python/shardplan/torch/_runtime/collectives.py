@@ -20,6 +20,13 @@ _OPERATIONS = {
     "min": dist.ReduceOp.MIN,
 }
 
+# Later versions of PyTorch warn of the older names.
+_ALL_GATHER, _REDUCE_SCATTER = (
+    ("all_gather_single", "reduce_scatter_single")
+    if hasattr(dist, "all_gather_single")
+    else ("all_gather_into_tensor", "reduce_scatter_tensor")
+)
+
 
 class Group:
     """Processes that work together.
@@ -56,7 +63,7 @@ class Group:
         rows = own.new_empty(len(self.members), longest)
         if longest:
             sent = _bytes(_padded(own, longest))
-            dist.all_gather_into_tensor(_bytes(rows.view(-1)), sent, group=self.handle)
+            getattr(dist, _ALL_GATHER)(_bytes(rows.view(-1)), sent, group=self.handle)
         return rows
 
     def all_to_all(self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
@@ -85,7 +92,8 @@ class Group:
         result = pieces[0].new_empty(longest)
         if longest:
             sent = torch.cat([_padded(piece.reshape(-1), longest) for piece in pieces])
-            dist.reduce_scatter_tensor(result, sent, _OPERATIONS[_plain(reduce)], group=self.handle)
+            operation = _OPERATIONS[_plain(reduce)]
+            getattr(dist, _REDUCE_SCATTER)(result, sent, operation, group=self.handle)
         return result[:length]
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Reduce) -> torch.Tensor:

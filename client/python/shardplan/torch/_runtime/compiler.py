@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from shardplan.plan import Plan, PlannedNode, PlannedOutput
+from shardplan.plan import Plan, PlannedOutput
 from shardplan.reshard import Reshard, Step
-from shardplan.torch._program import Kernel
+from shardplan.torch._program import Program
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.launch import Launch
 from shardplan.torch._runtime.layout import Layout
@@ -55,20 +55,15 @@ class Compiled:
     is_random: bool
 
 
-def compile_plan(grid: Grid, plan: Plan, kernels: Sequence[Kernel], read: set[str]) -> Compiled:
-    """It may make process groups, so all processes must call it.
-
-    Args:
-        kernels: One per forward node.
-        read: The results that the program names. Any other serves only a gradient op, and since
-            autograd saves what it needs, a kernel may leave it out.
-    """
-    return _Compiler(grid, plan, kernels, read).compile()
+def compile_plan(grid: Grid, plan: Plan, program: Program) -> Compiled:
+    """It may make process groups, so all processes must call it."""
+    return _Compiler(grid, plan, program).compile()
 
 
 class _Compiler:
-    def __init__(self, grid: Grid, plan: Plan, kernels: Sequence[Kernel], read: set[str]) -> None:
-        self._grid, self._plan, self._kernels, self._named = grid, plan, kernels, read
+    def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
+        self._grid, self._plan, self._program = grid, plan, program
+        self._traced = program.graph.request(plan.mesh).graph.nodes
         self._mesh, self._nodes = plan.mesh, tuple(plan.nodes)
         self._registers = itertools.count(LOSS_GRADIENT + 1)
         self._produced: dict[str, Held] = {}
@@ -196,7 +191,8 @@ class _Compiler:
             self._add(Action(lambda seed: [seed.expand(shape)], [LOSS_GRADIENT], writes))
 
     def _launch(self, index: int, layouts: Sequence[Layout | None]) -> Launch:
-        return Launch(self._grid, self._mesh, self._nodes[index], self._kernels[index], layouts)
+        kernel, may_draw = self._program.kernels[index], index in self._program.random_nodes
+        return Launch(self._grid, self._mesh, self._nodes[index], kernel, layouts, may_draw)
 
     def _add_forward(
         self,
@@ -208,7 +204,8 @@ class _Compiler:
         launch, ties = self._launch(index, layouts), self._ties.get(index)
         self._is_random |= launch.is_random
         self._operands[index] = reads
-        checked = self._checked_results(self._nodes[index])
+        # Any other result serves only a gradient op. Autograd saves what it needs of those itself.
+        checked = [slot for slot, name in enumerate(self._traced[index].outputs) if name]
 
         def run(seed: int, *operands: torch.Tensor | None) -> Shards:
             results = launch(seed, operands)
@@ -229,9 +226,6 @@ class _Compiler:
 
         self._tapes[index] = next(self._registers)
         self._add(plain, Action(record, plain.reads, [self._tapes[index], *writes]))
-
-    def _checked_results(self, node: PlannedNode) -> list[int]:
-        return [slot for slot, name in enumerate(node.outputs) if name in self._named]
 
     def _add_gradient(
         self,

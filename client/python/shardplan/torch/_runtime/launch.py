@@ -26,8 +26,12 @@ class Launch:
         node: PlannedNode,
         kernel: Kernel,
         layouts: Sequence[Layout | None],
+        may_draw: bool,
     ) -> None:
-        """`layouts` has the operands', and then the results'."""
+        """`layouts` has the operands', and then the results'.
+
+        No rule knows that a custom or replicated op `may_draw`. Its streams differ where it is cut.
+        """
         blocks = [None if layout is None else layout.block(grid.coordinate) for layout in layouts]
         self.device = grid.device
         self.inputs, self.outputs = blocks[: len(node.inputs)], blocks[len(node.inputs) :]
@@ -37,6 +41,9 @@ class Launch:
             obligation.kind: [mesh.dim_index(dim) for dim in obligation.mesh_dims]
             for obligation in node.strategy.obligations
         }
+        if may_draw:
+            cut = {dim for layout in layouts if layout for dim in layout.cutting_dims}
+            owed.setdefault("distinct_seeds", sorted(cut))
         self._group = grid.group(owed.get("kernel_communicates", ()))
         self.is_random = "distinct_seeds" in owed
         self._stream = node.outputs, [grid.coordinate[d] for d in owed.get("distinct_seeds", ())]

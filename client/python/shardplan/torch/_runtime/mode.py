@@ -25,9 +25,7 @@ class Mode:
 
     def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
         self._grid, self._program = grid, program
-        graph = program.graph.request(plan.mesh).graph
-        named = {name for node in graph.nodes for name in node.outputs if name}
-        self._compiled = compile_plan(grid, plan, program.kernels, named)
+        self._compiled = compile_plan(grid, plan, program)
         self._trained = {
             given.name: not given.frozen
             for given in plan.inputs
