@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardplan import ShardplanError
-from tests.bench import inference, overload, page, plan, reshard, solver, stampede, traffic
+from tests.bench import bridge, inference, overload, page, plan, reshard, solver, stampede, traffic
 from tests.bench.report import Figure, print_figures
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "inference": inference.measure,
     "reshard": reshard.measure,
     "plan": plan.measure,
+    "bridge": bridge.measure,
     "traffic": traffic.measure,
     "solver": solver.measure,
     "stampede": stampede.measure,
