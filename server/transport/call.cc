@@ -125,13 +125,12 @@ class Call : public Reactor,
         deadline_(context.deadline()),
         response_(response) {}
 
-  // Comes first. Ends the call, and returns false, if there is no room for it.
-  bool Open() {
+  // Comes first. Fails if there is no room even for the call itself.
+  absl::Status Open() {
     self_ = this->shared_from_this();
     ++method_.open_calls;
-    if (overhead_.TryResize(kBytesPerCall)) return true;
-    End(work_.memory.Full());
-    return false;
+    return overhead_.TryResize(kBytesPerCall) ? absl::OkStatus()
+                                              : work_.memory.Full();
   }
 
   void Answer(const grpc::ByteBuffer& request) {
@@ -146,6 +145,12 @@ class Call : public Reactor,
                             const Outcome& outcome) { End(outcome); }});
   }
 
+  // Comes once. After it, `method_` and all of gRPC's may be gone.
+  void End(const Outcome& outcome) {
+    if (outcome.ok()) Borrow(*outcome).Swap(&response_);
+    this->Finish(record_.Conclude(outcome.status()));
+  }
+
  protected:
   absl::Status CheckWanted() const {
     if (deadline_ <= std::chrono::system_clock::now()) {
@@ -153,12 +158,6 @@ class Call : public Reactor,
     }
     return cancelled_ ? absl::CancelledError("the call was cancelled")
                       : absl::OkStatus();
-  }
-
-  // After this, `method_` and all of gRPC's may be gone.
-  void End(const Outcome& outcome) {
-    if (outcome.ok()) Borrow(*outcome).Swap(&response_);
-    this->Finish(record_.Conclude(outcome.status()));
   }
 
   void OnCancel() override {
@@ -190,9 +189,9 @@ class PacedCall : public Call<PacedReactor>, public UploadGate::Upload {
   using Call::Call;
 
   void Start(UploadGate::Lane lane) {
-    if (!Open()) return;
-    const absl::Status entered = gate().Enter(lane, {shared_from_this(), this});
-    if (!entered.ok()) Shed(entered);
+    absl::Status status = Open();
+    if (status.ok()) status = gate().Enter(lane, {shared_from_this(), this});
+    if (!status.ok()) Shed(status);
   }
 
  protected:
@@ -353,7 +352,8 @@ grpc::ServerUnaryReactor* StartQuickCall(const Method& method,
   }
   const auto call = std::make_shared<Call<grpc::ServerUnaryReactor>>(
       method, record, context, response);
-  if (call->Open()) call->Answer(request);
+  const absl::Status opened = call->Open();
+  opened.ok() ? call->Answer(request) : call->End(opened);
   // gRPC would keep its copy until the call ends.
   const_cast<grpc::ByteBuffer&>(request).Clear();
   return call.get();

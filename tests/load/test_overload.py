@@ -131,6 +131,20 @@ def test_replies_count_until_they_are_read():
         rig.wait_for("work_memory_bytes", 0)
 
 
+def test_callers_who_give_up_at_any_stage_of_a_full_server_leave_nothing_behind():
+    mix = [("PlanGraph", llama(2)), ("PlanGraph", llama(1)), ("LocateShards", many_shards(5000))]
+    with capped_server(LEAST_MEMORY, "--plan_cache_bytes=0") as rig:
+        narrow = rig.connect(("grpc.http2.bdp_probe", 0))
+        locate = narrow.unary_stream(path_of("LocateShards"))
+        unread = [locate(many_shards(25_000)) for _ in range(30)]
+        rig.wait_until('refusals_total{reason="memory"}', lambda refused: refused > 0)
+        codes([rig.send(*mix[n % 3], timeout=n * 1e-3, read=len) for n in range(300)])
+        for call in unread:
+            call.cancel()
+        rig.wait_for("work_memory_bytes", 0)
+        assert_serves(rig)
+
+
 def test_stalled_uploads_hold_up_nobody_and_may_still_finish():
     resumed = threading.Event()
 
