@@ -1,8 +1,10 @@
 #include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <iostream>
 
@@ -44,6 +46,24 @@ void UseSmallStacks() {
   pthread_attr_destroy(&attributes);
 }
 
+// Each connection takes a file, and the usual soft limit is only 1,024.
+void AllowAllFiles() {
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+// Once gRPC has failed to accept a connection, it never listens on that port
+// again, and says so only in its log. The server then stops, to be restarted.
+std::atomic<bool> lost_port = false;
+void StopIfPortIsLost(absl::string_view grpc_message) {
+  if (absl::StartsWith(grpc_message, "Failed accept4") &&
+      !lost_port.exchange(true)) {
+    kill(getpid(), SIGTERM);
+  }
+}
+
 // Never destroyed, because gRPC's threads may log until the process ends.
 Log& StartLog(absl::Duration slow_call_threshold) {
   static Log& log =
@@ -51,6 +71,7 @@ Log& StartLog(absl::Duration slow_call_threshold) {
   gpr_set_log_function([](gpr_log_func_args* entry) {
     log.Grpc(entry->severity == GPR_LOG_SEVERITY_ERROR ? "error" : "info",
              entry->message);
+    StopIfPortIsLost(entry->message);
   });
   // Protobuf would log a line for each request with bad text in it.
   google::protobuf::SetLogHandler(nullptr);
@@ -87,6 +108,7 @@ absl::Status Serve() {
   const sigset_t stop_signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
   UseSmallStacks();
+  AllowAllFiles();
   Log& log = StartLog(options.slow_call_threshold);
   // Debian's abseil is built to track lock order, which taxes each gRPC lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
@@ -110,7 +132,10 @@ absl::Status Serve() {
   grpc->Drain(options.drain_delay, options.drain_timeout);
   log.Lifecycle("stop", {{"drain_seconds",
                           absl::ToDoubleSeconds(absl::Now() - signalled)}});
-  return absl::OkStatus();
+  return lost_port ? absl::UnavailableError(
+                         "could not accept a connection, and gRPC would accept "
+                         "no more; is the limit on open files too low?")
+                   : absl::OkStatus();
 }
 
 }  // namespace

@@ -57,8 +57,9 @@ void SetConnectionLifetime(absl::Duration max_age,
 void BoundBuffers(grpc::ServerBuilder& builder) {
   // gRPC applies its size limit only after buffering and inflating a message.
   // So a quota bounds the buffers, compression is off, and each method applies
-  // its own limit, with an error that names it.
-  builder.SetMaxReceiveMessageSize(-1);
+  // its own limit, with an error that names it. gRPC's limit is for health and
+  // reflection, which would make several copies of whatever they were sent.
+  builder.SetMaxReceiveMessageSize(kMaxPlanBytes.value + 4 * kMiB);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedBytes));
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);

@@ -85,13 +85,14 @@ def peak_resident_bytes(pid: int) -> int:
 @contextlib.contextmanager
 def capped_server(*flags: str, cap_bytes: int = CAP_BYTES) -> Iterator[Rig]:
     """Its address space is limited to `cap_bytes`, so it crashes if it ever needs more."""
-    # A thousand connections pass the usual soft limit on open files. The server inherits this.
+    # The server starts with the usual limit on open files, which a thousand ranks would pass.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most_files))
     with (
         started_server("--slow_call_threshold=inf", *flags, stderr=subprocess.DEVNULL) as server,
         contextlib.ExitStack() as channels,
     ):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (cap_bytes, cap_bytes))
         yield Rig(server, channels)
     if server.process.returncode != 0:

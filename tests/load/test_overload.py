@@ -1,5 +1,8 @@
 """The excess is refused, with a status that says whether to retry, and others are served."""
 
+import contextlib
+import resource
+import socket
 import subprocess
 import threading
 from collections import Counter
@@ -21,7 +24,7 @@ from tests.load.requests import (
     variant,
 )
 from tests.load.rig import HEALTH_CHECK, capped_server, path_of
-from tests.support.server_process import server_command
+from tests.support.server_process import server_command, started_server
 
 LEAST_MEMORY = f"--work_memory_bytes={256 * MIB}"
 
@@ -176,6 +179,37 @@ def test_a_giant_upload_is_cut_short_and_fails_no_other_call(method, code):
         assert call.code() == code
         assert_serves(rig)
         assert not bystander.done()
+
+
+@pytest.mark.parametrize(
+    "method", [HEALTH_CHECK, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]
+)
+def test_grpcs_own_services_make_no_copies_of_a_long_request(method):
+    with capped_server() as rig:
+        assert rig.send(method, bytes(100 * MIB)).code() == StatusCode.RESOURCE_EXHAUSTED
+        assert rig.peak_bytes() < 200 * MIB
+
+
+def test_a_request_far_past_its_limit_is_not_worth_retrying():
+    with capped_server() as rig:
+        for method in "PlanGraph", "InferSpmd":
+            assert rig.send(method, bytes(100 * MIB)).code() == StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_the_server_lifts_its_soft_limit_on_files():
+    with capped_server() as rig:
+        soft, hard = resource.prlimit(rig.server.process.pid, resource.RLIMIT_NOFILE)
+        assert soft == hard
+
+
+def test_a_server_that_runs_out_of_files_stops_so_as_to_be_restarted():
+    with started_server(stderr=subprocess.DEVNULL) as server, contextlib.ExitStack() as sockets:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (40, 40))
+        host, port = server.address.split(":")
+        with contextlib.suppress(ConnectionError):
+            for _ in range(40):
+                sockets.enter_context(socket.create_connection((host, int(port))))
+        assert server.process.wait(60) == 1
 
 
 def test_a_compressed_giant_is_never_inflated():
