@@ -117,7 +117,7 @@ absl::Status Serve() {
   const Environment environment = {BuiltinRules(), metrics};
   Capacity capacity(options.capacity);
   ReportCapacity(capacity, metrics);
-  const std::jthread heap_watcher = WatchHeap(capacity);
+  const std::jthread heap_watcher = WatchHeap(capacity, metrics);
   ASSIGN_OR_RETURN(const MetricsEndpoint http,
                    MetricsEndpoint::Start(options.metrics_listen, metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,

@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
+#include "server/capacity/refusal.h"
 
 namespace shardplan::server {
 namespace {
@@ -65,6 +66,7 @@ int64_t Breaker::Review(int64_t buffered_bytes, bool may_close) {
     ForEachConnection([heaviest](int socket, ino_t id, int64_t /*sent*/) {
       if (id == heaviest) shutdown(socket, SHUT_RDWR);
     });
+    metrics_.CountRefusal(Refusal(kUploadsFull, "a connection sent too much"));
   }
   return most;
 }

@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "server/limits.h"
+#include "server/metrics/metrics.h"
 
 namespace shardplan::server {
 
@@ -20,6 +21,9 @@ inline constexpr int64_t kMaxBufferedBytes = 512 * kMiB;
 
 class Breaker {
  public:
+  // Counts each connection that it closes as one refusal.
+  explicit Breaker(const Metrics& metrics) : metrics_(metrics) {}
+
   // To be called often. From a quarter of kMaxBufferedBytes on, it notes what
   // each connection has sent. From half on, it returns the most that one has
   // sent since. From three quarters on, if it `may_close`, it closes that one,
@@ -27,6 +31,7 @@ class Breaker {
   int64_t Review(int64_t buffered_bytes, bool may_close);
 
  private:
+  const Metrics& metrics_;
   std::optional<std::map<ino_t, int64_t>> sent_before_;  // By socket.
 };
 

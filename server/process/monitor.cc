@@ -75,11 +75,11 @@ void ReportCapacity(const Capacity& capacity, Metrics& metrics) {
                      prometheus::MetricType::Counter, {}, CpuSeconds);
 }
 
-std::jthread WatchHeap(Capacity& capacity) {
+std::jthread WatchHeap(Capacity& capacity, const Metrics& metrics) {
   // In this time, even loopback delivers only some tens of megabytes.
   static constexpr std::chrono::milliseconds kInterval(20);
-  return std::jthread([&capacity](const std::stop_token& stop) {
-    Breaker breaker;
+  return std::jthread([&capacity, &metrics](const std::stop_token& stop) {
+    Breaker breaker(metrics);
     while (!stop.stop_requested()) {
       const int64_t buffered_bytes = BufferedBytes(capacity);
       // With no call to protect, gRPC's own reset is better: it is not retried.

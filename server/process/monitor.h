@@ -14,7 +14,7 @@ void ReportCapacity(const Capacity& capacity, Metrics& metrics);
 
 // Until the thread is destroyed, it keeps what gRPC has buffered within
 // bounds, and returns freed memory to the system.
-std::jthread WatchHeap(Capacity& capacity);
+std::jthread WatchHeap(Capacity& capacity, const Metrics& metrics);
 
 }  // namespace shardplan::server
 

@@ -61,6 +61,20 @@ class Record {
   int64_t request_bytes_ = 0;
 };
 
+// Copies nothing. Each slice keeps the reply alive until gRPC has sent it.
+grpc::ByteBuffer Borrow(const std::shared_ptr<const Reply>& reply) {
+  using Share = std::shared_ptr<const Reply>;
+  std::vector<grpc::Slice> slices;
+  slices.reserve(reply->chunks.size());
+  for (const std::string& chunk : reply->chunks) {
+    slices.emplace_back(
+        const_cast<char*>(chunk.data()), chunk.size(),
+        [](void* share) { delete static_cast<Share*>(share); },
+        new Share(reply));
+  }
+  return {slices.data(), slices.size()};
+}
+
 // Returns the outcome, or nothing if the call needs a pool.
 std::optional<absl::Status> AnswerInline(const Work& work,
                                          const grpc::ByteBuffer& request,
@@ -79,6 +93,14 @@ std::optional<absl::Status> AnswerInline(const Work& work,
     ReplyWriter writer(chunks, reply_bytes, work.max_reply_bytes);
     RETURN_IF_ERROR(
         work.handler(work.environment, bytes, stop, writer).status());
+    if (reply_bytes > kBytesPerCall) {
+      // A short request can have a long reply, which may never be read.
+      const auto reply = std::make_shared<Reply>(
+          Reply{{chunks.begin(), chunks.end()}, Ticket(work.memory)});
+      if (!reply->memory.TryResize(reply_bytes)) return work.memory.Full();
+      Borrow(reply).Swap(&response);
+      return absl::OkStatus();
+    }
     const absl::InlinedVector<grpc::Slice, 1> slices(chunks.begin(),
                                                      chunks.end());
     grpc::ByteBuffer(slices.data(), slices.size()).Swap(&response);
@@ -95,20 +117,6 @@ std::string Flatten(const grpc::ByteBuffer& buffer) {
     bytes.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
   }
   return bytes;
-}
-
-// Copies nothing. Each slice keeps the reply alive until gRPC has sent it.
-grpc::ByteBuffer Borrow(const std::shared_ptr<const Reply>& reply) {
-  using Share = std::shared_ptr<const Reply>;
-  std::vector<grpc::Slice> slices;
-  slices.reserve(reply->chunks.size());
-  for (const std::string& chunk : reply->chunks) {
-    slices.emplace_back(
-        const_cast<char*>(chunk.data()), chunk.size(),
-        [](void* share) { delete static_cast<Share*>(share); },
-        new Share(reply));
-  }
-  return {slices.data(), slices.size()};
 }
 
 // A call that goes on after gRPC's thread has returned. It lives until gRPC and

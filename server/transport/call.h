@@ -30,7 +30,8 @@ struct Method {
 
 // For a method that is mostly quick, and has no parts. gRPC has read the
 // request. If it is short, the call ends on this thread, as a hand-over to a
-// pool would cost more than the work. Such a call is never refused.
+// pool would cost more than the work. Such a call is refused only if its reply
+// is long and memory is full.
 grpc::ServerUnaryReactor* StartQuickCall(const Method& method,
                                          grpc::CallbackServerContext& context,
                                          const grpc::ByteBuffer& request,

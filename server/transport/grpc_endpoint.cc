@@ -52,6 +52,13 @@ void SetConnectionLifetime(absl::Duration max_age,
   builder.AddChannelArgument(
       GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
       Milliseconds(absl::Seconds(5)));
+  // The server pings too: a hung client would hold its replies' memory for
+  // good.
+  for (const char* time :
+       {GRPC_ARG_KEEPALIVE_TIME_MS, GRPC_ARG_KEEPALIVE_TIMEOUT_MS}) {
+    builder.AddChannelArgument(time, Milliseconds(absl::Seconds(30)));
+  }
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 }
 
 void BoundBuffers(grpc::ServerBuilder& builder) {

@@ -72,7 +72,7 @@ def swelling_inference() -> bytes:
 
 
 def many_shards(processes: int) -> bytes:
-    """A LocateShards request whose reply takes some 650 bytes for each process."""
+    """A LocateShards request whose reply takes some 400 bytes for each process."""
     return LocateShardsRequest(
         process_mesh={"shape": [processes]}, tensor={"shape": [-1] * 32}
     ).SerializeToString()

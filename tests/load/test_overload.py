@@ -122,13 +122,19 @@ def test_requests_that_swell_when_parsed_stay_under_the_cap_on_many_cores():
         rig.wait_until("process_resident_memory_bytes", lambda resident: resident < 200 * MIB)
 
 
-def test_replies_count_until_they_are_read():
-    request = many_shards(50_000)
+UNBIND = InferSpmdRequest(
+    op="unbind", process_mesh={"shape": [2]}, inputs=[{"shape": [4096] + [1] * 31}]
+).SerializeToString()
+
+
+@pytest.mark.parametrize("method", ["LocateShards", "InferSpmd"])
+def test_replies_count_until_they_are_read(method):
+    request = UNBIND if method == "InferSpmd" else many_shards(50_000)
     with capped_server() as rig:
-        reply_bytes = rig.send("LocateShards", request, read=len).result()
+        reply_bytes = rig.send(method, request, read=len).result()
         narrow = rig.connect(("grpc.http2.bdp_probe", 0))
-        unread = narrow.unary_stream(path_of("LocateShards"))(request)
-        rig.wait_for('calls_total{code="OK",method="LocateShards"}', 2)
+        unread = narrow.unary_stream(path_of(method))(request)
+        rig.wait_for(f'calls_total{{code="OK",method="{method}"}}', 2)
         assert rig.metric("work_memory_bytes") >= reply_bytes
         assert len(next(unread)) == reply_bytes
         rig.wait_for("work_memory_bytes", 0)
@@ -177,6 +183,8 @@ def test_a_giant_upload_is_cut_short_and_fails_no_other_call(method, code):
         rig.wait_for("plan_searches_total", 1)
         call = rig.send(method, giant, channel=rig.connect())
         assert call.code() == code
+        if code == StatusCode.UNAVAILABLE:
+            rig.wait_until('refusals_total{reason="upload"}', lambda refused: refused > 0)
         assert_serves(rig)
         assert not bystander.done()
 
