@@ -9,6 +9,8 @@ from torch.utils import _pytree as pytree
 import shardplan
 from shardplan._attrs import decode_attrs
 from shardplan.torch._program import Block, Fixed
+from shardplan.torch._results import find_loss
+from shardplan.torch._trace import trace
 
 # Five rows are 2, 2, 1 and 0 here: uneven, as small as a broadcast dim, and empty.
 _PROCESSES = 4
@@ -48,6 +50,11 @@ def _block(tensor, process=0):
 
 def _call(kernel, inputs, outputs, operands, process=0):
     local = _Local([_block(x, process) for x in inputs], [_block(x, process) for x in outputs])
+    if all(block is None or 0 in block.shape for block in local.outputs):  # As at run time.
+        blocks = zip(local.outputs, outputs, strict=True)
+        return [
+            x and torch.empty(block.shape, dtype=getattr(torch, x.dtype)) for block, x in blocks
+        ]
     results = kernel(local, *operands)
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
@@ -103,6 +110,32 @@ class WholeRun:
         return cutting
 
 
+def assert_traced_faithfully(client, model, args=(), kwargs=None, options=None):
+    """The program's results and gradients must be the model's. Returns the program's run."""
+    kwargs = kwargs or {}
+    program = trace(model, args, kwargs, options, training=None)
+    run = WholeRun(client, program, model, args, kwargs)
+    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+
+    def outcome(returned):
+        gradients = torch.autograd.grad(
+            find_loss(returned), [*trained.values()], materialize_grads=True
+        )
+        tensors = pytree.tree_leaves_with_path(returned)
+        results = {pytree.keystr(path): x for path, x in tensors if isinstance(x, torch.Tensor)}
+        return results, dict(zip(trained, gradients, strict=True))
+
+    actual, gradients = outcome(run.returned())
+    expected, expected_gradients = outcome(model(*args, **kwargs))
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    torch.testing.assert_close(gradients, expected_gradients)
+    # The server must find a way back from the loss too.
+    client.plan_graph(
+        program.graph.request(_MESH, loss=program.loss, custom_rules=program.custom_rules)
+    )
+    return run
+
+
 def _kind(placed):
     return placed.partial[0][1] if placed.partial else None
 
@@ -138,8 +171,11 @@ def _joined(shards, placed):
 
 
 def _gradients(results, seeds, operands):
-    pairs = [(x, seed) for x, seed in zip(results, seeds, strict=True) if seed is not None]
+    pairs = [(x, seed) for x, seed in zip(results, seeds, strict=False) if seed is not None]
+    pairs = [(x, seed) for x, seed in pairs if x.requires_grad]
     trained = [x for x in operands if x is not None and x.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(x) for x in trained]
     outputs, seeds = zip(*pairs, strict=True)
     return torch.autograd.grad(outputs, trained, seeds, materialize_grads=True)
 

@@ -105,7 +105,9 @@ SLICING = {
     "split": lambda x: (x.split(4, 1), x.split([1, 0, 4]), x.chunk(2)[1], x.tensor_split(3)),
     "unbind": lambda x, column: (x.unbind(1)[2], column.unbind(1)),
     "pad": lambda x: (f.pad(x, (1, 2), value=3.0), f.pad(x, (-1, 2, 0, -2))),
-    "pad_modes": lambda cube: [f.pad(cube, (2, 3), m) for m in ("reflect", "replicate", "circular")],
+    "pad_modes": lambda cube: [
+        f.pad(cube, (2, 3), m) for m in ("reflect", "replicate", "circular")
+    ],
     "roll": lambda x: (x.roll(2, 1), x.roll(-1), x.roll((1, 2), (0, 1))),
     "flip": lambda x: (x.flip(1), x.flip(0, -1), x.rot90()),
     "triangles": lambda cube: cube.tril(1) - cube.triu(-1),
@@ -119,7 +121,11 @@ SLICING = {
 
 REDUCTIONS = {
     "sum": lambda cube, number: (cube.sum(), cube.sum((0, -1), True), number.sum()),
-    "count": lambda mask, ids, x: (mask.sum(0), ids.int().sum(), x.detach().sum(0, dtype=torch.int64)),
+    "count": lambda mask, ids, x: (
+        mask.sum(0),
+        ids.int().sum(),
+        x.detach().sum(0, dtype=torch.int64),
+    ),
     "mean": lambda x, half: (x.mean(), x.mean(0), half.mean(-1, keepdim=True)),
     "prod": lambda x: (x.prod(), x.prod(0)),
     "truth": lambda mask, ids: (mask.any(), mask.all(0), ids.any(1, True), mask.amax(0)),
@@ -171,8 +177,14 @@ INDEXING = {
     "take_along_dim": lambda x, ids: x.take_along_dim(ids[:, :1], 1),
     "index": lambda cube, ids, picks: (cube[ids], cube[:, picks - 5], cube[picks, :, picks]),
     "index_by_lists": lambda x, ids: (x[:, [2, 0]], x[torch.arange(5), ids[:, 0]]),
-    "scatter": lambda x, y: (x.scatter(1, x.argsort()[:, :2], y[:, :2]), x.scatter(1, x.argsort()[:, :1], 2)),
-    "scatter_add": lambda x, y, ids: (x.scatter_add(0, ids, y), x.scatter_reduce(1, ids, y, "amax")),
+    "scatter": lambda x, y: (
+        x.scatter(1, x.argsort()[:, :2], y[:, :2]),
+        x.scatter(1, x.argsort()[:, :1], 2),
+    ),
+    "scatter_add": lambda x, y, ids: (
+        x.scatter_add(0, ids, y),
+        x.scatter_reduce(1, ids, y, "amax"),
+    ),
     "put": lambda x, y, picks: (_assigned(x, picks, y[:3]), _assigned(x, (..., picks), y[:, :3])),
     "put_apart": lambda cube, picks: _assigned(cube, (picks, slice(None), picks), cube[:3, :, 0]),
     "accumulate": lambda x, y, ids: (x.index_add(0, ids[:, 0], y), x.index_add(1, ids[0], y)),
@@ -183,7 +195,11 @@ INDEXING = {
 }
 
 FACTORIES = {
-    "filled": lambda x: (torch.zeros(5, 6) + x, x.new_ones(3), torch.full_like(x, 2, dtype=torch.int32)),
+    "filled": lambda x: (
+        torch.zeros(5, 6) + x,
+        x.new_ones(3),
+        torch.full_like(x, 2, dtype=torch.int32),
+    ),
     "fill": lambda x, number: (x.clone().fill_(number), x.clone().zero_(), x.new_full((2,), 1.5)),
     "sequences": lambda x: (torch.arange(6, device=x.device) * x, torch.linspace(0, 1, 5)),
     "eye": lambda x: torch.eye(5, 6) * x,
@@ -241,3 +257,14 @@ class Calls(nn.Module):
         # The sine gives each element a gradient of its own.
         terms = [x.float().clamp(-9, 9).sin().sum() for x in leaves if x.requires_grad]
         return {"loss": torch.stack(terms).sum(), **results}
+
+
+class Around(nn.Module):
+    """A linear layer of four features, and `body(self, x)` as the forward pass."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.linear = body, nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.body(self, x)

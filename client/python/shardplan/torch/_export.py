@@ -1,21 +1,25 @@
 """Exports a model as a graph of ATen ops without mutations."""
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch import _results, _stand_ins
 from shardplan.torch._autograd_functions import AutogradFunctions
 from shardplan.torch._gradient_flow import ExplicitDetach
+from shardplan.torch._layer_drop import NeverBelowZero
 from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._program import Fixed
@@ -68,14 +72,16 @@ class _FlatCall(torch.nn.Module):
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(leaves, tree)
-        with ExplicitDetach():
+        before = _stand_ins.bindings(self.model)
+        with ExplicitDetach(), NeverBelowZero():
             returned = self.model(*args, **kwargs)
+        rebound = _stand_ins.undo_rebinding(self.model, before)
         results, result_tree = _results.flatten(returned)
         loss = _results.find_loss(returned)
         outputs = [leaf for leaf in results if isinstance(leaf, torch.Tensor)]
         fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
-        self.record([fixed, result_tree, loss is not None])
-        return outputs if loss is None else [*outputs, loss]
+        self.record([fixed, result_tree, loss is not None, list(rebound)])
+        return [*outputs, *rebound.values(), *([] if loss is None else [loss])]
 
 
 def export(
@@ -100,17 +106,17 @@ def export(
         for context in EXPORT_CONTEXTS:
             stack.enter_context(context(model))
         stack.enter_context(functions.recording())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
-        program = torch.export.export(call, tuple(tensors), strict=False).run_decompositions({})
+        program = _functional_export(call, tensors)
     functions.restore(program.graph)
 
     arguments = _argument_names(model, args, kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]
     sources, constants = _sources(program, names, first_names)
     updated_buffers, outputs = _outputs(program, first_names)
-    fixed, result_tree, has_loss = call.outcome()
+    fixed, result_tree, has_loss, rebound = call.outcome()
     positions = iter(outputs)
+    results = [leaf or next(positions) for leaf in fixed]
+    updated_buffers |= {first_names[_PREFIX + name]: next(positions) for name in rebound}
     return Export(
         graph=program.graph,
         arguments=arguments,
@@ -121,10 +127,33 @@ def export(
         sources=sources,
         constants=constants,
         updated_buffers=updated_buffers,
-        results=[leaf or next(positions) for leaf in fixed],
+        results=results,
         result_tree=result_tree,
-        loss=outputs[-1] if has_loss else None,
+        loss=next(positions) if has_loss else None,
     )
+
+
+def _functional_export(
+    call: _FlatCall, tensors: Sequence[torch.Tensor]
+) -> torch.export.ExportedProgram:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
+        try:
+            return torch.export.export(call, tuple(tensors), strict=False).run_decompositions({})
+        except GuardOnDataDependentSymNode as error:
+            raise InvalidArgumentError(
+                f"model: lets a tensor's value decide what it does{_where(error)}, but a plan "
+                "fixes every size and every branch. Select with torch.where instead"
+            ) from error
+
+
+def _where(error: Exception) -> str:
+    """The innermost line of the model's own code that led to an error."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(map(Path(frame.filename).is_relative_to, libraries)):
+            return f", at {frame.filename}:{frame.lineno} ({frame.line})"
+    return ""
 
 
 def module_of(node: torch.fx.Node) -> str:
@@ -137,10 +166,7 @@ def module_of(node: torch.fx.Node) -> str:
 def _first_names(model: torch.nn.Module) -> dict[str, str]:
     """From every name of a parameter or buffer in the export to its first in the model."""
     first: dict[int, str] = {}
-    named = (
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    )
+    named = _stand_ins.bindings(model).items()
     return {_PREFIX + name: first.setdefault(id(x), name) for name, x in named}
 
 

@@ -19,6 +19,9 @@ from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._model_plan import ImportOptions
 
 
+_STRIDED = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
+
+
 @dataclass(frozen=True)
 class Lowered:
     """The nodes that the outputs need. Every value has a name of its own."""
@@ -79,9 +82,7 @@ class _ModelLowering:
         follows_refusal = any(
             x not in self._values for x in node.all_input_nodes if x.op == "call_function"
         )
-        if isinstance(target, torch._ops.HigherOrderOperator) or not all(
-            map(operators.has_known_shape, examples)
-        ):
+        if not _can_be_planned(node):
             if not follows_refusal:
                 self._unplannable.append((operators.name_of(target), module))
             return
@@ -136,6 +137,21 @@ class _ModelLowering:
         ops, unplannable = _by_op(filter(None, without_rule)), _by_op(self._unplannable)
         if ops or unplannable:
             raise _unsupported.unsupported_ops_error(ops, unplannable)
+
+
+def _can_be_planned(node: torch.fx.Node) -> bool:
+    """Not control flow, a size or number that depends on data, or a use of memory layout."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return False
+    if node.target in _STRIDED:
+        operand = node.all_input_nodes[0].meta["val"]
+        # Shards are made contiguous for an op that has no lowering.
+        return bool(operand.is_contiguous() and _spans_storage(operand))
+    return all(map(operators.has_known_shape, pytree.tree_leaves(node.meta.get("val"))))
+
+
+def _spans_storage(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def _by_op(calls: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Has the server plan a PyTorch model."""
 
-import copy
+import inspect
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -68,22 +69,27 @@ def plan(
         ),
         _checks.instance("replicate_unsupported", replicate_unsupported, bool),
     )
-    args, kwargs = without_values(_call(args, kwargs))
+    if optimizer_bytes_per_element is not None and not training:
+        raise InvalidArgumentError("optimizer_bytes_per_element: needs training=True")
+    args, kwargs = without_values(_call(model, args, kwargs))
 
-    def solve(program: Program, placed: Mapping[str, Tensor], **objective: Any) -> Plan:
-        graph = copy.deepcopy(program.graph)
-        for name, tensor in placed.items():
-            graph.pin(name, tensor.cuts)
-        request = graph.request(
+    def solve(program: Program, pinned: Mapping[str, Tensor], **objective: Any) -> Plan:
+        request = program.graph.request(
             process_mesh,
             cluster=cluster,
             relative_gap=relative_gap,
             custom_rules=program.custom_rules,
             **objective,
         )
-        return client.plan_graph(request, timeout_seconds=timeout_seconds)
+        _pins.pin_inputs(request.graph, pinned, process_mesh)
+        while True:
+            solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
+            if not _pins.pin_inexpressible(request.graph, solved):
+                return solved
 
-    program = trace(model, args, kwargs, options, training=training)
+    # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
+    mode = None if model.training == training else training
+    program = trace(model, args, kwargs, options, training=mode)
     if training and program.loss is None:
         raise InvalidArgumentError(
             "model: returned no loss, but training=True needs a scalar, or something with a .loss "
@@ -96,7 +102,9 @@ def plan(
         loss=program.loss if training else None,
         optimizer_bytes_per_element=optimizer_bytes_per_element,
     )
-    evaluated = trace(model, args, kwargs, options, training=False) if training else program
+    is_evaluation = mode is False or not (mode or any(x.training for x in model.modules()))
+    evaluated = program if is_evaluation else trace(model, args, kwargs, options, training=False)
+    _check_rules_name_ops(options.custom_rules, (*program.custom_rules, *evaluated.custom_rules))
     evaluation = None
     if evaluated.digest != program.digest:
         stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
@@ -112,12 +120,33 @@ def plan(
     )
 
 
-def _call(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _check_rules_name_ops(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> None:
+    """A rule that this model has no use for is fine, but not a misspelled one."""
+    for index, rule in enumerate(given):
+        path = rule.op.removesuffix("_grad").replace("::", ".")
+        try:
+            is_operator = callable(operator.attrgetter(path)(torch.ops)) and "." in path
+        except AttributeError:
+            is_operator = False
+        if not is_operator and rule not in used:
+            expected = 'an operator, as in "mylib.project", or an autograd function of the model'
+            raise _checks.mismatch(f"custom_rules[{index}].op", rule.op, expected)
+
+
+def _call(
+    model: torch.nn.Module, args: object, kwargs: object
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     positional = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(positional, tuple | list):
         raise _checks.mismatch("args", args, "a tuple of the model's positional arguments")
     if not isinstance(kwargs, Mapping | None):
         raise _checks.mismatch("kwargs", kwargs, "a mapping of the model's keyword arguments")
+    try:
+        inspect.signature(model.forward).bind(*positional, **kwargs or {})
+    except TypeError as error:
+        raise InvalidArgumentError(
+            f"args and kwargs: do not fit the model's forward: {error}"
+        ) from None
     return tuple(positional), dict(kwargs or {})
 
 

@@ -1,13 +1,14 @@
 """Lets a model run without weights, and leaves it as it was."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from shardplan.torch._lowering.values import is_inexact
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._lowering.values import Spec, is_inexact
 
 
 def stand_in(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
@@ -63,3 +64,26 @@ def unfreeze(model: torch.nn.Module) -> frozenset[str]:
     for parameter in model.parameters():
         parameter.requires_grad_(is_inexact(parameter.dtype))
     return frozen
+
+
+def bindings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Every name of a parameter or buffer."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict((*parameters, *model.named_buffers(remove_duplicate=False)))
+
+
+def undo_rebinding(
+    model: torch.nn.Module, before: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Returns what a call assigned to buffers, as by `self.count = self.count + 1`."""
+    rebound = {name: x for name, x in bindings(model).items() if x is not before.get(name)}
+    for name, new in rebound.items():
+        path, _, attribute = name.rpartition(".")
+        buffers = model.get_submodule(path)._buffers
+        if attribute not in buffers or name not in before or Spec.of(before[name]) != Spec.of(new):
+            raise InvalidArgumentError(
+                f"model: assigns {name} when it is called, but only a buffer that exists may "
+                "change, and not in shape or dtype. If that fills a cache, call the model first"
+            )
+        buffers[attribute] = before[name]
+    return rebound

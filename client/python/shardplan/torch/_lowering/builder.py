@@ -41,6 +41,7 @@ class Builder:
         self._frames: list[_Frame] = []
         self._merged: dict[tuple[str, tuple[Value, ...]], Any] = {}
         self._unrepeatable_calls = 0
+        self._examples: dict[tuple[Target, str, tuple[Spec, ...]], Any] = {}
         self._traces: dict[tuple[Target, str, tuple[Spec, ...]], torch.fx.GraphModule] = {}
 
     @property
@@ -163,7 +164,10 @@ class Builder:
         if key in self._merged:
             return self._merged[key]
         if example is None:
-            example = tracing.example_of(target, call)
+            signature = (target, str(call), tuple(x.spec for x in call.operands))
+            if signature not in self._examples:
+                self._examples[signature] = tracing.example_of(target, call)
+            example = self._examples[signature]
         unrepeatable_before = self._unrepeatable_calls
         self._unrepeatable_calls += not operators.is_repeatable(target)
         with self.lowering(target, call, example):

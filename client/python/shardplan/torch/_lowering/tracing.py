@@ -52,4 +52,6 @@ def graph_of(function: Target, call: Call) -> torch.fx.GraphModule:
 
 
 def _mutates(graph: torch.fx.Graph) -> bool:
-    return any(isinstance(x.target, OpOverload) and x.target._schema.is_mutable for x in graph.nodes)
+    return any(
+        isinstance(x.target, OpOverload) and x.target._schema.is_mutable for x in graph.nodes
+    )

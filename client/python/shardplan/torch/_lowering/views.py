@@ -101,4 +101,6 @@ def _as_complex(b: Builder, pairs: Value) -> Value | None:
 @lowers(aten.view_as_real.default)
 def _as_pairs(b: Builder, x: Value) -> Value | None:
     rule = CustomRule("view_as_real", "... -> ... pair", sizes={"pair": 2})
-    return b.emit_many(rule, [x], lambda _, x: torch.view_as_real(x.resolve_conj()), None, b.results)[0]
+    return b.emit_many(
+        rule, [x], lambda _, x: torch.view_as_real(x.resolve_conj()), None, b.results
+    )[0]
