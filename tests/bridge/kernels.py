@@ -190,9 +190,10 @@ def _check(kernel, whole, strategy, operands, draws):
     wholes = [_operand(x, placed, 0) for x, placed in zip(operands, whole.inputs, strict=True)]
     expected = _call(kernel, whole.inputs, whole.outputs, wholes)
     shards = [[_operand(x, placed, p) for x, placed in pairs] for p in range(_PROCESSES)]
-    results = [
-        _call(kernel, strategy.inputs, strategy.outputs, shards[p], p) for p in range(_PROCESSES)
-    ]
+    # Outside a graph, a custom rule does not know its results' dtypes.
+    typed = zip(strategy.outputs, whole.outputs, strict=True)
+    outputs = [x and dataclasses.replace(x, dtype=known.dtype) for x, known in typed]
+    results = [_call(kernel, strategy.inputs, outputs, shards[p], p) for p in range(_PROCESSES)]
     for slot, (wanted, placed) in enumerate(zip(expected, strategy.outputs, strict=False)):
         if wanted is None:
             continue

@@ -13,6 +13,7 @@ import shardplan.torch
 from shardplan import CustomRule, InvalidArgumentError, Mesh
 from shardplan.torch._runtime.dtensors import is_expressible
 from tests.bridge import zoo
+from tests.bridge.meshes import device_mesh
 from tests.bridge.operators import Around
 from tests.bridge.training import check_training, plan_of
 
@@ -180,6 +181,21 @@ def test_custom_and_replicated_ops_train(client, pool):
     (custom,) = (node for node in plan.nodes if node.op == _WEIGH_RULE.op)
     assert any(custom.strategy.inputs[1].cuts)
     check_training(pool, _UNUSUAL, plan)
+
+
+def _shuffled():
+    return Around(lambda self, x: self.linear(x)[torch.randperm(8)].cumsum(0).square().sum())
+
+
+def _shuffled_loss(plan):
+    model = shardplan.torch.parallelize(_shuffled(), plan, device_mesh((4,)))
+    torch.manual_seed(torch.distributed.get_rank())
+    return model(torch.arange(32.0).view(8, 4)).item()
+
+
+def test_a_replicated_op_draws_the_same_numbers_everywhere(client, pool):
+    plan = planned(client, _shuffled(), mesh=4, replicate_unsupported=True)
+    assert len(set(pool.run(_shuffled_loss, plan))) == 1
 
 
 def test_a_custom_rule_takes_the_place_of_a_lowering(client):

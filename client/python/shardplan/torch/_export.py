@@ -89,7 +89,6 @@ def export(
 ) -> Export:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     leaves = pytree.tree_leaves((tuple(args), dict(kwargs)))
-    tensors = [_stand_ins.stand_in(x.data, mode) for x in leaves if isinstance(x, torch.Tensor)]
     call = _FlatCall(model, (tuple(args), dict(kwargs)))
     functions = AutogradFunctions()
     with ExitStack() as stack:
@@ -98,6 +97,7 @@ def export(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(_stand_ins.without_weights(model, mode))
+        tensors = [_stand_ins.stand_in(x.data, mode) for x in leaves if isinstance(x, torch.Tensor)]
         if training is not None:
             model.train(training)
         frozen = _stand_ins.unfreeze(model)

@@ -87,12 +87,10 @@ def _custom_rules(lowered: Lowered, options: ImportOptions) -> list[CustomRule]:
 
 
 def _digest(exported: Export, lowered: Lowered, rules: Sequence[CustomRule]) -> str:
+    results = [x for node in lowered.nodes for x in node.outputs if x is not None]
     description = [
-        [(value.name, value.spec) for value in (*lowered.inputs, *lowered.constants)],
-        [
-            (node.op, _names(node.inputs), _names(node.outputs), node.origin)
-            for node in lowered.nodes
-        ],
+        [(x.name, x.spec, x.origin) for x in (*lowered.inputs, *lowered.constants, *results)],
+        [(node.op, _names(node.inputs), _names(node.outputs)) for node in lowered.nodes],
         [(position, value.name) for position, value in lowered.outputs.items()],
         (list(exported.parameters), exported.updated_buffers, exported.loss, rules),
     ]

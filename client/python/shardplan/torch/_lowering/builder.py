@@ -90,11 +90,11 @@ class Builder:
     ) -> list[Value | None]:
         """Adds a node. None stands for a result that only the node's gradient may read."""
         name, rule = (op, None) if isinstance(op, str) else (op.op, op)
-        node = Node(name, list(inputs), attrs or {}, kernel, self._frames[-1].origin, rule)
+        node = Node(name, list(inputs), attrs or {}, kernel, rule)
         node.may_draw = rule is not None and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
         outputs = [
-            spec and Value(spec, trained=trained and is_inexact(spec.dtype), node=node)
+            spec and Value(spec, trained=trained and is_inexact(spec.dtype), node=node, origin=self._origin)
             for spec in results
         ]
         node.outputs = outputs
@@ -103,7 +103,7 @@ class Builder:
 
     def constant(self, tensor: torch.Tensor) -> Value:
         """A graph input that holds `tensor`."""
-        value = Value(Spec.of(tensor))
+        value = Value(Spec.of(tensor), origin=self._origin if self._frames else "")
         self.constants[value] = tensor
         return value
 

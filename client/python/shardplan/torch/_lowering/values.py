@@ -28,12 +28,19 @@ class Spec:
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor of the graph. It is `trained` if a gradient can flow from it to a parameter."""
+    """A tensor of the graph.
+
+    Attributes:
+        trained: Whether a gradient can flow from it to a parameter.
+        origin: The call whose lowering made it, if any, with every argument that is not a tensor.
+            That settles what a constant holds, and what a kernel computes.
+    """
 
     spec: Spec
     name: str = ""
     trained: bool = False
     node: "Node | None" = None
+    origin: str = ""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,8 +66,6 @@ class Node:
     """One op in the server's vocabulary, and its kernel.
 
     Attributes:
-        origin: The call whose lowering made it, with every argument that is not a tensor. That
-            settles what the kernel computes.
         rule: For an op that is not built in.
         may_draw: Whether the kernel may draw random numbers that its rule does not know of.
     """
@@ -69,7 +74,6 @@ class Node:
     inputs: Sequence[Value | None]
     attrs: Mapping[str, Any]
     kernel: Kernel
-    origin: str
     rule: CustomRule | None = None
     may_draw: bool = False
     outputs: Sequence[Value | None] = field(default_factory=list)
