@@ -146,7 +146,10 @@ LOSSES = {
     "mse": lambda x, y: (f.mse_loss(x, y), f.mse_loss(x, y, reduction="none")),
     "l1": lambda x, y: (f.l1_loss(x, y), f.smooth_l1_loss(x, y), f.huber_loss(x, y)),
     "binary": lambda x, unit: f.binary_cross_entropy(x.sigmoid(), unit.detach()),
-    "binary_logits": lambda x, unit: f.binary_cross_entropy_with_logits(x, unit),
+    "certain": lambda x, mask: f.binary_cross_entropy((x * 99).sigmoid(), mask.float()),
+    "binary_logits": lambda x, unit, row: f.binary_cross_entropy_with_logits(
+        x, unit, reduction="sum", pos_weight=row.detach().abs()
+    ),
     "divergence": lambda x, unit: f.kl_div(x.log_softmax(1), unit, reduction="batchmean"),
     "triplet": lambda x, y, unit: f.triplet_margin_loss(x, y, unit),
     "cosine": lambda x, y, mask: f.cosine_embedding_loss(x, y, mask[:, 0] * 2 - 1),

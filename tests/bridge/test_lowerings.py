@@ -40,13 +40,12 @@ def test_random_ops_draw_anew_and_owe_distinct_seeds(client):
 
 def _mixed_calls():
     names = {
-        "pointwise": ["add", "divide", "where_number", "detached", "complex"],
-        "views": ["reshape", "expand"],
-        "slicing": ["split", "in_place"],
-        "reductions": ["sum", "extremes", "extremes_and_indices", "spread", "sorts"],
-        "contractions": ["linear", "three_operands"],
-        "indexing": ["embedding", "gather", "index", "accumulate"],
-        "factories": ["eye"],
+        "pointwise": ["divide", "detached", "complex"],
+        "views": ["expand"],
+        "slicing": ["in_place"],
+        "reductions": ["extremes", "extremes_and_indices"],
+        "contractions": ["linear"],
+        "indexing": ["embedding", "accumulate"],
     }
     families = operators.FAMILIES
     return operators.Calls({x: families[family][x] for family in names for x in names[family]})

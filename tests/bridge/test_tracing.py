@@ -50,10 +50,11 @@ def test_the_model_is_left_as_it_was():
 
 
 def test_what_the_caller_has_switched_on_does_not_count():
-    model = Around(lambda self, x: self.linear(x).sum())
+    model = Around(lambda self, x: (self.linear(x) + torch.ones(4)).sum())
     plain = traced(model)
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert traced(model).digest == plain.digest
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+        program = traced(model)
+    assert program.digest == plain.digest and list(program.constants.values()) == [1]
 
 
 def test_the_digest_covers_what_only_kernels_know():

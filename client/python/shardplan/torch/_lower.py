@@ -1,5 +1,6 @@
 """Lowers a whole exported model."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,7 +18,6 @@ from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.cleanup import simplify
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._model_plan import ImportOptions
-
 
 _STRIDED = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
 
@@ -98,7 +98,8 @@ class _ModelLowering:
             op = f"{operators.name_of(target)} {refusal}".strip()
             self._without_rule[builder.nodes[-1]] = (op, module)
         if target is not operator.getitem:
-            constants = list(builder.constants)[first_constant:]
+            added = len(builder.constants) - first_constant
+            constants = list(itertools.islice(reversed(builder.constants), added))
             self._name(node, builder.nodes[first_node:], constants)
 
     def _replicate(self, node: torch.fx.Node) -> Any:

@@ -11,7 +11,18 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 
-PLAIN_TYPES = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.Size, type(None))
+PLAIN_TYPES = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.Size,
+    type(None),
+)
 
 
 @dataclasses.dataclass

@@ -31,8 +31,9 @@ def trace(
             modules are in.
     """
     options = options or ImportOptions()
-    exported = export(model, args, kwargs, training)
-    lowered = lower(exported, options)
+    with torch.device("cpu"):  # Whatever the caller's default is.
+        exported = export(model, args, kwargs, training)
+        lowered = lower(exported, options)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
     return Program(

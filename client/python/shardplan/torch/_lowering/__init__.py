@@ -11,6 +11,7 @@ from shardplan.torch._lowering import (  # noqa: F401
     matmul,
     norms,
     pointwise,
+    pointwise_losses,
     reductions,
     rms_norm,
     rotary,

@@ -94,7 +94,10 @@ class Builder:
         node.may_draw = rule is not None and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
         outputs = [
-            spec and Value(spec, trained=trained and is_inexact(spec.dtype), node=node, origin=self._origin)
+            spec
+            and Value(
+                spec, trained=trained and is_inexact(spec.dtype), node=node, origin=self._origin
+            )
             for spec in results
         ]
         node.outputs = outputs

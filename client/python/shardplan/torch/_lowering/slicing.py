@@ -18,10 +18,6 @@ def narrow(b: Builder, x: Value, axis: int, start: int, end: int) -> Value:
     return result
 
 
-def _without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    return (*shape[:axis], *shape[axis + 1 :])
-
-
 @lowers(aten.slice.Tensor)
 def _slice(b: Builder, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     if x.shape == b.result.shape:
@@ -180,4 +176,4 @@ def _windows(b: Builder, x: Value, dim: int, size: int, step: int) -> Value:
     axis = dim % x.ndim
     positions = b.constant(torch.arange(x.shape[axis]).unfold(0, size, step).contiguous())
     windows = b.call(aten.index.Tensor, x, [None] * axis + [positions])
-    return b.permute(windows, [*_without(range(windows.ndim), axis + 1), axis + 1])
+    return b.permute(windows, [*range(axis + 1), *range(axis + 2, windows.ndim), axis + 1])

@@ -36,7 +36,9 @@ def graph_of(function: Target, call: Call) -> torch.fx.GraphModule:
         with FakeTensorMode(allow_non_fake_inputs=True):
             operands = _operands(call)
         trace = make_fx(traceable, tracing_mode="fake", _allow_non_fake_inputs=True)
-        return trace(*operands)
+        # Some decompositions would pick a kernel that only this machine's CPU has.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+            return trace(*operands)
 
     try:
         module = traced(run)
