@@ -11,7 +11,14 @@ from shardplan.torch._trace import trace
 from tests.bridge import zoo
 from tests.bridge.memory import Memory
 from tests.bridge.traffic import bytes_written
-from tests.bridge.training import check_training, loss_of, parallel_model, plan_of
+from tests.bridge.training import (
+    assert_close,
+    check_training,
+    loss_of,
+    parallel_model,
+    plan_of,
+    whole,
+)
 
 WIDTH, DEPTH = 256, 16
 WEIGHT_BYTES = WIDTH * WIDTH * 4
@@ -63,6 +70,11 @@ def operands_in_both_passes(plan, op):
     return plan.nodes[index].strategy.inputs[0], gradient.strategy.inputs[0]
 
 
+def hidden_of(plan):
+    args, _ = TANGLE.batch()
+    return whole(parallel_model(TANGLE, plan)(*args)["hidden"])
+
+
 def test_a_gradient_whose_operand_is_reduced_or_gathered_first(client, pool):
     def pins(plan):
         return {
@@ -76,6 +88,12 @@ def test_a_gradient_whose_operand_is_reduced_or_gathered_first(client, pool):
         forward, backward = operands_in_both_passes(plan, op)
         assert forward != backward
     check_training(pool, TANGLE, plan)
+
+    # The backward pass reads this output, so the plan reduces it only then.
+    hidden = next(output for output in plan.outputs if output.name == result_of(plan, "multiply"))
+    assert hidden.reshard.steps or hidden.reshard.reused
+    model, args, _ = TANGLE.build()
+    assert_close(pool.run(hidden_of, plan), [model(*args)["hidden"].detach()] * 4)
 
 
 def clip_twins(plan):

@@ -55,7 +55,9 @@ def test_a_meta_llama_starts_from_two_files_and_no_server(client, pool, tmp_path
     """No checkpoint has its rotary frequencies."""
     args, kwargs = LLAMA.batch()
     options = {"mesh": (2, 2), "training": True, "cluster": zoo.slow_cluster((2, 2))}
-    shardplan.torch.plan(client, on_meta(LLAMA), args, kwargs, **options).save(tmp_path / "plan")
+    pins = {"*_proj.weight": [[1, 0], None], "lm_head.weight": [[0, 1], None]}
+    plan = shardplan.torch.plan(client, on_meta(LLAMA), args, kwargs, pins=pins, **options)
+    plan.save(tmp_path / "plan")
     dcp.save(LLAMA.model().state_dict(), checkpoint_id=tmp_path / "weights")
     runs = pool.run(train_from_checkpoint, tmp_path / "plan", tmp_path / "weights")
     assert_same_training(runs, train(LLAMA.model(), LLAMA))
@@ -153,6 +155,8 @@ def leave_values_unset(plan):
     with pytest.raises(InvalidArgumentError, match=r"part of layers.0.weight, steps, scale unset"):
         parallelize(model, plan, device_mesh((4,)), init=forgetful)
     parallelize(model, plan, device_mesh((4,)), init=init_wide)
+    with pytest.raises(InvalidArgumentError, match="fills only tensors on the meta device"):
+        parallelize(on_meta(WIDE).to_empty(device="cpu"), plan, device_mesh((4,)), init=init_wide)
 
 
 def test_nothing_stays_uninitialised(pool, wide_plan):

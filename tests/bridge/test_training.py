@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 
 from shardplan.torch import parallelize
 from tests.bridge import zoo
@@ -23,6 +25,29 @@ def test_training_matches_one_process(client, pool, name, mesh_shape):
     assert cutting_dims(t for node in plan.nodes for t in node.strategy.outputs) == every_dim
     assert plan.cost.bytes_sent > 0
     check_training(pool, name, plan)
+
+
+class Vocabulary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1024, 4, padding_idx=700), nn.Linear(4, 1024)
+
+    def forward(self, tokens, labels):
+        return functional.cross_entropy(self.head(self.embedding(tokens)), labels, ignore_index=700)
+
+
+def tokens_with_padding():
+    tokens = torch.randint(1024, (2, 3))
+    tokens[0, 0] = tokens[1, 1] = 700
+    return tuple(tokens), {}
+
+
+def test_a_cut_vocabulary_meets_its_obligations(client, pool):
+    case = zoo.Case(Vocabulary, tokens_with_padding)
+    plan = plan_of(client, case, (2, 2), pins={"*.weight": [[1, 0], None]})
+    owed = {obligation.kind for node in plan.nodes for obligation in node.strategy.obligations}
+    assert owed >= {"mask_lookup", "kernel_communicates"}
+    check_training(pool, case, plan)
 
 
 def bfloat16_llama():

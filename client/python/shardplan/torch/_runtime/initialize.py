@@ -91,8 +91,10 @@ class Initializer:
             for name in below:
                 self._take_assigned(name, whole)
         # The lowest rank's word counts for what was written, as it does for the values.
-        written = self._grid.collect({name: _is_written(value) for name, value in whole.items()})
-        for name, is_complete in next(iter(written.values())).items():
+        written, *_ = self._grid.collect(
+            {name: _is_written(whole[name]) for name in whole}
+        ).values()
+        for name, is_complete in written.items():
             value = whole.pop(name, self._stand_ins[name])
             self._shards[name] = shard_from_first(self._grid, self._layouts[name], value)
             (self._complete.add if is_complete else self._complete.discard)(name)

@@ -39,8 +39,11 @@ def distribute(
     shards: dict[str, torch.Tensor] = {}
     if checkpoint is not None:
         shards = read_shards(grid, slots, layouts, checkpoint, checkpoint_key)
-    real = grid.collect([name for name, slot in slots.items() if not slot.get().is_meta])
-    for name in next(iter(real.values())):
+    real, *_ = grid.collect([name for name in slots if not slots[name].get().is_meta]).values()
+    if init is not None and checkpoint is None and len(real) == len(slots):
+        # After `to_empty`, whatever that memory held would be trained.
+        raise InvalidArgumentError("init: fills only tensors on the meta device, and none is there")
+    for name in real:
         if name not in shards:
             shards[name] = shard_from_first(grid, layouts[name], slots[name].get())
 
