@@ -91,9 +91,8 @@ class Initializer:
             for name in below:
                 self._take_assigned(name, whole)
         # The lowest rank's word counts for what was written, as it does for the values.
-        written, *_ = self._grid.collect(
-            {name: _is_written(whole[name]) for name in whole}
-        ).values()
+        own = {name: _is_written(value) for name, value in whole.items()}
+        written, *_ = self._grid.collect(own).values()
         for name, is_complete in written.items():
             value = whole.pop(name, self._stand_ins[name])
             self._shards[name] = shard_from_first(self._grid, self._layouts[name], value)
