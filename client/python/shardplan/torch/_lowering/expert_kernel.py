@@ -87,7 +87,7 @@ class _Experts(torch.autograd.Function):
                 (activated, (y_grad * shares).to(down.dtype), down_grad, down_bias_grad),
             ):
                 if matrices_grad is not None:
-                    matrices_grad[expert] = rows.T @ rows_grad
+                    torch.mm(rows.T, rows_grad, out=matrices_grad[expert])
                 if biases_grad is not None:
                     biases_grad[expert] = rows_grad.sum(0)
         x_grad = x_grad.to(x.dtype)

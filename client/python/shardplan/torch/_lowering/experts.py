@@ -6,8 +6,8 @@ exported, those modules call one op instead.
 
 import contextlib
 import functools
+import importlib
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -43,14 +43,14 @@ torch.library.register_fake(_EXPERTS, lambda x, *_: x.new_empty(x.shape), lib=_L
 @export_context
 @contextlib.contextmanager
 def _experts_as_one_op(model: torch.nn.Module) -> Iterator[None]:
+    blocks = [m for m in model.modules() if all(hasattr(m, name) for name in _INTERFACE)]
     with contextlib.ExitStack() as patches:
-        for module in model.modules():
-            has_interface = all(hasattr(module, name) for name in _INTERFACE)
-            if has_interface and (code := _register_activation(module)):
-                patches.enter_context(mock.patch.object(module, _CODE, code, create=True))
-        # Only the choice among equivalent implementations changes, so code around it still runs.
-        if moe := sys.modules.get("transformers.integrations.moe"):
-            choices = moe.ALL_EXPERTS_FUNCTIONS
+        for block in blocks:
+            if code := _register_activation(block):
+                patches.enter_context(mock.patch.object(block, _CODE, code, create=True))
+        if blocks:
+            # Only the choice among equivalent implementations changes, so a subclass still runs.
+            choices = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
             choose = functools.partial(_choose, choices.get_interface)
             patches.enter_context(mock.patch.object(choices, "get_interface", choose))
         yield
@@ -88,11 +88,8 @@ def _call_op(
     biases = [None, None]
     if module.has_bias:
         biases = [getattr(module, f"{up_name}_bias"), module.down_proj_bias]
-    x, out_first, code = (
-        hidden_states.to(up.dtype),
-        not module.is_transposed,
-        getattr(module, _CODE),
-    )
+    out_first, code = not module.is_transposed, getattr(module, _CODE)
+    x = hidden_states.to(up.dtype)
     y: Tensor = _EXPERTS(x, up, down, top_k_index, top_k_weights, *biases, out_first, code)
     return y.to(hidden_states.dtype)
 
