@@ -110,6 +110,7 @@ def main() -> None:
         "steps": max(done, flags.steps),
     }
     dcp.save(state, checkpoint_id=checkpoint)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -1,7 +1,9 @@
 """Each mistake gets an error that names it, on every rank, and never a hang or a wrong number."""
 
+import contextlib
 import copy
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from shardplan import FailedPreconditionError, InvalidArgumentError, Mesh, Plan
 from shardplan.torch import parallelize
 from tests.bridge import zoo
 from tests.bridge.meshes import device_mesh
+from tests.bridge.pool import Pool
 from tests.bridge.training import assert_close, parallel_model, plan_of
 
 
@@ -147,6 +150,20 @@ def disagree(plan, other_plan):
 
 def test_ranks_that_disagree_all_raise(client, pool, plan):
     pool.run(disagree, plan, plan_of(client, SCALED, (4,)))
+
+
+def outlive_the_process_group(plan):
+    model, world = parallel_model(SCALED, plan), weakref.ref(dist.group.WORLD)
+    dist.destroy_process_group()
+    with pytest.raises(FailedPreconditionError, match="process groups have been destroyed"):
+        model(torch.randn(8, 8))
+    assert world() is None
+
+
+def test_a_model_does_not_keep_a_destroyed_process_group_alive(plan):
+    """Its threads would still be running when the interpreter exits."""
+    with contextlib.closing(Pool()) as own_pool:
+        own_pool.run(outlive_the_process_group, plan)
 
 
 def hooked():

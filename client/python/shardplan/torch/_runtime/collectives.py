@@ -1,10 +1,12 @@
 """Collectives on flat tensors of any dtype and of unequal lengths."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
+from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Reduce
 from shardplan.torch._runtime.layout import Coordinate, chunk, own_copy
 
@@ -32,7 +34,6 @@ class Group:
     """Processes that work together.
 
     Attributes:
-        handle: None for a process on its own.
         members: Their coordinates, in the process group's order, which need not be the mesh's.
             Lists of pieces and of lengths follow this order.
         index: This process's position among them.
@@ -45,13 +46,24 @@ class Group:
         own: Coordinate,
         device: torch.device,
     ) -> None:
-        self.handle = handle
+        # If this outlived `destroy_process_group`, its threads could abort the interpreter's exit.
+        self._handle = None if handle is None else weakref.ref(handle)
         self.members = members
         self.index = members.index(own)
         # Gloo's reduce-scatter is an all-reduce and a slice, which sends twice the bytes.
         self.scatters_natively = handle is not None and (
             f"{device.type}:gloo" not in dist.get_backend_config(handle)
         )
+
+    @property
+    def handle(self) -> dist.ProcessGroup | None:
+        """None for a process on its own."""
+        if self._handle is None:
+            return None
+        handle = self._handle()
+        if handle is None:
+            raise FailedPreconditionError("device_mesh: its process groups have been destroyed")
+        return handle
 
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
         """Overwrites a contiguous tensor with that of a global rank."""
