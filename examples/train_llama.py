@@ -86,6 +86,7 @@ def main() -> None:
         print(plan)
         flags.folder.mkdir(parents=True, exist_ok=True)
         plan.save(plan_file)
+        plan.write_html(flags.folder / "plan.html")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     done = 0

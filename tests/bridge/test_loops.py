@@ -59,6 +59,17 @@ def test_accumulation_clipping_and_every_kind_of_optimizer(client, pool, options
         assert_close(result, expected)
 
 
+def penalised_gradients(plan):
+    model = model_for("mlp", plan)
+    (loss_of(model, "mlp") + model.layers[3].weight.square().sum()).backward()
+    return gradients_of(model)
+
+
+def test_a_penalty_on_the_weights_may_be_added_to_the_loss(client, pool):
+    plan = plan_of(client, "mlp", (2, 2), pins={"layers.3.weight": [0, None]})
+    assert_close(pool.run(penalised_gradients, plan), [penalised_gradients(None)] * 4)
+
+
 def evaluate_between_steps(case, plan):
     model = model_for(case, plan)
     loss_of(model, case).backward()

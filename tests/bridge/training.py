@@ -17,7 +17,7 @@ STEPS = 3
 
 @dataclasses.dataclass
 class Run:
-    """The gradients and the bytes are the first step's, and the state follows the last."""
+    """The gradients are the first step's, and the state and the bytes the last's."""
 
     losses: list
     gradients: dict
@@ -68,14 +68,11 @@ def train(model, case):
     optimizer, losses = adamw(model), []
     for step in range(STEPS):
         optimizer.zero_grad()
-        if step == 0:
-            with Traffic() as traffic:
-                loss = loss_of(model, case, step)
-                loss.backward()
-            gradients = gradients_of(model)
-        else:
+        with Traffic() as traffic:
             loss = loss_of(model, case, step)
             loss.backward()
+        if step == 0:
+            gradients = gradients_of(model)
         assert type(loss) is torch.Tensor
         losses.append(loss.detach())
         optimizer.step()

@@ -122,6 +122,10 @@ def _stored_layouts(plan: ModelPlan, slots: Mapping[str, Slot]) -> dict[str, Lay
         tensor = slot.get()
         if isinstance(tensor, DTensor):
             raise InvalidArgumentError(f"model: {name!r} is distributed already; build it anew")
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise InvalidArgumentError(
+                f"model: {name!r} has a gradient hook, which would be lost; register it afterwards"
+            )
         if name not in planned:
             raise InvalidArgumentError(f"model: has {name!r}, which the planned model had not")
         given = planned[name]

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import FailedPreconditionError
 from shardplan.plan import Plan
 from shardplan.torch._program import Fixed, Program
-from shardplan.torch._runtime.arguments import describe, own_shard
+from shardplan.torch._runtime.arguments import check_same_batch, describe, own_shard
 from shardplan.torch._runtime.compiler import compile_plan
 from shardplan.torch._runtime.dtensors import is_placed, placements
 from shardplan.torch._runtime.grid import Grid
@@ -26,6 +26,7 @@ class Mode:
     def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
         self._grid, self._program = grid, program
         self._compiled = compile_plan(grid, plan, program)
+        self._has_checked_batch = False
         self._trained = {
             given.name: not given.frozen
             for given in plan.inputs
@@ -40,9 +41,12 @@ class Mode:
     def __call__(self, slots: Mapping[str, Slot], arguments: Sequence[torch.Tensor | None]) -> Any:
         program = self._program
         inputs = {name: self._state(name, slot) for name, slot in slots.items()} | self._constants
-        for name, tensor in zip(program.arguments, arguments, strict=True):
-            if name is not None and tensor is not None:
-                inputs[name] = self._shard(name, tensor)
+        pairs = zip(program.arguments, arguments, strict=True)
+        batch = {name: tensor for name, tensor in pairs if name is not None and tensor is not None}
+        if not self._has_checked_batch:  # Only once, since the plan does not count this traffic.
+            check_same_batch(self._grid, batch)
+            self._has_checked_batch = True
+        inputs |= {name: self._shard(name, tensor) for name, tensor in batch.items()}
         outputs = run_step(self._grid, self._compiled, inputs, program.loss)
         with torch.no_grad():
             for name, output in program.updated_buffers.items():

@@ -60,7 +60,11 @@ class _Step:
             return [None] * len(self._inputs)
         registers, self._registers = self._registers, None
         assert registers is not None
-        registers[LOSS_GRADIENT] = own_copy(given.popitem()[1])
+        (seed,) = given.values()
+        # It is a DTensor if the loss was added to one, such as a penalty on the weights.
+        registers[LOSS_GRADIENT] = own_copy(
+            seed.full_tensor() if isinstance(seed, DTensor) else seed
+        )
         self._run(compiled.backward, registers)
 
         storages: set[int] = set()
