@@ -81,7 +81,8 @@ class PlannedForward:
                 planned = "as they were for plan(), or call" if self._plan.training else "with"
                 raise FailedPreconditionError(
                     "model: its modules' train() and eval() modes give a graph that was not "
-                    f"planned; set them {planned} model.eval()"
+                    f"planned; set them {planned} model.eval(). Or an attribute that it reads has "
+                    "changed since it was planned"
                 )
         self._add_mode(program)
 

@@ -61,10 +61,9 @@ class _Step:
         registers, self._registers = self._registers, None
         assert registers is not None
         (seed,) = given.values()
-        # It is a DTensor if the loss was added to one, such as a penalty on the weights.
-        registers[LOSS_GRADIENT] = own_copy(
-            seed.full_tensor() if isinstance(seed, DTensor) else seed
-        )
+        if isinstance(seed, DTensor):  # The loss was added to one, such as a penalty on a weight.
+            seed = seed.full_tensor()
+        registers[LOSS_GRADIENT] = own_copy(seed)
         self._run(compiled.backward, registers)
 
         storages: set[int] = set()
