@@ -121,7 +121,10 @@ def assert_traced_faithfully(client, model, args=(), kwargs=None, options=None):
         gradients = torch.autograd.grad(
             find_loss(returned), [*trained.values()], materialize_grads=True
         )
-        tensors = pytree.tree_leaves_with_path(returned)
+        # Hugging Face's outputs are dicts, but not all of its versions tell pytree their keys.
+        tensors = pytree.tree_leaves_with_path(
+            {**returned} if isinstance(returned, dict) else returned
+        )
         results = {pytree.keystr(path): x for path, x in tensors if isinstance(x, torch.Tensor)}
         return results, dict(zip(trained, gradients, strict=True))
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import shardplan
 import shardplan.torch
 from shardplan import CustomRule, InvalidArgumentError, Mesh
-from shardplan.torch._runtime.dtensors import is_expressible
+from shardplan.torch._pins import pin_inexpressible
 from tests.bridge import zoo
 from tests.bridge.meshes import device_mesh
 from tests.bridge.operators import Around
@@ -132,9 +133,16 @@ def test_only_what_a_dtensor_can_hold_is_planned(client):
     model.rows = nn.Parameter(torch.ones(9))
     with pytest.raises(InvalidArgumentError, match="no DTensor can cut rows"):
         planned(client, model, mesh=(4, 2), pins={"rows": [(1, 0)]})
-    # Cut over the two first, no process would have more than two rows of the nine.
-    plan = planned(client, model, mesh=(4, 2), cluster=zoo.slow_cluster((4, 2)))
-    assert all(is_expressible(x.tensor, plan.mesh) for x in (*plan.inputs, *plan.outputs))
+
+    # A plan that chose those cuts itself is asked for again, with them in mesh order.
+    mesh, graph = Mesh([4, 2]), shardplan.Graph()
+    graph.output(graph.input("rows", [9]))
+    request = graph.request(mesh)
+    graph.pin("rows", [(1, 0)])
+    assert pin_inexpressible(request.graph, client.plan_graph(graph.request(mesh)))
+    corrected = client.plan_graph(request)
+    assert corrected.tensor("rows").cuts == corrected.outputs[0].tensor.cuts == ((0, 1),)
+    assert not pin_inexpressible(request.graph, corrected)
 
 
 def test_evaluation_gets_its_own_plan_only_if_its_graph_differs(client):
@@ -144,6 +152,18 @@ def test_evaluation_gets_its_own_plan_only_if_its_graph_differs(client):
     assert any(any(x.tensor.cuts) for x in stored)
     assert all(plan.evaluation.tensor(x.name) == x.tensor for x in stored)
     assert all(node.backward_of is None for node in plan.evaluation.nodes)
+
+
+def test_a_model_trains_even_if_its_evaluation_cannot_be_planned(client):
+    model = Around(lambda self, x: self.linear(x).sum() if self.training else x.nonzero())
+    with pytest.warns(UserWarning, match=r"(?s)eval\(\) mode is not planned.*aten.nonzero"):
+        assert planned(client, model, training=True).evaluation is None
+
+
+def test_tensors_hidden_in_an_argument_are_refused(client):
+    model = Around(lambda self, batch: self.linear(batch.x))
+    with pytest.raises(InvalidArgumentError, match="got tensors in a SimpleNamespace"):
+        shardplan.torch.plan(client, model, (types.SimpleNamespace(x=X),), mesh=2)
 
 
 def test_a_module_that_was_put_in_evaluation_mode_stays_so(client):

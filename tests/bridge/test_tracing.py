@@ -49,6 +49,14 @@ def test_the_model_is_left_as_it_was():
     assert state() == before and torch.equal(torch.get_rng_state(), seed)
 
 
+def test_a_plain_attribute_is_not_changed_even_by_a_call_that_is_refused():
+    model = Around(lambda self, x: x + self.count.add_(1))
+    model.count = torch.zeros(())
+    with pytest.raises((RuntimeError, shardplan.InvalidArgumentError), match="buffer"):
+        traced(model)
+    assert model.count == 0
+
+
 def test_what_the_caller_has_switched_on_does_not_count():
     model = Around(lambda self, x: (self.linear(x) + torch.ones(4)).sum())
     plain = traced(model)
@@ -145,12 +153,31 @@ class _PerRow(torch.autograd.Function):
         return gradient / len(gradient)
 
 
+class _Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(x, power=2):
+        return x**power
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2, None
+
+
 _reverse = _Reversed.apply
 
 
 def test_an_autograd_function_keeps_its_formula_on_shards(client):
-    model = Around(lambda self, x: _reverse(self.linear(x), 3.0).sin().sum())
-    assert assert_traced_faithfully(client, model, (X,)).check_every_strategy() > 0
+    def body(self, x):
+        y = self.linear(x)
+        with torch.no_grad():
+            fixed = _reverse(y, 2.0)
+        return (_reverse(y, 3.0).sin() * fixed + _Halved.apply(y)).sum()
+
+    assert assert_traced_faithfully(client, Around(body), (X,)).check_every_strategy() > 0
 
 
 def test_an_autograd_function_that_reads_sizes_is_not_taken_as_pointwise():

@@ -1,14 +1,15 @@
 """Keeps each `torch.autograd.Function` as one op. Export would drop its backward formula."""
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.overrides import _get_current_function_mode_stack
@@ -48,15 +49,17 @@ class AutogradFunctions:
     def __init__(self) -> None:
         self._calls: list[tuple[Any, list[Any]]] = []
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        # Beneath Function.apply, so that an alias such as `gelu = Gelu.apply` is caught too.
-        with mock.patch.object(
-            _SingleLevelFunction,
-            "apply",
-            classmethod(lambda function, *args: self._apply(function, args)),
-        ):
-            yield
+    def recording(self) -> AbstractContextManager[Any]:
+        """Wraps the `forward` of every function. Its `apply` may be C code, or held by an alias."""
+
+        def wrapped_forward(function: type) -> Callable[..., Any]:
+            owner = next(base for base in function.__mro__ if "forward" in vars(base))
+            forward = vars(owner)["forward"].__get__(None, function)
+            return functools.wraps(forward)(
+                lambda *args, **kwargs: self._forward(function, forward, args, kwargs)
+            )
+
+        return mock.patch.object(FunctionMeta, "forward", property(wrapped_forward), create=True)
 
     def restore(self, graph: torch.fx.Graph) -> None:
         marker = torch.ops.shardplan.autograd_function.default
@@ -73,29 +76,46 @@ class AutogradFunctions:
                     assert item.target is operator.getitem
                     item.replace_all_uses_with(node)
 
-    def _apply(self, function: Any, args: Sequence[Any]) -> Any:
-        operands = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    def _forward(
+        self, function: Any, forward: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
         # The mode is off within an operator, whose own formula may be such a function.
-        called_by_model = any(
-            isinstance(mode, ExplicitDetach) for mode in _get_current_function_mode_stack()
-        )
-        if called_by_model and function is CheckpointFunction:
-            return args[0](*args[2:])
-        if called_by_model and function is BackwardHookFunction:
+        modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        mode = next((mode for mode in modes if isinstance(mode, ExplicitDetach)), None)
+        if mode is None or not mode.wants_gradients or torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if function is BackwardHookFunction:
             raise backward_hook_error()
-        returned = super(_SingleLevelFunction, function).apply(*args)  # type: ignore[misc]
+        if function is CheckpointFunction:
+            _context, checkpointed, _preserves_rng, *given = args
+            with _gradients_on():
+                return checkpointed(*given)
+
+        with mock.patch.object(mode, "wants_gradients", False):
+            returned = forward(*args, **kwargs)
+        given = [arg for arg in (*args, *kwargs.values()) if not isinstance(arg, FunctionCtx)]
+        operands = [arg for arg in given if isinstance(arg, torch.Tensor)]
+        if not any(x.requires_grad for x in operands):
+            return returned
+        self._calls.append((function, [_recorded(function, arg) for arg in given]))
         leaves, tree = pytree.tree_flatten(returned)
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if not called_by_model or not any(x.grad_fn is not None for x in results):
-            return returned
-        self._calls.append((function, [_recorded(function, arg) for arg in args]))
-        marked = iter(_marker(operands, results, len(self._calls) - 1))
-        leaves = [_like(x, next(marked)) if isinstance(x, torch.Tensor) else x for x in leaves]
+        with _gradients_on():
+            marked = iter(_marker(operands, results, len(self._calls) - 1))
+        leaves = [next(marked) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         return pytree.tree_unflatten(leaves, tree)
 
 
-def _like(original: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
-    return marked if original.requires_grad else marked.detach()
+@contextmanager
+def _gradients_on() -> Iterator[None]:
+    """Within a function's `forward`. Export did not see them go off, so must not see this."""
+    with torch._C.DisableTorchFunction():
+        torch.set_grad_enabled(True)
+    try:
+        yield
+    finally:
+        with torch._C.DisableTorchFunction():
+            torch.set_grad_enabled(False)
 
 
 def _recorded(function: type, arg: Any) -> Any:

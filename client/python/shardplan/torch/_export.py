@@ -55,40 +55,51 @@ class Export:
     loss: int | None
 
 
-class _FlatCall(torch.nn.Module):
-    """Takes and gives only tensors, so that export need not understand the model's own types."""
+class _FlatCall:
+    """Takes and gives only tensors, so that export need not understand the model's own types.
+
+    It gives the tensors among the results, then what was assigned to buffers, then any loss.
+    """
 
     def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
-        super().__init__()
         self.model = model
-        # Export undoes what a call does to a module's attributes, but not to a closure.
-        outcome: list[Any] = []
-        self.record = outcome.extend
-        self.outcome = lambda: outcome
-        self.inputs = lambda: pytree.tree_flatten(inputs)
+        self.leaves, self._tree = pytree.tree_flatten(inputs)
+        # Known once it has been called.
+        self.fixed: list[Fixed | None] = []
+        self.result_tree = pytree.tree_structure(None)
+        self.rebound: list[str] = []
+        self.has_loss = False
 
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        leaves, tree = self.inputs()
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)
-        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, tree)
+        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self._tree)
         before = _stand_ins.bindings(self.model)
         with ExplicitDetach(), NeverBelowZero():
             returned = self.model(*args, **kwargs)
         rebound = _stand_ins.undo_rebinding(self.model, before)
-        results, result_tree = _results.flatten(returned)
+        results, self.result_tree = _results.flatten(returned)
         loss = _results.find_loss(returned)
-        outputs = [leaf for leaf in results if isinstance(leaf, torch.Tensor)]
-        fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
-        self.record([fixed, result_tree, loss is not None, list(rebound)])
-        return [*outputs, *rebound.values(), *([] if loss is None else [loss])]
+        self.fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
+        self.rebound, self.has_loss = list(rebound), loss is not None
+        return [x for x in (*results, *rebound.values(), loss) if isinstance(x, torch.Tensor)]
+
+
+class _Root(torch.nn.Module):
+    """Export takes only a module, and undoes what a call does to its attributes."""
+
+    def __init__(self, call: _FlatCall) -> None:
+        super().__init__()
+        self.model, self.call = call.model, call
+
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return self.call(*tensors)
 
 
 def export(
     model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool | None
 ) -> Export:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    leaves = pytree.tree_leaves((tuple(args), dict(kwargs)))
     call = _FlatCall(model, (tuple(args), dict(kwargs)))
     functions = AutogradFunctions()
     with ExitStack() as stack:
@@ -97,7 +108,9 @@ def export(
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(_stand_ins.without_weights(model, mode))
-        tensors = [_stand_ins.stand_in(x.data, mode) for x in leaves if isinstance(x, torch.Tensor)]
+        tensors = [
+            _stand_ins.stand_in(x.data, mode) for x in call.leaves if isinstance(x, torch.Tensor)
+        ]
         if training is not None:
             model.train(training)
         frozen = _stand_ins.unfreeze(model)
@@ -113,10 +126,9 @@ def export(
     names = [name for name in arguments if name is not None]
     sources, constants = _sources(program, names, first_names)
     updated_buffers, outputs = _outputs(program, first_names)
-    fixed, result_tree, has_loss, rebound = call.outcome()
     positions = iter(outputs)
-    results = [leaf or next(positions) for leaf in fixed]
-    updated_buffers |= {first_names[_PREFIX + name]: next(positions) for name in rebound}
+    results = [leaf or next(positions) for leaf in call.fixed]
+    updated_buffers |= {first_names[_PREFIX + name]: next(positions) for name in call.rebound}
     return Export(
         graph=program.graph,
         arguments=arguments,
@@ -128,8 +140,8 @@ def export(
         constants=constants,
         updated_buffers=updated_buffers,
         results=results,
-        result_tree=result_tree,
-        loss=next(positions) if has_loss else None,
+        result_tree=call.result_tree,
+        loss=next(positions) if call.has_loss else None,
     )
 
 
@@ -139,12 +151,14 @@ def _functional_export(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
         try:
-            return torch.export.export(call, tuple(tensors), strict=False).run_decompositions({})
+            program = torch.export.export(_Root(call), tuple(tensors), strict=False)
+            functional: torch.export.ExportedProgram = program.run_decompositions({})
         except GuardOnDataDependentSymNode as error:
             raise InvalidArgumentError(
                 f"model: lets a tensor's value decide what it does{_where(error)}, but a plan "
                 "fixes every size and every branch. Select with torch.where instead"
             ) from error
+    return functional
 
 
 def _where(error: Exception) -> str:

@@ -21,10 +21,16 @@ def backward_hook_error() -> InvalidArgumentError:
 
 
 class ExplicitDetach(TorchFunctionMode):
-    """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too."""
+    """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too.
+
+    Attributes:
+        wants_gradients: The grad mode as the model set it. Autograd turns the real one off by
+            itself while a function's `forward` runs.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self.wants_gradients = True
         self._detached: dict[int, torch.UntypedStorage] = {}
 
     def __torch_function__(
@@ -35,6 +41,8 @@ class ExplicitDetach(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch._C._set_grad_enabled:
+            self.wants_gradients = args[0]
         if func in _DETACHING or func == _DATA.__get__:
             return self._detach(*args, **kwargs)
         if func == _DATA.__set__:

@@ -58,10 +58,10 @@ class _ModelLowering:
         for node in nodes:
             if node.op == "call_function":
                 self._lower(node)
-            elif (source := export.sources.get(node.name)) in export.constants:
+            elif (source := export.sources.get(node.name, "")) in export.constants:
                 self._values[node] = self._builder.constant(export.constants[source])
                 self._values[node].name = source
-            elif source is not None:
+            elif source:
                 self._values[node] = inputs[source]
 
         positions = [*export.results, *export.updated_buffers.values(), export.loss]
@@ -176,7 +176,10 @@ def _needed(
 
 def _make_names_distinct(values: Iterable[Value]) -> None:
     taken = set()
+    repeats: Counter[str] = Counter()
     for value in values:
+        stem = value.name
         while value.name in taken:
-            value.name += "'"
+            repeats[stem] += 1
+            value.name = f"{stem}~{repeats[stem]}"
         taken.add(value.name)

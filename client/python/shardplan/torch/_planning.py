@@ -2,11 +2,13 @@
 
 import inspect
 import operator
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _pytree as pytree
 
 from shardplan import _checks
 from shardplan.client import Client
@@ -71,7 +73,7 @@ def plan(
     )
     if optimizer_bytes_per_element is not None and not training:
         raise InvalidArgumentError("optimizer_bytes_per_element: needs training=True")
-    args, kwargs = without_values(_call(model, args, kwargs))
+    positional, keywords = without_values(_call(model, args, kwargs))
 
     def solve(program: Program, pinned: Mapping[str, Tensor], **objective: Any) -> Plan:
         request = program.graph.request(
@@ -89,7 +91,7 @@ def plan(
 
     # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
     mode = None if model.training == training else training
-    program = trace(model, args, kwargs, options, training=mode)
+    program = trace(model, positional, keywords, options, training=mode)
     if training and program.loss is None:
         raise InvalidArgumentError(
             "model: returned no loss, but training=True needs a scalar, or something with a .loss "
@@ -102,8 +104,12 @@ def plan(
         loss=program.loss if training else None,
         optimizer_bytes_per_element=optimizer_bytes_per_element,
     )
-    is_evaluation = mode is False or not (mode or any(x.training for x in model.modules()))
-    evaluated = program if is_evaluation else trace(model, args, kwargs, options, training=False)
+    evaluated = program
+    if training or (mode is None and any(module.training for module in model.modules())):
+        try:
+            evaluated = trace(model, positional, keywords, options, training=False)
+        except InvalidArgumentError as error:  # As when only that mode filters its predictions.
+            warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=2)
     _check_rules_name_ops(options.custom_rules, (*program.custom_rules, *evaluated.custom_rules))
     evaluation = None
     if evaluated.digest != program.digest:
@@ -111,8 +117,8 @@ def plan(
         evaluation = solve(evaluated, {name: primary.tensor(name) for name in stored})
     return ModelPlan(
         **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
-        args=tuple(args),
-        kwargs=kwargs,
+        args=positional,
+        kwargs=keywords,
         training=training,
         digests=(program.digest, evaluated.digest),
         evaluation=evaluation,
@@ -147,7 +153,16 @@ def _call(
         raise InvalidArgumentError(
             f"args and kwargs: do not fit the model's forward: {error}"
         ) from None
-    return tuple(positional), dict(kwargs or {})
+    call = tuple(positional), dict(kwargs or {})
+    for leaf in pytree.tree_leaves(call):
+        # Such tensors would be taken for constants, and every later batch be ignored.
+        inner = [] if callable(leaf) else pytree.tree_leaves(getattr(leaf, "__dict__", {}))
+        if not isinstance(leaf, torch.Tensor) and any(isinstance(x, torch.Tensor) for x in inner):
+            raise InvalidArgumentError(
+                f"args and kwargs: got tensors in a {type(leaf).__name__}, expected them in "
+                "tuples, lists, dicts, or a type registered as by torch.export.register_dataclass"
+            )
+    return call
 
 
 def _mesh(mesh: Any) -> Mesh:

@@ -37,14 +37,21 @@ def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[No
                 elif name == "_non_persistent_buffers_set":
                     vars(module)[name] = set(value)
                 elif isinstance(value, torch.Tensor):
-                    on_cpu = stand_in(value, mode) if value.is_meta else value.detach().cpu()
-                    vars(module)[name] = stand_ins.get(id(value), on_cpu)
+                    known = stand_ins.get(id(value))
+                    vars(module)[name] = _constant(value, mode) if known is None else known
         _turn_caches_off(model)
         yield
     finally:
         for module, attributes in saved:
             vars(module).clear()
             vars(module).update(attributes)
+
+
+def _constant(attribute: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    """A copy, since export really runs an in-place op on a plain attribute before it objects."""
+    return (
+        stand_in(attribute, mode) if attribute.is_meta else attribute.detach().to("cpu", copy=True)
+    )
 
 
 def _turn_caches_off(model: torch.nn.Module) -> None:

@@ -52,7 +52,7 @@ def trace(
 
 
 def _names(values: Sequence[Value | None]) -> list[str | None]:
-    return [value and value.name for value in values]
+    return [None if value is None else value.name for value in values]
 
 
 def _graph(exported: Export, lowered: Lowered) -> Graph:
@@ -67,7 +67,9 @@ def _graph(exported: Export, lowered: Lowered) -> Graph:
         )
     for node in lowered.nodes:
         # A custom rule does not know its results' dtypes.
-        stated = [x and Tensor(x.shape, dtype=dtype_name(x.dtype)) for x in node.outputs]
+        stated = [
+            None if x is None else Tensor(x.shape, dtype=dtype_name(x.dtype)) for x in node.outputs
+        ]
         graph.node(
             node.op,
             _names(node.inputs),

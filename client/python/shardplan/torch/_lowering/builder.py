@@ -94,8 +94,9 @@ class Builder:
         node.may_draw = rule is not None and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
         outputs = [
-            spec
-            and Value(
+            None
+            if spec is None
+            else Value(
                 spec, trained=trained and is_inexact(spec.dtype), node=node, origin=self._origin
             )
             for spec in results
@@ -151,10 +152,11 @@ class Builder:
 
     def lower_node(self, node: torch.fx.Node, values: Mapping[torch.fx.Node, Any]) -> Any:
         """Lowers a call in an FX graph, given what became of the nodes before it."""
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        assert callable(node.target)
+        args: Any = torch.fx.map_arg(node.args, values.__getitem__)
         if node.target is operator.getitem:
-            return operator.getitem(*args)
+            return args[0][args[1]]
+        kwargs = torch.fx.map_arg(node.kwargs, values.__getitem__)
+        assert callable(node.target)
         return self.lower(node.target, args, kwargs, node.meta.get("val"))
 
     def lower(

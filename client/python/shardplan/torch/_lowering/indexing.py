@@ -8,7 +8,7 @@ import torch
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.slicing import narrow
-from shardplan.torch._lowering.values import Spec, Value
+from shardplan.torch._lowering.values import Spec, Value, broadcast_shape
 from shardplan.torch._program import Local
 
 aten = torch.ops.aten
@@ -125,7 +125,7 @@ def _index_put(b: Builder, x: Value, indices: Indices, values: Value, accumulate
     if len(masks) == 1 and masks[0].dtype == torch.bool:
         return _put_where(b, x, list(indices).index(masks[0]), masks[0], values, accumulate)
     axes, given = _given(indices)
-    lookups = len(torch.broadcast_shapes(*(index.shape for index in given)))
+    lookups = len(broadcast_shape(given))
     rank = lookups + x.ndim - len(axes)
     values = b.reshape(values, ((1,) * rank + values.shape)[values.ndim :])
     if _are_adjacent(axes):

@@ -54,7 +54,8 @@ def short_name_of(target: Target) -> str:
 
 @functools.cache
 def _operator_spellings(target: OpOverload) -> tuple[str, ...]:
-    return str(target), target.name(), str(target.overloadpacket), target._schema.name
+    dotted = (str(target), str(target.overloadpacket))
+    return tuple(form for name in dotted for form in (name, name.replace(".", "::", 1)))
 
 
 def spellings(target: Target) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import torch
 
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.registry import lowers
-from shardplan.torch._lowering.values import Call, Spec, Value, dtype_name
+from shardplan.torch._lowering.values import Call, Spec, Value, broadcast_shape, dtype_name
 
 aten = torch.ops.aten
 
@@ -28,8 +28,7 @@ def _loss(b: Builder, x: Value, *rest: Any) -> Any:
     position = [argument.name for argument in target._schema.arguments].index("reduction")
     reduction, args[position] = args[position], _UNREDUCED
     call = Call(args, {})
-    shape = tuple(torch.broadcast_shapes(*(operand.shape for operand in call.operands)))
     attrs = {"dtype": dtype_name(b.result.dtype)}
-    result = Spec(shape, b.result.dtype)
+    result = Spec(broadcast_shape(call.operands), b.result.dtype)
     terms = b.emit("elementwise", call.operands, call.kernel(target), attrs, result=result)
     return terms if reduction == _UNREDUCED else b.call(_REDUCTIONS[reduction], terms)

@@ -120,6 +120,10 @@ def _fill(arg: Any, operands: Iterator[Any]) -> Any:
     return [_fill(item, operands) for item in arg] if isinstance(arg, list) else arg
 
 
+def broadcast_shape(operands: Sequence[Value]) -> tuple[int, ...]:
+    return tuple(torch.broadcast_shapes(*(x.shape for x in operands)))  # type: ignore[no-untyped-call]
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """As the server spells it."""
     return str(dtype).removeprefix("torch.")
