@@ -110,6 +110,19 @@ def test_a_model_that_is_changed_afterwards(pool, plan):
     pool.run(change_afterwards, plan)
 
 
+def step_an_early_optimizer(plan):
+    model, args, _ = SCALED.build()
+    early = torch.optim.SGD(model.parameters())
+    parallelize(model, plan, device_mesh((2, 2)))(*args)["loss"].backward()
+    with pytest.raises(FailedPreconditionError, match=r"holds 'layers.0.weight' as it was before"):
+        early.step()
+    torch.optim.SGD(model.parameters()).step()
+
+
+def test_an_optimizer_that_was_made_too_early(pool, plan):
+    pool.run(step_an_early_optimizer, plan)
+
+
 def parallelize_wrongly(plan):
     mesh = device_mesh((2, 2))
     named_plan = dataclasses.replace(plan, mesh=Mesh.named(dp=2, tp=2))

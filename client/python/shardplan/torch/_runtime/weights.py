@@ -17,6 +17,7 @@ from shardplan.torch._runtime.initialize import (
     shard_from_first,
 )
 from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.optimizers import note_replaced
 from shardplan.torch._runtime.state import Slot, on_meta
 
 _MOST_NAMES_SHOWN = 8
@@ -73,4 +74,5 @@ def distribute(
         distributed = slot.wrapped(as_dtensor(grid, layouts[name], shards[name]))
         if slot.is_parameter:
             vars(distributed).update(vars(slot.get()))  # Users mark some, as for weight decay.
+            note_replaced(name, slot.get())
         slot.put(distributed)
