@@ -162,7 +162,7 @@ def test_a_model_trains_even_if_its_evaluation_cannot_be_planned(client):
 
 def test_tensors_hidden_in_an_argument_are_refused(client):
     model = Around(lambda self, batch: self.linear(batch.x))
-    with pytest.raises(InvalidArgumentError, match="got tensors in a SimpleNamespace"):
+    with pytest.raises(InvalidArgumentError, match="got a SimpleNamespace, expected tensors"):
         shardplan.torch.plan(client, model, (types.SimpleNamespace(x=X),), mesh=2)
 
 

@@ -126,5 +126,6 @@ def test_transformers_with_masks_and_default_caches_are_traced_faithfully(client
     model = factory.from_config(config, attn_implementation="eager")
     tokens, mask = torch.randint(20, (2, 5)), (torch.arange(5) < torch.tensor([[5], [3]])).long()
     kwargs = {"input_ids": tokens, "attention_mask": mask, "labels": tokens}
+    kwargs["output_hidden_states"] = True  # For which some install hooks when first called.
     assert_traced_faithfully(client, model, kwargs=kwargs)
     assert model.config.use_cache

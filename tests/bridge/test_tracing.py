@@ -1,14 +1,17 @@
 """What tracing makes of the things that models do."""
 
 import dataclasses
+import random
 import types
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import shardplan
+from shardplan.torch._program import Block
 from shardplan.torch._trace import trace
 from tests.bridge import zoo
 from tests.bridge.kernels import WholeRun, assert_traced_faithfully
@@ -47,6 +50,18 @@ def test_the_model_is_left_as_it_was():
     before, seed = state(), torch.get_rng_state()
     traced(model, *args)
     assert state() == before and torch.equal(torch.get_rng_state(), seed)
+
+
+def test_hooks_and_caches_that_a_call_adds_are_taken_back():
+    def body(self, x):
+        if not self.cache:
+            self.linear.register_forward_hook(lambda _, args, y: y * 2)
+        return self.linear(x) + self.cache.setdefault("ones", torch.ones(4))
+
+    model = Around(body)
+    model.cache = {}
+    assert traced(model).digest == traced(model).digest
+    assert not model.cache and not model.linear._forward_hooks
 
 
 def test_a_plain_attribute_is_not_changed_even_by_a_call_that_is_refused():
@@ -206,7 +221,7 @@ class _Output:
         lambda loss: _Output(loss, {"steps": 3, "nested": _Output(loss + 1, None)}),
         lambda loss: types.SimpleNamespace(name="run", loss=loss),
         lambda loss: {"twice": loss * 2, "loss": loss},
-        lambda loss: (loss, [loss * 2]),
+        lambda loss: (loss.detach() / 2, [loss * 2], loss),
     ],
     ids=["dataclass", "namespace", "dict", "tuple"],
 )
@@ -216,6 +231,60 @@ def test_results_keep_their_types_and_the_loss_is_found(client, wrap):
     run = WholeRun(client, program, model, (X,), {})
     assert run.returned() == model(X)
     assert run.values[program.loss] == model.linear(X).sum()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_view_of_a_parameter_that_was_kept_is_refused(device):
+    model = Around(lambda self, x: x @ self.kept).to(device).requires_grad_(False)
+    model.kept = model.linear.weight.t()
+    with pytest.raises(shardplan.InvalidArgumentError, match="reads kept, of shape"):
+        traced(model)
+
+
+def test_a_parameter_in_a_list_or_closure_is_refused():
+    listed, enclosed = Around(lambda self, x: x @ self.kept[0]), Around(lambda _, x: x @ weight)
+    listed.kept, weight = [listed.linear.weight], enclosed.linear.weight
+    for model in (listed, enclosed):
+        with pytest.raises(shardplan.InvalidArgumentError, match="kept in a list, closure"):
+            traced(model)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_plain_attribute_may_be_assigned_only_before_it_is_read(client):
+    def body(self, x):
+        self.center = self.center / 2 + x.mean(0)
+        return x - self.center
+
+    model = Around(body)
+    model.center = torch.zeros(4)
+    with pytest.raises(shardplan.InvalidArgumentError, match="assigns its plain attribute center"):
+        traced(model)
+
+    pruned = Around(lambda self, x: self.linear(x).square().sum())
+    prune.l1_unstructured(pruned.linear, "weight", 0.5)
+    assert_traced_faithfully(client, pruned, (X,))
+
+
+def test_a_model_sees_which_of_its_parameters_are_frozen(client):
+    model = Around(
+        lambda self, x: sum(p.square().sum() for p in self.parameters() if p.requires_grad)
+    )
+    model.linear.weight.requires_grad_(False)
+    assert_traced_faithfully(client, model, (X,))
+
+
+def test_drawing_outside_pytorch_gives_a_warning():
+    with pytest.warns(UserWarning, match="draws from Python's or NumPy's"):
+        traced(Around(lambda self, x: x * random.random()))
+
+
+def test_a_cut_vocabulary_refuses_an_id_that_no_shard_has():
+    (kernel,) = traced(nn.Embedding(8, 4), torch.tensor([0])).kernels
+    local = types.SimpleNamespace(inputs=[None, Block((4, 0), (4, 4), (8, 4))])
+    assert not kernel(local, torch.tensor([3]), torch.ones(4, 4)).any()
+    for stray in (8, -100):
+        with pytest.raises(RuntimeError, match="out of range"):
+            kernel(local, torch.tensor([stray]), torch.ones(4, 4))
 
 
 def _clamps_weight(self, x):

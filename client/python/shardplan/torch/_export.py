@@ -19,6 +19,7 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch import _results, _stand_ins
 from shardplan.torch._autograd_functions import AutogradFunctions
 from shardplan.torch._gradient_flow import ExplicitDetach
+from shardplan.torch._hidden_state import HiddenState
 from shardplan.torch._layer_drop import NeverBelowZero
 from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
 from shardplan.torch._lowering.values import Spec
@@ -63,6 +64,8 @@ class _FlatCall:
 
     def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
         self.model = model
+        self.hidden_state = HiddenState(model)
+        self.frozen: frozenset[str] = frozenset()
         self.leaves, self._tree = pytree.tree_flatten(inputs)
         # Known once it has been called.
         self.fixed: list[Fixed | None] = []
@@ -75,7 +78,8 @@ class _FlatCall:
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._tree)
         before = _stand_ins.bindings(self.model)
-        with ExplicitDetach(), NeverBelowZero():
+        frozen = [before[name] for name in self.frozen]
+        with self.hidden_state.watching(), ExplicitDetach(frozen), NeverBelowZero():
             returned = self.model(*args, **kwargs)
         rebound = _stand_ins.undo_rebinding(self.model, before)
         results, self.result_tree = _results.flatten(returned)
@@ -113,7 +117,7 @@ def export(
         ]
         if training is not None:
             model.train(training)
-        frozen = _stand_ins.unfreeze(model)
+        call.frozen = _stand_ins.unfreeze(model)
         state = dict((*model.named_parameters(), *model.named_buffers()))
         first_names = _first_names(model)
         for context in EXPORT_CONTEXTS:
@@ -124,7 +128,7 @@ def export(
 
     arguments = _argument_names(model, args, kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]
-    sources, constants = _sources(program, names, first_names)
+    sources, constants = _sources(program, names, first_names, call.hidden_state)
     updated_buffers, outputs = _outputs(program, first_names)
     positions = iter(outputs)
     results = [leaf or next(positions) for leaf in call.fixed]
@@ -135,7 +139,7 @@ def export(
         inputs={
             name: Spec.of(x) for name, x in (*zip(names, tensors, strict=True), *state.items())
         },
-        parameters={name: name in frozen for name, _ in model.named_parameters()},
+        parameters={name: name in call.frozen for name, _ in model.named_parameters()},
         sources=sources,
         constants=constants,
         updated_buffers=updated_buffers,
@@ -165,7 +169,7 @@ def _where(error: Exception) -> str:
     """The innermost line of the model's own code that led to an error."""
     libraries = (Path(torch.__file__).parent, Path(__file__).parent)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, libraries)):
+        if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries)):
             return f", at {frame.filename}:{frame.lineno} ({frame.line})"
     return ""
 
@@ -205,10 +209,14 @@ def _argument_names(
 
 
 def _sources(
-    program: torch.export.ExportedProgram, arguments: Sequence[str], first_names: Mapping[str, str]
+    program: torch.export.ExportedProgram,
+    arguments: Sequence[str],
+    first_names: Mapping[str, str],
+    hidden_state: HiddenState,
 ) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     sources, constants = {}, {}
     unassigned = iter(arguments)
+    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
     for spec in program.graph_signature.input_specs:
         target = spec.target or ""
         if spec.kind == InputKind.USER_INPUT:
@@ -216,9 +224,11 @@ def _sources(
         elif target in first_names:
             sources[spec.arg.name] = first_names[target]
         elif isinstance(constant := program.constants.get(target), torch.Tensor):
+            name = sources[spec.arg.name] = target.removeprefix(_PREFIX)
+            if spec.arg.name in read:
+                hidden_state.check_constant(name, constant)
             if isinstance(constant, FakeTensor):
                 constant = torch.empty(constant.shape, dtype=constant.dtype, device="meta")
-            name = sources[spec.arg.name] = target.removeprefix(_PREFIX)
             constants[name] = constant.detach()
         elif spec.kind != InputKind.TOKEN:
             raise InvalidArgumentError(f"model: reads {target}, which is no tensor")

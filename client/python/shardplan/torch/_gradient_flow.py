@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InvalidArgumentError
 
 _DATA = vars(torch._C.TensorBase)["data"]
+_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"]
 _DETACHING = (torch.Tensor.detach, torch.detach)
 
 
@@ -28,8 +29,10 @@ class ExplicitDetach(TorchFunctionMode):
             itself while a function's `forward` runs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, frozen: Sequence[torch.Tensor]) -> None:
+        """The `frozen` parameters are traced like the others, but the model sees them frozen."""
         super().__init__()
+        self._frozen = {id(parameter) for parameter in frozen}
         self.wants_gradients = True
         self._detached: dict[int, torch.UntypedStorage] = {}
 
@@ -43,6 +46,8 @@ class ExplicitDetach(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch._C._set_grad_enabled:
             self.wants_gradients = args[0]
+        if func == _REQUIRES_GRAD.__get__ and id(args[0]) in self._frozen:
+            return False
         if func in _DETACHING or func == _DATA.__get__:
             return self._detach(*args, **kwargs)
         if func == _DATA.__set__:

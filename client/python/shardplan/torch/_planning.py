@@ -20,6 +20,7 @@ from shardplan.plan import Plan
 from shardplan.torch import _pins
 from shardplan.torch._model_plan import ImportOptions, ModelPlan, without_values
 from shardplan.torch._program import Program
+from shardplan.torch._results import PLAIN_TYPES
 from shardplan.torch._trace import trace
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
@@ -155,14 +156,17 @@ def _call(
         ) from None
     call = tuple(positional), dict(kwargs or {})
     for leaf in pytree.tree_leaves(call):
-        # Such tensors would be taken for constants, and every later batch be ignored.
-        inner = [] if callable(leaf) else pytree.tree_leaves(getattr(leaf, "__dict__", {}))
-        if not isinstance(leaf, torch.Tensor) and any(isinstance(x, torch.Tensor) for x in inner):
+        # Its data would be taken for constants, and every later batch be ignored.
+        if not (isinstance(leaf, (torch.Tensor, torch.device, *PLAIN_TYPES)) or _is_code(leaf)):
             raise InvalidArgumentError(
-                f"args and kwargs: got tensors in a {type(leaf).__name__}, expected them in "
-                "tuples, lists, dicts, or a type registered as by torch.export.register_dataclass"
+                f"args and kwargs: got a {type(leaf).__name__}, expected tensors and plain values, "
+                "in tuples, lists, dicts, or types registered as by torch.export.register_dataclass"
             )
     return call
+
+
+def _is_code(leaf: object) -> bool:
+    return isinstance(leaf, torch.nn.Module) or inspect.isroutine(leaf)
 
 
 def _mesh(mesh: Any) -> Mesh:

@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import types
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
+from shardplan.torch._lowering.operators import has_known_shape
 
 PLAIN_TYPES = (
     bool,
@@ -87,12 +88,16 @@ def _graft(tree: pytree.TreeSpec, subtrees: Any) -> pytree.TreeSpec:
 
 
 def find_loss(returned: Any) -> torch.Tensor | None:
-    """The result itself, its `.loss` or its "loss", or else the first of a tuple, if a scalar."""
+    """A scalar: the result itself, its `.loss` or "loss", or a tuple's first with a gradient."""
     loss = getattr(returned, "loss", returned)
+    if isinstance(loss, tuple | list):
+        return next((x for x in loss if _is_scalar(x) and x.requires_grad), None)
     if isinstance(loss, Mapping):
         loss = loss.get("loss")
-    elif isinstance(loss, tuple | list) and loss:
-        loss = loss[0]
-    if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point():
-        return loss
-    return None
+    return loss if _is_scalar(loss) else None
+
+
+def _is_scalar(x: object) -> TypeGuard[torch.Tensor]:
+    if not (isinstance(x, torch.Tensor) and has_known_shape(x)):
+        return False
+    return x.numel() == 1 and x.is_floating_point()

@@ -1,6 +1,7 @@
 """Lets a model run without weights, and leaves it as it was."""
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -28,14 +29,19 @@ def stand_in(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
 def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[None]:
     """Swaps each parameter and buffer for a stand-in, and afterwards restores every attribute."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
+    # Hooks and caches are added to these in place, and a closure may hold one too.
+    containers = [
+        (value, copy.copy(value))
+        for _, attributes in saved
+        for value in attributes.values()
+        if type(value) in (dict, OrderedDict, defaultdict, list, set)
+    ]
     stand_ins = {id(x): stand_in(x, mode) for x in (*model.parameters(), *model.buffers())}
     try:
         for module, attributes in saved:
             for name, value in attributes.items():
                 if name in ("_parameters", "_buffers"):
                     vars(module)[name] = {key: stand_ins.get(id(x)) for key, x in value.items()}
-                elif name == "_non_persistent_buffers_set":
-                    vars(module)[name] = set(value)
                 elif isinstance(value, torch.Tensor):
                     known = stand_ins.get(id(value))
                     vars(module)[name] = _constant(value, mode) if known is None else known
@@ -45,6 +51,9 @@ def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[No
         for module, attributes in saved:
             vars(module).clear()
             vars(module).update(attributes)
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def _constant(attribute: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:

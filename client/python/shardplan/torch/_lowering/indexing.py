@@ -30,6 +30,9 @@ def _embedding(
         padding = padding_idx - first if 0 <= padding_idx - first < count else -1
         if count == block.global_shape[0]:
             return torch.embedding(rows, ids, padding)
+        # Otherwise every shard would take such an id for another's.
+        is_valid = (ids >= 0) & (ids < block.global_shape[0])
+        torch._assert_async(is_valid.all(), "embedding: an id is out of range")
         if count == 0:
             return rows.sum(0).expand(*ids.shape, -1)  # Zeros, which autograd can follow.
         ids = ids - first
