@@ -109,13 +109,16 @@ class AutogradFunctions:
 @contextmanager
 def _gradients_on() -> Iterator[None]:
     """Within a function's `forward`. Export did not see them go off, so must not see this."""
-    with torch._C.DisableTorchFunction():
-        torch.set_grad_enabled(True)
+    _set_grad_mode_unseen(True)
     try:
         yield
     finally:
-        with torch._C.DisableTorchFunction():
-            torch.set_grad_enabled(False)
+        _set_grad_mode_unseen(False)
+
+
+def _set_grad_mode_unseen(enabled: bool) -> None:
+    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        torch.set_grad_enabled(enabled)
 
 
 def _recorded(function: type, arg: Any) -> Any:
