@@ -1,7 +1,6 @@
 #include "client/cpp/connection.h"
 
 #include <algorithm>
-#include <limits>
 #include <random>
 
 #include "absl/strings/str_cat.h"
@@ -24,6 +23,8 @@ using ::google::protobuf::MessageLite;
 
 constexpr absl::Duration kFirstBackoff = absl::Milliseconds(100);
 constexpr absl::Duration kMaxBackoff = absl::Seconds(5);
+// No server reads more. It may hang up on the sender, who would then try again.
+constexpr size_t kMaxRequestBytes = 68 << 20;
 
 grpc::ChannelArguments ChannelSettings() {
   grpc::ChannelArguments arguments;
@@ -90,9 +91,10 @@ absl::string_view Advice(const ClientOptions& options) {
 absl::StatusOr<grpc::ByteBuffer> SerializeDeterministically(
     const MessageLite& request) {
   const size_t size = request.ByteSizeLong();
-  if (size > std::numeric_limits<int>::max()) {
+  if (size > kMaxRequestBytes) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        "request: got ", size, " bytes, but a message must be under 2 GiB"));
+        "request: got ", size, " bytes, but no server reads more than ",
+        kMaxRequestBytes));
   }
   const grpc::Slice bytes(size);
   google::protobuf::io::ArrayOutputStream array(

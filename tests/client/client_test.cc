@@ -185,6 +185,8 @@ TEST(ClientFaultTest, RetriesOnlyWhatMayPass) {
        StatusCode::kOk},
       {"a server that is stopping", 10, StatusCode::kCancelled, 1, 2,
        StatusCode::kOk},
+      {"a giant is never sent", 68 << 20, StatusCode::kUnavailable, 1, 0,
+       StatusCode::kResourceExhausted},
       {"a refusal is final", 10, StatusCode::kResourceExhausted, 1, 1,
        StatusCode::kResourceExhausted},
   };

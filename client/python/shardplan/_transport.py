@@ -40,6 +40,9 @@ _MAX_BACKOFF_SECONDS = 5.0
 # Ranks often seed `random` alike, and would then all retry at the same moments.
 _JITTER = random.SystemRandom()
 
+# No server reads more. It may hang up on the sender, who would then try again.
+_MAX_REQUEST_BYTES = 68 << 20
+
 # A timeout of centuries overflows gRPC's clock and expires at once.
 _FOREVER_SECONDS = 1e9
 
@@ -96,6 +99,12 @@ class Connection:
         """Returns the response of ShardPlanner's `method`."""
         # Maps are otherwise written in an order that differs between processes.
         payload = request.SerializeToString(deterministic=True)
+        if len(payload) > _MAX_REQUEST_BYTES:
+            raise error_from_status(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"request: got {len(payload)} bytes, but no server reads more than "
+                f"{_MAX_REQUEST_BYTES}",
+            )
         backoff_seconds = _FIRST_BACKOFF_SECONDS
         while True:
             try:

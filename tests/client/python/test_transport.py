@@ -46,6 +46,12 @@ def test_unavailable_is_retried(mock, mock_client, request_bytes):
     assert len(mock.requests) == 3
 
 
+def test_a_giant_is_never_sent(mock, mock_client):
+    with pytest.raises(shardplan.ResourceExhaustedError, match="no server reads more than"):
+        mock_client.infer("relu", Mesh([2], ["x" * (68 << 20)]), [Tensor([4])])
+    assert not mock.requests
+
+
 def test_retries_outlast_grpcs_five_attempts(mock, mock_client):
     mock.failures = [(grpc.StatusCode.CANCELLED, "stopping"), *[BUSY] * 4]
     assert mock_client.infer(*QUESTION).outputs == (Tensor([4]),)
