@@ -14,8 +14,11 @@ namespace {
 
 // These are mostly for memory, so that the limit on work bounds that too.
 constexpr int64_t kWorkPerNode = 512;
-constexpr int64_t kWorkPerEdge = 48;
+constexpr int64_t kWorkPerEdge = 36;
 constexpr int64_t kWorkPerCell = 16;
+// This is for time. Where chunks are uneven, most tries find no edge, and each
+// takes as long as relaxing this many edges.
+constexpr int64_t kWorkPerTry = 13;
 
 // The seconds from one placement to several targets. They share each pass over
 // the edges, in vector registers, which beats a priority queue for each.
@@ -41,7 +44,8 @@ class StoredGraph {
   absl::Status Complete(WorkMeter& meter) {
     while (first_edge_.size() <= size()) {
       RETURN_IF_ERROR(graph_.ForEachStep(
-          nodes_[first_edge_.size() - 1], {.wide_local_steps = false}, meter,
+          nodes_[first_edge_.size() - 1],
+          {.wide_local_steps = false, .work_per_try = kWorkPerTry}, meter,
           [&](PackedPlacement to, StepKind, MeshDimSet, double seconds) {
             const size_t known = size();
             edges_.push_back({seconds, Add(to)});

@@ -99,9 +99,9 @@ class StepGraph::Expansion {
  private:
   int rank() const { return static_cast<int>(placed_.cuts.size()); }
 
-  // Counts a unit of work, and returns whether to go on.
+  // Counts a try, and returns whether to go on.
   bool Tick() {
-    meter_.Add(1);
+    meter_.Add(wanted_.work_per_try);
     if (status_.ok()) status_.Update(meter_.Check());
     return status_.ok();
   }
@@ -206,10 +206,11 @@ class StepGraph::Expansion {
         Seconds(StepKind::kPermute, changed);
     if (saved <= wanted_.rival_lead) return;
     if (pieces == needed) {
-      if (graph_.MakeEqualChunks(graph_.shape_[dim], placed_.cuts[dim], cuts,
-                                 meter_)) {
-        PermuteFrom(dim + 1, at, rest, changed);
-      }
+      int64_t tries = 0;
+      const bool equal = graph_.MakeEqualChunks(graph_.shape_[dim],
+                                                placed_.cuts[dim], cuts, tries);
+      meter_.Add(tries * wanted_.work_per_try);
+      if (equal) PermuteFrom(dim + 1, at, rest, changed);
       if (!graph_.has_unit_dims_) return;
     }
     if (!Tick()) return;
@@ -312,8 +313,7 @@ absl::Status StepGraph::ForEachStep(PackedPlacement from, Wanted wanted,
   return Expansion(*this, from, wanted, meter, visit).Run();
 }
 
-bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b,
-                                WorkMeter& meter) {
+bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b, int64_t& tries) {
   const int64_t pieces = mesh_.Pieces(a);
   if (a == b || Divides(pieces, size)) return true;
   a = BySize(mesh_, a);
@@ -324,7 +324,7 @@ bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b,
   // Lists that differ mostly do so near one end, so this works inwards.
   for (int64_t i = 1; is_new && known->second && i < pieces; ++i) {
     const int64_t index = i % 2 == 0 ? i / 2 : pieces - 1 - i / 2;
-    meter.Add(1);
+    ++tries;
     known->second = ChunkOffset(mesh_, size, a, pieces, index) ==
                     ChunkOffset(mesh_, size, b, pieces, index);
   }

@@ -96,6 +96,9 @@ class StepGraph {
     // if they also spanned `rival_dims`.
     MeshDimSet rival_dims;
     double rival_lead = -std::numeric_limits<double>::infinity();
+    // What the meter counts for each step that is tried, whether or not it
+    // turns out to be one.
+    int64_t work_per_try = 1;
   };
   using Visit = absl::FunctionRef<void(PackedPlacement, StepKind, MeshDimSet,
                                        double seconds)>;
@@ -125,7 +128,8 @@ class StepGraph {
   class Expansion;
 
   // Whether two lists of cuts with as many pieces make the same chunks.
-  bool MakeEqualChunks(int64_t size, Cuts a, Cuts b, WorkMeter& meter);
+  // Adds the chunks that it compares to `tries`.
+  bool MakeEqualChunks(int64_t size, Cuts a, Cuts b, int64_t& tries);
 
   const ProcessMesh& mesh_;
   const Cluster& cluster_;

@@ -236,16 +236,33 @@ const WorkCase kWorkCases[] = {
            nodes { op: "relu" inputs: "x" outputs: "y" } outputs { name: "y" } })");
      },
      "graph"},
+    // Of the many ways to reorder these cuts, hardly any keeps the chunks.
+    {"max_reshard_table_work", kPlanGraph,
+     [] {
+       return PlanBytes(R"(process_mesh { shape: [2, 3, 4, 5, 6, 7, 8, 9] }
+           graph { inputs { name: "x" tensor { shape: 719 } }
+                   outputs { name: "x" } })");
+     },
+     "process_mesh"},
+    {"max_graph_work", kPlanGraph,
+     [] {
+       std::string graph;
+       for (int size = 700; size < 800; ++size) {
+         absl::StrAppend(&graph, "inputs { name: 'x", size,
+                         "' tensor { shape: ", size, " } } outputs { name: 'x",
+                         size, "' }");
+       }
+       return PlanBytes("process_mesh { shape: [2, 3, 4, 5, 6, 7] } graph {" +
+                        graph + "}");
+     },
+     "graph"},
     {"max_batch_work", kBatchInferSpmd,
      [] { return Repeat(BatchBytes({HardCheapestBytes(12)}), 1000); },
      "requests"},
 };
 
-// Reaching one of these takes up to a minute, so they are only checked to be
-// reported.
-const std::set<std::string> kSlowToReach = {
-    "max_graph_work", "max_reshard_table_work", "max_solver_work"};
-
+// Refuses nothing. The solver's own tests show what running out of work does.
+constexpr char kSolverLimit[] = "max_solver_work";
 constexpr char kReplyLimit[] = "max_reply_bytes";
 constexpr char kPlanReplyLimit[] = "max_plan_graph_reply_bytes";
 constexpr char kStrategyLimit[] = "max_strategies";
@@ -262,8 +279,7 @@ class LimitsTest : public ServerFixture {
 
 TEST_F(LimitsTest, EveryReportedLimitIsAccountedFor) {
   std::set<std::string> tested = {kReplyLimit, kPlanReplyLimit, kStrategyLimit,
-                                  kListedOperandLimit};
-  tested.insert(kSlowToReach.begin(), kSlowToReach.end());
+                                  kListedOperandLimit, kSolverLimit};
   for (const WorkCase& c : kWorkCases) tested.insert(c.limit);
   for (const LimitCase& c : kCases) tested.insert(c.limit);
   std::set<std::string> reported;
