@@ -22,10 +22,12 @@ int64_t ChunkOffset(const ProcessMesh& mesh, int64_t size, Cuts cuts,
   return offset;
 }
 
-// `cuts` with each mesh dim replaced by the first of its size.
+// `cuts` with each mesh dim replaced by the first of its size. Those of size 1
+// change no chunk, and are left out.
 Cuts BySize(const ProcessMesh& mesh, Cuts cuts) {
   Cuts alike;
   for (const int mesh_dim : cuts) {
+    if (mesh.size(mesh_dim) == 1) continue;
     int first = 0;
     while (mesh.size(first) != mesh.size(mesh_dim)) ++first;
     alike.push_back(first);
@@ -206,11 +208,10 @@ class StepGraph::Expansion {
         Seconds(StepKind::kPermute, changed);
     if (saved <= wanted_.rival_lead) return;
     if (pieces == needed) {
-      int64_t tries = 0;
-      const bool equal = graph_.MakeEqualChunks(graph_.shape_[dim],
-                                                placed_.cuts[dim], cuts, tries);
-      meter_.Add(tries * wanted_.work_per_try);
-      if (equal) PermuteFrom(dim + 1, at, rest, changed);
+      if (graph_.MakeEqualChunks(graph_.shape_[dim], placed_.cuts[dim], cuts,
+                                 [this] { return Tick(); })) {
+        PermuteFrom(dim + 1, at, rest, changed);
+      }
       if (!graph_.has_unit_dims_) return;
     }
     if (!Tick()) return;
@@ -313,22 +314,27 @@ absl::Status StepGraph::ForEachStep(PackedPlacement from, Wanted wanted,
   return Expansion(*this, from, wanted, meter, visit).Run();
 }
 
-bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b, int64_t& tries) {
+bool StepGraph::MakeEqualChunks(int64_t size, Cuts a, Cuts b,
+                                absl::FunctionRef<bool()> tick) {
   const int64_t pieces = mesh_.Pieces(a);
   if (a == b || Divides(pieces, size)) return true;
   a = BySize(mesh_, a);
   b = BySize(mesh_, b);
   if (a == b) return true;
-  const auto [known, is_new] =
-      equal_chunks_.try_emplace({size, std::min(a, b), std::max(a, b)}, true);
-  // Lists that differ mostly do so near one end, so this works inwards.
-  for (int64_t i = 1; is_new && known->second && i < pieces; ++i) {
-    const int64_t index = i % 2 == 0 ? i / 2 : pieces - 1 - i / 2;
-    ++tries;
-    known->second = ChunkOffset(mesh_, size, a, pieces, index) ==
-                    ChunkOffset(mesh_, size, b, pieces, index);
+  const std::tuple key(size, std::min(a, b), std::max(a, b));
+  if (const auto known = equal_chunks_.find(key);
+      known != equal_chunks_.end()) {
+    return known->second;
   }
-  return known->second;
+  bool equal = true;
+  // Lists that differ mostly do so near one end, so this works inwards.
+  for (int64_t i = 1; equal && i < pieces; ++i) {
+    const int64_t index = i % 2 == 0 ? i / 2 : pieces - 1 - i / 2;
+    if (!tick()) return false;
+    equal = ChunkOffset(mesh_, size, a, pieces, index) ==
+            ChunkOffset(mesh_, size, b, pieces, index);
+  }
+  return equal_chunks_[key] = equal;
 }
 
 }  // namespace shardplan

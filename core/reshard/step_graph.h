@@ -128,8 +128,9 @@ class StepGraph {
   class Expansion;
 
   // Whether two lists of cuts with as many pieces make the same chunks.
-  // Adds the chunks that it compares to `tries`.
-  bool MakeEqualChunks(int64_t size, Cuts a, Cuts b, int64_t& tries);
+  // Calls `tick` for each chunk that it compares, and gives up if that fails.
+  bool MakeEqualChunks(int64_t size, Cuts a, Cuts b,
+                       absl::FunctionRef<bool()> tick);
 
   const ProcessMesh& mesh_;
   const Cluster& cluster_;

@@ -142,6 +142,25 @@ TEST(PlanReshardTest, EndsAtTheLimitOrWhenStopped) {
   EXPECT_EQ(polls, 3);
 }
 
+// Batches and graphs add up their searches' work by counting these polls.
+TEST(PlanReshardTest, PollsWhileItComparesTheChunksOfAHugeMesh) {
+  const auto count_polls = [](const Move& move) {
+    int polls = 0;
+    const Stop stop([&polls] {
+      ++polls;
+      return absl::OkStatus();
+    });
+    EXPECT_EQ(Plan(move, stop).status(), absl::OkStatus());
+    return polls;
+  };
+  const Move swap = {{2, 1 << 19}, "1[dp+tp]", "[tp+dp]"};
+  EXPECT_GE(count_polls(swap), (1 << 20) / WorkMeter::kUnitsPerPoll - 1);
+  const Stop gone([] { return absl::CancelledError("gone"); });
+  EXPECT_EQ(Plan(swap, gone).status(), absl::CancelledError("gone"));
+  // A cut into one piece needs no comparing.
+  EXPECT_EQ(count_polls({{1024, 1024, 1}, "4[dp+tp]", "[dp+cp+tp]"}), 0);
+}
+
 TEST(ReshardTableTest, RefusesATableThatWouldFillMemory) {
   const ProcessMesh mesh = ProcessMesh::Create({2}).value();
   const std::vector<DistAttr> many(10'000);
