@@ -17,6 +17,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "shardplan/v1/cost.pb.h"
 #include "shardplan/v1/placement.pb.h"
 
 namespace shardplan::cli {
@@ -31,6 +32,9 @@ absl::StatusOr<v1::TensorDistAttr> ParsePlacement(absl::string_view text,
                                                   const v1::ProcessMesh& mesh);
 // "0,9,31".
 absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text);
+// BANDWIDTH[+LATENCY] for each link: "50GB/s+20us,450GB/s".
+absl::StatusOr<std::vector<v1::Cluster::Link>> ParseLinks(
+    absl::string_view text);
 
 // Mesh dims go by name, or by index if some name could not be typed back.
 std::string FormatMesh(const v1::ProcessMesh& mesh);

@@ -5,7 +5,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "client/cli/notation.h"
+#include "client/cli/quantity.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -253,6 +255,22 @@ absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text) {
   } while (in.Take(","));
   if (!in.AtEnd()) return in.Expected("',' or the end");
   return ids;
+}
+
+absl::StatusOr<std::vector<v1::Cluster::Link>> ParseLinks(
+    absl::string_view text) {
+  std::vector<v1::Cluster::Link> links;
+  for (const absl::string_view item : absl::StrSplit(text, ',')) {
+    // An exponent may have a plus too, but comes before the unit.
+    const size_t plus = item.find('+', item.find('/'));
+    ASSIGN_OR_RETURN(const double rate,
+                     ParseBytesPerSecond(item.substr(0, plus)));
+    links.emplace_back().set_bytes_per_second(rate);
+    if (plus == item.npos) continue;
+    ASSIGN_OR_RETURN(const double latency, ParseSeconds(item.substr(plus + 1)));
+    links.back().set_latency_seconds(latency);
+  }
+  return links;
 }
 
 }  // namespace shardplan::cli

@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
+#include "client/cli/status_macros.h"
 
 namespace shardplan::cli {
 namespace {
@@ -83,6 +84,14 @@ absl::StatusOr<double> ParseFlops(absl::string_view text) {
 
 absl::StatusOr<double> ParseSeconds(absl::string_view text) {
   return Parse(text, kSeconds, "", Zero::kAllowed);
+}
+
+absl::StatusOr<int64_t> ParseBudget(absl::string_view text) {
+  if (text == "none") return 0;
+  ASSIGN_OR_RETURN(const double bytes, ParseBytes(text));
+  if (bytes >= 1 && bytes < 0x1p63) return std::llround(bytes);
+  return absl::InvalidArgumentError(absl::StrCat(
+      "got '", text, "', but expected from 1 to 2^63 bytes, or none"));
 }
 
 std::string FormatBytes(double bytes) {

@@ -17,6 +17,8 @@ absl::StatusOr<double> ParseBytesPerSecond(absl::string_view text);  // 3TB/s
 absl::StatusOr<double> ParseFlops(absl::string_view text);  // 700T or 7e14
 // Takes zero too.
 absl::StatusOr<double> ParseSeconds(absl::string_view text);  // 20us
+// Whole bytes, or 0 for "none".
+absl::StatusOr<int64_t> ParseBudget(absl::string_view text);
 
 // Three significant digits and a decimal unit: "1.50 GB", "612 ms".
 std::string FormatBytes(double bytes);

@@ -1,14 +1,13 @@
 #include "client/cli/request_flags.h"
 
-#include <cmath>
 #include <string>
 #include <utility>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "client/cli/flags.h"
+#include "client/cli/notation.h"
 #include "client/cli/quantity.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
@@ -16,38 +15,12 @@
 namespace shardplan::cli {
 namespace {
 
-using Link = v1::Cluster::Link;
-
 absl::StatusOr<v1::Policy> ParsePolicy(absl::string_view text) {
   v1::Policy policy = v1::POLICY_UNSPECIFIED;
   v1::Policy_Parse(absl::AsciiStrToUpper(text), &policy);
   if (policy != v1::POLICY_UNSPECIFIED) return policy;
   return absl::InvalidArgumentError(
       absl::StrCat("got '", text, "', but expected cheapest or propagate"));
-}
-
-// BANDWIDTH[+LATENCY],...
-absl::StatusOr<std::vector<Link>> ParseLinks(absl::string_view text) {
-  std::vector<Link> links;
-  for (const absl::string_view item : absl::StrSplit(text, ',')) {
-    // An exponent may have a plus too, but comes before the unit.
-    const size_t plus = item.find('+', item.find('/'));
-    ASSIGN_OR_RETURN(const double rate,
-                     ParseBytesPerSecond(item.substr(0, plus)));
-    links.emplace_back().set_bytes_per_second(rate);
-    if (plus == item.npos) continue;
-    ASSIGN_OR_RETURN(const double latency, ParseSeconds(item.substr(plus + 1)));
-    links.back().set_latency_seconds(latency);
-  }
-  return links;
-}
-
-absl::StatusOr<int64_t> ParseBudget(absl::string_view text) {
-  if (text == "none") return 0;
-  ASSIGN_OR_RETURN(const double bytes, ParseBytes(text));
-  if (bytes >= 1 && bytes < 0x1p63) return std::llround(bytes);
-  return absl::InvalidArgumentError(absl::StrCat(
-      "got '", text, "', but expected from 1 to 2^63 bytes, or none"));
 }
 
 // Leaves `value` alone if the flag is not given.
