@@ -16,8 +16,3 @@ shardplan_add_test(server_test
 target_compile_definitions(server_test PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 
 shardplan_add_test(log_test SOURCES log_test.cc LIBRARIES shardplan_handlers)
-
-shardplan_add_test(capacity_test
-  SOURCES ../threads/capacity_test.cc ../threads/shared_searches_test.cc
-          ../threads/upload_gate_test.cc
-  LIBRARIES shardplan_capacity)

@@ -57,38 +57,6 @@ std::string FindCulprit(const std::vector<std::string>& requests) {
   return "none of the requests fails alone";
 }
 
-// A graph that calls the op on parameters, some of them pinned, and has the sum
-// of its first result for a loss.
-v1::PlanGraphRequest AsTrainingStep(const v1::InferSpmdRequest& call,
-                                    const v1::InferSpmdResponse& answer) {
-  auto request = FromText<v1::PlanGraphRequest>(R"(
-      training { loss: "loss" }
-      graph { nodes {} nodes { op: "sum" inputs: "out0" outputs: "loss" }
-              outputs { name: "loss" } })");
-  *request.mutable_process_mesh() = call.process_mesh();
-  *request.mutable_custom_rules() = call.custom_rules();
-  v1::Graph::Node& node = *request.mutable_graph()->mutable_nodes(0);
-  node.set_op(call.op());
-  *node.mutable_attrs() = call.attrs();
-  *node.mutable_output_specs() = call.outputs();
-  for (const v1::TensorSpec& tensor : call.inputs()) {
-    std::string& name = *node.add_inputs();
-    if (tensor.absent()) continue;
-    name = absl::StrCat("in", node.inputs_size());
-    v1::Graph::Input& input = *request.mutable_graph()->add_inputs();
-    input.set_name(name);
-    input.set_parameter(true);
-    *input.mutable_tensor() = tensor;
-    if (!tensor.dist_attr().partial().empty())
-      input.mutable_tensor()->clear_dist_attr();
-  }
-  for (const v1::TensorSpec& tensor : answer.outputs()) {
-    node.add_outputs(
-        tensor.absent() ? "" : absl::StrCat("out", node.outputs_size()));
-  }
-  return request;
-}
-
 class MutationTest : public ServerFixture {
  protected:
   void ExpectAnswerOrRefusal(const char* method,

@@ -7,6 +7,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
@@ -298,6 +299,39 @@ void RequestWalk::DrawMeshAndPlacements() {
                                                            shape.end());
   for (auto& tensor : *request_.mutable_inputs()) DrawPlacement(tensor);
   for (auto& tensor : *request_.mutable_outputs()) DrawPlacement(tensor);
+}
+
+v1::PlanGraphRequest AsTrainingStep(const v1::InferSpmdRequest& call,
+                                    const v1::InferSpmdResponse& answer) {
+  v1::PlanGraphRequest request;
+  *request.mutable_process_mesh() = call.process_mesh();
+  *request.mutable_custom_rules() = call.custom_rules();
+  v1::Graph::Node& node = *request.mutable_graph()->add_nodes();
+  node.set_op(call.op());
+  *node.mutable_attrs() = call.attrs();
+  *node.mutable_output_specs() = call.outputs();
+  for (const v1::TensorSpec& tensor : call.inputs()) {
+    std::string& name = *node.add_inputs();
+    if (tensor.absent()) continue;
+    name = absl::StrCat("in", node.inputs_size());
+    v1::Graph::Input& input = *request.mutable_graph()->add_inputs();
+    input.set_name(name);
+    input.set_parameter(true);
+    *input.mutable_tensor() = tensor;
+    if (!tensor.dist_attr().partial().empty())
+      input.mutable_tensor()->clear_dist_attr();
+  }
+  for (const v1::TensorSpec& tensor : answer.outputs()) {
+    node.add_outputs(
+        tensor.absent() ? "" : absl::StrCat("out", node.outputs_size()));
+  }
+  v1::Graph::Node& sum = *request.mutable_graph()->add_nodes();
+  sum.set_op("sum");
+  sum.add_inputs("out0");
+  sum.add_outputs("loss");
+  request.mutable_graph()->add_outputs()->set_name("loss");
+  request.mutable_training()->set_loss("loss");
+  return request;
 }
 
 }  // namespace shardplan

@@ -14,6 +14,7 @@
 
 #include "absl/strings/string_view.h"
 #include "shardplan/v1/catalog.pb.h"
+#include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
 
 namespace shardplan {
@@ -61,6 +62,11 @@ class RequestWalk {
   v1::InferSpmdResponse answer_;
   int refusals_in_a_row_ = 0;
 };
+
+// A graph that calls the op on parameters, some of them pinned, and has the sum
+// of its first result for a loss.
+v1::PlanGraphRequest AsTrainingStep(const v1::InferSpmdRequest& call,
+                                    const v1::InferSpmdResponse& answer);
 
 }  // namespace shardplan
 
