@@ -51,7 +51,7 @@ class Job : public std::enable_shared_from_this<Job> {
           return CheckWanted();
         },
         [&meter](int64_t bytes) { return meter.Expect(bytes); });
-    const std::optional<absl::Status> status =
+    std::optional<absl::Status> status =
         may_search ? step(stop) : RunIfShort(step);
     // Also in place of the step's error, which would blame some field.
     RETURN_IF_ERROR(meter.status());

@@ -28,13 +28,15 @@ HEALTH_PORT = "--health_listen=127.0.0.1:0"
 LARGE_REQUEST = InferSpmdRequest(
     op="relu", process_mesh={"shape": [2], "dim_names": ["x" * 2**20]}, inputs=[{"shape": [4]}]
 ).SerializeToString()
+# An HTTP/2 WINDOW_UPDATE for the first stream: the server has begun to read the call.
+ASKS_FOR_MORE = bytes.fromhex("000004 08 00 00000001")
 
 
 class StalledUpload:
     """Sends LARGE_REQUEST through a relay that holds back all but its start until `finish`."""
 
     def __init__(self, address, stack):
-        self._stalled, self._resumed = threading.Event(), threading.Event()
+        self._resumed, self._heard = threading.Event(), bytearray()
         threads = stack.enter_context(ThreadPoolExecutor(3))
         stack.callback(self._resumed.set)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -45,22 +47,20 @@ class StalledUpload:
         server = stack.enter_context(socket.create_connection(host_and_port(address)))
         stack.callback(self._hang_up, client)
         stack.callback(self._hang_up, server)
-        threads.submit(self._relay, client, server, stall_after_bytes=10_000)
-        threads.submit(self._relay, server, client, stall_after_bytes=None)
-        assert self._stalled.wait(PATIENCE_SECONDS)
+        threads.submit(self._relay, client, server, bytearray(), stall_after_bytes=10_000)
+        threads.submit(self._relay, server, client, self._heard, stall_after_bytes=None)
+        wait_until(lambda: ASKS_FOR_MORE in self._heard)
 
     def finish(self):
         self._resumed.set()
         return InferSpmdResponse.FromString(self._call.result())
 
-    def _relay(self, source, sink, stall_after_bytes):
-        sent_bytes = 0
+    def _relay(self, source, sink, sent, stall_after_bytes):
         with contextlib.suppress(OSError):
             while data := source.recv(4096):
                 sink.sendall(data)
-                sent_bytes += len(data)
-                if stall_after_bytes and sent_bytes > stall_after_bytes:
-                    self._stalled.set()
+                sent += data
+                if stall_after_bytes and len(sent) > stall_after_bytes:
                     self._resumed.wait()
         self._hang_up(sink)
 
@@ -98,7 +98,6 @@ def test_delay_reports_not_serving_on_both_ports_and_still_answers():
 def test_call_that_is_still_uploading_is_answered(stack):
     server = stack.enter_context(started_server(HEALTH_PORT, "--drain_timeout=1h"))
     upload = StalledUpload(server.address, stack)
-    assert health(server.address) == SERVING  # By now the server has seen the upload begin.
     server.process.terminate()
     wait_until(lambda: health(server.health_address) == NOT_SERVING)
     time.sleep(1.5)  # Idle connections are closed after one second.
