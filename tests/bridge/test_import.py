@@ -154,6 +154,21 @@ def test_evaluation_gets_its_own_plan_only_if_its_graph_differs(client):
     assert all(node.backward_of is None for node in plan.evaluation.nodes)
 
 
+@pytest.mark.parametrize(("given", "bytes_each"), [(None, 12), (4, 4)])
+def test_evaluation_leaves_room_for_the_optimizer(client, given, bytes_each):
+    plan = planned(
+        client,
+        nn.Sequential(nn.Dropout(), Around(lambda self, x: self.linear(x).sum())),
+        training=True,
+        cluster={"memory_bytes": 10_000},
+        pins={"*.weight": ["tp", None], "*.bias": None},
+        optimizer_bytes_per_element=given,
+    )
+    rows, columns = plan.tensor("1.linear.weight").shape
+    elements = rows // 2 * columns + rows
+    assert plan.evaluation.memory_budget_bytes == 10_000 - bytes_each * elements
+
+
 def test_a_model_trains_even_if_its_evaluation_cannot_be_planned(client):
     model = Around(lambda self, x: self.linear(x).sum() if self.training else x.nonzero())
     with pytest.warns(UserWarning, match=r"(?s)eval\(\) mode is not planned.*aten.nonzero"):

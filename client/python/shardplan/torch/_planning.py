@@ -1,6 +1,7 @@
 """Has the server plan a PyTorch model."""
 
 import inspect
+import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,9 +22,12 @@ from shardplan.torch import _pins
 from shardplan.torch._model_plan import ImportOptions, ModelPlan, without_values
 from shardplan.torch._program import Program
 from shardplan.torch._results import PLAIN_TYPES
+from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._trace import trace
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
+
+_ADAM_BYTES = 12  # The server's default for optimizer_bytes_per_element.
 
 
 def plan(
@@ -76,7 +80,9 @@ def plan(
         raise InvalidArgumentError("optimizer_bytes_per_element: needs training=True")
     positional, keywords = without_values(_call(model, args, kwargs))
 
-    def solve(program: Program, pinned: Mapping[str, Tensor], **objective: Any) -> Plan:
+    def solve(
+        program: Program, pinned: Mapping[str, Tensor], held_bytes: int = 0, **objective: Any
+    ) -> Plan:
         request = program.graph.request(
             process_mesh,
             cluster=cluster,
@@ -84,6 +90,8 @@ def plan(
             custom_rules=program.custom_rules,
             **objective,
         )
+        if request.cluster.memory_bytes:
+            request.cluster.memory_bytes -= held_bytes
         _pins.pin_inputs(request.graph, pinned, process_mesh)
         while True:
             solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
@@ -115,7 +123,11 @@ def plan(
     evaluation = None
     if evaluated.digest != program.digest:
         stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
-        evaluation = solve(evaluated, {name: primary.tensor(name) for name in stored})
+        evaluation = solve(
+            evaluated,
+            {name: primary.tensor(name) for name in stored},
+            held_bytes=_optimizer_bytes(primary, optimizer_bytes_per_element),
+        )
     return ModelPlan(
         **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
         args=positional,
@@ -125,6 +137,14 @@ def plan(
         evaluation=evaluation,
         options=options,
     )
+
+
+def _optimizer_bytes(plan: Plan, per_element: SupportsFloat | None) -> int:
+    """The state on the busiest process, which stays there while the model is evaluated."""
+    first = (0,) * len(plan.mesh.shape)
+    gradients = (output.tensor for output in plan.outputs if output.gradient_of)
+    elements = sum(math.prod(Layout.of(x, plan.mesh).block(first).shape) for x in gradients)
+    return math.ceil(elements * (_ADAM_BYTES if per_element is None else float(per_element)))
 
 
 def _check_rules_name_ops(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> None:
