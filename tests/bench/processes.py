@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,6 @@ from tests.load.rig import peak_resident_bytes
 from tests.support.server_process import REPOSITORY_ROOT, server_with_pid
 
 PROGRAMS = REPOSITORY_ROOT / "build/tests"
-
-# conda-forge builds the two peers' current versions for different Pythons.
-_PYTHON_VERSIONS = {"dtensor": "3.13", "xla": "3.12"}
 
 
 @dataclass(frozen=True)
@@ -73,14 +71,16 @@ class Helper:
 
 
 class Peer(Helper):
-    """A program of peers/, in an environment that is installed when it is first needed."""
+    """A program of peers/. XLA's environment is installed when it is first needed."""
 
     def __init__(self, name: Literal["dtensor", "xla"]) -> None:
-        environment = REPOSITORY_ROOT / "build/peers" / name
-        requirements = REPOSITORY_ROOT / f"tests/bench/peers/{name}_requirements.txt"
-        install = REPOSITORY_ROOT / "tests/support/python_env.sh"
-        subprocess.run([install, environment, requirements, _PYTHON_VERSIONS[name]], check=True)
-        super().__init__(environment / "bin/python", "-m", f"tests.bench.peers.{name}")
+        python = Path(sys.executable)
+        if name == "xla":
+            install = REPOSITORY_ROOT / "tests/support/python_env.sh"
+            requirements = REPOSITORY_ROOT / "tests/bench/peers/xla_requirements.txt"
+            subprocess.run([install, name, requirements], check=True)
+            python = REPOSITORY_ROOT / "build/xla/bin/python"
+        super().__init__(python, "-m", f"tests.bench.peers.{name}")
         print(f"The peer is {self.read_line()}")
 
     def run(self, job: str, **arguments: object) -> Any:
