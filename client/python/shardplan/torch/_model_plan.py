@@ -78,7 +78,7 @@ def _encode(plan: ModelPlan) -> dict[str, Any]:
 
     return {
         "mesh": dataclasses.asdict(plan.mesh),
-        "memory_budget_bytes": plan.memory_budget_bytes,
+        "memory_budget_bytes": _plan_file.encode_input("budget", plan.memory_budget_bytes),
         "args": _plan_file.encode_input("args", tuple(plan.args)),
         "kwargs": _plan_file.encode_input("kwargs", dict(plan.kwargs)),
         "training": plan.training,
@@ -94,7 +94,7 @@ def _decode(content: dict[str, Any]) -> ModelPlan:
         return {
             "mesh": Mesh(**content["mesh"]),
             "response": json_format.ParseDict(content[key], PlanGraphResponse()),
-            "memory_budget_bytes": content["memory_budget_bytes"],
+            "memory_budget_bytes": _plan_file.decode_input(content["memory_budget_bytes"]),
         }
 
     options = content["options"]

@@ -11,9 +11,19 @@ import torch
 
 from shardplan import _checks
 from shardplan.errors import InvalidArgumentError
+from shardplan.v1.cost_pb2 import Cost
+from shardplan.v1.graph_pb2 import PlanGraphResponse
 
 _FORMAT = "shardplan.torch plan"
 _VERSION = 1
+
+# The keys under which numbers are floats.
+_DOUBLES = {"attrs"} | {
+    field.name
+    for message in (PlanGraphResponse, Cost)
+    for field in message.DESCRIPTOR.fields
+    if field.type == field.TYPE_DOUBLE
+}
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
@@ -35,20 +45,39 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
 
 def read(path: str | os.PathLike[str]) -> Any:
     """The content that `write` was given."""
+    data = Path(path).read_bytes()
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(data)
+        if isinstance(document, dict) and not _is_intact(document):
+            # jq and JavaScript read every number as a double, and spell it in their own way.
+            document = _retyped(json.loads(data, parse_int=float), is_double=False)
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{path}: is not JSON, or is cut short: {error}") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InvalidArgumentError(f"{path}: is JSON, but not a file that ModelPlan.save wrote")
     if document.get("version") != _VERSION:
         raise _checks.mismatch(f"{path}: version", document.get("version"), str(_VERSION))
-    if document.get("sha256") != _digest(document.get("plan")):
+    if not _is_intact(document):
         raise InvalidArgumentError(
             f"{path}: the plan does not match its checksum, so it was edited or damaged; "
             "plan the model again"
         )
     return document["plan"]
+
+
+def _is_intact(document: dict[str, Any]) -> bool:
+    return document.get("sha256") == _digest(document.get("plan"))
+
+
+def _retyped(value: Any, is_double: bool) -> Any:
+    """With an int for each float that stands where `write` puts ints."""
+    if isinstance(value, dict):
+        return {key: _retyped(item, is_double or key in _DOUBLES) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_retyped(item, is_double) for item in value]
+    if isinstance(value, float) and value.is_integer() and not is_double:
+        return int(value)
+    return value
 
 
 def _digest(content: object) -> str:
@@ -61,6 +90,8 @@ def encode_input(field: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return {"tensor": {"shape": list(value.shape), "dtype": str(value.dtype)}}
     kind = type(value)  # A subclass would come back as its base.
+    if kind is int and abs(value) > 2**53:
+        return {"int": str(value)}  # A tool that reads it as a double would round it.
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
@@ -85,6 +116,8 @@ def decode_input(value: Any) -> Any:
             return value
         case {"tensor": {"shape": shape, "dtype": dtype}}:
             return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
+        case {"int": text}:
+            return int(text)
         case {"float": text}:
             return float(text)
         case {"tuple": items}:
