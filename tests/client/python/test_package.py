@@ -97,7 +97,12 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
 
     (installed,) = Distribution.discover(path=[str(site)])
     assert installed.version == shardplan.__version__
-    assert installed.requires == ["grpcio>=1.51", "protobuf>=4.21", 'torch>=2.10; extra == "torch"']
+    assert installed.requires == [
+        "grpcio>=1.51",
+        "protobuf>=4.21",
+        'numpy>=1.21; extra == "torch"',
+        'torch>=2.10; extra == "torch"',
+    ]
     assert (site / "shardplan/py.typed").is_file()
     for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py":
         assert names_under(site, pattern) == names_under(PACKAGE_DIR, pattern) != set()
