@@ -4,9 +4,12 @@
     torchrun --standalone --nproc-per-node=4 examples/train_llama.py --mesh 2 2 --folder run
 
 Run it again with more --steps: it goes on from the folder's plan and checkpoint, with no server.
+It runs on accelerators if every process can have one, and else on the CPU.
 """
 
 import argparse
+import os
+import re
 from pathlib import Path
 
 import torch
@@ -35,6 +38,27 @@ def batch_for(step: int) -> dict[str, torch.Tensor]:
     return {"input_ids": tokens, "labels": tokens}
 
 
+def start_mesh(shape: list[int] | None) -> DeviceMesh:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    has_enough = torch.accelerator.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = accelerator.type if accelerator and has_enough else "cpu"
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    size = dist.get_world_size()
+    if shape is None:
+        shape = [2, size // 2] if size > 2 and size % 2 == 0 else [size]
+    return init_device_mesh(device, tuple(shape))
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    """PyTorch writes `.metadata` last, so a save that was cut short has none."""
+    by_step = {
+        int(name[1] or 0): metadata.parent
+        for metadata in folder.glob("*/.metadata")
+        if (name := re.fullmatch(r"checkpoint(?:-(\d+))?", metadata.parent.name))
+    }
+    return by_step[max(by_step)] if by_step else None
+
+
 def find_plan(
     model: torch.nn.Module, mesh: DeviceMesh, server: str, path: Path
 ) -> shardplan.torch.ModelPlan:
@@ -50,14 +74,13 @@ def find_plan(
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small Llama; start it with torchrun.")
     parser.add_argument("--server", default="localhost:50051", help="the planner's address")
-    parser.add_argument("--mesh", type=int, nargs="+", default=[2, 2], help="the mesh's shape")
+    parser.add_argument("--mesh", type=int, nargs="+", help="the mesh's shape, such as 2 2")
     parser.add_argument("--steps", type=int, default=20, help="the step to stop at")
     parser.add_argument("--folder", type=Path, default=Path("run"), help="for plan and checkpoint")
     flags = parser.parse_args()
-    plan_file, checkpoint = flags.folder / "plan.json", flags.folder / "checkpoint"
+    plan_file, checkpoint = flags.folder / "plan.json", latest_checkpoint(flags.folder)
 
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    mesh = init_device_mesh(accelerator.type if accelerator else "cpu", tuple(flags.mesh))
+    mesh = start_mesh(flags.mesh)
     is_first = dist.get_rank() == 0
 
     config = LlamaConfig(
@@ -72,25 +95,24 @@ def main() -> None:
         model = LlamaForCausalLM(config)
 
     plan = find_plan(model, mesh, flags.server, plan_file)
-    resumes = (checkpoint / ".metadata").exists()
     torch.manual_seed(0)
     model = shardplan.torch.parallelize(
         model,
         plan,
         mesh,
-        checkpoint=checkpoint if resumes else None,
-        checkpoint_key="model" if resumes else None,
+        checkpoint=checkpoint,
+        checkpoint_key="model" if checkpoint else None,
         init=model._init_weights,
     )
     if is_first:
-        print(plan)
+        print(f"{plan} on {mesh.device_type}")
         flags.folder.mkdir(parents=True, exist_ok=True)
         plan.save(plan_file)
         plan.write_html(flags.folder / "plan.html")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     done = 0
-    if resumes:
+    if checkpoint:
         state = {"optimizer": get_optimizer_state_dict(model, optimizer), "steps": 0}
         dcp.load(state, checkpoint_id=checkpoint)
         set_optimizer_state_dict(model, optimizer, state["optimizer"])
@@ -105,12 +127,14 @@ def main() -> None:
         if is_first:
             print(f"step {step + 1}: loss {loss.item():.4f}")
 
-    state = {
-        "model": model.state_dict(),
-        "optimizer": get_optimizer_state_dict(model, optimizer),
-        "steps": max(done, flags.steps),
-    }
-    dcp.save(state, checkpoint_id=checkpoint)
+    if flags.steps > done:
+        state = {
+            "model": model.state_dict(),
+            "optimizer": get_optimizer_state_dict(model, optimizer),
+            "steps": flags.steps,
+        }
+        # Never over an earlier one, which a crash would then destroy.
+        dcp.save(state, checkpoint_id=flags.folder / f"checkpoint-{flags.steps}")
     dist.barrier()
     dist.destroy_process_group()
 
