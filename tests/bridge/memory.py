@@ -21,7 +21,7 @@ class Memory(TorchDispatchMode):
         return sum(self.sizes.values())
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
+        if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         for tensor in pytree.tree_leaves(result):

@@ -12,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from shardplan.placement import Mesh, Tensor
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.layout import Layout, MeshDims, chunk
+from shardplan.torch._runtime.model_tensor import adopted
 
 
 def is_expressible(tensor: Tensor, mesh: Mesh) -> bool:
@@ -42,13 +43,14 @@ def placements(layout: Layout) -> tuple[Placement, ...]:
 def as_dtensor(grid: Grid, layout: Layout, shard: torch.Tensor) -> DTensor:
     """Wraps this process's shard, with no communication."""
     whole = torch.empty(layout.shape, device="meta")
-    return DTensor.from_local(
+    tensor = DTensor.from_local(
         shard.contiguous(),
         grid.device_mesh,
         placements(layout),
         shape=whole.shape,
         stride=whole.stride(),
     )
+    return adopted(tensor)
 
 
 def is_placed(tensor: torch.Tensor, grid: Grid, layout: Layout) -> bool:

@@ -1,0 +1,189 @@
+"""The DTensors that a parallelized model hands out, mended where DTensor is silently wrong."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, _redistribute
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+from torch.utils import _pytree as pytree
+
+_T = TypeVar("_T")
+
+# Later versions of PyTorch merge the collectives of mesh dims that the user has flattened.
+_dim_by_dim: Callable[[], contextlib.AbstractContextManager[None]] = getattr(
+    _redistribute, "disable_redistribute_transform_optimization", contextlib.nullcontext
+)
+
+
+class ModelTensor(DTensor):
+    """A DTensor that acts as the whole tensor would, as does all that is computed from it.
+
+    A plain DTensor does not in four ways:
+    - A reduction stays pending, so `norm().item()` is that of one shard. Here it is finished at
+      once, while all ranks are present, and any one of them may then read it alone.
+    - On the CPU every shard gets the same random numbers. Here the whole tensor is drawn.
+    - A view across shards is a gathered copy, so `weight[0].zero_()` is lost. Here it is written
+      back.
+    - One gather over flattened mesh dims misplaces uneven shards. Here each dim has its own.
+    """
+
+    __slots__ = ()
+
+    # PyTorch 2.10 never calls a DTensor subclass's __torch_dispatch__.
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        first = args[0] if args else kwargs.get("tensor")
+        if name in ("__deepcopy__", "__reduce_ex__", "backward") and type(first) is cls:
+            # A pickle must not need this package, and hooks must run with this method enabled.
+            first.__class__ = DTensor  # type: ignore[assignment]
+            try:
+                with _dim_by_dim():
+                    return adopted(func(*args, **kwargs))
+            finally:
+                first.__class__ = cls
+        if name == "__get__":
+            with torch._C.DisableTorchFunctionSubclass():
+                return adopted(func(*args))
+        with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
+            is_copy = isinstance(first, DTensor) and _is_gathered_view(first)
+            version = first._version if is_copy else None
+            if name == "__setitem__" or _draws(func):
+                result = _on_whole_tensors(func, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
+            if is_copy and first._version != version:
+                _write_back(first)
+            if isinstance(result, DTensor):
+                return _finished([result], first)[0]
+            if isinstance(result, list | tuple) and any(type(r) is DTensor for r in result):
+                return type(result)(_finished(result, first))
+            return result
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        with _dim_by_dim():
+            return adopted(super().redistribute(*args, **kwargs))
+
+
+# As DTensor does for itself. Optimizers and clipping take their fast path only for listed types.
+optimizer._foreach_supported_types.append(ModelTensor)
+_foreach_utils._foreach_supported_types.append(ModelTensor)
+
+
+def adopted(value: _T) -> _T:
+    """Makes a plain DTensor a ModelTensor, in place. Anything else is left as it is."""
+    if type(value) is DTensor:
+        value.__class__ = ModelTensor  # type: ignore[assignment]
+    return value
+
+
+def _finished(results: Sequence[Any], operand: Any) -> list[Any]:
+    """With no reduction pending. Those placed alike, as clipping's norms, share a collective."""
+    results, pending = list(results), collections.defaultdict(list)
+    for index, result in enumerate(results):
+        if (
+            isinstance(result, DTensor)
+            and any(placement.is_partial() for placement in result.placements)
+            and not _shares_memory(result, operand)
+        ):
+            pending[result._spec].append(index)
+    for indices in pending.values():
+        parts = [results[index] for index in indices]
+        parts = [_reduced(*parts)] if len(parts) == 1 else list(_reduced(torch.stack(parts)))
+        for index, part in zip(indices, parts, strict=True):
+            results[index] = part
+    return [adopted(result) for result in results]
+
+
+def _reduced(tensor: Any) -> Any:
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+@functools.lru_cache(maxsize=1024)
+def _draws(func: Any) -> bool:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    op: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(op, overload) for overload in getattr(op, "overloads", list)()]
+    return (
+        any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+        # These are written in Python, and what they call does not come back here.
+        or _is_init(func)
+        or name in ("dropout1d", "dropout2d", "dropout3d", "gumbel_softmax")
+    )
+
+
+def _is_init(func: Any) -> bool:
+    return getattr(func, "__module__", None) == "torch.nn.init"
+
+
+def _on_whole_tensors(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Every rank does what one process would, and keeps its shard of that."""
+    given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
+    wholes = {id(tensor): tensor.full_tensor().clone() for tensor in given}
+    args, kwargs = pytree.tree_map_only(DTensor, lambda t: wholes[id(t)], (args, kwargs))
+    with _lowest_ranks_state(given[0].device_mesh, kwargs.get("generator")):
+        result = func(*args, **kwargs)
+    written = args[0] if result is None else result  # An assignment returns nothing.
+    for tensor in given:
+        if written is wholes[id(tensor)]:
+            with torch.no_grad() if _is_init(func) else contextlib.nullcontext():
+                tensor.copy_(_placed_like(tensor, written))
+            return None if result is None else tensor
+    if any(result is leaf for leaf in pytree.tree_leaves((args, kwargs))):
+        return result
+    return pytree.tree_map_only(torch.Tensor, functools.partial(_placed_like, given[0]), result)
+
+
+@contextlib.contextmanager
+def _lowest_ranks_state(mesh: DeviceMesh, generator: torch.Generator | None) -> Iterator[None]:
+    """So that copies agree, however the ranks were seeded. A rank seeded otherwise stays so."""
+    if generator is None:
+        module = torch.get_device_module(mesh.device_type)
+        on_cpu = mesh.device_type == "cpu"
+        generator = (
+            torch.default_generator
+            if on_cpu
+            else module.default_generators[module.current_device()]
+        )
+    own = generator.get_state()
+    states = DTensor.from_local(own[None], mesh, [Shard(0)] * mesh.ndim).full_tensor()
+    lowest = states[int(mesh.mesh.argmin())].cpu().clone()
+    generator.set_state(lowest)
+    try:
+        yield
+    finally:
+        if not own.equal(lowest):
+            generator.set_state(own)
+
+
+def _placed_like(model: DTensor, whole: torch.Tensor) -> DTensor:
+    copies = DTensor.from_local(whole, model.device_mesh)
+    if whole.shape != model.shape:
+        return copies
+    return copies.redistribute(placements=model.placements)
+
+
+def _shares_memory(tensor: DTensor, other: Any) -> bool:
+    return (
+        isinstance(other, DTensor)
+        and tensor._local_tensor.untyped_storage() is other._local_tensor.untyped_storage()
+    )
+
+
+def _is_gathered_view(tensor: DTensor) -> bool:
+    return isinstance(tensor._base, DTensor) and not _shares_memory(tensor, tensor._base)
+
+
+@torch.no_grad()
+def _write_back(view: Any) -> None:
+    """Only the values: autograd has taken it for a true view all along."""
+    whole = view._base.full_tensor().clone()
+    view._view_func_unsafe(whole).copy_(view.full_tensor())
+    view._base._local_tensor.copy_(_placed_like(view._base, whole)._local_tensor)

@@ -1,0 +1,180 @@
+"""What users compute from parameters, gradients and results, outside the plan."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.bridge import zoo
+from tests.bridge.training import (
+    assert_close,
+    gradients_of,
+    parallel_model,
+    plan_of,
+    state_of,
+    whole,
+)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(10, 6, padding_idx=7)
+        self.up, self.down = nn.Linear(6, 12), nn.Linear(12, 5)
+
+    def forward(self, tokens):
+        logits = self.down(self.up(self.embedding(tokens)).tanh())
+        return {"loss": logits.square().mean(), "logits": logits}
+
+
+def tokens():
+    return (torch.arange(16) % 7,), {}
+
+
+NET = zoo.Case(Net, tokens)
+PINS = {
+    "embedding.weight": [[0, 1], None],
+    "up.weight": [[1, 0], None],
+    "up.bias": [0],
+    "down.weight": [[1, 0], None],
+    "down.bias": None,
+    "tokens": [[0, 1]],
+}
+
+
+@pytest.fixture(scope="module")
+def plan(client):
+    return plan_of(client, NET, (2, 2), pins=PINS)
+
+
+def model_for(plan):
+    return NET.model() if plan is None else parallel_model(NET, plan)
+
+
+def call(model):
+    return model(*NET.batch()[0])
+
+
+def reductions(plan):
+    model = model_for(plan)
+    returned = call(model)
+    returned["loss"].backward()
+    scalars = [returned["logits"].mean(), returned["logits"].argmax(-1).eq(1).sum()]
+    for weight in model.parameters():
+        scalars += [weight.grad.norm(), weight.data.abs().max(), weight.detach().square().sum()]
+    scalars += [tensor.min() for tensor in copy.deepcopy(model.state_dict()).values()]
+    scalars += torch._foreach_norm([weight.grad for weight in model.parameters()])
+    scalars.append(nn.utils.clip_grad_norm_(model.up.weight, 1e-3))
+    # A rank that logs does so alone.
+    return None if plan and dist.get_rank() != 2 else [scalar.item() for scalar in scalars]
+
+
+def test_a_reduction_is_of_the_whole_tensor_and_one_rank_may_read_it(pool, plan):
+    assert pool.run(reductions, plan)[2] == pytest.approx(reductions(None), rel=1e-4)
+
+
+def layerwise_step(plan):
+    """As LARS and adaptive clipping do it, from a hook, and with a norm in the loss."""
+    model, norms = model_for(plan), {}
+    for name, weight in model.named_parameters():
+        weight.register_post_accumulate_grad_hook(
+            lambda weight, name=name: norms.update({name: weight.grad.norm().item()})
+        )
+    (call(model)["loss"] + model.up.weight.norm() + model.up.bias.sum().square()).backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            trust = weight.norm() / (weight.grad.norm() + 0.1 * weight.norm() + 0.01)
+            weight -= trust * weight.grad / (weight.grad.norm(dim=0, keepdim=True) + 0.1)
+    return norms, gradients_of(model), state_of(model)
+
+
+def test_a_step_that_is_scaled_by_norms(pool, plan):
+    assert_close(pool.run(layerwise_step, plan), [layerwise_step(None)] * 4)
+
+
+class Collectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented
+        self.count += func.__name__.startswith("all_")
+        return func(*args, **(kwargs or {}))
+
+
+def clip_many(plan):
+    bias = model_for(plan).up.bias
+    weights = [copy.deepcopy(bias) for _ in range(8)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    with Collectives() as collectives:
+        norm = nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+    return norm.item(), collectives.count
+
+
+def test_clipping_takes_one_collective_for_tensors_that_are_placed_alike(pool, plan):
+    assert pool.run(clip_many, plan) == [(pytest.approx(96**0.5), 1)] * 4
+
+
+def draw_again(plan):
+    model = model_for(plan)
+    logits = call(model)["logits"].detach()
+    rank = dist.get_rank() if plan else 0
+    torch.manual_seed(rank)
+    for module in model.children():
+        module.reset_parameters()
+    drawn = [state_of(model)]
+    own = torch.Generator(model.up.weight.device).manual_seed(rank)
+    nn.init.trunc_normal_(model.up.weight, generator=own)
+    nn.init.xavier_uniform_(model.down.weight)
+    model.down.bias.data.exponential_()
+    with torch.no_grad():
+        model.up.bias += torch.randn_like(model.up.bias)
+    drawn += [state_of(model), whole(nn.functional.dropout(logits))]
+    drawn.append(whole(torch.multinomial(logits.softmax(-1), 1)))
+    return drawn, torch.rand(()).item()
+
+
+def test_random_numbers_are_those_of_one_process_seeded_as_the_lowest_rank(pool, plan):
+    drawn, next_numbers = zip(*pool.run(draw_again, plan), strict=True)
+    expected, next_number = draw_again(None)
+    assert_close(list(drawn), [expected] * 4)
+    assert next_numbers[0] == next_number and len(set(next_numbers)) == 4
+
+
+def write_parts(plan):
+    model = model_for(plan)
+    model.embedding.weight.data[3].zero_()
+    model.up.weight.data[2:9, 1] = 5.0
+    nn.init.constant_(model.up.bias[4:8], 2.0)
+    with torch.no_grad():
+        model.embedding.weight[1:][:5] *= 3
+        model.embedding.weight.chunk(2)[1].neg_()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        model.up.weight[0] = 1.0
+    return state_of(model)
+
+
+def test_a_write_to_a_part_that_spans_shards_is_kept(pool, plan):
+    assert_close(pool.run(write_parts, plan), [write_parts(None)] * 4)
+
+
+def save_and_load(plan):
+    model, file = model_for(plan), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    file.seek(0)
+    loaded = torch.load(file, weights_only=False)
+    assert {type(tensor) for tensor in loaded.values()} == {DTensor}
+    model.up.weight.data.zero_()
+    model.load_state_dict(loaded)
+    return model.up.weight.norm().item()
+
+
+def test_a_rank_saves_plain_dtensors(pool, plan):
+    expected = NET.model().up.weight.norm().item()
+    assert pool.run(save_and_load, plan) == pytest.approx([expected] * 4)
