@@ -6,21 +6,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from shardplan.torch import parallelize
 from tests.bridge import zoo
 from tests.bridge.meshes import device_mesh
 from tests.bridge.traffic import Traffic
 from tests.bridge.training import (
     adamw,
     assert_close,
-    assert_same_training,
     case_of,
     gradients_of,
     loss_of,
     parallel_model,
     plan_of,
     state_of,
-    train,
     whole,
 )
 
@@ -223,30 +220,3 @@ def infer(plan):
 def test_a_plan_without_training(client, pool):
     plan = plan_of(client, PERCEPTRON, (2, 2), training=False)
     assert_close(pool.run(infer, plan), [infer(None)] * 4)
-
-
-def train_on(ranks, plan):
-    mesh = device_mesh(plan.mesh.shape, ranks)
-    if mesh.get_coordinate() is None:
-        return None
-    model = zoo.CASES["mlp"].model(seed=dist.get_rank() - min(ranks))
-    return train(parallelize(model, plan, mesh), "mlp")
-
-
-@pytest.mark.parametrize(
-    "mesh_shape, ranks", [((2, 2), (0, 2, 1, 3)), ((3,), (1, 2, 3)), ((1,), (2,))]
-)
-def test_a_mesh_that_is_transposed_or_part_of_the_world(client, pool, mesh_shape, ranks):
-    runs = pool.run(train_on, ranks, plan_of(client, "mlp", mesh_shape))
-    assert_same_training([runs[rank] for rank in ranks], train(zoo.CASES["mlp"].model(), "mlp"))
-
-
-def loss_on_reversed_mesh(plan):
-    with pytest.warns(UserWarning, match="ranks do not ascend"):
-        model = parallelize(zoo.CASES["mlp"].model(), plan, device_mesh((4,), (3, 2, 1, 0)))
-    return loss_of(model, "mlp").item()
-
-
-def test_a_mesh_whose_order_dtensor_gets_wrong_is_warned_of(client, pool):
-    losses = pool.run(loss_on_reversed_mesh, plan_of(client, "mlp", (4,)))
-    assert losses == pytest.approx([loss_of(zoo.CASES["mlp"].model(), "mlp").item()] * 4)

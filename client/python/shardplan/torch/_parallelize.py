@@ -1,6 +1,5 @@
 """Makes a model follow its plan."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -19,6 +18,7 @@ from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.initialize import Init
 from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.rank_order import put_in_order
 from shardplan.torch._runtime.state import Slot, slots_of
 from shardplan.torch._runtime.weights import distribute
 
@@ -45,7 +45,8 @@ def parallelize(
     Args:
         model: The model that was planned, or one built alike.
         plan: From `plan` or `load_plan`.
-        device_mesh: Of the plan's shape. It decides the device.
+        device_mesh: Of the plan's shape. It decides the device. If its ranks do not ascend, it is
+            given process groups that follow its order.
         checkpoint: A `torch.distributed.checkpoint` folder or reader, saved under any plan or none.
         checkpoint_key: Where that keeps the model's state dict, if not at its top: "model" for one
             saved as `{"model": ..., "optimizer": ...}`.
@@ -73,6 +74,7 @@ def parallelize(
         slots = slots_of(model)
         layouts = _stored_layouts(plan, slots)
         _check_expressible(plan, slots)
+    put_in_order(grid)
     forward = PlannedForward(grid, model, plan, slots)
     distribute(
         grid, model, slots, layouts, checkpoint=checkpoint, checkpoint_key=checkpoint_key, init=init
@@ -100,12 +102,6 @@ def _check_mesh(plan: Plan, device_mesh: DeviceMesh) -> None:
     if names and plan.mesh.dim_names and tuple(names) != plan.mesh.dim_names:
         raise InvalidArgumentError(
             f"device_mesh: has dims {tuple(names)}, but the plan is for {plan.mesh.dim_names}"
-        )
-    if any((device_mesh.mesh.diff(dim=dim) < 0).any() for dim in range(len(shape))):
-        warnings.warn(
-            "device_mesh: its ranks do not ascend along every dim. The plan runs correctly, but "
-            "PyTorch's DTensor.full_tensor() and redistribute() may join shards in the wrong order",
-            stacklevel=3,
         )
 
 

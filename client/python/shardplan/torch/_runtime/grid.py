@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.collectives import Group
 from shardplan.torch._runtime.layout import Coordinate, MeshDims
+from shardplan.torch._runtime.process_groups import members_only, ranks_along
 
 _T = TypeVar("_T")
 
@@ -78,21 +78,10 @@ class Grid:
     def _process_group(self, dims: MeshDims) -> dist.ProcessGroup | None:
         if not dims:
             return None
+        own = self.device_mesh.get_group(dims[0])
         if len(dims) == 1:
-            return self.device_mesh.get_group(dims[0])
-        size = math.prod(self.shape[dim] for dim in dims)
-        if size == dist.get_world_size():
-            return dist.group.WORLD
-        last = tuple(range(-len(dims), 0))
-        rows: list[list[int]] = self.device_mesh.mesh.movedim(dims, last).reshape(-1, size).tolist()
-        handle: dist.ProcessGroup
-        if len(self._coordinates) == dist.get_world_size():
-            handle, _ = dist.new_subgroups_by_enumeration(rows)  # type: ignore[no-untyped-call]
-        else:
-            # The processes outside the mesh are not here to take part.
-            own = next(row for row in rows if dist.get_rank() in row)
-            handle = dist.new_group(sorted(own), use_local_synchronization=True)
-        return handle
+            return own
+        return members_only(sorted(ranks_along(self.device_mesh, dims)), like=own)
 
 
 def _current_device(device_type: str) -> torch.device:
