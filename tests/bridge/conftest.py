@@ -11,7 +11,7 @@ def client(server_address):
 
 
 @pytest.fixture(scope="session")
-def pool():
-    processes = Pool()
+def pool(pytestconfig):
+    processes = Pool(on_gpus=pytestconfig.getoption("gpu"))
     yield processes
     processes.close()

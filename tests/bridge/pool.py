@@ -1,5 +1,6 @@
-"""Gloo processes on loopback that run the tests' functions. Starting one costs seconds."""
+"""Processes on loopback that run the tests' functions. Starting one costs seconds."""
 
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,8 +22,8 @@ _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "t
 class Pool:
     """Starts its processes when first needed, and again after a call that failed."""
 
-    def __init__(self, size=4):
-        self._size = size
+    def __init__(self, size=4, on_gpus=False):
+        self._size, self._on_gpus = size, on_gpus
         self._processes, self._pipes, self._folder = [], [], None
 
     def run(self, function, *args, **kwargs):
@@ -52,9 +53,8 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._size):
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(
-                target=_serve, args=(rank, self._size, self._folder.name, theirs), daemon=True
-            )
+            args = rank, self._size, self._on_gpus, self._folder.name, theirs
+            process = _CONTEXT.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -75,11 +75,33 @@ class Pool:
         return [results[rank] for rank in range(self._size)]
 
 
-def _serve(rank, size, folder, pipe):
+class _ToCpu(pickle.Pickler):
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _take_gpu(rank, size):
+    if torch.cuda.device_count() < size:
+        # NCCL lets ranks share a GPU only if it takes them to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    torch.backends.cudnn.allow_tf32 = False  # The results are compared with the CPU's.
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _serve(rank, size, on_gpus, folder, pipe):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
-        "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size
+        "nccl" if on_gpus else "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=size,
+        device_id=_take_gpu(rank, size) if on_gpus else None,
     )
     while True:
         try:
@@ -88,7 +110,8 @@ def _serve(rank, size, folder, pipe):
             return
         try:
             function, args, kwargs = pickle.loads(request)
-            reply = pickle.dumps((function(*args, **kwargs), None))
+            _ToCpu(written := io.BytesIO()).dump((function(*args, **kwargs), None))
+            reply = written.getvalue()
         except BaseException:  # Neither pytest's failures nor checkpoints' errors are Exceptions.
             reply = pickle.dumps((None, traceback.format_exc()))
         pipe.send_bytes(reply)

@@ -48,7 +48,7 @@ def check_whole(client, model, **tolerances):
         gradients(run.returned(), model), gradients(expected, original), **tolerances
     )
     for name, buffer in original.named_buffers():
-        updated = run.values[program.updated_buffers.get(name, name)]
+        updated = run.values[program.updated.get(name, name)]
         torch.testing.assert_close(updated, buffer, **tolerances)
     return run
 

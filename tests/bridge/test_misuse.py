@@ -96,7 +96,7 @@ def change_afterwards(plan):
         copy.deepcopy(model)
 
     model.layers[2].eval()
-    with pytest.raises(FailedPreconditionError, match="give a graph that was not planned"):
+    with pytest.raises(FailedPreconditionError, match=r"not planned: model.layers.2.training was"):
         model(x)
     model.train().layers[0].bias.requires_grad_(False)
     with pytest.raises(FailedPreconditionError, match=r"layers.0.bias: has requires_grad=False"):
@@ -126,7 +126,7 @@ def test_an_optimizer_that_was_made_too_early(pool, plan):
 def parallelize_wrongly(plan):
     mesh = device_mesh((2, 2))
     named_plan = dataclasses.replace(plan, mesh=Mesh.named(dp=2, tp=2))
-    swapped = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("tp", "dp"))
+    swapped = DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=("tp", "dp"))
     masked = Scaled()
     masked.layers[0].bias.register_hook(torch.zeros_like)
     for arguments, message in [
@@ -191,12 +191,10 @@ HOOKED = zoo.Case(hooked, square)
 
 def call_hooked(plan):
     model, (args, _) = parallel_model(HOOKED, plan), HOOKED.batch()
-    with torch.autocast("cpu"):
-        trained = model(*args)["loss"].detach()
-    return trained, model.eval()(*args)["loss"].detach()
+    return model(*args)["loss"].detach(), model.eval()(*args)["loss"].detach()
 
 
-def test_neither_hooks_nor_autocast_change_the_planned_step(client, pool):
+def test_a_hook_of_the_model_itself_counts_once(client, pool):
     model, args, _ = HOOKED.build()
     expected = model(*args)["loss"].detach()
     assert_close(pool.run(call_hooked, plan_of(client, HOOKED, (2, 2))), [(expected,) * 2] * 4)

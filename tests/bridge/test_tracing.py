@@ -1,7 +1,6 @@
 """What tracing makes of the things that models do."""
 
 import dataclasses
-import random
 import types
 
 import pytest
@@ -133,7 +132,7 @@ def test_a_buffer_is_updated_without_a_gradient(client):
     model = Around(body)
     model.register_buffer("average", torch.ones(4))
     run = assert_traced_faithfully(client, model, (X,))
-    torch.testing.assert_close(run.values[traced(model).updated_buffers["average"]], model.average)
+    torch.testing.assert_close(run.values[traced(model).updated["average"]], model.average)
 
 
 def test_assigning_a_buffer_updates_it(client):
@@ -144,7 +143,7 @@ def test_assigning_a_buffer_updates_it(client):
     model = Around(body)
     model.register_buffer("calls", torch.tensor(2))
     run = assert_traced_faithfully(client, model, (X,))
-    assert run.values[traced(model).updated_buffers["calls"]] == model.calls == 3
+    assert run.values[traced(model).updated["calls"]] == model.calls == 3
 
 
 class _Reversed(torch.autograd.Function):
@@ -249,7 +248,6 @@ def test_a_parameter_in_a_list_or_closure_is_refused():
             traced(model)
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_a_plain_attribute_may_be_assigned_only_before_it_is_read(client):
     def body(self, x):
         self.center = self.center / 2 + x.mean(0)
@@ -257,7 +255,7 @@ def test_a_plain_attribute_may_be_assigned_only_before_it_is_read(client):
 
     model = Around(body)
     model.center = torch.zeros(4)
-    with pytest.raises(shardplan.InvalidArgumentError, match="assigns its plain attribute center"):
+    with pytest.raises(shardplan.InvalidArgumentError, match=r"changes model.center in every call"):
         traced(model)
 
     pruned = Around(lambda self, x: self.linear(x).square().sum())
@@ -271,11 +269,6 @@ def test_a_model_sees_which_of_its_parameters_are_frozen(client):
     )
     model.linear.weight.requires_grad_(False)
     assert_traced_faithfully(client, model, (X,))
-
-
-def test_drawing_outside_pytorch_gives_a_warning():
-    with pytest.warns(UserWarning, match="draws from Python's or NumPy's"):
-        traced(Around(lambda self, x: x * random.random()))
 
 
 def test_a_cut_vocabulary_refuses_an_id_that_no_shard_has():

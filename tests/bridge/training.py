@@ -42,7 +42,11 @@ def parallel_model(case, plan):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    return (
+        (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+        .detach()
+        .to("cpu", copy=True)
+    )
 
 
 def gradients_of(model):
@@ -84,7 +88,9 @@ def train_in_parallel(case, plan):
 
 
 def assert_close(actual, expected, tolerance=1e-4):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance / 100)
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance / 100, check_device=False
+    )
 
 
 def assert_same_training(runs, expected):

@@ -16,14 +16,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch import _results, _stand_ins
+from shardplan.torch import _stand_ins
 from shardplan.torch._autograd_functions import AutogradFunctions
-from shardplan.torch._gradient_flow import ExplicitDetach
+from shardplan.torch._flat_call import FlatCall
 from shardplan.torch._hidden_state import HiddenState
-from shardplan.torch._layer_drop import NeverBelowZero
 from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._program import Fixed
+from shardplan.torch._second_call import EarlierCall, computations
 
 _PREFIX = "model."
 
@@ -39,9 +39,10 @@ class Export:
         parameters: Whether each parameter is frozen.
         sources: For each placeholder, a name in `inputs` or in `constants`.
         constants: The other tensors that the model reads.
-        updated_buffers: The position among the graph's outputs of each buffer's new value.
+        updated: The position among the graph's outputs of each new value of a buffer or argument.
         results: The position of each leaf that the model returns, unless it is no tensor.
         loss: The position of the loss.
+        call: What else was seen of the call.
     """
 
     graph: torch.fx.Graph
@@ -50,67 +51,70 @@ class Export:
     parameters: Mapping[str, bool]
     sources: Mapping[str, str]
     constants: Mapping[str, torch.Tensor]
-    updated_buffers: Mapping[str, int]
+    updated: Mapping[str, int]
     results: Sequence[int | Fixed]
-    result_tree: pytree.TreeSpec
     loss: int | None
-
-
-class _FlatCall:
-    """Takes and gives only tensors, so that export need not understand the model's own types.
-
-    It gives the tensors among the results, then what was assigned to buffers, then any loss.
-    """
-
-    def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
-        self.model = model
-        self.hidden_state = HiddenState(model)
-        self.frozen: frozenset[str] = frozenset()
-        self.leaves, self._tree = pytree.tree_flatten(inputs)
-        # Known once it has been called.
-        self.fixed: list[Fixed | None] = []
-        self.result_tree = pytree.tree_structure(None)
-        self.rebound: list[str] = []
-        self.has_loss = False
-
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-        before = _stand_ins.bindings(self.model)
-        frozen = [before[name] for name in self.frozen]
-        with self.hidden_state.watching(), ExplicitDetach(frozen), NeverBelowZero():
-            returned = self.model(*args, **kwargs)
-        rebound = _stand_ins.undo_rebinding(self.model, before)
-        results, self.result_tree = _results.flatten(returned)
-        loss = _results.find_loss(returned)
-        self.fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
-        self.rebound, self.has_loss = list(rebound), loss is not None
-        return [x for x in (*results, *rebound.values(), loss) if isinstance(x, torch.Tensor)]
+    call: FlatCall
 
 
 class _Root(torch.nn.Module):
     """Export takes only a module, and undoes what a call does to its attributes."""
 
-    def __init__(self, call: _FlatCall) -> None:
+    def __init__(self, call: FlatCall, earlier: EarlierCall | None) -> None:
         super().__init__()
-        self.model, self.call = call.model, call
+        self.model, self.call, self.earlier = call.model, call, earlier
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        if self.earlier is not None:
+            self.earlier(*tensors)
         return self.call(*tensors)
 
 
 def export(
-    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool | None
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    training: bool | None,
+    grad_enabled: bool,
 ) -> Export:
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    call = _FlatCall(model, (tuple(args), dict(kwargs)))
-    functions = AutogradFunctions()
+    """Refuses a model whose later calls would differ from its first."""
+    first = _export(FlatCall(model, args, kwargs, grad_enabled), training, None)
+    if changed := first.call.changed:
+        # It may only have filled a cache. A second call tells.
+        call = FlatCall(model, args, kwargs, grad_enabled)
+        second = _export(call, training, EarlierCall(call, first.updated))
+        if call.changed:
+            raise InvalidArgumentError(
+                f"model: changes {call.changed[0]} in every call, which a planned model would not "
+                "do. Keep what changes in a buffer, or return it"
+            )
+        if _computations(second) != _computations(first):
+            raise InvalidArgumentError(
+                f"model: changes {changed[0]} in its first call, and computes something else from "
+                "then on, but a plan repeats one call. Keep what changes in a buffer, or call the "
+                "model once before planning"
+            )
+    return first
+
+
+def _computations(export: Export) -> object:
+    trained = (name for name, is_frozen in export.parameters.items() if not is_frozen)
+    varying = {*filter(None, export.arguments), *trained, *export.updated}
+    sources = {node: name for node, name in export.sources.items() if name in export.inputs}
+    outputs = computations(export.graph, sources, varying)
+    results = [outputs[leaf] if isinstance(leaf, int) else leaf for leaf in export.results]
+    return results, {name: outputs[position] for name, position in export.updated.items()}
+
+
+def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) -> Export:
+    model, mode = call.model, FakeTensorMode(allow_non_fake_inputs=True)
+    functions, hidden_state = AutogradFunctions(), HiddenState(model)
     with ExitStack() as stack:
         # Nothing that the caller happens to have switched on may reach the graph.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.callback(call.take_back)
         stack.enter_context(_stand_ins.without_weights(model, mode))
         tensors = [
             _stand_ins.stand_in(x.data, mode) for x in call.leaves if isinstance(x, torch.Tensor)
@@ -123,16 +127,16 @@ def export(
         for context in EXPORT_CONTEXTS:
             stack.enter_context(context(model))
         stack.enter_context(functions.recording())
-        program = _functional_export(call, tensors)
+        program = _functional_export(_Root(call, earlier), tensors)
     functions.restore(program.graph)
 
-    arguments = _argument_names(model, args, kwargs, taken=set(state))
+    arguments = _argument_names(model, call.args, call.kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]
-    sources, constants = _sources(program, names, first_names, call.hidden_state)
-    updated_buffers, outputs = _outputs(program, first_names)
+    sources, constants = _sources(program, names, first_names, hidden_state)
+    updated, outputs = _outputs(program, first_names, sources)
     positions = iter(outputs)
     results = [leaf or next(positions) for leaf in call.fixed]
-    updated_buffers |= {first_names[_PREFIX + name]: next(positions) for name in call.rebound}
+    updated |= {first_names[_PREFIX + name]: next(positions) for name in call.rebound}
     return Export(
         graph=program.graph,
         arguments=arguments,
@@ -142,20 +146,21 @@ def export(
         parameters={name: name in call.frozen for name, _ in model.named_parameters()},
         sources=sources,
         constants=constants,
-        updated_buffers=updated_buffers,
+        updated=updated,
         results=results,
-        result_tree=call.result_tree,
         loss=next(positions) if call.has_loss else None,
+        call=call,
     )
 
 
 def _functional_export(
-    call: _FlatCall, tensors: Sequence[torch.Tensor]
+    root: _Root, tensors: Sequence[torch.Tensor]
 ) -> torch.export.ExportedProgram:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
+        warnings.filterwarnings("ignore", "The tensor attribute")  # The call has seen to those.
         try:
-            program = torch.export.export(_Root(call), tuple(tensors), strict=False)
+            program = torch.export.export(root, tuple(tensors), strict=False)
             functional: torch.export.ExportedProgram = program.run_decompositions({})
         except GuardOnDataDependentSymNode as error:
             raise InvalidArgumentError(
@@ -236,18 +241,22 @@ def _sources(
 
 
 def _outputs(
-    program: torch.export.ExportedProgram, first_names: Mapping[str, str]
+    program: torch.export.ExportedProgram,
+    first_names: Mapping[str, str],
+    sources: Mapping[str, str],
 ) -> tuple[dict[str, int], list[int]]:
-    updated_buffers, returned = {}, []
+    updated, returned = {}, []
     for position, spec in enumerate(program.graph_signature.output_specs):
         target = spec.target or ""
         if spec.kind == OutputKind.USER_OUTPUT:
             returned.append(position)
         elif spec.kind == OutputKind.BUFFER_MUTATION and target in first_names:
-            updated_buffers[first_names[target]] = position
-        elif spec.kind not in (OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
+            updated[first_names[target]] = position
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            updated[sources[target]] = position
+        elif spec.kind != OutputKind.TOKEN:
             raise InvalidArgumentError(
                 f"model: changes {target.removeprefix(_PREFIX)} when it is called, "
-                "but only a buffer may change"
+                "but only a buffer or an argument may change"
             )
-    return updated_buffers, returned
+    return updated, returned

@@ -1,15 +1,19 @@
-"""Finds state that a trace would take for constant, though it changes from call to call."""
+"""Finds what a trace would take for constant, though it changes from call to call."""
 
 import pickle
 import random
 import sys
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
+from unittest import mock
 
+import numpy
 import torch
 
 from shardplan.errors import InvalidArgumentError
+from shardplan.torch._snapshot import is_foundation
 
 
 class HiddenState:
@@ -20,30 +24,9 @@ class HiddenState:
         self._attributes = _tensor_attributes(model)
         state = (*model.parameters(), *model.buffers())
         self._storages = {_storage(x) for x in state}
-        self._assigned: set[str] = set()
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Goes around the model's call."""
-        attributes, generators = _tensor_attributes(self._model), _generator_states()
-        yield
-        now = _tensor_attributes(self._model)
-        self._assigned = {name for name, x in attributes.items() if now.get(name) is not x}
-        # No error, since the draw may decide nothing, or be another thread's.
-        if any(_generator_states()[name] != state for name, state in generators.items()):
-            warnings.warn(
-                "model: draws from Python's or NumPy's random numbers, but a plan keeps what was "
-                "drawn while tracing. Draw with PyTorch instead",
-                stacklevel=1,
-            )
 
     def check_constant(self, name: str, tensor: torch.Tensor) -> None:
         """Of a tensor that the model reads, and that is no argument, parameter or buffer."""
-        if name in self._assigned:
-            raise InvalidArgumentError(
-                f"model: reads and assigns its plain attribute {name}, which a planned model "
-                "would never update; register it as a buffer"
-            )
         tensor = self._attributes.get(name, tensor)
         if tensor.requires_grad or _storage(tensor) in self._storages:
             raise InvalidArgumentError(
@@ -67,8 +50,56 @@ def _tensor_attributes(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _generator_states() -> dict[str, object]:
-    states: dict[str, object] = {"random": random.getstate()}
-    if numpy := sys.modules.get("numpy.random"):
-        states["numpy"] = pickle.dumps(numpy.get_state())
-    return states
+@contextmanager
+def without_other_randomness() -> Iterator[None]:
+    """Goes around the model's call. A plan draws only from PyTorch, and seeds its draws itself."""
+    thread, read_entropy = threading.get_ident(), random._urandom  # type: ignore[attr-defined]
+    seeded_by: set[int] = set()
+
+    def entropy(size: int) -> object:  # Seeds a new generator of NumPy's.
+        seeded_by.add(threading.get_ident())
+        return read_entropy(size)
+
+    before = _generator_states()
+    with (
+        mock.patch.object(random, "_urandom", entropy),
+        mock.patch.object(torch, "manual_seed", _refuse_seed),
+    ):
+        yield
+    if thread in seeded_by or _generator_states() != before:
+        raise InvalidArgumentError(
+            "model: draws from Python's or NumPy's random numbers, but a plan would keep what was "
+            "drawn while tracing. Draw with PyTorch instead, or pass what was drawn as an argument"
+        )
+
+
+def _generator_states() -> tuple[object, bytes]:
+    return random.getstate(), pickle.dumps(numpy.random.get_state())
+
+
+def _refuse_seed(seed: int) -> NoReturn:
+    raise InvalidArgumentError(
+        "model: calls torch.manual_seed, which a planned model would not repeat; keep the numbers "
+        "that it then draws in a buffer"
+    )
+
+
+class GradMode:
+    """Tells the model's own code which grad mode its caller is in. The trace runs with it on."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self.was_asked = False
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        is_on = torch.is_grad_enabled
+
+        def answer() -> bool:
+            if is_foundation(sys._getframe(1).f_globals.get("__name__")):
+                return is_on()
+            self.was_asked = True
+            return self._enabled and is_on()
+
+        with mock.patch.object(torch, "is_grad_enabled", answer):
+            yield

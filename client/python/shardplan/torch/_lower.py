@@ -64,7 +64,7 @@ class _ModelLowering:
             elif source:
                 self._values[node] = inputs[source]
 
-        positions = [*export.results, *export.updated_buffers.values(), export.loss]
+        positions = [*export.results, *export.updated.values(), export.loss]
         outputs = {i: self._values.get(output.args[0][i]) for i in positions if isinstance(i, int)}
         nodes, read = _needed(self._builder.nodes, outputs.values())
         self._check_supported(nodes if not self._unplannable else self._builder.nodes)

@@ -100,7 +100,7 @@ def plan(
 
     # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
     mode = None if model.training == training else training
-    program = trace(model, positional, keywords, options, training=mode)
+    program = trace(model, positional, keywords, options, training=mode, grad_enabled=training)
     if training and program.loss is None:
         raise InvalidArgumentError(
             "model: returned no loss, but training=True needs a scalar, or something with a .loss "
@@ -116,7 +116,9 @@ def plan(
     evaluated = program
     if training or (mode is None and any(module.training for module in model.modules())):
         try:
-            evaluated = trace(model, positional, keywords, options, training=False)
+            evaluated = trace(
+                model, positional, keywords, options, training=False, grad_enabled=False
+            )
         except InvalidArgumentError as error:  # As when only that mode filters its predictions.
             warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=2)
     _check_rules_name_ops(options.custom_rules, (*program.custom_rules, *evaluated.custom_rules))

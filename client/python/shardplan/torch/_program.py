@@ -9,6 +9,7 @@ from torch.utils._pytree import TreeSpec
 
 from shardplan.graph import Graph
 from shardplan.inference import CustomRule
+from shardplan.torch._assignments import Assignment
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ class Program:
             None for each leaf that is not a tensor.
         constants: The values of graph inputs that are not arguments, parameters or buffers. One
             is on the meta device if it is a module's plain attribute that is there.
-        updated_buffers: By buffer, the graph output that is its value after the call.
+        updated: By buffer or argument, the graph output that is its value after the call.
+        assignments: What a call leaves in attributes.
+        reads: By class, the attributes that the call read.
+        reads_grad_mode: Whether the model asked if gradients are enabled.
         results: For each leaf of what the model returns, a graph output's name or a `Fixed`.
         result_tree: How those leaves nest.
         loss: The graph output that is the scalar loss, if there is one.
@@ -73,7 +77,10 @@ class Program:
     random_nodes: frozenset[int]
     arguments: Sequence[str | None]
     constants: Mapping[str, torch.Tensor]
-    updated_buffers: Mapping[str, str]
+    updated: Mapping[str, str]
+    assignments: Sequence[Assignment]
+    reads: dict[type, set[str]]
+    reads_grad_mode: bool
     results: Sequence["str | Fixed"]
     result_tree: TreeSpec
     loss: str | None

@@ -23,16 +23,18 @@ def trace(
     options: ImportOptions | None = None,
     *,
     training: bool | None,
+    grad_enabled: bool = True,
 ) -> Program:
     """Traces one call. Only shapes and dtypes count, and the model is left as it was.
 
     Args:
         training: Whether in `train()` or in `eval()` mode, or None for the modes that the model's
             modules are in.
+        grad_enabled: What `torch.is_grad_enabled()` tells the model.
     """
     options = options or ImportOptions()
     with torch.device("cpu"):  # Whatever the caller's default is.
-        exported = export(model, args, kwargs, training)
+        exported = export(model, args, kwargs, training, grad_enabled)
         lowered = lower(exported, options)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
@@ -43,9 +45,12 @@ def trace(
         random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),
         arguments=exported.arguments,
         constants={value.name: tensor for value, tensor in lowered.constants.items()},
-        updated_buffers={buffer: names[i] for buffer, i in exported.updated_buffers.items()},
+        updated={name: names[i] for name, i in exported.updated.items()},
+        assignments=exported.call.assignments,
+        reads=exported.call.reads,
+        reads_grad_mode=exported.call.grad_mode.was_asked,
         results=[names[leaf] if isinstance(leaf, int) else leaf for leaf in exported.results],
-        result_tree=exported.result_tree,
+        result_tree=exported.call.result_tree,
         loss=None if exported.loss is None else names[exported.loss],
         digest=_digest(exported, lowered, rules),
     )
@@ -77,9 +82,11 @@ def _graph(exported: Export, lowered: Lowered) -> Graph:
             node.attrs,
             output_specs=stated if node.rule else (),
         )
-    loss = None if exported.loss is None else lowered.outputs[exported.loss]
+    # The caller gets these whole.
+    whole = [exported.loss, *(exported.updated.get(name or "") for name in exported.arguments)]
+    gathered = {lowered.outputs[position] for position in whole if position is not None}
     for value in dict.fromkeys(lowered.outputs.values()):
-        graph.output(value.name, cuts=[None] * value.ndim if value is loss else None)
+        graph.output(value.name, cuts=[None] * value.ndim if value in gathered else None)
     return graph
 
 
@@ -95,6 +102,6 @@ def _digest(exported: Export, lowered: Lowered, rules: Sequence[CustomRule]) -> 
         [(x.name, x.spec, x.origin) for x in (*lowered.inputs, *lowered.constants, *results)],
         [(node.op, _names(node.inputs), _names(node.outputs)) for node in lowered.nodes],
         [(position, value.name) for position, value in lowered.outputs.items()],
-        (list(exported.parameters), exported.updated_buffers, exported.loss, rules),
+        (list(exported.parameters), exported.updated, exported.loss, rules),
     ]
     return hashlib.sha256(repr(description).encode()).hexdigest()

@@ -87,8 +87,9 @@ def _attention(
         if not q.numel():
             return q.new_empty(*q.shape[:3], v.shape[3])
         group = q.shape[1] // k.shape[1]
-        if mask is not None and group > 1:
-            # The memory-efficient kernels take a mask or grouped heads, but not both.
+        # On a GPU only flash attention takes grouped heads, and it takes no mask and no float32.
+        # PyTorch would fall back to a kernel whose memory is quadratic.
+        if group > 1 and (mask is not None or (q.itemsize > 2 and not q.is_cpu)):
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         grouped = q.shape[1] != k.shape[1]
         return functional.scaled_dot_product_attention(

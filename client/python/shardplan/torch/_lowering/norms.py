@@ -16,11 +16,25 @@ from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.layers import WIDE, emit_layer, per_channel, recomputed
 from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value, dtype_name
-from shardplan.torch._program import Local
+from shardplan.torch._program import Kernel, Local
 
 aten = torch.ops.aten
 
 Weights = Value | None
+
+
+def _in_one_dtype(norm: Callable[..., torch.Tensor]) -> Kernel:
+    """Only the CPU's kernels take 16-bit input with float32 weights, as autocast leaves them."""
+
+    def widened(x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
+        return norm(x.to(WIDE), *weights).to(x.dtype)
+
+    def kernel(local: Local, x: torch.Tensor, *weights: torch.Tensor | None) -> Any:
+        if all(weight is None or weight.dtype == x.dtype for weight in weights):
+            return norm(x, *weights)
+        return recomputed(widened)(local, x, *weights)  # The plan counts no wide copy of x.
+
+    return kernel
 
 
 @lowers(aten.layer_norm.default)
@@ -32,7 +46,7 @@ def _layer_norm(
         b,
         "layer_norm",
         [x, weight, bias],
-        lambda _, x, weight, bias: functional.layer_norm(x, shape, weight, bias, eps),
+        _in_one_dtype(lambda x, weight, bias: functional.layer_norm(x, shape, weight, bias, eps)),
         {"epsilon": eps, "begin_norm_axis": axis},
         saved=[Spec(x.shape[:axis], WIDE)] * 2,
     )
@@ -44,7 +58,8 @@ def _group_norm(
 ) -> Value:
     width = x.shape[1] // groups
 
-    def compute(_: Local, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    @_in_one_dtype
+    def compute(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         return torch.group_norm(x.contiguous(), x.shape[1] // width, weight, bias, eps)
 
     attrs = {"epsilon": eps, "groups": groups}

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.dtensors import is_placed
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout, own_copy, shard_of
+from shardplan.torch._runtime.layout import Layout, shard_of
 
 
 class PlannedCall:
@@ -24,10 +24,10 @@ class PlannedCall:
         self._expected = self._by_field(args, kwargs)
         leaves = pytree.tree_leaves((tuple(args), dict(kwargs)))
         fields = {id(leaf): field for field, leaf in self._expected.items()}
-        self._fields = [fields[id(leaf)] if torch.is_tensor(leaf) else None for leaf in leaves]
+        self._fields = [fields[id(leaf)] for leaf in leaves if torch.is_tensor(leaf)]
 
-    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor | None]:
-        """One for each leaf of the planned call, and None where that is no tensor."""
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """In the order of the planned call's."""
         given = self._by_field(args, kwargs)
         for field in {**self._expected, **given}:
             got, expected = (_describe(leaves, field) for leaves in (given, self._expected))
@@ -36,7 +36,7 @@ class PlannedCall:
                     f"{field}: got {got}, but the plan is for {expected}; "
                     "a plan holds for one shape of call"
                 )
-        tensors = {field: given[field] for field in self._fields if field is not None}
+        tensors = {field: given[field] for field in self._fields}
         for field, tensor in tensors.items():
             if tensor.is_meta:
                 raise InvalidArgumentError(f"{field}: got a meta tensor, which has no values")
@@ -44,7 +44,7 @@ class PlannedCall:
                 raise InvalidArgumentError(
                     f"{field}: requires a gradient, but a plan gives only parameters one; detach it"
                 )
-        return [None if field is None else tensors[field] for field in self._fields]
+        return list(tensors.values())
 
     def _by_field(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -82,28 +82,3 @@ def own_shard(grid: Grid, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to_local()
         tensor = tensor.full_tensor()
     return shard_of(tensor, layout.block(grid.coordinate)).to(grid.device).contiguous()
-
-
-def check_same_batch(grid: Grid, tensors: Mapping[str, torch.Tensor]) -> None:
-    """A batch per rank, as is usual with DDP, would give a plausible loss of no batch at all."""
-    if grid.everyone.handle is None or not tensors:
-        return
-    own = {name: _checksum(t) for name, t in tensors.items() if not isinstance(t, DTensor)}
-    total = torch.tensor([sum(own.values()) % (2**31 - 1)], dtype=torch.int32, device=grid.device)
-    if grid.everyone.all_gather(total, 1).eq(total).all():
-        return
-    (first, expected), *others = grid.collect(own).items()
-    for rank, other in others:
-        for name in tensors:
-            if other.get(name) != expected.get(name):
-                raise InvalidArgumentError(
-                    f"{name}: differs between rank {first} and rank {rank}; pass the whole batch "
-                    "on every rank, or a DTensor made of each rank's part"
-                )
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """Of its bytes, weighted by position. It stays on the tensor's device."""
-    data = own_copy(tensor.detach()).view(-1).view(torch.uint8)
-    words = torch.nn.functional.pad(data, (0, -len(data) % 4)).view(torch.int32)
-    return int((words * torch.arange(1, len(words) + 1, device=words.device)).sum())

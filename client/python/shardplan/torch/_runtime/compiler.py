@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from shardplan.plan import Plan, PlannedOutput
 from shardplan.reshard import Reshard, Step
 from shardplan.torch._program import Program
+from shardplan.torch._runtime.copies import copying_dims, with_equal_copies
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.launch import Launch
 from shardplan.torch._runtime.layout import Layout
@@ -79,6 +80,12 @@ class _Compiler:
             node.backward_of: tie(self._nodes[node.backward_of], node, self._mesh)
             for node in self._nodes
             if node.backward_of is not None and node.op.endswith("_grad")
+        }
+        # A kernel settles its gradient's too, so it counts as repeated if either one is.
+        self._repeated = {
+            index if node.backward_of is None else node.backward_of
+            for index, node in enumerate(self._nodes)
+            if any(map(copying_dims, slot_layouts(node, self._mesh)[len(node.inputs) :]))
         }
         self._operands: dict[int, list[int | None]] = {}
         self._tapes: dict[int, int] = {}
@@ -194,6 +201,13 @@ class _Compiler:
         kernel, may_draw = self._program.kernels[index], index in self._program.random_nodes
         return Launch(self._grid, self._mesh, self._nodes[index], kernel, layouts, may_draw)
 
+    def _with_equal_copies(
+        self, index: int, run: Callable[..., Sequence[Any]], results: Sequence[Layout | None]
+    ) -> Callable[..., Sequence[Any]]:
+        if index not in self._repeated:
+            return run
+        return with_equal_copies(self._grid, run, results, index in self._program.random_nodes)
+
     def _add_forward(
         self,
         index: int,
@@ -212,7 +226,8 @@ class _Compiler:
             launch.check(results, checked)
             return results
 
-        plain = Action(run, [SEED, *reads], writes)
+        results = layouts[len(reads) :]
+        plain = Action(self._with_equal_copies(index, run, results), [SEED, *reads], writes)
         if ties is None or ties.reruns:
             self._add(plain)
             return
@@ -225,7 +240,8 @@ class _Compiler:
             )
 
         self._tapes[index] = next(self._registers)
-        self._add(plain, Action(record, plain.reads, [self._tapes[index], *writes]))
+        recording = self._with_equal_copies(index, record, [None, *results])
+        self._add(plain, Action(recording, plain.reads, [self._tapes[index], *writes]))
 
     def _add_gradient(
         self,
@@ -251,7 +267,8 @@ class _Compiler:
 
         if ties.reruns:
             self._add_rerun(index, ties, reads)
-        self._add(Action(differentiate, [self._tapes[index], *reads], writes))
+        run = self._with_equal_copies(index, differentiate, [results[at] for at in ties.wanted])
+        self._add(Action(run, [self._tapes[index], *reads], writes))
 
     def _add_rerun(self, index: int, ties: Ties, gradient_reads: list[int | None]) -> None:
         launch = self._launch(index, ties.layouts)
@@ -269,7 +286,8 @@ class _Compiler:
             return [tape]
 
         self._tapes[index] = next(self._registers)
-        self._add(Action(rerun, [SEED, *reads], [self._tapes[index]]))
+        run = self._with_equal_copies(index, rerun, [])
+        self._add(Action(run, [SEED, *reads], [self._tapes[index]]))
 
 
 def _reshard(steps: Sequence[Move], shard: torch.Tensor | None) -> Shards:

@@ -1,125 +1,88 @@
 """What a parallelized model runs when it is called."""
 
 import collections
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.plan import Plan
+from shardplan.errors import FailedPreconditionError
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._program import Program
+from shardplan.torch._runtime.agreement import agree
 from shardplan.torch._runtime.arguments import PlannedCall
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.guards import check_surroundings
 from shardplan.torch._runtime.mode import Mode
-from shardplan.torch._runtime.state import Slot, on_meta
-from shardplan.torch._trace import trace
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+from shardplan.torch._runtime.state import Slot
+from shardplan.torch._runtime.variants import HOOKS, Variants
 
 
 class PlannedForward:
-    """Stands in for a model's `forward`. The planned mode is traced at once, others when met."""
+    """Stands in for a model's `forward`."""
 
     def __init__(
         self, grid: Grid, model: nn.Module, plan: ModelPlan, slots: Mapping[str, Slot]
     ) -> None:
-        self._grid, self._model, self._plan, self._slots = grid, model, plan, slots
-        self._modules = list(model.modules())
-        # The model's own hooks are traced with it, so they must not be run around it too.
-        self._original = {name: getattr(model, name) for name in ("forward", *_HOOKS)}
-        self._modes: dict[tuple[bool, ...], Mode] = {}
-        with _in_mode(model, plan.training):
-            with grid.together():
-                self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
-                program = self._trace()
-                if program.digest not in plan.digests:
-                    raise InvalidArgumentError(
-                        f"model: is not the one that was planned: {_difference(program, plan)}. "
-                        "Other versions of PyTorch or of the model's library can cause this"
-                    )
-            self._add_mode(program)
+        self._grid, self._model, self._slots = grid, model, slots
+        with grid.together():
+            self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
+        self._variants = Variants(grid, model, plan, slots)
+        self._names = [name for name in self._variants.planned.program.arguments if name]
         functools.update_wrapper(self, model.forward, updated=())
 
     def install(self) -> None:
-        vars(self._model).update({name: collections.OrderedDict() for name in _HOOKS}, forward=self)
+        self._variants.start()
+        # The model's own hooks are traced with it, so they must not be run around it too.
+        vars(self._model).update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._call.tensors(args, kwargs)
-        if self._flags() not in self._modes:
-            with torch.inference_mode(False):  # What it keeps must serve later calls too.
-                self._meet_mode()
-        return self._modes[self._flags()](self._slots, arguments)
+        mode, batch = self.check(args, kwargs)
+        return mode(self._slots, batch)
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be copied or pickled; use its state_dict()")
 
-    def _flags(self) -> tuple[bool, ...]:
-        return tuple(module.training for module in self._modules)
-
-    def _trace(self) -> Program:
-        plan = self._plan
-        program = trace(self._model, plan.args, plan.kwargs, plan.options, training=None)
-        for name, value in program.constants.items():
-            if value.is_meta:
-                raise InvalidArgumentError(
-                    f"model: its plain attribute {name!r} is on the meta device, where nothing can "
-                    "fill it; register it as a buffer"
-                )
-        return program
-
-    def _meet_mode(self) -> None:
-        with self._grid.together():
-            with _attributes(self._model, self._original), on_meta(self._slots):
-                program = self._trace()
-            if program.digest not in self._plan.digests:
-                planned = "as they were for plan(), or call" if self._plan.training else "with"
-                raise FailedPreconditionError(
-                    "model: its modules' train() and eval() modes give a graph that was not "
-                    f"planned; set them {planned} model.eval(). Or an attribute that it reads has "
-                    "changed since it was planned"
-                )
-        self._add_mode(program)
-
-    def _add_mode(self, program: Program) -> None:
-        plan = self._plan if program.digest == self._plan.digests[0] else self._plan.evaluation
-        assert plan is not None
-        self._modes[self._flags()] = Mode(self._grid, plan, program)
+    def check(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Mode, dict[str, torch.Tensor]]:
+        """Gives what to run, and the tensors to run it on. If one process raises, all do."""
+        grid = self._grid
+        try:
+            check_surroundings(grid.device)
+            batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
+            if variant := self._variants.find():
+                variant.mode.check(self._slots, batch)
+        except Exception:
+            agree(grid, "refused", dict.fromkeys(self._names))
+            with grid.together():
+                raise
+        manner = _manner(batch)
+        if not agree(grid, f"{variant and variant.number}, {manner}", batch):
+            with grid.together():  # Raises if another process has refused its call.
+                mode = "train()" if self._model.training else "eval()"
+                state = f"{mode} mode, {manner}, and {self._variants.changes() or 'no change'}"
+            raise _disagreement(grid.collect((variant and variant.number, state)))
+        if variant is None:
+            variant = self._variants.add_present()
+            with grid.together():
+                variant.mode.check(self._slots, batch)
+        return variant.mode, batch
 
 
-def _difference(program: Program, plan: Plan) -> str:
-    traced = program.graph.request(plan.mesh).graph.nodes
-    planned = [entry.node for entry in plan.response.nodes if not entry.HasField("backward_of")]
-    for ours, theirs in zip(traced, planned, strict=False):
-        if (ours.op, ours.inputs, ours.attrs) != (theirs.op, theirs.inputs, theirs.attrs):
-            return f"its {ours.op} of {list(ours.inputs)} differs from the plan's {theirs.op}"
-    if len(traced) != len(planned):
-        return f"it has {len(traced)} ops, but the plan has {len(planned)}"
-    return "its ops have other settings"
+def _manner(batch: Mapping[str, torch.Tensor]) -> str:
+    """What else decides which collectives a call makes."""
+    placed = [f"{name} as {x.placements}" for name, x in batch.items() if isinstance(x, DTensor)]
+    return ", ".join([f"gradients {'on' if torch.is_grad_enabled() else 'off'}", *placed])
 
 
-@contextlib.contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    if model.training != training:
-        model.train(training)
-    try:
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag
-
-
-@contextlib.contextmanager
-def _attributes(model: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: getattr(model, name) for name in values}
-    vars(model).update(values)
-    try:
-        yield
-    finally:
-        vars(model).update(before)
+def _disagreement(states: Mapping[int, tuple[object, str]]) -> FailedPreconditionError:
+    (first, expected), *others = states.items()
+    rank, other = next(entry for entry in others if entry[1] != expected)
+    return FailedPreconditionError(
+        f"model: the ranks call it in different states: rank {first} has {expected[1]}, "
+        f"but rank {rank} has {other[1]}"
+    )

@@ -1,16 +1,16 @@
 """One mode of a model, traced and matched with its plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
-from shardplan.errors import FailedPreconditionError
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.plan import Plan
 from shardplan.torch._program import Fixed, Program
-from shardplan.torch._runtime.arguments import check_same_batch, describe, own_shard
+from shardplan.torch._runtime.arguments import describe, own_shard
 from shardplan.torch._runtime.compiler import compile_plan
 from shardplan.torch._runtime.dtensors import is_placed, placements
 from shardplan.torch._runtime.grid import Grid
@@ -24,13 +24,12 @@ class Mode:
     """All processes must make one together."""
 
     def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
-        self._grid, self._program = grid, program
+        self._grid, self.program = grid, program
         self._compiled = compile_plan(grid, plan, program)
-        self._has_checked_batch = False
         self._trained = {
-            given.name: not given.frozen
+            given.name: given.parameter and not given.frozen
             for given in plan.inputs
-            if given.parameter and self._compiled.gradients
+            if self._compiled.gradients
         }
         # A tensor attribute is as much a part of the model as a weight, and may have been drawn.
         self._constants = {
@@ -38,27 +37,41 @@ class Mode:
             for name, value in program.constants.items()
         }
 
-    def __call__(self, slots: Mapping[str, Slot], arguments: Sequence[torch.Tensor | None]) -> Any:
-        program = self._program
-        inputs = {name: self._state(name, slot) for name, slot in slots.items()} | self._constants
-        pairs = zip(program.arguments, arguments, strict=True)
-        batch = {name: tensor for name, tensor in pairs if name is not None and tensor is not None}
-        if not self._has_checked_batch:  # Only once, since the plan does not count this traffic.
-            check_same_batch(self._grid, batch)
-            self._has_checked_batch = True
-        inputs |= {name: self._shard(name, tensor) for name, tensor in batch.items()}
+    def check(self, slots: Mapping[str, Slot], batch: Mapping[str, torch.Tensor]) -> None:
+        """Refuses tensors that the plan cannot run on. It sends nothing."""
+        for name, slot in slots.items():
+            self._check_state(name, slot.get())
+        for name in self.program.updated.keys() & batch.keys():
+            for other in batch.keys() - {name}:
+                if _local(batch[name]).untyped_storage() is _local(batch[other]).untyped_storage():
+                    raise InvalidArgumentError(
+                        f"{name}: shares memory with {other}, and the model changes it in place, "
+                        "but a plan takes the two apart; pass a clone"
+                    )
+
+    def __call__(self, slots: Mapping[str, Slot], batch: Mapping[str, torch.Tensor]) -> Any:
+        program = self.program
+        state = {name: slot.get() for name, slot in slots.items()}
+        inputs = state | self._constants | {name: self._shard(name, x) for name, x in batch.items()}
+        for name in program.updated:  # The backward pass may read the old value.
+            inputs[name] = own_copy(_local(inputs[name]))
         outputs = run_step(self._grid, self._compiled, inputs, program.loss)
         with torch.no_grad():
-            for name, output in program.updated_buffers.items():
-                self._update(name, slots[name].get(), output, outputs[output])
+            for name, output in program.updated.items():
+                if name in batch:
+                    _overwrite(batch[name], _local(outputs[output]))
+                else:
+                    self._update(name, state[name], output, outputs[output])
+        for assignment in program.assignments:
+            assignment.repeat()
         leaves = [r.value if isinstance(r, Fixed) else outputs[r] for r in program.results]
         return pytree.tree_unflatten(leaves, program.result_tree)
 
     def _shard(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         return own_shard(self._grid, self._compiled.inputs[name].layout, tensor)
 
-    def _state(self, name: str, slot: Slot) -> torch.Tensor:
-        tensor, layout = slot.get(), self._compiled.inputs[name].layout
+    def _check_state(self, name: str, tensor: torch.Tensor) -> None:
+        layout = self._compiled.inputs[name].layout
         if not is_placed(tensor, self._grid, layout):
             placed = tensor.placements if isinstance(tensor, DTensor) else "not distributed"
             raise FailedPreconditionError(
@@ -69,17 +82,22 @@ class Mode:
         if torch.is_grad_enabled() and tensor.requires_grad != trained:
             raise FailedPreconditionError(
                 f"{name}: has requires_grad={tensor.requires_grad}, but was planned with "
-                f"{trained}; freeze parameters before planning"
+                f"{trained}; freeze parameters before planning, and make a trained buffer one"
             )
-        if name in self._program.updated_buffers:
-            assert isinstance(tensor, DTensor)
-            return own_copy(tensor.to_local())  # The backward pass may read the old value.
-        return tensor
 
     def _update(self, name: str, buffer: torch.Tensor, output: str, value: torch.Tensor) -> None:
-        assert isinstance(buffer, DTensor)
-        layout = self._compiled.outputs[output].layout
-        shard = value.to_local() if isinstance(value, DTensor) else value
+        layout, shard = self._compiled.outputs[output].layout, _local(value)
         if layout != self._compiled.inputs[name].layout:
             shard = self._shard(name, gathered(self._grid, layout, shard))
-        buffer.to_local().copy_(shard)
+        _local(buffer).copy_(shard)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _overwrite(argument: torch.Tensor, whole: torch.Tensor) -> None:
+    if isinstance(argument, DTensor):
+        mesh, placed = argument.device_mesh, argument.placements
+        whole = distribute_tensor(whole, mesh, placed, src_data_rank=None)
+    argument.copy_(whole)

@@ -56,7 +56,7 @@ class Tape:
         result_gradients: Mapping[int, torch.Tensor],
         wanted: Sequence[int],
     ) -> Shards:
-        """Those of the `wanted` operands, or None where none flows. It can be called once."""
+        """Those of the `wanted` operands, or None where none flows."""
         for entry in self._saved:
             entry.take_back(values)
         flowing = [slot for slot in result_gradients if slot in self._edges]
@@ -66,6 +66,7 @@ class Tape:
             [self._edges[slot] for slot in flowing],
             [self._edges[slot] for slot in wanted],
             [result_gradients[slot] for slot in flowing],
+            retain_graph=True,  # A kernel that refuses to be deterministic runs again.
             allow_unused=True,
         )
 
@@ -123,5 +124,5 @@ def _share_memory(tensor: torch.Tensor, base: torch.Tensor) -> bool:
     return (
         tensor.numel() > 0
         and (tensor.dtype, tensor.is_conj()) == (base.dtype, base.is_conj())
-        and tensor.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()
+        and tensor.untyped_storage() is base.untyped_storage()
     )

@@ -1,0 +1,77 @@
+"""Keeps equal the copies that processes compute, each for itself, of one tensor.
+
+Many CUDA kernels add in an order that differs from run to run. Nothing would ever bring copies of
+a parameter together again, once their gradients had differed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardplan.torch._checksum import checksum
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.layout import Layout, MeshDims, own_copy
+from shardplan.torch._runtime.tape import Shards
+
+_REFUSAL = "does not have a deterministic implementation"
+
+
+def copying_dims(layout: Layout | None) -> MeshDims:
+    """The mesh dims along which processes hold the same values."""
+    if layout is None:
+        return ()
+    used = {*layout.cutting_dims, *(dim for dim, _ in layout.partial)}
+    return tuple(dim for dim, size in enumerate(layout.mesh_shape) if size > 1 and dim not in used)
+
+
+def with_equal_copies(
+    grid: Grid, run: Callable[..., Shards], results: Sequence[Layout | None], is_foreign: bool
+) -> Callable[..., Shards]:
+    """Runs a kernel deterministically. Where PyTorch cannot promise that, the first copy counts.
+
+    Args:
+        is_foreign: Whether the kernel is not PyTorch's, and so may not heed its setting.
+    """
+    groups = [[grid.group([dim]) for dim in copying_dims(layout)] for layout in results]
+
+    def repeated(*operands: object) -> Shards:
+        try:
+            with _deterministic():
+                shards = list(run(*operands))
+            if not is_foreign:
+                return shards
+        except RuntimeError as error:
+            if _REFUSAL not in str(error):
+                raise
+            shards = list(run(*operands))
+        for slot, (shard, holders) in enumerate(zip(shards, groups, strict=False)):
+            for group in holders if shard is not None else ():
+                assert shard is not None and group.handle is not None
+                own = checksum(shard).view(1)
+                if group.all_gather(own, 1).unique().numel() > 1:
+                    shards[slot] = shard = own_copy(shard)
+                    group.broadcast(shard, dist.get_global_rank(group.handle, 0))
+        return shards
+
+    return repeated
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    settings = torch._C
+    mode, fills, benchmarks = (
+        torch.get_deterministic_debug_mode(),
+        settings._get_deterministic_fill_uninitialized_memory(),
+        settings._get_cudnn_benchmark(),
+    )
+    torch.set_deterministic_debug_mode("error")
+    settings._set_deterministic_fill_uninitialized_memory(False)  # No kernel reads such memory.
+    settings._set_cudnn_benchmark(False)  # Processes could time their way to different kernels.
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings._set_deterministic_fill_uninitialized_memory(fills)
+        settings._set_cudnn_benchmark(benchmarks)

@@ -1,0 +1,84 @@
+"""Plays one rank of a mesh of GPUs on a machine that has none, with tensors that have no values."""
+
+import collections
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.distributed.device_mesh import DeviceMesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from shardplan.torch._lowering import expert_kernel
+from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, compile_plan
+from shardplan.torch._runtime.grid import Grid
+
+
+@contextlib.contextmanager
+def one_rank_of_four():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", lambda: 0)
+        patch.setattr(torch.autograd, "grad", _grad)
+        patch.setattr(expert_kernel, "_routes_by_expert", _even_routes)
+        dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
+        try:
+            yield Grid(DeviceMesh("cuda", torch.arange(4).view(2, 2)))
+        finally:
+            dist.destroy_process_group()
+
+
+def run_step(grid, plan, program):
+    """Forward and backward. Gives each output and gradient, with the layout that it should have."""
+    compiled = compile_plan(grid, plan, program)
+
+    def shard(layout):
+        shape = layout.block(grid.coordinate).shape
+        return torch.empty(shape, dtype=layout.dtype, device=grid.device)
+
+    with FakeTensorMode(), torch.no_grad():
+        registers = {held.register: shard(held.layout) for held in compiled.inputs.values()}
+        registers[SEED] = 0
+        compiled.forward.run(registers)
+        results = [(registers[x.register], x.layout) for x in compiled.outputs.values()]
+        registers[LOSS_GRADIENT] = shard(compiled.outputs[program.loss].layout)
+        compiled.backward.run(registers)
+    return results + [(registers[x.register], x.layout) for x in compiled.gradients.values()]
+
+
+def _even_routes(expert_ids, experts):
+    routes = torch.arange(expert_ids.numel(), device=expert_ids.device)
+    return [(expert, routes[expert::experts]) for expert in range(experts)]
+
+
+def _grad(outputs, inputs, seeds, **_):
+    """Autograd's own engine asks the driver for streams, so this calls the formulas itself."""
+    gradients = collections.defaultdict(dict)
+
+    def edges(given):
+        listed = [given] if isinstance(given, torch.Tensor) else given
+        return [x if isinstance(x, GradientEdge) else get_gradient_edge(x) for x in listed]
+
+    def add(node, slot, gradient):
+        if node is not None and gradient is not None:
+            wanted = node._input_metadata[slot]
+            gradient = gradient.sum_to_size(wanted.shape).to(wanted.dtype)
+            gradients[node][slot] = gradients[node].get(slot, 0) + gradient
+
+    seeds = [seeds] if isinstance(seeds, torch.Tensor) else seeds
+    for edge, seed in zip(edges(outputs), seeds, strict=True):
+        add(edge.node, edge.output_nr, seed)
+    ends = {edge.node for edge in edges(inputs)}
+    while pending := [node for node in gradients if node not in ends and node.next_functions]:
+        node = max(pending, key=lambda node: node._sequence_nr())
+        given = gradients.pop(node)
+        formula = getattr(node, "apply", node)
+        results = formula(*(given.get(slot) for slot in range(len(node._input_metadata))))
+        results = [results] if isinstance(results, torch.Tensor) else results
+        if hasattr(node, "needs_input_grad"):  # A Python function answers for non-tensors too.
+            needed = iter(x for x, y in zip(results, node.needs_input_grad, strict=False) if y)
+            results = [earlier and next(needed) for earlier, _ in node.next_functions]
+        for (earlier, slot), result in zip(node.next_functions, results, strict=False):
+            add(earlier, slot, result)
+    return tuple(gradients[edge.node].get(edge.output_nr) for edge in edges(inputs))
