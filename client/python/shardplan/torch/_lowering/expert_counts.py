@@ -1,7 +1,7 @@
-"""How many tokens chose each expert, which a loss that balances the experts counts by bincount.
+"""How many tokens chose each expert, which a loss that balances the experts counts.
 
-That op's size depends on its values, and so could not be planned. But where it counts the indices
-of a topk, they are known to lie below its `minlength`.
+It uses bincount, whose size depends on its values, or histc, which has no rule. But the indices of
+a topk are whole numbers in a known range, and so can be counted by comparing and summing.
 """
 
 import operator
@@ -14,7 +14,6 @@ from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.patterns import arguments_of, example_of, replace
 from shardplan.torch._lowering.registry import fusion, lowers
-from shardplan.torch._lowering.values import Value
 
 aten = torch.ops.aten
 
@@ -23,14 +22,24 @@ def count_choices(choices: torch.Tensor, options: int) -> torch.Tensor:
     return (choices[:, None] == torch.arange(options, device=choices.device)).sum(0)
 
 
+def count_choices_as(choices: torch.Tensor, options: int, dtype: torch.dtype) -> torch.Tensor:
+    return count_choices(choices.flatten(), options).to(dtype)
+
+
 @fusion
-def _fix_the_size_of_counts(graph: Graph) -> None:
+def _count_by_comparing(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.bincount.default):
         choices, weights, length = arguments_of(node, aten.bincount.default)
         options = _options_behind(choices)
         if weights is None and options is not None and options <= length:
             replace(node, count_choices, choices, length)
             _infer_again(node)
+    for node in graph.find_nodes(op="call_function", target=aten.histc.default):
+        choices, bins, least, most = arguments_of(node, aten.histc.default)
+        choices, *_ = arguments_of(choices, aten._to_copy.default) or [choices]
+        options = _options_behind(choices)
+        if (least, most) == (0, bins) and options is not None and options <= bins:
+            replace(node, count_choices_as, choices, bins, example_of(node).dtype)
 
 
 def _options_behind(choices: Node) -> int | None:
@@ -56,6 +65,6 @@ def _infer_again(node: Node) -> None:
             _infer_again(reader)
 
 
-@lowers(count_choices)
-def _count(b: Builder, choices: Value, options: int) -> Any:
-    return b.inline(count_choices, choices, options)
+@lowers(count_choices, count_choices_as)
+def _count(b: Builder, *arguments: Any) -> Any:
+    return b.inline(b.target, *arguments)
