@@ -11,7 +11,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
-        items[:] = [item for item in items if "pool" in item.fixturenames]
+        items[:] = [item for item in items if any("pool" in x for x in item.fixturenames)]
     else:
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 

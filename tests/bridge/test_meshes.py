@@ -143,8 +143,8 @@ def test_a_dtensor_that_was_cut_in_an_uncertain_order_is_refused(client, pool):
 
 
 @pytest.fixture(scope="module")
-def large_pool():
-    processes = Pool(8)
+def large_pool(pytestconfig):
+    processes = Pool(8, on_gpus=pytestconfig.getoption("gpu"))
     yield processes
     processes.close()
 
