@@ -12,6 +12,8 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.dtensors import is_placed
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.layout import Layout, shard_of
+from shardplan.torch._runtime.model_tensor import adopted
+from shardplan.torch._runtime.rank_order import check_order
 
 
 class PlannedCall:
@@ -40,6 +42,8 @@ class PlannedCall:
         for field, tensor in tensors.items():
             if tensor.is_meta:
                 raise InvalidArgumentError(f"{field}: got a meta tensor, which has no values")
+            if isinstance(tensor, DTensor):
+                check_order(field, tensor)
             if tensor.requires_grad and torch.is_grad_enabled():
                 raise InvalidArgumentError(
                     f"{field}: requires a gradient, but a plan gives only parameters one; detach it"
@@ -80,5 +84,5 @@ def own_shard(grid: Grid, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         if is_placed(tensor, grid, layout):
             return tensor.to_local()
-        tensor = tensor.full_tensor()
+        tensor = adopted(tensor).full_tensor()
     return shard_of(tensor, layout.block(grid.coordinate)).to(grid.device).contiguous()
