@@ -22,7 +22,7 @@ from shardplan import ShardplanError
 from shardplan.torch import parallelize
 from shardplan.torch._runtime.grid import Grid
 from tests.bridge import zoo
-from tests.bridge.meshes import device_mesh
+from tests.bridge.meshes import device_mesh, device_type
 from tests.bridge.pool import Pool
 from tests.bridge.training import (
     assert_close,
@@ -74,7 +74,7 @@ FULL = StateDictOptions(full_state_dict=True)
 def new_mesh(ranks):
     """Not a shared one, which an earlier test may have put in order."""
     names = ("a", "b")[: torch.tensor(ranks).ndim]
-    return DeviceMesh(device_mesh((4,)).device_type, ranks, mesh_dim_names=names)
+    return DeviceMesh(device_type(), ranks, mesh_dim_names=names)
 
 
 def penalised(model, x, labels):

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.bridge import zoo
+from tests.bridge.meshes import device_type
 from tests.bridge.training import (
     assert_close,
     gradients_of,
@@ -122,8 +123,8 @@ def test_clipping_takes_one_collective_for_tensors_that_are_placed_alike(pool, p
 
 
 def draw_again(plan):
-    model = model_for(plan)
-    logits = call(model)["logits"].detach()
+    model = model_for(plan) if plan else NET.model().to(device_type())
+    logits = model(tokens()[0][0].to(device_type()))["logits"].detach()
     rank = dist.get_rank() if plan else 0
     torch.manual_seed(rank)
     for module in model.children():
@@ -137,12 +138,12 @@ def draw_again(plan):
         model.up.bias += torch.randn_like(model.up.bias)
     drawn += [state_of(model), whole(nn.functional.dropout(logits))]
     drawn.append(whole(torch.multinomial(logits.softmax(-1), 1)))
-    return drawn, torch.rand(()).item()
+    return drawn, torch.rand((), device=device_type()).item()
 
 
 def test_random_numbers_are_those_of_one_process_seeded_as_the_lowest_rank(pool, plan):
     drawn, next_numbers = zip(*pool.run(draw_again, plan), strict=True)
-    expected, next_number = draw_again(None)
+    expected, next_number = pool.run(draw_again, None)[0]
     assert_close(list(drawn), [expected] * 4)
     assert next_numbers[0] == next_number and len(set(next_numbers)) == 4
 
