@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -179,3 +180,31 @@ def save_and_load(plan):
 def test_a_rank_saves_plain_dtensors(pool, plan):
     expected = NET.model().up.weight.norm().item()
     assert pool.run(save_and_load, plan) == pytest.approx([expected] * 4)
+
+
+def save_in_the_background(plan, folder):
+    model = model_for(plan)
+    on_cpu = dist.new_group(backend="gloo")
+    saving = dcp.async_save(model.state_dict(), checkpoint_id=folder, process_group=on_cpu)
+    for weight in model.parameters():
+        weight.data.zero_()
+    saving.result()
+    dcp.load(model.state_dict(), checkpoint_id=folder)
+    return state_of(model)
+
+
+def test_a_checkpoint_may_be_saved_in_the_background(pool, plan, tmp_path):
+    assert_close(pool.run(save_in_the_background, plan, tmp_path), [state_of(NET.model())] * 4)
+
+
+def optimize(plan):
+    model = model_for(plan)
+    call(model)["loss"].backward()
+    torch.optim.Adafactor(model.parameters(), lr=0.1).step()
+    step = torch.optim.SGD([model.up.bias], lr=0.1, momentum=0.9).step
+    (torch.compile(step, backend="aot_eager") if plan else step)()
+    return state_of(model)
+
+
+def test_adafactor_and_a_compiled_optimizer(pool, plan):
+    assert_close(pool.run(optimize, plan), [optimize(None)] * 4)

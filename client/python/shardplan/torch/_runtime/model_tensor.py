@@ -33,10 +33,11 @@ class ModelTensor(DTensor):
     - One gather over flattened mesh dims misplaces uneven shards. Here each dim has its own.
     """
 
-    __slots__ = ()
+    # No __slots__ here: `async_save` copies those that it sees, and must see DTensor's.
 
     # PyTorch 2.10 never calls a DTensor subclass's __torch_dispatch__.
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         first = args[0] if args else kwargs.get("tensor")
@@ -69,6 +70,11 @@ class ModelTensor(DTensor):
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         with _dim_by_dim():
             return adopted(super().redistribute(*args, **kwargs))
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any, **kwargs: Any) -> Any:
+        """`torch.compile` expects the class that it traced with."""
+        return adopted(DTensor.__tensor_unflatten__(*args, **kwargs))  # type: ignore[no-untyped-call]
 
 
 # As DTensor does for itself. Optimizers and clipping take their fast path only for listed types.
