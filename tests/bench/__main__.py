@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardplan import ShardplanError
-from tests.bench import bridge, inference, overload, page, plan, reshard, solver, stampede, traffic
+from tests.bench import (
+    bridge,
+    guards,
+    inference,
+    overload,
+    page,
+    plan,
+    reshard,
+    solver,
+    stampede,
+    traffic,
+)
 from tests.bench.report import Figure, print_figures
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
@@ -14,6 +25,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "reshard": reshard.measure,
     "plan": plan.measure,
     "bridge": bridge.measure,
+    "guards": guards.measure,
     "traffic": traffic.measure,
     "solver": solver.measure,
     "stampede": stampede.measure,

@@ -42,7 +42,8 @@ def _bytes_sent(name, args):
         case "_reduce_scatter_base_":
             return args[1].nbytes * (count - 1) / count
         case "alltoall_base_":
-            return args[1].nbytes - args[4][group.rank()] * args[1].itemsize
+            kept = args[4][group.rank()] * args[1].itemsize if args[4] else args[1].nbytes / count
+            return args[1].nbytes - kept
         case "broadcast_":
             return args[0][0].nbytes
     raise AssertionError(f"{name} is not counted")

@@ -3,7 +3,6 @@
 import copy
 import functools
 import io
-import operator
 import sys
 import threading
 import types
@@ -49,12 +48,8 @@ class Recording(Snapshot):
     def changed(self) -> list[str]:
         """The paths of what the call read, and then left otherwise."""
         with _outside_the_trace():
-            return [
-                path
-                for probes, same in ((self._measures, operator.eq), (self._references, _is_same))
-                for path, probe, then in zip(probes.paths, probes.probes, probes.then, strict=True)
-                if not same(_result_of(probe), then)
-            ]
+            differences = (*self._measures.differences(), *self._references.differences())
+        return [path for path, then, now in differences if not _is_same(then, now)]
 
     def assignments(self) -> list[Assignment]:
         """To attributes that the call had not read."""
@@ -163,10 +158,3 @@ def _is_plain(value: object) -> bool:
 def _is_same(value: object, other: object) -> bool:
     is_plain = type(value) is type(other) and isinstance(value, int | float | str | torch.Size)
     return value is other or (is_plain and value == other)
-
-
-def _result_of(probe: Callable[[], object]) -> object:
-    try:
-        return probe()
-    except IndexError:  # Its list has become shorter.
-        return UNSET

@@ -27,6 +27,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.torch._assignments import NotKept
 from shardplan.torch._checksum import checksum
+from shardplan.torch._probes import Probes
 from shardplan.torch._results import PLAIN_TYPES
 
 Reads = dict[type, set[str]]
@@ -37,7 +38,11 @@ UNSET = type("Unset", (), {"__repr__": lambda _: "unset"})()
 
 _PLAIN = (*PLAIN_TYPES, torch.device, numpy.generic, range, type(UNSET))
 _PICKLED = (numpy.ndarray, numpy.random.RandomState, numpy.random.Generator, random.Random)
-_OPAQUE = (logging.Logger, NotKept, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+_OPAQUE = (
+    *(logging.Logger, NotKept, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
+    functools._lru_cache_wrapper,  # It would not notice a change either.
+)
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "numpy", "shardplan", "torch"})
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Python and PyTorch call these without reading an instance's attribute.
@@ -67,8 +72,8 @@ class Snapshot:
         self._followed: set[tuple[int, object]] = set()
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
         # A reference must still give the same object, and a measure an equal one.
-        self._references, self._measures = _Probes(), _Probes()
-        self._measure("the default dtype", torch.get_default_dtype)
+        self._references, self._measures = Probes(by_identity=True), Probes(by_identity=False)
+        self._measure("the default dtype", _default_dtype, torch)
         self._meet("model", model)
         for position, argument in enumerate(arguments):
             self._meet(f"argument {position}", argument)
@@ -76,11 +81,7 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """It is quick, and so says no if an object was replaced by an equal one."""
-        measures, references = self._measures, self._references
-        # Measures go first, since they tell that a container still has its items.
-        return measures.now() == measures.then and all(
-            map(operator.is_, references.now(), references.then)
-        )
+        return self._measures.hold() and self._references.hold()
 
     def changes(self, earlier: "Snapshot") -> list[str]:
         """In words. What only one of the two reaches follows from a change that is listed."""
@@ -96,18 +97,21 @@ class Snapshot:
         while self._pending:
             self._pending.popleft()()
 
-    def _measure(self, path: str, probe: Callable[[], object]) -> None:
-        self.facts.append((path, self._measures.add(path, probe)))
+    def _measure(self, path: str, measure: Callable[[Any], object], value: object) -> None:
+        self.facts.append((path, self._measures.add(path, measure, value)))
 
-    def _refer(self, path: str, probe: Callable[[], object], names: Collection[str] = ()) -> Any:
-        value = self._references.add(path, probe)
+    def _refer(
+        self, path: str, get: Callable[..., Any], *arguments: object, names: Collection[str] = ()
+    ) -> Any:
+        value = self._references.add(path, get, *arguments, UNSET)
         self._meet(path, value, names)
         return value
 
     def _look_up(
         self, path: str, namespace: Mapping[str, Any], name: str, names: Collection[str] = ()
     ) -> Any:
-        return self._refer(path, functools.partial(namespace.get, name, UNSET), names)
+        get = dict.get if isinstance(namespace, dict) else type(namespace).get
+        return self._refer(path, get, namespace, name, names=names)
 
     def _is_new(self, owner: object, name: object) -> bool:
         is_new = (id(owner), name) not in self._followed
@@ -132,9 +136,9 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             self._follow_tensor(path, value)
         elif isinstance(value, _PICKLED):
-            self._measure(f"the state of {path}", functools.partial(pickle.dumps, value))
+            self._measure(f"the state of {path}", pickle.dumps, value)
         elif isinstance(value, set | frozenset):
-            self._measure(f"the items of {path}", functools.partial(frozenset, value))
+            self._measure(f"the items of {path}", frozenset, value)
         elif isinstance(value, list | tuple | collections.deque):
             self._follow_sequence(path, value)
         elif isinstance(value, dict):
@@ -144,7 +148,7 @@ class Snapshot:
         elif isinstance(value, types.FunctionType):
             self._follow_function(path, value)
         elif isinstance(value, contextvars.ContextVar):
-            self._refer(f"{path}.get()", functools.partial(value.get, UNSET))
+            self._refer(f"{path}.get()", contextvars.ContextVar.get, value)
         elif parts := _parts_of_callable(value):
             for name in parts:
                 self._meet(f"{path}.{name}", getattr(value, name))
@@ -158,26 +162,29 @@ class Snapshot:
             (path, _Text(f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"))
         )
         if isinstance(tensor, torch.nn.Parameter):
-            self._measure(
-                f"{path}.requires_grad", functools.partial(getattr, tensor, "requires_grad")
-            )
+            self._measure(f"{path}.requires_grad", _REQUIRES_GRAD, tensor)
         elif not (isinstance(tensor, DTensor | FakeTensor) or tensor.is_meta or tensor.is_sparse):
             # Its version would not show a write through `.data` or NumPy.
-            self._measure(f"the checksum of {path}", lambda: (tensor.shape, int(checksum(tensor))))
+            self._measure(f"the checksum of {path}", _values_of, tensor)
 
     def _follow_sequence(self, path: str, items: Any) -> None:
-        self._measure(f"len({path})", functools.partial(len, items))
+        if isinstance(items, tuple):
+            self.facts.append((f"len({path})", len(items)))
+            for index, item in enumerate(items):
+                self._meet(f"{path}[{index}]", item)
+            return
+        self._measure(f"len({path})", len, items)
         for index in range(len(items)):
-            self._refer(f"{path}[{index}]", functools.partial(operator.getitem, items, index))
+            self._refer(f"{path}[{index}]", _item, items, index)
 
     def _follow_dict(self, path: str, items: dict[Any, Any], owner: str | None = None) -> None:
         """The keys of a module's registry are attributes of their `owner`."""
         # A subclass may make or import what it is asked for.
         keys = dict.keys(items) if can_spy_on(type(items)) else items
-        self._measure(f"the keys of {path}", functools.partial(list, keys))
+        self._measure(f"the keys of {path}", tuple, keys)
         for key in keys:
             item = f"{path}[{key!r}]" if owner is None else f"{owner}.{key}"
-            self._refer(item, functools.partial(dict.get, items, key))
+            self._look_up(item, items, key)
 
     def _follow_function(self, path: str, function: types.FunctionType) -> None:
         code, variables = function.__code__, function.__globals__
@@ -192,7 +199,7 @@ class Snapshot:
             elif isinstance(variables.get(name), type | types.ModuleType):
                 self._meet(f"{module}.{name}", variables[name], names)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._refer(f"{name} in {path}", functools.partial(_contents, cell), names)
+            self._refer(f"{name} in {path}", _contents, cell, names=names)
         self._meet(f"the defaults of {path}", function.__defaults__)
 
     def _follow_namespace(self, owner: type | types.ModuleType, names: Collection[str]) -> None:
@@ -212,7 +219,7 @@ class Snapshot:
 
     def _follow_object(self, path: str, value: object) -> None:
         kind = type(value)
-        self._references.add(path, functools.partial(type, value))
+        self._references.add(path, type, value)
         self._follow_namespace(kind, _IMPLICIT_METHODS)
         if isinstance(value, torch.nn.Module):
             self.facts.append((path, _Identity(value)))  # An equal one has other weights.
@@ -227,7 +234,7 @@ class Snapshot:
             return
         attributes: Mapping[str, Any] = getattr(owner, "__dict__", {})
         if name == ALL_ATTRIBUTES:
-            self._measure(f"the attributes of {path}", functools.partial(list, attributes))
+            self._measure(f"the attributes of {path}", tuple, attributes)
             for other in attributes:
                 self._follow_attribute(path, owner, other)
             return
@@ -235,29 +242,11 @@ class Snapshot:
             attributes = self._overrides
         classes = [kind for kind in type(owner).__mro__ if name in vars(kind)]
         if classes and isinstance(vars(classes[0])[name], types.MemberDescriptorType):
-            self._refer(f"{path}.{name}", functools.partial(getattr, owner, name, UNSET))
+            self._refer(f"{path}.{name}", getattr, owner, name)
         elif not any(name in attributes.get(registry, ()) for registry in _REGISTRIES):
             self._look_up(f"{path}.{name}", attributes, name)
         for kind in classes:  # All of them, because of `super()`.
             self._follow_member(kind, name)
-
-
-class _Probes:
-    """Functions that each read one thing, and what they first gave."""
-
-    def __init__(self) -> None:
-        self.paths: list[str] = []
-        self.then: list[object] = []
-        self.probes: list[Callable[[], object]] = []
-
-    def add(self, path: str, probe: Callable[[], object]) -> Any:
-        self.paths.append(path)
-        self.probes.append(probe)
-        self.then.append(probe())
-        return self.then[-1]
-
-    def now(self) -> list[object]:
-        return [probe() for probe in self.probes]
 
 
 class _Text(str):
@@ -303,7 +292,7 @@ def _parts_of_callable(value: object) -> tuple[str, ...]:
         return "func", "args", "keywords"
     if isinstance(value, property):
         return ("fget",)
-    if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+    if isinstance(value, staticmethod | classmethod):
         return ("__wrapped__",)
     return ()
 
@@ -324,11 +313,23 @@ def _globals_in(code: types.CodeType) -> list[str]:
     return sorted({x.argval for x in instructions if x.opname.endswith("_GLOBAL")})
 
 
-def _contents(cell: types.CellType) -> object:
+def _default_dtype(library: Any) -> object:
+    return library.get_default_dtype()
+
+
+def _values_of(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, checksum(tensor)
+
+
+def _item(items: list[object], index: int, default: object) -> object:
+    return items[index] if index < len(items) else default
+
+
+def _contents(cell: types.CellType, default: object) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return UNSET
+        return default
 
 
 def _shown(fact: object) -> str:

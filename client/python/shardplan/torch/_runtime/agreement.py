@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._checksum import checksum
+from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 
 
@@ -21,13 +22,9 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor | None]) ->
     """
     if grid.everyone.handle is None:
         return True
-    parts = [_part(tensor) for tensor in batch.values()]
-    numbers = [zlib.crc32(text.encode()) for text in (verdict, *parts)]
-    own = torch.tensor(numbers + [0] * len(batch), device=grid.device)
-    for slot, tensor in enumerate(batch.values(), len(numbers)):
-        if tensor is not None:
-            own[slot] = checksum(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
-    rows = grid.everyone.all_gather(own, len(own)).tolist()
+    numbers = [zlib.crc32(text.encode()) for text in (verdict, *map(_part, batch.values()))]
+    numbers += [0 if x is None else checksum(local_part(x)) for x in batch.values()]
+    rows = grid.everyone.exchange(numbers)
     if any(row[0] != numbers[0] for row in rows):
         return False
     ranks = torch.distributed.get_process_group_ranks(grid.everyone.handle)

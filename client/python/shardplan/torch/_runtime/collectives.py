@@ -48,7 +48,7 @@ class Group:
     ) -> None:
         # If this outlived `destroy_process_group`, its threads could abort the interpreter's exit.
         self._handle = None if handle is None else weakref.ref(handle)
-        self.members = members
+        self.members, self._device = members, device
         self.index = members.index(own)
         # Gloo's reduce-scatter is an all-reduce and a slice, which sends twice the bytes.
         self.scatters_natively = handle is not None and (
@@ -69,6 +69,17 @@ class Group:
         """Overwrites a contiguous tensor with that of a global rank."""
         if self.handle is not None and tensor.numel():
             dist.broadcast(_bytes(tensor.view(-1)), rank, group=self.handle)
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every member's few numbers, as soon as they can be had."""
+        if self.scatters_natively:
+            own = torch.tensor(numbers, device=self._device)
+            return self.all_gather(own, len(numbers)).tolist()
+        # Gloo gathers around a ring, one hop after another.
+        sent = torch.tensor([numbers] * len(self.members), device=self._device)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.handle)
+        return received.tolist()
 
     def all_gather(self, own: torch.Tensor, longest: int) -> torch.Tensor:
         """A row per member, which starts with that member's tensor."""

@@ -49,8 +49,8 @@ def with_equal_copies(
         for slot, (shard, holders) in enumerate(zip(shards, groups, strict=False)):
             for group in holders if shard is not None else ():
                 assert shard is not None and group.handle is not None
-                own = checksum(shard).view(1)
-                if group.all_gather(own, 1).unique().numel() > 1:
+                first, *others = group.exchange([checksum(shard)])
+                if any(other != first for other in others):
                     shards[slot] = shard = own_copy(shard)
                     group.broadcast(shard, dist.get_global_rank(group.handle, 0))
         return shards

@@ -53,6 +53,11 @@ def as_dtensor(grid: Grid, layout: Layout, shard: torch.Tensor) -> DTensor:
     return adopted(tensor)
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard, or a plain tensor itself."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def is_placed(tensor: torch.Tensor, grid: Grid, layout: Layout) -> bool:
     return (
         isinstance(tensor, DTensor)

@@ -74,8 +74,11 @@ class PlannedForward:
 
 
 def _manner(batch: Mapping[str, torch.Tensor]) -> str:
-    """What else decides which collectives a call makes."""
-    placed = [f"{name} as {x.placements}" for name, x in batch.items() if isinstance(x, DTensor)]
+    """What else decides a call's collectives and checksums."""
+    placed = [
+        f"{name} as {x.placements}" if isinstance(x, DTensor) else f"{name} on {x.device.type}"
+        for name, x in batch.items()
+    ]
     return ", ".join([f"gradients {'on' if torch.is_grad_enabled() else 'off'}", *placed])
 
 

@@ -12,7 +12,7 @@ from shardplan.plan import Plan
 from shardplan.torch._program import Fixed, Program
 from shardplan.torch._runtime.arguments import describe, own_shard
 from shardplan.torch._runtime.compiler import compile_plan
-from shardplan.torch._runtime.dtensors import is_placed, placements
+from shardplan.torch._runtime.dtensors import is_placed, local_part, placements
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.layout import own_copy
 from shardplan.torch._runtime.reshards import gathered
@@ -26,6 +26,7 @@ class Mode:
     def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
         self._grid, self.program = grid, program
         self._compiled = compile_plan(grid, plan, program)
+        self._checked: dict[tuple[str, bool], object] = {}
         self._trained = {
             given.name: given.parameter and not given.frozen
             for given in plan.inputs
@@ -39,11 +40,19 @@ class Mode:
 
     def check(self, slots: Mapping[str, Slot], batch: Mapping[str, torch.Tensor]) -> None:
         """Refuses tensors that the plan cannot run on. It sends nothing."""
-        for name, slot in slots.items():
-            self._check_state(name, slot.get())
+        with torch._C.DisableTorchFunctionSubclass():  # Which would take most of the time.
+            for name, slot in slots.items():
+                tensor = slot.get()
+                seen = getattr(tensor, "_spec", None), tensor.dtype, tensor.requires_grad
+                if self._checked.get((name, torch.is_grad_enabled())) != seen:
+                    self._check_state(name, tensor)
+                    self._checked[name, torch.is_grad_enabled()] = seen
         for name in self.program.updated.keys() & batch.keys():
             for other in batch.keys() - {name}:
-                if _local(batch[name]).untyped_storage() is _local(batch[other]).untyped_storage():
+                if (
+                    local_part(batch[name]).untyped_storage()
+                    is local_part(batch[other]).untyped_storage()
+                ):
                     raise InvalidArgumentError(
                         f"{name}: shares memory with {other}, and the model changes it in place, "
                         "but a plan takes the two apart; pass a clone"
@@ -54,12 +63,12 @@ class Mode:
         state = {name: slot.get() for name, slot in slots.items()}
         inputs = state | self._constants | {name: self._shard(name, x) for name, x in batch.items()}
         for name in program.updated:  # The backward pass may read the old value.
-            inputs[name] = own_copy(_local(inputs[name]))
+            inputs[name] = own_copy(local_part(inputs[name]))
         outputs = run_step(self._grid, self._compiled, inputs, program.loss)
         with torch.no_grad():
             for name, output in program.updated.items():
                 if name in batch:
-                    _overwrite(batch[name], _local(outputs[output]))
+                    _overwrite(batch[name], local_part(outputs[output]))
                 else:
                     self._update(name, state[name], output, outputs[output])
         for assignment in program.assignments:
@@ -86,14 +95,10 @@ class Mode:
             )
 
     def _update(self, name: str, buffer: torch.Tensor, output: str, value: torch.Tensor) -> None:
-        layout, shard = self._compiled.outputs[output].layout, _local(value)
+        layout, shard = self._compiled.outputs[output].layout, local_part(value)
         if layout != self._compiled.inputs[name].layout:
             shard = self._shard(name, gathered(self._grid, layout, shard))
-        _local(buffer).copy_(shard)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        local_part(buffer).copy_(shard)
 
 
 def _overwrite(argument: torch.Tensor, whole: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, Compiled
-from shardplan.torch._runtime.dtensors import as_dtensor
+from shardplan.torch._runtime.dtensors import as_dtensor, local_part
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.layout import own_copy
 from shardplan.torch._runtime.schedule import Registers, Schedule
@@ -40,8 +40,7 @@ class _Step:
         compiled = self._compiled
         registers: Registers = {SEED: self._draw_seed() if compiled.is_random else 0}
         for name, tensor in zip(self._inputs, inputs, strict=True):
-            shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-            registers[compiled.inputs[name].register] = shard.detach()
+            registers[compiled.inputs[name].register] = local_part(tensor).detach()
         self._run(compiled.forward if for_backward else compiled.inference, registers)
         if for_backward:
             self._registers = {r: registers[r] for r in compiled.backward.needs - {LOSS_GRADIENT}}
