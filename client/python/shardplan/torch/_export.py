@@ -1,6 +1,7 @@
 """Exports a model as a graph of ATen ops without mutations."""
 
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+)
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
@@ -162,12 +171,23 @@ def _functional_export(
         try:
             program = torch.export.export(root, tuple(tensors), strict=False)
             functional: torch.export.ExportedProgram = program.run_decompositions({})
-        except GuardOnDataDependentSymNode as error:
+        except RuntimeError as error:
+            if not _needs_values(error):
+                raise
             raise InvalidArgumentError(
                 f"model: lets a tensor's value decide what it does{_where(error)}, but a plan "
                 "fixes every size and every branch. Select with torch.where instead"
             ) from error
     return functional
+
+
+def _needs_values(error: RuntimeError) -> bool:
+    """Export names the sizes that values decide u0, u1 and so on."""
+    kinds = (
+        *(GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound),
+        *(DataDependentOutputException, DynamicOutputShapeException),
+    )
+    return isinstance(error, kinds) or bool(re.search(r"\(u\d+\)", str(error)))
 
 
 def _where(error: Exception) -> str:

@@ -18,6 +18,10 @@ def stand_in(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
     On the meta device, literals such as `torch.tensor(0.0, device=x.device)` would lose their
     values, and autocast would not apply.
     """
+    if tensor.layout != torch.strided:
+        raise InvalidArgumentError(
+            f"model: has or is given a {tensor.layout} tensor; make it dense"
+        )
     with mode:
         fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if isinstance(tensor, torch.nn.Parameter):
