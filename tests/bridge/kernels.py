@@ -62,16 +62,18 @@ def _call(kernel, inputs, outputs, operands, process=0):
 class WholeRun:
     """One call of a program with nothing cut. Each result must be as the server infers it."""
 
-    def __init__(self, client, program, model, args, kwargs):
+    def __init__(self, client, program, model, args, kwargs, nodes=None):
+        """`nodes` are those of an earlier run of the program."""
         self._client, self._program = client, program
         request = program.graph.request(shardplan.Mesh([1]), custom_rules=program.custom_rules)
-        self._nodes = client.plan_graph(request).nodes
+        self.nodes = nodes or list(client.plan_graph(request).nodes)
+        self._messages = request.graph.nodes
         leaves = pytree.tree_leaves((tuple(args), kwargs))
         self.values = {None: None, **program.constants}
         self.values.update(model.named_parameters())
         self.values.update(model.named_buffers())
         self.values.update((n, x) for n, x in zip(program.arguments, leaves, strict=True) if n)
-        for node, kernel in zip(self._nodes, program.kernels, strict=True):
+        for node, kernel in zip(self.nodes, program.kernels, strict=True):
             operands = [self.values[name] for name in node.inputs]
             results = _call(kernel, node.strategy.inputs, node.strategy.outputs, operands)
             for name, spec, x in zip(node.outputs, node.strategy.outputs, results, strict=False):
@@ -84,12 +86,13 @@ class WholeRun:
         leaves = [x.value if isinstance(x, Fixed) else self.values[x] for x in program.results]
         return pytree.tree_unflatten(leaves, program.result_tree)
 
-    def check_every_strategy(self):
-        """Returns how many of them cut something."""
-        cutting = 0
-        request = self._program.graph.request(_MESH)
-        nodes = zip(self._nodes, request.graph.nodes, self._program.kernels, strict=True)
-        for node, message, kernel in nodes:
+    def check_every_strategy(self, only=None, assert_close=None):
+        """Of all nodes, or `only` of some. Returns how many strategies cut something."""
+        cutting, chosen = 0, set(map(id, self.nodes if only is None else only))
+        nodes = zip(self.nodes, self._messages, self._program.kernels, strict=True)
+        for index, (node, message, kernel) in enumerate(nodes):
+            if id(node) not in chosen:
+                continue
             listed = self._client.list_strategies(
                 node.op,
                 _MESH,
@@ -102,10 +105,12 @@ class WholeRun:
                 owed = {obligation.kind for obligation in strategy.obligations}
                 if "kernel_communicates" in owed:  # That takes real processes.
                     continue
+                draws = "distinct_seeds" in owed or index in self._program.random_nodes
                 try:
-                    _check(kernel, node.strategy, strategy, operands, "distinct_seeds" in owed)
+                    _check(kernel, node.strategy, strategy, operands, draws, assert_close)
                 except Exception as error:
-                    raise AssertionError(f"{node.outputs[0]} under {strategy}") from error
+                    placed = ", ".join(map(str, strategy.inputs))
+                    raise AssertionError(f"{node.outputs[0]} of {placed}") from error
                 cutting += any(any(x.cuts) for x in strategy.outputs if x is not None)
         return cutting
 
@@ -155,8 +160,11 @@ def _operand(whole, placed, process):
     shard, kind = _shard(whole.detach(), placed, process), _kind(placed)
     if shard.dtype in (torch.bool, torch.bfloat16) and kind == "sum":
         shard = shard if process == 1 else torch.zeros_like(shard)  # Parts would be rounded.
+    elif shard.dtype == torch.bfloat16 and kind == "avg":
+        shard = shard * 2 if process % 2 else torch.zeros_like(shard)
     elif kind in ("sum", "avg"):
-        shard = shard * (2, -3, 0, 2)[process] * (_PROCESSES if kind == "avg" else 1)
+        part = shard * (2, -3, 0, 2)[process] * (_PROCESSES if kind == "avg" else 1)
+        shard = part.where(shard.isfinite(), shard)
     elif kind in ("max", "min") and process and shard.dtype != torch.bool:
         shard = shard - 1 if kind == "max" else shard + 1
     elif kind in ("prod", "any", "all") and process:
@@ -183,11 +191,11 @@ def _gradients(results, seeds, operands):
     return torch.autograd.grad(outputs, trained, seeds, materialize_grads=True)
 
 
-def _check(kernel, whole, strategy, operands, draws):
+def _check(kernel, whole, strategy, operands, draws, assert_close):
     pairs = list(zip(operands, strategy.inputs, strict=True))
     placements = [x for x in (*strategy.inputs, *strategy.outputs) if x is not None]
     tolerance = 0.05 if any(x.dtype == "bfloat16" for x in placements) else 1e-4
-    assert_close = functools.partial(
+    assert_close = assert_close or functools.partial(
         torch.testing.assert_close, rtol=tolerance, atol=tolerance, equal_nan=True
     )
     wholes = [_operand(x, placed, 0) for x, placed in zip(operands, whole.inputs, strict=True)]

@@ -25,6 +25,7 @@ def operands():
         "mask": torch.randn(5, 6) > 0,
         "ids": torch.randint(5, (5, 6)),
         "picks": torch.tensor([4, 0, 2]),
+        "halves": torch.randint(-2, 3, (5, 6)) / 2,
     }
 
 
@@ -107,6 +108,9 @@ SLICING = {
     "pad": lambda x: (f.pad(x, (1, 2), value=3.0), f.pad(x, (-1, 2, 0, -2))),
     "pad_modes": lambda cube: [
         f.pad(cube, (2, 3), m) for m in ("reflect", "replicate", "circular")
+    ],
+    "pad_cropped": lambda cube: [
+        f.pad(cube, widths, m) for m in ("reflect", "circular") for widths in ((-1, 2), (2, -1))
     ],
     "roll": lambda x: (x.roll(2, 1), x.roll(-1), x.roll((1, 2), (0, 1))),
     "flip": lambda x: (x.flip(1), x.flip(0, -1), x.rot90()),
@@ -210,6 +214,34 @@ FACTORIES = {
     "causal_mask": lambda x: x + torch.full((5, 6), -1e9).triu(1),
 }
 
+
+def _sampled(cube, halves, padding, corners):
+    grid = halves.view(5, 1, 3, 2)
+    return f.grid_sample(cube[:, None], grid, padding_mode=padding, align_corners=corners)
+
+
+def _attended(cube, mask):
+    heads = cube.view(1, 5, 2, 4, 6)  # No kernel takes this many dims.
+    hides_a_row = mask[:4, :4] & (torch.arange(4) != 1).view(4, 1)
+    return f.scaled_dot_product_attention(heads, heads, heads, hides_a_row)
+
+
+# PyTorch's decompositions of these have their values, but other gradients.
+DECOMPOSED = {
+    "margin": lambda halves, ids: f.multi_margin_loss(halves, ids[:, 0]),
+    "multilabel_margin": lambda halves, ids: f.multilabel_margin_loss(
+        halves, f.pad(ids[:, :2], (0, 4), value=-1)
+    ),
+    "distances": lambda halves: torch.cdist(halves, halves, 2, "use_mm_for_euclid_dist"),
+    "border": lambda cube, halves: _sampled(cube, halves, "border", True),
+    "reflection": lambda cube, halves: _sampled(cube, halves, "reflection", True),
+    "zeros": lambda cube, halves: _sampled(cube, halves, "zeros", False),
+    "hidden_row": _attended,
+    "repeated_fill": lambda x, ids, number: x.index_fill(0, ids[0], number),
+    "statistics": lambda x: sum(torch.native_layer_norm(x, [6], None, None, 1e-5)),
+    "renorm": lambda half: half.renorm(2, 0, 99),
+}
+
 FAMILIES = {
     "pointwise": POINTWISE,
     "views": VIEWS,
@@ -219,6 +251,7 @@ FAMILIES = {
     "contractions": CONTRACTIONS,
     "indexing": INDEXING,
     "factories": FACTORIES,
+    "decomposed": DECOMPOSED,
 }
 
 RANDOM = {

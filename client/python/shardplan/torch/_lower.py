@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.torch import _unsupported
 from shardplan.torch._export import Export, module_of
@@ -19,7 +20,9 @@ from shardplan.torch._lowering.cleanup import simplify
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._model_plan import ImportOptions
 
-_STRIDED = (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default)
+aten = torch.ops.aten
+
+_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,19 @@ class Lowered:
     outputs: dict[int, Value]
 
 
-def lower(export: Export, options: ImportOptions) -> Lowered:
+def lower(export: Export, options: ImportOptions, training: bool) -> Lowered:
+    """Unless `training`, an op need only have the right values."""
     simplify(export.graph)
-    return _ModelLowering(export, options).run()
+    differentiated = _differentiated(export) if training else set()
+    _check_dense_gradients(export.graph, differentiated)
+    return _ModelLowering(export, options, differentiated).run()
 
 
 class _ModelLowering:
-    def __init__(self, export: Export, options: ImportOptions) -> None:
-        self._export = export
+    def __init__(
+        self, export: Export, options: ImportOptions, differentiated: set[torch.fx.Node]
+    ) -> None:
+        self._export, self._differentiated = export, differentiated
         self._replicates = options.replicate_unsupported
         self._builder = Builder(options.custom_rules)
         self._values: dict[torch.fx.Node, Any] = {}
@@ -82,17 +90,23 @@ class _ModelLowering:
         follows_refusal = any(
             x not in self._values for x in node.all_input_nodes if x.op == "call_function"
         )
-        if not _can_be_planned(node):
+        if (obstacle := _obstacle(node)) is not None:
             if not follows_refusal:
-                self._unplannable.append((operators.name_of(target), module))
+                self._unplannable.append(
+                    (f"{operators.name_of(target)} {obstacle}".strip(), module)
+                )
             return
         if follows_refusal:
             if all(isinstance(x, torch.Tensor) for x in examples):  # Go on, to list every op.
                 self._values[node] = pytree.tree_map(lambda x: Value(Spec.of(x)), example)
             return
         first_node, first_constant = len(builder.nodes), len(builder.constants)
+        builder.in_backward_pass = node in self._differentiated
         try:
-            self._values[node] = builder.lower_node(node, self._values)
+            self._values[node] = results = builder.lower_node(node, self._values)
+            items = (x.args[1] for x in node.users if x.target is operator.getitem)
+            if any(results[item] is None for item in items):
+                raise Unsupported("with the results that it saves for its gradient")
         except Unsupported as refusal:
             self._values[node] = self._replicate(node)
             op = f"{operators.name_of(target)} {refusal}".strip()
@@ -114,8 +128,7 @@ class _ModelLowering:
             if key not in self._replicated_rules:
                 op = f"replicated:{operators.short_name_of(target)}#{len(self._replicated_rules)}"
                 self._replicated_rules[key] = _unsupported.replicated_rule(op, inputs, outputs)
-            results = builder.emit_opaque(self._replicated_rules[key])
-        return results[0] if isinstance(example, torch.Tensor) else results
+            return builder.emit_opaque(self._replicated_rules[key])
 
     def _name(self, node: torch.fx.Node, added: Sequence[Node], constants: Sequence[Value]) -> None:
         """Counts calls within their module, so that names are alike from layer to layer."""
@@ -140,15 +153,62 @@ class _ModelLowering:
             raise _unsupported.unsupported_ops_error(ops, unplannable)
 
 
-def _can_be_planned(node: torch.fx.Node) -> bool:
-    """Not control flow, a size or number that depends on data, or a use of memory layout."""
+def _differentiated(export: Export) -> set[torch.fx.Node]:
+    """The nodes on the way from the loss back to a parameter that is not frozen."""
+    *nodes, output = export.graph.nodes
+    trained = set()
+    for node in nodes:
+        examples = pytree.tree_leaves(node.meta.get("val"))
+        is_trained = export.parameters.get(export.sources.get(node.name, "")) is False
+        if (
+            (is_trained or any(x in trained for x in node.all_input_nodes))
+            and node.target is not aten.detach.default
+            and any(isinstance(x, torch.Tensor) and is_inexact(x.dtype) for x in examples)
+        ):
+            trained.add(node)
+    found = set() if export.loss is None else {output.args[0][export.loss]} & trained
+    for node in reversed(nodes):
+        if node in found:
+            found.update(x for x in node.all_input_nodes if x in trained)
+    return found
+
+
+def _check_dense_gradients(graph: torch.fx.Graph, differentiated: set[torch.fx.Node]) -> None:
+    """Optimizers take other steps for a sparse gradient, and no DTensor can hold one."""
+    for node in graph.nodes:
+        if node in differentiated and (flag := _sparse_flag(node)):
+            uses = differentiated.intersection(node.all_input_nodes[0].users)
+            # PyTorch's sum with a dense gradient is dense, as for a table that is tied to a head.
+            if node.target is not aten.embedding.default or all(map(_sparse_flag, uses)):
+                raise InvalidArgumentError(
+                    f"model: calls {node.target} with {flag}=True, in "
+                    f"{module_of(node) or 'the model itself'}, but a plan's gradients are dense. "
+                    f"Pass {flag}=False, and use an optimizer for dense gradients"
+                )
+
+
+def _sparse_flag(node: torch.fx.Node) -> str | None:
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+        return None
+    names = (argument.name for argument in node.target._schema.arguments)
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return next((name for name in ("sparse", "sparse_grad") if given.get(name) is True), None)
+
+
+def _obstacle(node: torch.fx.Node) -> str | None:
+    """Why no plan can hold a call. It is empty for a branch, size or number that data decide."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return False
+        return ""
+    examples = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in examples):
+        return "with a sparse tensor"
     if node.target in _STRIDED:
         operand = node.all_input_nodes[0].meta["val"]
         # Shards are made contiguous for an op that has no lowering.
-        return bool(operand.is_contiguous() and _spans_storage(operand))
-    return all(map(operators.has_known_shape, pytree.tree_leaves(node.meta.get("val"))))
+        if not (operand.is_contiguous() and _spans_storage(operand)):
+            return "of a view, whose memory layout a plan does not keep"
+    results = pytree.tree_leaves(node.meta.get("val"))
+    return None if all(map(operators.has_known_shape, results)) else ""
 
 
 def _spans_storage(tensor: torch.Tensor) -> bool:

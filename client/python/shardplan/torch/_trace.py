@@ -35,7 +35,7 @@ def trace(
     options = options or ImportOptions()
     with torch.device("cpu"):  # Whatever the caller's default is.
         exported = export(model, args, kwargs, training, grad_enabled)
-        lowered = lower(exported, options)
+        lowered = lower(exported, options, model.training if training is None else training)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
     return Program(

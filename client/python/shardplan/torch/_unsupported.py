@@ -44,6 +44,7 @@ def unsupported_ops_error(
         )
     if data_dependent:
         lines += ["model: calls ops that cannot be planned:", *_listed(data_dependent)]
+    if any(" " not in op for op in data_dependent):  # The others state their own cause.
         lines.append(
             "A plan fixes every size and every branch. Rewrite these to keep sizes fixed, "
             "as by masking with torch.where."

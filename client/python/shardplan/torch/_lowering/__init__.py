@@ -2,6 +2,7 @@
 
 from shardplan.torch._lowering import (  # noqa: F401
     attention,
+    decomposed,
     expert_counts,
     experts,
     factories,

@@ -4,13 +4,15 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, tracing
-from shardplan.torch._lowering.registry import ANY_POINTWISE_OP, LOWERINGS, Target
+from shardplan.torch._lowering.registry import AMENDED_PARTS, ANY_POINTWISE_OP, LOWERINGS, Target
 from shardplan.torch._lowering.values import Call, Node, Spec, Unsupported, Value, is_inexact
 from shardplan.torch._program import Kernel
 
@@ -28,17 +30,24 @@ class _Frame:
     target: Target
     call: Call
     results: Sequence[Spec | None]
+    nesting: pytree.TreeSpec
     origin: str
 
 
 class Builder:
-    """Collects nodes in execution order. Some end up unread, and are dropped afterwards."""
+    """Collects nodes in execution order. Some end up unread, and are dropped afterwards.
+
+    Attributes:
+        in_backward_pass: Whether training goes back through the model's call that is being lowered.
+    """
 
     def __init__(self, custom_rules: Sequence[CustomRule] = ()) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
+        self.in_backward_pass = True
         self._custom_rules = {rule.op: rule for rule in custom_rules}
         self._frames: list[_Frame] = []
+        self._exported_from = ""
         self._merged: dict[tuple[str, tuple[Value, ...]], Any] = {}
         self._unrepeatable_calls = 0
         self._examples: dict[tuple[Target, str, tuple[Spec, ...]], Any] = {}
@@ -90,6 +99,9 @@ class Builder:
     ) -> list[Value | None]:
         """Adds a node. None stands for a result that only the node's gradient may read."""
         name, rule = (op, None) if isinstance(op, str) else (op.op, op)
+        for whole in (self._exported_from, *(operators.name_of(f.target) for f in self._frames)):
+            if amended := AMENDED_PARTS.get((whole, self.target)):
+                kernel = self.arguments.kernel(amended)
         node = Node(name, list(inputs), attrs or {}, kernel, rule)
         node.may_draw = rule is not None and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
@@ -131,6 +143,24 @@ class Builder:
         result: Value = x if x.shape == tuple(shape) else self.call(aten.expand.default, x, shape)
         return result
 
+    def needs_gradient(self, *operands: Value) -> bool:
+        """Whether the op that is being lowered must give any of these its gradient."""
+        if not any(x.trained for x in operands):
+            return False
+        # An equal call may get another answer, so the two must not merge.
+        self._unrepeatable_calls += not self.in_backward_pass
+        return self.in_backward_pass and any(x and is_inexact(x.dtype) for x in self.results)
+
+    def decompose(self) -> Any:
+        """Lowers PyTorch's decomposition of the op that is being lowered."""
+        decomposition = operators.decomposition(self.target)
+        # A decomposition may lead back to its own op.
+        if decomposition is None or any(f.origin == self._origin for f in self._frames[:-1]):
+            raise Unsupported
+        results = self.arguments.apply(partial(self.inline, decomposition), self.arguments.operands)
+        # Decompositions are written for compilers, and some leave a result's dtype to them.
+        return self.cast(results, self.result.dtype) if isinstance(results, Value) else results
+
     def inline(self, function: Target, *args: Any, **kwargs: Any) -> Any:
         """Lowers the ops that a PyTorch function runs, given tensors in place of the values."""
         call = Call(args, kwargs)
@@ -157,6 +187,8 @@ class Builder:
             return args[0][args[1]]
         kwargs = torch.fx.map_arg(node.kwargs, values.__getitem__)
         assert callable(node.target)
+        if not self._frames:  # Export has decomposed a few ops already.
+            self._exported_from = next((x.target for x in node.meta.get("from_node", ())), "")
         return self.lower(node.target, args, kwargs, node.meta.get("val"))
 
     def lower(
@@ -176,7 +208,7 @@ class Builder:
         unrepeatable_before = self._unrepeatable_calls
         self._unrepeatable_calls += not operators.is_repeatable(target)
         with self.lowering(target, call, example):
-            results = self._dispatch(args, kwargs, single=isinstance(example, torch.Tensor))
+            results = self._dispatch(args, kwargs)
         if self._unrepeatable_calls == unrepeatable_before:
             self._merged[key] = results
         return results
@@ -184,50 +216,46 @@ class Builder:
     @contextmanager
     def lowering(self, target: Target, call: Call, example: Any) -> Iterator[None]:
         """Makes a call the one that is being lowered."""
-        examples = example if isinstance(example, list | tuple) else [example]
+        examples, nesting = pytree.tree_flatten(example)
         results = [Spec.of(x) if isinstance(x, torch.Tensor) else None for x in examples]
         origin = f"{operators.name_of(target)}({call})"
-        self._frames.append(_Frame(target, call, results, origin))
+        self._frames.append(_Frame(target, call, results, nesting, origin))
         try:
             yield
         finally:
             self._frames.pop()
 
-    def emit_opaque(self, op: str | CustomRule) -> list[Value | None]:
+    def emit_opaque(self, op: str | CustomRule) -> Any:
         """Adds a node whose kernel is the very call that is being lowered."""
         kernel = operators.opaque_kernel(self.target, self.arguments)
         # A rule needs an operand, even for an op that makes a tensor from nothing.
         operands = self.arguments.operands or [self.constant(torch.zeros(()))]
-        return self.emit_many(op, operands, kernel, None, self.results)
+        results = self.emit_many(op, operands, kernel, None, self.results)
+        return pytree.tree_unflatten(results, self._frames[-1].nesting)
 
-    def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any], single: bool) -> Any:
-        target = self.target
+    def _dispatch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        target, operands = self.target, self.arguments.operands
         for name in operators.spellings(target):
             if name in self._custom_rules:
-                results = self.emit_opaque(self._custom_rules[name])
-                return results[0] if single else results
-        if single and 0 in self.result.shape:
+                return self.emit_opaque(self._custom_rules[name])
+        if self._frames[-1].nesting.is_leaf() and self.results[0] and 0 in self.result.shape:
             return self.constant(torch.empty(self.result.shape, dtype=self.result.dtype))
         try:
             if target in LOWERINGS:
                 return LOWERINGS[target](self, *args, **kwargs)
-            if operators.is_pointwise(target):
+            # The primitives that decompositions lead to have no autograd formulas.
+            lacks_gradient = operators.is_primitive(target) and self.needs_gradient(*operands)
+            if operators.is_pointwise(target) and not lacks_gradient:
                 return LOWERINGS[ANY_POINTWISE_OP](self)
             raise Unsupported
         except Unsupported as refusal:
-            decomposition = operators.decomposition(target)
-            # A decomposition may lead back to its own op.
-            if decomposition is None or any(f.origin == self._origin for f in self._frames[:-1]):
+            if not operators.is_composite(target) and self.needs_gradient(*operands):
                 raise
             try:
-                return self._conform(self.inline(decomposition, *args, **kwargs))
+                return self.decompose()
             except Unsupported:
                 raise refusal from None
 
     @property
     def _origin(self) -> str:
         return self._frames[-1].origin
-
-    def _conform(self, results: Any) -> Any:
-        """Decompositions are written for compilers, and some leave a result's dtype to them."""
-        return self.cast(results, self.result.dtype) if isinstance(results, Value) else results

@@ -104,13 +104,20 @@ def is_repeatable(target: Target) -> bool:
     return isinstance(target, OpOverload) and target.namespace == "aten" and not is_random(target)
 
 
+def is_primitive(target: Target) -> bool:
+    return isinstance(target, OpOverload) and target.namespace == "prims"
+
+
+def is_composite(target: Target) -> bool:
+    """Whether PyTorch defines an op by its decomposition, and so differentiates that too."""
+    return isinstance(target, OpOverload) and bool(target._can_decompose())
+
+
 def decomposition(target: Target) -> Target | None:
     """The same computation in terms of other operators."""
     if not isinstance(target, OpOverload):
         return None
-    if target._can_decompose():
-        return target.decompose
-    return decomposition_table.get(target)
+    return target.decompose if is_composite(target) else decomposition_table.get(target)
 
 
 def opaque_kernel(target: Target, call: Call) -> Kernel:
@@ -124,7 +131,8 @@ def opaque_kernel(target: Target, call: Call) -> Kernel:
 
     def kernel(local: Local, *shards: torch.Tensor) -> Any:
         device = {"device": local.device} if takes_device else {}
-        return call.apply(target, [shard.contiguous() for shard in shards[:count]], **device)
+        operands = [shard.contiguous() for shard in shards[:count]]
+        return pytree.tree_leaves(call.apply(target, operands, **device))
 
     return kernel
 

@@ -135,6 +135,12 @@ def _cast(b: Builder, x: Value, **_: Any) -> Value:
     return b.emit("cast", [x], lambda _, x: x.to(dtype), {"dtype": dtype_name(dtype)})
 
 
+@lowers(torch.ops.prims.convert_element_type.default)
+def _convert(b: Builder, x: Value, dtype: torch.dtype) -> Value:
+    """Decompositions cast with this, but it has no autograd formula."""
+    return b.emit("elementwise", [x], lambda _, x: x.to(dtype), {"dtype": dtype_name(dtype)})
+
+
 @lowers(aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default, aten.positive.default)
 def _identity(b: Builder, x: Value) -> Value:
     return x

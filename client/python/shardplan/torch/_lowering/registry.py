@@ -17,6 +17,9 @@ ANY_POINTWISE_OP = "pointwise"
 """Stands for every pointwise op without a lowering of its own."""
 
 LOWERINGS: dict[Target | str, Lowering] = {}
+AMENDED_PARTS: dict[tuple[str, Target], Target] = {}
+"""By an op's name and a part of its decomposition, what runs instead to give the op's gradient."""
+
 FUSIONS: list[Fusion] = []
 EXPORT_CONTEXTS: list[ExportContext] = []
 

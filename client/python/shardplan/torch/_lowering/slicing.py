@@ -129,8 +129,10 @@ def _pad(b: Builder, x: Value, pad: Sequence[int], mode: str, value: float | Non
         if before or after:
             last = x.shape[axis] - 1
             positions = torch.arange(-before, last + 1 + after)
+            # Unlike the other modes, this one pads what is left after negative widths have cropped.
+            first, kept = max(-before, 0), last + 1 + min(before, 0) + min(after, 0)
             sources = {
-                "circular": positions % (last + 1),
+                "circular": first + (positions - first) % max(kept, 1),
                 "reflect": last - (last - positions.abs()).abs(),
                 "replicate": positions.clamp(0, last),
             }
