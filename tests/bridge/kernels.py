@@ -105,6 +105,9 @@ class WholeRun:
                 owed = {obligation.kind for obligation in strategy.obligations}
                 if "kernel_communicates" in owed:  # That takes real processes.
                     continue
+                kinds = {_kind(x) for x in strategy.inputs if x and "complex" in x.dtype}
+                if kinds & {"max", "min"}:
+                    continue  # Complex numbers have no order, so no op leaves these.
                 draws = "distinct_seeds" in owed or index in self._program.random_nodes
                 try:
                     _check(kernel, node.strategy, strategy, operands, draws, assert_close)

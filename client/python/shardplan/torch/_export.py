@@ -187,7 +187,7 @@ def _needs_values(error: RuntimeError) -> bool:
         *(GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound),
         *(DataDependentOutputException, DynamicOutputShapeException),
     )
-    return isinstance(error, kinds) or bool(re.search(r"\(u\d+\)", str(error)))
+    return isinstance(error, kinds) or bool(re.search(r"\(u\d+\)|local_scalar_dense", str(error)))
 
 
 def _where(error: Exception) -> str:

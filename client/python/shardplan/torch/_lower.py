@@ -17,8 +17,10 @@ from shardplan.torch._export import Export, module_of
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.cleanup import simplify
+from shardplan.torch._lowering.layers import placeholder
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._model_plan import ImportOptions
+from shardplan.torch._program import Kernel
 
 aten = torch.ops.aten
 
@@ -76,6 +78,8 @@ class _ModelLowering:
         outputs = {i: self._values.get(output.args[0][i]) for i in positions if isinstance(i, int)}
         nodes, read = _needed(self._builder.nodes, outputs.values())
         self._check_supported(nodes if not self._unplannable else self._builder.nodes)
+        for replicated in self._without_rule:
+            replicated.kernel = _without_unread_results(replicated, read)
         constants = {x: tensor for x, tensor in self._builder.constants.items() if x in read}
         results = (x for node in nodes for x in node.outputs if x is not None)
         _make_names_distinct([*inputs.values(), *constants, *results])
@@ -232,6 +236,16 @@ def _needed(
             needed.append(node)
             read.update(node.inputs)
     return needed[::-1], read
+
+
+def _without_unread_results(node: Node, read: set[Value | None]) -> Kernel:
+    """What an op returns only for its gradient may have another shape than export was told."""
+    kernel = node.kernel
+    unread = {slot: x.dtype for slot, x in enumerate(node.outputs) if x and x not in read}
+    return lambda local, *shards: [
+        placeholder(local, slot, unread[slot]) if slot in unread else result
+        for slot, result in enumerate(kernel(local, *shards))
+    ]
 
 
 def _make_names_distinct(values: Iterable[Value]) -> None:

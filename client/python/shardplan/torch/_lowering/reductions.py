@@ -142,9 +142,8 @@ def _old_norm(
     b: Builder, x: Value, order: float | None, dims: Dims = None, keepdim: bool = False, **_: Any
 ) -> Any:
     order = 2 if order is None else order
-    return b.call(
-        aten.linalg_vector_norm.default, x, order, dims or None, keepdim, dtype=b.result.dtype
-    )
+    dtype = torch.promote_types(b.result.dtype, x.dtype) if x.dtype.is_complex else b.result.dtype
+    return b.call(aten.linalg_vector_norm.default, x, order, dims or None, keepdim, dtype=dtype)
 
 
 @lowers(

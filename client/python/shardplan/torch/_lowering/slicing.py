@@ -101,18 +101,20 @@ def _widths(x: Value, pad: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @lowers(aten.constant_pad_nd.default)
-def _pad_with_value(b: Builder, x: Value, pad: Sequence[int], value: float) -> Value:
+def _pad_with_value(b: Builder, x: Value, pad: Sequence[int], value: float | complex) -> Value:
     if not any(pad):
         return x
     widths = [(max(before, 0), max(after, 0)) for before, after in _widths(x, pad)]
     if max(pad) > 0:
         added = [max(width, 0) for width in pad]
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+        # The rule asks only whether it is zero.
+        stated = abs(value) if isinstance(value, complex) else float(value)
         x = b.emit(
             "pad",
             [x],
             lambda _, x: aten.constant_pad_nd.default(x, added, value),
-            {"paddings": [width for pair in widths for width in pair], "pad_value": float(value)},
+            {"paddings": [width for pair in widths for width in pair], "pad_value": stated},
             result=Spec(shape, x.dtype),
         )
     for axis, (before, after) in enumerate(_widths(x, pad)):
