@@ -169,7 +169,8 @@ def _operand(whole, placed, process):
         part = shard * (2, -3, 0, 2)[process] * (_PROCESSES if kind == "avg" else 1)
         shard = part.where(shard.isfinite(), shard)
     elif kind in ("max", "min") and process and shard.dtype != torch.bool:
-        shard = shard - 1 if kind == "max" else shard + 1
+        # The least and the largest integers wrap around.
+        shard = shard.minimum(shard - 1) if kind == "max" else shard.maximum(shard + 1)
     elif kind in ("prod", "any", "all") and process:
         shard = torch.full_like(shard, kind != "any")
     return shard.clone().requires_grad_(whole.requires_grad)

@@ -81,7 +81,7 @@ POINTWISE = {
         torch.view_as_complex(x.reshape(5, 3, 2)) * torch.polar(y[:, :3].abs(), y[:, 3:])
     ),
     "complex_arguments": lambda x, y: (
-        f.pad(torch.complex(x, y), (1, 1), value=2j).imag,
+        torch.constant_pad_nd(torch.complex(x, y), (1, 1), 2j).imag,
         f.pairwise_distance(torch.complex(x, y), torch.complex(y, x)),
     ),
     "detached": _without_gradient,
