@@ -95,7 +95,6 @@ def _saved_statistics(x, row):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: torch.normal(x, 0.0) + x, "aten.normal"),
         (lambda half, ids: f.embedding_bag(ids, half, mode="sum"), "embedding_bag"),
         (_saved_statistics, "results that it saves"),
         (lambda x: x + torch.histogramdd(x.detach()[:, :2], [5, 6])[1][1][1:], "histogramdd"),

@@ -1,8 +1,8 @@
 """Ops that have an autograd formula of their own, and are lowered by their decomposition.
 
 A decomposition keeps an op's values, but its gradient is that of its parts. That may be another at
-ties, zeros and boundaries, or everywhere: `normal` has no gradient, yet `mean + std * noise` has.
-So no gradient goes through the decomposition of an op that is not listed here.
+ties, zeros and boundaries, or everywhere: an embedding's is plain indexing, which knows no padding
+row. So no gradient goes through the decomposition of an op that is not listed here.
 """
 
 import operator
@@ -33,8 +33,9 @@ _COMPUTING = (
 )
 # Only their first result has a gradient.
 _WITH_STATISTICS = (
-    *(aten.native_layer_norm.default, aten._weight_norm_interface.default),
+    *(aten.native_layer_norm.default, aten.native_group_norm.default),
     *(aten._batch_norm_with_update_functional.default, aten._batch_norm_no_update.default),
+    aten._weight_norm_interface.default,
 )
 
 
@@ -44,7 +45,7 @@ def _relu(x: torch.Tensor, _zero: float) -> torch.Tensor:
 
 AMENDED_PARTS.update(
     {
-        # Unlike a clamp, these ops pass no gradient at the bound itself.
+        # Unlike the clamp of PyTorch 2.10, these ops pass no gradient at the bound itself.
         ("aten._euclidean_dist.default", aten.clamp_min.default): _relu,
         ("aten.multi_margin_loss.default", aten.clamp_min.default): _relu,
         ("aten.multilabel_margin_loss.default", aten.clamp_min.default): _relu,

@@ -36,7 +36,9 @@ def _cumsum(b: Builder, x: Value, dim: int, **_: Any) -> Value:
 @lowers(aten.cumprod.default, aten.logcumsumexp.default)
 def _scan(b: Builder, x: Value, dim: int, **_: Any) -> Any:
     if x.ndim == 0:
-        return b.decompose() if b.target is aten.cumprod.default else x
+        if b.target is aten.cumprod.default:
+            return b.decompose()
+        raise Unsupported("of a tensor without dims")
     following = x.ndim - 1 - dim % x.ndim
     dims = " ".join(["...", "scanned", *(f"d{i}" for i in range(following))])
     name = f"{short_name_of(b.target)}[{-1 - following}]"
