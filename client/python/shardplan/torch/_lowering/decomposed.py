@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.patterns import example_of
 from shardplan.torch._lowering.registry import AMENDED_PARTS, fusion, lowers
 from shardplan.torch._lowering.values import Value
 
@@ -31,7 +32,7 @@ _COMPUTING = (
     *(aten._trilinear, aten.addr, aten.affine_grid_generator, aten.aminmax, aten.dist, aten.glu),
     *(aten.linalg_cross, aten.nansum, aten.renorm, aten.trace, aten.vdot),
 )
-# Only their first result has a gradient.
+# Their first result is followed by statistics, which may have no gradient.
 _WITH_STATISTICS = (
     *(aten.native_layer_norm.default, aten.native_group_norm.default),
     *(aten._batch_norm_with_update_functional.default, aten._batch_norm_no_update.default),
@@ -85,8 +86,16 @@ def _fill_at(b: Builder, x: Value, dim: int, index: Value, value: Value) -> Any:
 @fusion
 def _detach_statistics(graph: torch.fx.Graph) -> None:
     for item in graph.find_nodes(op="call_function", target=operator.getitem):
-        if item.args[0].target in _WITH_STATISTICS and item.args[1] != 0:
+        call, slot = item.args
+        if call.target in _WITH_STATISTICS and slot and not _has_gradient(call, slot):
             with graph.inserting_after(item):
                 detached = graph.call_function(aten.detach.default)
             item.replace_all_uses_with(detached, propagate_meta=True)
             detached.args = (item,)
+
+
+def _has_gradient(call: Any, slot: int) -> bool:
+    """Versions of PyTorch differ in this, so autograd is asked."""
+    x, *rest = torch.fx.map_arg(call.args, example_of)
+    with x.fake_mode, torch.inference_mode(False), torch.enable_grad():
+        return bool(call.target(x.clone().requires_grad_(), *rest)[slot].requires_grad)
