@@ -170,11 +170,13 @@ def _expected(sample, nodes):
 
 def _at_edges(sample, nodes, scale):
     """The sample at the edges and its outcome, unless PyTorch refuses those numbers."""
-    try:
+    with contextlib.suppress(Exception):
         edgy = sample.at_edges(scale)
-        return edgy, _expected(edgy, nodes)
-    except Exception:
-        return sample, _expected(sample, nodes)
+        outcome = _expected(edgy, nodes)
+        # An empty result depends on no number, though PyTorch may divide by zero for its gradient.
+        if any(x.numel() for name, x in outcome.items() if name.startswith("result")):
+            return edgy, outcome
+    return sample, _expected(sample, nodes)
 
 
 def _difference_in_distribution(client, sample):
