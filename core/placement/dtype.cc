@@ -1,6 +1,8 @@
 #include "core/placement/dtype.h"
 
+#include <bit>
 #include <iterator>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 
@@ -18,7 +20,44 @@ constexpr int kByteSizes[] = {4, 2, 2, 8, 1, 1, 8, 16, 1,
                               1, 2, 4, 8, 1, 2, 4, 8};
 static_assert(std::size(kByteSizes) == std::size(kNames));
 
+enum class Kind { kBool, kInteger, kFloating, kComplex };
+
+Kind KindOf(DType dtype) {
+  if (dtype == DType::kBool) return Kind::kBool;
+  if (!IsInexact(dtype)) return Kind::kInteger;
+  return dtype >= DType::kComplex64 ? Kind::kComplex : Kind::kFloating;
+}
+
+bool IsUnsigned(DType dtype) { return dtype >= DType::kUInt8; }
+
 }  // namespace
+
+DType Promote(DType a, DType b) {
+  if (a == b) return a;
+  if (std::pair(KindOf(a), ByteSize(a)) < std::pair(KindOf(b), ByteSize(b))) {
+    std::swap(a, b);
+  }
+  if (KindOf(a) != KindOf(b)) {
+    return b == DType::kFloat64 ? DType::kComplex128 : a;
+  }
+  const bool same_width = ByteSize(a) == ByteSize(b);
+  if (IsInexact(a)) {
+    if (!same_width) return a;
+    return ByteSize(a) == 1 ? DType::kFloat16 : DType::kFloat32;
+  }
+  if (IsUnsigned(a) == IsUnsigned(b) || !(IsUnsigned(a) || same_width))
+    return a;
+  // A signed type needs twice the width to hold an unsigned one.
+  constexpr DType kWider[] = {DType::kInt16, DType::kInt32, DType::kInt64,
+                              DType::kFloat64};
+  return kWider[std::countr_zero(static_cast<unsigned>(ByteSize(a)))];
+}
+
+DType PromoteWithScalar(DType tensor, DType scalar) {
+  if (KindOf(scalar) <= KindOf(tensor)) return tensor;
+  // A complex scalar leaves a floating tensor's precision as it is.
+  return Promote(tensor, IsInexact(tensor) ? DType::kComplex64 : scalar);
+}
 
 int ByteSize(DType dtype) { return kByteSizes[static_cast<int>(dtype)]; }
 

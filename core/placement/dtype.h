@@ -33,6 +33,15 @@ enum class DType : uint8_t {
 // Whether `dtype` is floating or complex.
 inline bool IsInexact(DType dtype) { return dtype <= DType::kComplex128; }
 
+// The dtype in which two tensors are combined. It is PyTorch's, and for the
+// wide unsigned and 8-bit floating types, which that refuses, the narrowest
+// that holds both.
+DType Promote(DType a, DType b);
+
+// The same for a tensor and one without dims, whose width counts only if it is
+// of a higher kind: bool, integer, floating and complex, in that order.
+DType PromoteWithScalar(DType tensor, DType scalar);
+
 // Of one element.
 int ByteSize(DType dtype);
 

@@ -143,6 +143,7 @@ absl::Status Derivation::GatherInputs(const OpCall& call,
       stand_in.present = !forward_.inputs[i].is_optional;
       stand_in.shape =
           stand_in.present ? forward_call.outputs[0].shape : ShapeView();
+      stand_in.dtype = forward_call.outputs[0].dtype;
       forward_call.inputs.push_back(stand_in);
     } else {
       do {

@@ -40,8 +40,8 @@ struct GradientSpec {
   Lead lead = Lead::kAll;
   // The forward op is a view that repeats elements, so its gradient is no view.
   bool sums = false;
-  // Default: a missing input is shaped like the first output, or is absent if
-  // it is optional.
+  // Default: a missing input has the first output's shape and dtype, or is
+  // absent if it is optional.
   RecoverFunction recover;
   // Stands in for the forward signature where that needs attributes that the
   // gradient op lacks. It finds the results in `call.outputs`.

@@ -4,6 +4,17 @@
 
 namespace shardplan {
 
+DType OpCall::Promoted(int first, int end) const {
+  // Every other dtype wins against bool.
+  DType tensors = DType::kBool;
+  DType scalars = DType::kBool;
+  for (int i = first; i < end; ++i) {
+    DType& group = Rank(i) > 0 ? tensors : scalars;
+    if (Has(i)) group = Promote(group, DTypeOf(i));
+  }
+  return PromoteWithScalar(tensors, scalars);
+}
+
 absl::Status OpCall::CheckRank(int input, int least, int most) const {
   if (!Has(input) || (least <= Rank(input) && Rank(input) <= most)) {
     return absl::OkStatus();

@@ -44,6 +44,9 @@ struct OpCall {
   bool Has(int input) const { return inputs[input].present; }
   ShapeView ShapeOf(int input) const { return inputs[input].shape; }
   DType DTypeOf(int input) const { return inputs[input].dtype; }
+  // The dtype in which the inputs from `first` up to `end` are combined.
+  DType Promoted(int first, int end) const;
+  DType Promoted() const { return Promoted(0, input_count()); }
   int Rank(int input) const { return static_cast<int>(ShapeOf(input).size()); }
   // A negative `dim` counts from the end.
   int64_t Size(int input, int dim) const {

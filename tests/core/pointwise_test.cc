@@ -26,6 +26,28 @@ TEST(UnaryTest, Places) {
   });
 }
 
+// tests/simulator/test_promotion.py has every pair that PyTorch promotes.
+TEST(BinaryTest, Promotes) {
+  ExpectAnswers({
+      {"to the wider", "add bfloat16:4 4", "[-] [-] -> 4[-]"},
+      {"but not for a scalar", "add [] bfloat16:4", "[] [-] -> bfloat16:4[-]"},
+      {"two 8-bit floats", "add float8_e5m2:4 float8_e4m3fn:4",
+       "[-] [-] -> float16:4[-]"},
+      {"an unsigned type", "add uint32:4 int8:4", "[-] [-] -> int64:4[-]"},
+      {"that no integer holds", "add int64:4 uint64:4",
+       "[-] [-] -> float64:4[-]"},
+      {"a mask is no value", "masked_fill float16:4 4",
+       "[-] [-] -> float16:4[-]"},
+      {"nor is a condition", "where 4 float16:4 float16:4",
+       "[-] [-] [-] -> float16:4[-]"},
+      {"each gradient is like its input", "multiply_grad bfloat16:4 4 4",
+       "[-] [-] [-] -> bfloat16:4[-] 4[-]"},
+      {"also where it is not handed that",
+       "cross_entropy_with_softmax_grad 4x6 bfloat16:4x6 4x1 soft_label=true",
+       "[-,-] [-,-] [-,-] -> bfloat16:4x6[-,-]"},
+  });
+}
+
 TEST(BinaryTest, Places) {
   ExpectAnswers({
       {"a size-1 dim stays whole", "multiply 4x1x6 4x4x6[-,dp,-]",
@@ -42,8 +64,10 @@ TEST(BinaryTest, Places) {
        "[-]sum(dp) [-] -> 4[-]sum(dp)"},
       {"unless it rounds", "divide int64:4[-]sum(dp) int64:4",
        "[-] [-] -> int64:4[-]"},
-      {"as a product with an integer result may",
-       "multiply int32:4[-]sum(dp) 4", "[-] [-] -> int32:4[-]"},
+      {"integers that become floats are summed first",
+       "multiply int32:4[-]sum(dp) 4", "[-] [-] -> 4[-]"},
+      {"a floating sum passes an integer factor",
+       "multiply int32:4 4[-]sum(dp)", "[-] [-]sum(dp) -> 4[-]sum(dp)"},
       {"a maximum resolves both kinds", "maximum 4[-]max(dp) 4[-]sum(dp)",
        "[-] [-] -> 4[-]"},
       {"comparisons are bool", "less_than 4[dp] []", "[dp] [] -> bool:4[dp]"},

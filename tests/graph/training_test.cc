@@ -46,6 +46,18 @@ TEST(TrainingTest, SumsTheGradientsOfATiedWeight) {
   EXPECT_EQ(plan.outputs[1].tensor, plan.inputs[1].tensor);
 }
 
+TEST(TrainingTest, TrainsThroughAProductWithIntegers) {
+  const Plan plan = Square()
+                        .Input("mask", {4, 4}, DType::kInt64)
+                        .Node("a = multiply(mask, w)")
+                        .Node("b = add(w, a)")
+                        .TrainOn("b")
+                        .Try()
+                        .value();
+  EXPECT_THAT(Lines(plan),
+              Contains("_, w@GRAD.1 = multiply_grad(mask, w, a@GRAD)"));
+}
+
 TEST(TrainingTest, SkipsWhatNoTrainedParameterNeeds) {
   Model model = Square();
   model.Parameter("frozen", {4, 4}).Frozen().Parameter("unused", {4, 4});

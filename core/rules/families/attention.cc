@@ -179,7 +179,7 @@ absl::StatusOr<Signature> RotaryEmbedding(const OpCall& call) {
   const Dim angles = op.WholeDim(call.Size(1, -1));
   for (const int table : {1, 2})
     op.ExpectBroadcast(table, x.Before(-1), angles);
-  return op.KeepWhole(x[-1]).Output(x).LinearIn({0}).Build();
+  return op.KeepWhole(x[-1]).Output(x, call.Promoted()).LinearIn({0}).Build();
 }
 
 }  // namespace

@@ -31,14 +31,15 @@ absl::StatusOr<Signature> Binary(const OpCall& call) {
   SignatureBuilder op(call);
   ASSIGN_OR_RETURN(const Dims dims, Align(call, op));
   if (kLinear == Linear::kJointly) op.LinearInAll();
-  // An integer result is rounded, once for each addend, unless it is a product
-  // of integers.
-  const bool rounds =
-      !IsInexact(call.DTypeOf(0)) &&
-      (kLinear == Linear::kInDividend || IsInexact(call.DTypeOf(1)));
-  if (kLinear == Linear::kInEither && !rounds) op.LinearIn({0}).LinearIn({1});
-  if (kLinear == Linear::kInDividend && !rounds) op.LinearIn({0});
-  return op.Output(dims).Build();
+  if (kLinear == Linear::kInEither) op.LinearIn({0}).LinearIn({1});
+  const DType dtype = call.Promoted();
+  // An integer quotient would be rounded once for each addend.
+  if (kLinear == Linear::kInDividend && IsInexact(dtype)) op.LinearIn({0});
+  return op.Output(dims, dtype).Build();
+}
+
+absl::StatusOr<Signature> MaskedFill(const OpCall& call) {
+  return SignatureBuilder(call).Elementwise().Build();
 }
 
 absl::StatusOr<Signature> Compare(const OpCall& call) {
@@ -46,14 +47,14 @@ absl::StatusOr<Signature> Compare(const OpCall& call) {
 }
 
 absl::StatusOr<Signature> Where(const OpCall& call) {
-  return SignatureBuilder(call).Elementwise(call.DTypeOf(1)).Build();
+  return SignatureBuilder(call).Elementwise(call.Promoted(1, 3)).Build();
 }
 
 // Stands for any function of one element of each operand. Its `name` says
 // which, for those who read a plan.
 absl::StatusOr<Signature> Elementwise(const OpCall& call) {
   SignatureBuilder op(call);
-  op.Elementwise(call.attrs.Type("dtype"));
+  op.Elementwise(call.attrs.Type("dtype").value_or(call.Promoted()));
   return op.Random(call.attrs.Bool("random")).Build();
 }
 
@@ -61,13 +62,13 @@ absl::StatusOr<Signature> AddN(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims dims = op.Input(0);
   for (int i = 1; i < call.input_count(); ++i) op.Expect(i, dims);
-  return op.Output(dims).LinearInAll().Build();
+  return op.Output(dims, call.Promoted()).LinearInAll().Build();
 }
 
 // Without y, each result pairs elements from the two halves of x's last dim.
 absl::StatusOr<Signature> Swiglu(const OpCall& call) {
   SignatureBuilder op(call);
-  if (call.Has(1)) return op.Elementwise().Build();
+  if (call.Has(1)) return op.Elementwise(call.Promoted()).Build();
   if (call.Rank(0) == 0 || !Divides(2, call.Size(0, -1))) {
     return call.BadShape(0, "a last dim of even size when y is absent");
   }
@@ -120,7 +121,7 @@ void AddBinaryRules(RuleRegistry& registry) {
       {.op = "masked_fill",
        .inputs = "x, mask",
        .attrs = {Float("value", 0)},
-       .signature = Binary<Linear::kNo>},
+       .signature = MaskedFill},
       {.outputs = "x_grad", .shape_only = "x", .lead = Lead::kGradients});
   const AttrSpec name = Str("name", "");
   registry.Add(

@@ -109,7 +109,7 @@ absl::StatusOr<Signature> Convolution(const OpCall& call) {
     spatial.push_back(op.WholeDim(size));
   }
   op.Contracts(batch + filter + (kTransposed ? image : spatial));
-  return op.Output(layout(all_out, spatial)).Build();
+  return op.Output(layout(all_out, spatial), call.Promoted()).Build();
 }
 
 }  // namespace

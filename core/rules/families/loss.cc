@@ -11,8 +11,9 @@ absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
   const Dims logits = op.Input(0);
   const Dims loss = logits.With(axis, op.NewDim(1));
   op.Avoid(logits[axis]).Owe(logits[axis], Duty::kKernelCommunicates);
-  op.Expect(1, call.attrs.Bool("soft_label") ? logits : loss);
-  return op.Output(logits).Output(loss).Build();
+  const bool soft = call.attrs.Bool("soft_label");
+  op.Expect(1, soft ? logits : loss).Output(logits);
+  return op.Output(loss, soft ? call.Promoted() : call.DTypeOf(0)).Build();
 }
 
 // These kernels are built for cut classes. They find a shard's first class as
@@ -42,7 +43,8 @@ absl::StatusOr<Signature> LabelSmooth(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims label = op.Input(0);
   if (!call.Has(1)) op.Owe(label[-1], Duty::kGlobalCount);
-  return op.ExpectBroadcast(1, op.NewDim(1), label[-1]).Output(label).Build();
+  op.ExpectBroadcast(1, op.NewDim(1), label[-1]);
+  return op.Output(label, call.Promoted()).Build();
 }
 
 }  // namespace

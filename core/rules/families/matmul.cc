@@ -42,7 +42,8 @@ absl::StatusOr<Signature> Matmul(const OpCall& call) {
   ASSIGN_OR_RETURN(const Contraction product,
                    Multiply(call, op, call.attrs.Bool("transpose_x"),
                             call.attrs.Bool("transpose_y")));
-  return op.Output(product.out).LinearIn({0}).LinearIn({1}).Build();
+  op.Output(product.out, call.Promoted());
+  return op.LinearIn({0}).LinearIn({1}).Build();
 }
 
 absl::StatusOr<Signature> Bmm(const OpCall& call) {
@@ -52,7 +53,8 @@ absl::StatusOr<Signature> Bmm(const OpCall& call) {
   const Dims x = op.Input(0);
   const Dim columns = op.NewDim(call.Size(1, 2));
   op.Expect(1, {x[0], x[2], columns}).Reduced(x[2]).Contracts(x + columns);
-  return op.Output(x.With(2, columns)).LinearIn({0}).LinearIn({1}).Build();
+  op.Output(x.With(2, columns), call.Promoted());
+  return op.LinearIn({0}).LinearIn({1}).Build();
 }
 
 // x times a matrix, plus a bias that must count exactly once. An activation
@@ -63,7 +65,8 @@ absl::StatusOr<Dims> Affine(const OpCall& call, SignatureBuilder& op,
   RETURN_IF_ERROR(call.CheckRank(1, 2));
   ASSIGN_OR_RETURN(const Contraction product,
                    Multiply(call, op, transpose_x, transpose_y));
-  op.Expect(2, product.out[-1]).Follows(2).Output(product.out);
+  op.Expect(2, product.out[-1]).Follows(2);
+  op.Output(product.out, call.Promoted(0, 2));
   if (activated) {
     op.KeepWhole(product.inner);
   } else {
@@ -87,7 +90,7 @@ absl::StatusOr<Signature> GemmEpilogue(const OpCall& call) {
   ASSIGN_OR_RETURN(const Dims out,
                    Affine(call, op, call.attrs.Bool("trans_x"),
                           call.attrs.Bool("trans_y"), activated));
-  return op.OutputIf(activated, out).Build();
+  return op.OutputIf(activated, out, call.Promoted(0, 2)).Build();
 }
 
 // Sums a linear layer's gradients over all rows, onto optional accumulators.
@@ -101,7 +104,7 @@ absl::StatusOr<Signature> ParamGradAdd(const OpCall& call) {
   op.Contracts(x + columns);
   op.Expect(2, {x[-1], columns}).Follows(2).Addend(2);
   op.Expect(3, columns).Follows(3).Addend(3);
-  DType dtype = call.DTypeOf(0);
+  DType dtype = call.Promoted(0, 2);
   if (call.attrs.Bool("multi_precision") &&
       (dtype == DType::kFloat16 || dtype == DType::kBFloat16)) {
     dtype = DType::kFloat32;
@@ -180,7 +183,8 @@ absl::StatusOr<Signature> Einsum(const OpCall& call) {
   for (const std::optional<Dim>& dim : dim_of) {
     if (dim) points.push_back(*dim);
   }
-  return op.Output(out).Contracts(points, call.input_count()).Build();
+  op.Output(out, call.Promoted());
+  return op.Contracts(points, call.input_count()).Build();
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ absl::StatusOr<Signature> Dropout(const OpCall& call) {
 absl::StatusOr<Signature> DropoutAdd(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
-  op.Expect(1, x).Output(x);
+  op.Expect(1, x).Output(x, call.Promoted(0, 2));
   op.Output(op.WholeDim(2), DType::kInt64).Separate();
   return op.Random(Drops(call)).Build();
 }

@@ -39,8 +39,8 @@ std::optional<DType> ResultType(const OpCall& call, Reduce kind) {
   if (call.attrs.Has("dtype") && call.attrs.Type("dtype")) {
     return call.attrs.Type("dtype");
   }
-  const bool counts = kind == Reduce::kSum && call.DTypeOf(0) == DType::kBool;
-  return counts ? DType::kInt64 : call.DTypeOf(0);
+  const bool widens = kind == Reduce::kSum && !IsInexact(call.DTypeOf(0));
+  return widens ? DType::kInt64 : call.DTypeOf(0);
 }
 
 // Reducing a cut axis leaves a partial of the op's kind, and such a partial

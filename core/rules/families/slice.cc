@@ -131,7 +131,8 @@ absl::StatusOr<Signature> Concat(const OpCall& call) {
     total = AddSizes(total, call.Size(i, axis));
     op.Expect(i, dims);
   }
-  return op.Output(dims.With(axis, op.WholeDim(total))).Moves().Build();
+  op.Output(dims.With(axis, op.WholeDim(total)), call.Promoted());
+  return op.Moves().Build();
 }
 
 absl::StatusOr<Signature> Stack(const OpCall& call) {
@@ -140,7 +141,8 @@ absl::StatusOr<Signature> Stack(const OpCall& call) {
   const Dims x = op.Input(0);
   for (int i = 1; i < call.input_count(); ++i) op.Expect(i, x);
   const Dim stacked = op.WholeDim(call.input_count());
-  return op.Output(x.Before(axis) + stacked + x.From(axis)).Moves().Build();
+  op.Output(x.Before(axis) + stacked + x.From(axis), call.Promoted());
+  return op.Moves().Build();
 }
 
 absl::Status CheckPieceCount(absl::string_view field, int64_t count) {

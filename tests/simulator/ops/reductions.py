@@ -11,6 +11,7 @@ from tests.simulator.draw import Draw
 from tests.simulator.layout import Shape
 from tests.simulator.op import Drawn, Gradient, Kernel, Op
 from tests.simulator.ops.pointwise import cast
+from tests.simulator.partials import is_floating
 from tests.simulator.process import Process
 from tests.simulator.rules import Attrs
 from tests.simulator.values import ANY_DTYPE, NEAR_UNIT, NUMBERS, SPARSE, Context, Values
@@ -87,8 +88,8 @@ def _reduce_base_values(rng: np.random.Generator, shape: Shape, context: Context
 
 
 def _sum_dtype(dtype: str, attrs: Attrs) -> str:
-    """A sum of bools counts them."""
-    return "int64" if dtype == "bool" and attrs.get("reduce_type", _SUM) == _SUM else dtype
+    """A sum of bools or integers widens."""
+    return "int64" if not is_floating(dtype) and attrs.get("reduce_type", _SUM) == _SUM else dtype
 
 
 def _extremum_grad(
