@@ -102,6 +102,14 @@ absl::StatusOr<Capacity::Options> CapacityOptions() {
       Number(FLAGS_work_memory_bytes, kLeastWorkMemoryBytes, kMaxBytes));
   ASSIGN_OR_RETURN(options.plan_cache_bytes,
                    Number(FLAGS_plan_cache_bytes, 0, kMaxBytes));
+  // Less would hold hardly a plan, and is meant as MiB.
+  constexpr int64_t kLeastCacheBytes = 64 * kKiB;
+  if (options.plan_cache_bytes > 0 &&
+      options.plan_cache_bytes < kLeastCacheBytes) {
+    return Invalid("--plan_cache_bytes: got ", options.plan_cache_bytes,
+                   ", but needs ", kLeastCacheBytes,
+                   " bytes or more, or 0 for no cache");
+  }
   return options;
 }
 

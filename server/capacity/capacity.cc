@@ -15,9 +15,6 @@ constexpr UploadGate::Options kUploads = {
         kUploadTurns * (kMaxPlanBytes.value + kMaxBatchBytes.value) +
         16 * kMiB};
 
-// Short calls get a core at once, even while every plan worker is busy.
-constexpr int kPlanNiceness = 10;
-
 }  // namespace
 
 Capacity::Capacity(const Options& options)
@@ -31,8 +28,7 @@ Capacity::Capacity(const Options& options)
       uploads(kUploads),
       turns({"turns", options.workers, options.max_queued_calls}),
       searches({"searches", options.workers, options.max_queued_calls}),
-      plans({"plans", options.plan_workers, options.max_queued_plans,
-             kPlanNiceness}) {}
+      plans({"plans", options.plan_workers, options.max_queued_plans}) {}
 
 void Capacity::Flush(WorkerPool::Owner owner) {
   for (WorkerPool* pool : {&turns, &searches, &plans}) pool->Flush(owner);

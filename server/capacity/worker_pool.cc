@@ -1,7 +1,5 @@
 #include "server/capacity/worker_pool.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <iterator>
 #include <utility>
@@ -74,9 +72,6 @@ void WorkerPool::Enqueue(Task task) {
 }
 
 void WorkerPool::Work() {
-  // On Linux, each thread has a priority of its own.
-  setpriority(PRIO_PROCESS, 0,
-              getpriority(PRIO_PROCESS, 0) + options_.niceness);
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });

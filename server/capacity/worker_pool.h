@@ -21,8 +21,7 @@ class WorkerPool {
   struct Options {
     std::string name;
     int threads;
-    int max_queued;    // Owners whose tasks wait for a thread.
-    int niceness = 0;  // Added to that of the process.
+    int max_queued;  // Owners whose tasks wait for a thread.
   };
   // Tells the tasks of one call or search from those of others.
   using Owner = const void*;

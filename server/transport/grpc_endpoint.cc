@@ -15,6 +15,7 @@
 #include "absl/time/clock.h"
 #include "core/base/status_macros.h"
 #include "server/process/breaker.h"
+#include "server/transport/keepalive.h"
 #include "server/transport/planner_service.h"
 #include "server/transport/uploads.h"
 
@@ -47,18 +48,7 @@ void SetConnectionLifetime(absl::Duration max_age,
   // A plan may take any time, and would start again if it were cut.
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS,
                              Milliseconds(absl::InfiniteDuration()));
-  // Clients ping during a long call, to notice a machine that has vanished. By
-  // default gRPC hangs up on those that do so more often than every 5 minutes.
-  builder.AddChannelArgument(
-      GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-      Milliseconds(absl::Seconds(5)));
-  // The server pings too: a hung client would hold its replies' memory for
-  // good.
-  for (const char* time :
-       {GRPC_ARG_KEEPALIVE_TIME_MS, GRPC_ARG_KEEPALIVE_TIMEOUT_MS}) {
-    builder.AddChannelArgument(time, Milliseconds(absl::Seconds(30)));
-  }
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  KeepAlive(builder);
 }
 
 void BoundBuffers(grpc::ServerBuilder& builder) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "server/limits.h"
+#include "server/transport/keepalive.h"
 
 namespace shardplan::server {
 namespace {
@@ -47,6 +48,7 @@ absl::StatusOr<std::unique_ptr<HealthEndpoint>> HealthEndpoint::Start(
   builder.AddListeningPort(address.ToString(),
                            grpc::InsecureServerCredentials(),
                            &endpoint->address_.port);
+  KeepAlive(builder);
   // Anyone may call here, so nobody gets to take much memory.
   builder.SetMaxReceiveMessageSize(kKiB);
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(32 * kMiB));

@@ -234,6 +234,7 @@ def test_a_compressed_giant_is_never_inflated():
     [
         "--work_memory_bytes=1000",
         "--plan_cache_bytes=-1",
+        "--plan_cache_bytes=64",
         "--max_queued_calls=0",
         "--max_queued_plans=-1",
     ],
