@@ -32,6 +32,7 @@ namespace {
 
 // Someone is waiting at a terminal.
 constexpr absl::Duration kConnectTimeout = absl::Seconds(2);
+constexpr absl::Duration kReconnectTimeout = absl::Seconds(10);
 
 // gRPC logs an error at each failed handshake, which the call's status repeats.
 // Its other lines come only if GRPC_VERBOSITY asks for them.
@@ -64,7 +65,8 @@ absl::StatusOr<Client> ClientFromFlags() {
   }
   Client client(server, {.timeout = timeout,
                          .connect_timeout = kConnectTimeout,
-                         .tls = TlsFromFlags()});
+                         .tls = TlsFromFlags(),
+                         .reconnect_timeout = kReconnectTimeout});
   if (client.status().ok()) return client;
   return absl::InvalidArgumentError(absl::StrReplaceAll(
       client.status().message(), {{"target: got", "--server: got"},

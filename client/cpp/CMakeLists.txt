@@ -1,4 +1,4 @@
-add_library(shardplan_client STATIC client.cc connection.cc)
+add_library(shardplan_client STATIC client.cc connection.cc proxy.cc)
 add_library(shardplan::client ALIAS shardplan_client)
 set_target_properties(shardplan_client PROPERTIES EXPORT_NAME client)
 target_compile_features(shardplan_client PUBLIC cxx_std_17)

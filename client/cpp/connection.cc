@@ -5,7 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/cpp/proxy.h"
 #include "client/tls/pem_files.h"
+#include "google/protobuf/empty.pb.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "grpcpp/channel.h"
@@ -40,8 +42,10 @@ grpc::ChannelArguments ChannelSettings() {
   // A name is looked up again when a connection ends, but by default only
   // every 30 s. A rollout can replace every replica sooner.
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  // Only pings show that a machine has vanished in the middle of a long call.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  // Only pings show that a server has frozen or vanished in the middle of a
+  // long call.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return arguments;
 }
@@ -49,6 +53,7 @@ grpc::ChannelArguments ChannelSettings() {
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(
     const std::string& target, const std::optional<TlsOptions>& tls) {
   grpc::ChannelArguments arguments = ChannelSettings();
+  if (IsDirect(target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   auto credentials = grpc::InsecureChannelCredentials();
   if (tls.has_value()) {
     const absl::StatusOr<tls::Pems> pems = tls::ReadPems(
@@ -78,13 +83,18 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(
 
 // What to check when no connection is made. A refused handshake can look like
 // any hang-up.
-absl::string_view Advice(const ClientOptions& options) {
+std::string Advice(const std::string& target, const ClientOptions& options) {
+  const std::string proxy = ProxyAdvice(target);
   if (!options.tls.has_value()) {
-    return "If the server is up and uses TLS, so must this client";
+    return proxy.empty()
+               ? "If the server is up and uses TLS, so must this client"
+               : proxy;
   }
-  return "If the server is up, check that it uses TLS, that its certificate is "
-         "trusted here and bears its name, and that it trusts this client's "
-         "certificate if it asks for one";
+  return absl::StrCat(
+      proxy, proxy.empty() ? "" : ". ",
+      "If the server is up, check that it uses TLS, that its certificate is "
+      "trusted here and bears its name, and that it trusts this client's "
+      "certificate if it asks for one");
 }
 
 // Maps are by default written in an order that differs between processes.
@@ -109,10 +119,11 @@ absl::StatusOr<grpc::ByteBuffer> SerializeDeterministically(
 absl::Status CallOnce(const std::shared_ptr<grpc::Channel>& channel,
                       const std::string& method,
                       const grpc::ByteBuffer& request, absl::Time deadline,
-                      MessageLite& response) {
+                      MessageLite& response, bool wait_for_ready = false) {
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   context.set_deadline(absl::ToChronoTime(deadline));
+  context.set_wait_for_ready(wait_for_ready);
   grpc::GenericStub stub(channel);
   const auto call = stub.PrepareUnaryCall(&context, method, request, &queue);
   call->StartCall();
@@ -144,7 +155,9 @@ absl::Duration RandomUpTo(absl::Duration most) {
 }  // namespace
 
 Connection::Connection(const std::string& target, const ClientOptions& options)
-    : options_(options), channel_(OpenChannel(target, options.tls)) {}
+    : target_(target),
+      options_(options),
+      channel_(OpenChannel(target, options.tls)) {}
 
 // The service is stateless, so every call is safe to repeat. gRPC's own retry
 // policy ends after five attempts, which is too few to outlast an overload.
@@ -163,9 +176,8 @@ absl::Status Connection::Call(const std::string& method,
         CallOnce(*channel_, method, *bytes, deadline, response);
     if (status.ok()) has_reached_server_ = true;
     if (!IsRetried(status)) return status;
-    if (!WaitForServer(deadline)) {
-      return absl::UnavailableError(
-          absl::StrCat(status.message(), ". ", Advice(options_)));
+    if (absl::Status reached = WaitForServer(deadline, status); !reached.ok()) {
+      return reached;
     }
     const absl::Duration pause = RandomUpTo(backoff);
     if (absl::Now() + pause >= deadline) return status;
@@ -173,15 +185,30 @@ absl::Status Connection::Call(const std::string& method,
   }
 }
 
-bool Connection::WaitForServer(absl::Time deadline) const {
-  if (!has_reached_server_) {
-    deadline = std::min(deadline, absl::Now() + options_.connect_timeout);
+absl::Status Connection::WaitForServer(absl::Time deadline,
+                                       const absl::Status& failure) const {
+  const bool is_lost = has_reached_server_;
+  const absl::Duration patience =
+      is_lost ? options_.reconnect_timeout : options_.connect_timeout;
+  const absl::Time end = std::min(deadline, absl::Now() + patience);
+  // Any answer to a health check shows a connection. The channel's state does
+  // not, since it stays READY for a moment after its calls have failed.
+  const grpc::Slice nothing;
+  google::protobuf::Empty answer;
+  if (!absl::IsDeadlineExceeded(CallOnce(*channel_,
+                                         "/grpc.health.v1.Health/Check",
+                                         grpc::ByteBuffer(&nothing, 1), end,
+                                         answer, /*wait_for_ready=*/true))) {
+    has_reached_server_ = true;
+    return absl::OkStatus();
   }
-  if (!(*channel_)->WaitForConnected(absl::ToChronoTime(deadline))) {
-    return false;
-  }
-  has_reached_server_ = true;
-  return true;
+  if (is_lost && end == deadline) return failure;
+  const std::string cause =
+      is_lost ? absl::StrCat("The server at ", target_,
+                             " stopped answering, and was not back within ",
+                             absl::FormatDuration(patience))
+              : Advice(target_, options_);
+  return absl::UnavailableError(absl::StrCat(failure.message(), ". ", cause));
 }
 
 }  // namespace shardplan

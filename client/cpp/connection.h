@@ -31,8 +31,11 @@ class Connection {
                     google::protobuf::MessageLite& response) const;
 
  private:
-  bool WaitForServer(absl::Time deadline) const;
+  // OK once there is a connection, and else `failure` with the likely cause.
+  absl::Status WaitForServer(absl::Time deadline,
+                             const absl::Status& failure) const;
 
+  std::string target_;
   ClientOptions options_;
   absl::StatusOr<std::shared_ptr<grpc::Channel>> channel_;
   mutable std::atomic<bool> has_reached_server_ = false;

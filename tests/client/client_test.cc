@@ -1,6 +1,7 @@
 #include "shardplan/client.h"
 
 #include <atomic>
+#include <csignal>
 #include <string>
 #include <thread>
 #include <vector>
@@ -218,6 +219,19 @@ TEST(ClientFaultTest, BacksOffAndEndsWithTheTimeout) {
       client.BatchInferSpmd({}).status().code(),
       testing::AnyOf(StatusCode::kUnavailable, StatusCode::kDeadlineExceeded));
   EXPECT_LT(attempts, 20);
+}
+
+TEST_F(ClientTest, DoesNotWaitOutItsTimeoutForADeadServer) {
+  const Client client(address(),
+                      {.timeout = absl::Seconds(20),
+                       .reconnect_timeout = absl::Milliseconds(200)});
+  ASSERT_TRUE(client.GetServerInfo().ok());
+  kill((*server_)->pid(), SIGKILL);
+  (*server_)->Stop();
+  const absl::Status status = client.PlanGraph({}).status();
+  EXPECT_EQ(status.code(), StatusCode::kUnavailable);
+  EXPECT_THAT(std::string(status.message()),
+              HasSubstr("stopped answering, and was not back within 200ms"));
 }
 
 TEST_F(ClientTest, NeverFallsBackFromBadTlsOptions) {

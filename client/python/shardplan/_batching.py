@@ -15,9 +15,6 @@ _Outcome = InferSpmdResponse | ShardplanError
 
 # An item's tag and length take at most this much.
 _FRAMING_BYTES = 6
-# A smaller batch may pass these. A reply's size cannot be known ahead, and the other two may be
-# lower on this server than on the one that reported them.
-_BATCH_LIMITS = ("max_reply_bytes", "max_batch_items", "max_batch_infer_spmd_request_bytes")
 
 
 def send_in_batches(
@@ -50,10 +47,9 @@ def _send_or_halve(batch: list[InferSpmdRequest], send: _Send) -> list[_Outcome]
     try:
         response = send(BatchInferSpmdRequest(requests=batch))
     except ResourceExhaustedError as error:
+        # A batch's work, memory and reply cannot be known ahead, but all shrink with it.
         if len(batch) == 1:
             return [error]
-        if not any(limit in error.message for limit in _BATCH_LIMITS):
-            raise
     else:
         return [_outcome(result) for result in response.results]
     middle = len(batch) // 2

@@ -1,9 +1,9 @@
 """Remembers recent answers."""
 
 import hashlib
-import threading
 from collections import OrderedDict
 
+from shardplan import _fork
 from shardplan.inference import Answer
 from shardplan.v1.inference_pb2 import InferSpmdRequest
 
@@ -25,20 +25,19 @@ class AnswerCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._answers: OrderedDict[bytes, Answer] = OrderedDict()
-        self._lock = threading.Lock()
 
     def get(self, key: bytes) -> Answer | None:
-        with self._lock:
+        with _fork.LOCK:
             if key in self._answers:
                 self._answers.move_to_end(key)
             return self._answers.get(key)
 
     def put(self, key: bytes, answer: Answer) -> None:
-        with self._lock:
+        with _fork.LOCK:
             self._answers[key] = answer
             if len(self._answers) > self._capacity:
                 self._answers.popitem(last=False)
 
     def clear(self) -> None:
-        with self._lock:
+        with _fork.LOCK:
             self._answers.clear()

@@ -26,12 +26,20 @@ def infer_request(query: Query) -> InferSpmdRequest:
     def operand(field: str, tensor: object) -> TensorSpec:
         return TensorSpec(absent=True) if tensor is None else _tensor(field, tensor, query.mesh)
 
+    def output(field: str, tensor: object) -> TensorSpec:
+        if isinstance(tensor, Tensor) and (any(tensor.cuts) or tensor.partial) and not reverse:
+            raise InvalidArgumentError(
+                f"{field}: got a placement, but only reverse=True follows one; "
+                "pass that, or give only the output's shape"
+            )
+        return operand(field, tensor)
+
     return InferSpmdRequest(
         op=_checks.text("op", query.op),
         process_mesh=process_mesh(query.mesh),
         inputs=_checks.each("inputs", query.inputs, operand),
         attrs=encode_attrs({} if query.attrs is None else query.attrs),
-        outputs=_checks.each("outputs", query.outputs, operand),
+        outputs=_checks.each("outputs", query.outputs, output),
         direction=InferSpmdRequest.REVERSE if reverse else InferSpmdRequest.FORWARD,
         # The default stays unset, or ListStrategies would also work out InferSpmd's answer.
         policy=None if chosen_by == "PROPAGATE" else chosen_by,

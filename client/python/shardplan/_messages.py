@@ -63,6 +63,10 @@ def _refuse_misreadings(path: str, value: object, descriptor: Any) -> None:
         if len(spellings) > 1:
             raise InvalidArgumentError(f"{path}.{field.name}: got it also as {field.json_name}")
         item = value[spellings[0]] if spellings else None
+        if field.enum_type and isinstance(item, str) and not item.isdigit():
+            names = [choice.name for choice in field.enum_type.values]
+            if item not in names:
+                raise _checks.mismatch(f"{path}.{field.name}", item, f"one of {', '.join(names)}")
         if item is None or field.message_type is None or field.message_type.GetOptions().map_entry:
             continue
         if isinstance(item, list | tuple) and _is_repeated(field):

@@ -1,17 +1,19 @@
 """The gRPC channel, deadlines, retries, and failures as exceptions."""
 
+import functools
 import json
 import random
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 from google.protobuf import symbol_database
 from google.protobuf.message import Message
 
-from shardplan import _checks
-from shardplan.errors import UnavailableError, error_from_status
+from shardplan import _checks, _fork, _proxy
+from shardplan.errors import ShardplanError, UnavailableError, error_from_status
 from shardplan.tls import Tls, channel_credentials
 from shardplan.v1 import service_pb2
 
@@ -28,9 +30,14 @@ _CHANNEL_OPTIONS = (
     # A name is looked up again when a connection ends, but by default only every 30 s. A rollout
     # can replace every replica sooner.
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # Only pings show that a machine has vanished in the middle of a long call.
-    ("grpc.keepalive_time_ms", 30_000),
+    # Only pings show that a server has frozen or vanished in the middle of a long call. Later
+    # versions of gRPC take their patience from the second of these timeouts.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Otherwise channels share their connections, and a forked child would take its parent's.
+    ("grpc.use_local_subchannel_pool", 1),
 )
 
 # A server that is stopping cancels the calls that it will not finish.
@@ -70,28 +77,35 @@ class Connection:
     attempts, which is too few to outlast an overload.
     """
 
-    def __init__(self, address: str, tls: Tls | None, connect_timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        address: str,
+        tls: Tls | None,
+        connect_timeout_seconds: float,
+        reconnect_timeout_seconds: float,
+    ) -> None:
         if not _checks.text("address", address):
             raise _checks.mismatch("address", address, '"host:port"')
         self.address = address
-        self.advice = _advice(tls)
+        self.advice = _advice(address, tls)
         self._connect_timeout_seconds = checked_timeout(
             connect_timeout_seconds, "connect_timeout_seconds"
         )
-        self._channel = _open_channel(address, tls)
-        self._methods = {
-            method.name: self._channel.unary_unary(
-                f"/{_SERVICE.full_name}/{method.name}",
-                response_deserializer=_parser(method.output_type.full_name),
-            )
-            for method in _SERVICE.methods
-        }
+        self._reconnect_timeout_seconds = checked_timeout(
+            reconnect_timeout_seconds, "reconnect_timeout_seconds"
+        )
+        self._open_channel = _channel_opener(address, tls)
+        self._channel = _fork.own(self._open_channel)
         self._has_reached_server = False
         self._closed = threading.Event()
 
     def close(self) -> None:
-        self._closed.set()
-        self._channel.close()
+        with _fork.LOCK:
+            if not _fork.is_own(self._channel):
+                self._closed = threading.Event()  # A thread of the parent may have held its lock.
+            self._closed.set()
+        if _fork.is_own(self._channel):
+            self._channel.close()
 
     def call(
         self, method: str, request: Message, deadline: Deadline, wait_for_ready: bool = False
@@ -107,8 +121,11 @@ class Connection:
             )
         backoff_seconds = _FIRST_BACKOFF_SECONDS
         while True:
+            send = self._own_channel().unary_unary(
+                f"/{_SERVICE.full_name}/{method}", response_deserializer=_parser(method)
+            )
             try:
-                response = self._methods[method](
+                response = send(
                     payload, timeout=deadline.remaining_seconds(), wait_for_ready=wait_for_ready
                 )
             except grpc.RpcError as failure:
@@ -118,43 +135,64 @@ class Connection:
                 return response
             if error.code not in _RETRIED_CODES or self._closed.is_set():
                 raise error
-            if not self._has_reached_server and not self._reach_server(deadline):
-                raise UnavailableError(f"{error.message}. {self.advice}")
+            if not wait_for_ready:
+                self._wait_for_server(deadline, error)
             pause_seconds = _JITTER.uniform(0, backoff_seconds)
             if pause_seconds >= deadline.remaining_seconds() or self._closed.wait(pause_seconds):
                 raise error
             backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
 
-    def _reach_server(self, deadline: Deadline) -> bool:
-        """Waits for a connection. Any answer to a health check, even an error, shows one."""
-        check = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-        seconds = min(self._connect_timeout_seconds, deadline.remaining_seconds())
+    def _own_channel(self) -> grpc.Channel:
+        with _fork.LOCK:
+            if self._closed.is_set():
+                raise ValueError("the client is closed")
+            if not _fork.is_own(self._channel):
+                self._channel = _fork.own(self._open_channel)
+            return self._channel
+
+    def _wait_for_server(self, deadline: Deadline, error: ShardplanError) -> None:
+        """Raises unless there is a connection. Any answer to a health check shows one."""
+        is_lost = self._has_reached_server
+        patience = self._reconnect_timeout_seconds if is_lost else self._connect_timeout_seconds
+        seconds = min(patience, deadline.remaining_seconds())
+        check = self._own_channel().unary_unary("/grpc.health.v1.Health/Check")
         try:
             check(b"", timeout=seconds, wait_for_ready=True)
         except grpc.RpcError as failure:
             if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                return False
+                if not is_lost:
+                    raise UnavailableError(f"{error.message}. {self.advice}") from None
+                if seconds < patience:
+                    raise error from None
+                raise UnavailableError(
+                    f"{error.message}. The server at {self.address} stopped answering, "
+                    f"and was not back within {patience:g} s"
+                ) from None
         self._has_reached_server = True
-        return True
 
 
-def _open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+def _channel_opener(address: str, tls: Tls | None) -> Callable[[], grpc.Channel]:
+    options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not _proxy.is_direct(address)))]
     if tls is None:
-        return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return lambda: grpc.insecure_channel(address, options)
     credentials = channel_credentials(_checks.instance("tls", tls, Tls))
-    name = () if tls.server_name is None else (("grpc.default_authority", tls.server_name),)
-    return grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS + name)
+    if tls.server_name is not None:
+        options.append(("grpc.default_authority", tls.server_name))
+    return lambda: grpc.secure_channel(address, credentials, options)
 
 
-def _parser(message_name: str) -> Any:
-    return symbol_database.Default().GetSymbol(message_name).FromString
+@functools.cache
+def _parser(method: str) -> Any:
+    response = _SERVICE.methods_by_name[method].output_type
+    return symbol_database.Default().GetSymbol(response.full_name).FromString
 
 
-def _advice(tls: Tls | None) -> str:
+def _advice(address: str, tls: Tls | None) -> str:
     """What to check when no connection is made. A refused handshake can look like a hang-up."""
+    proxy = _proxy.advice(address)
     if tls is None:
-        return "If the server is up and uses TLS, so must this client"
-    return (
+        return proxy or "If the server is up and uses TLS, so must this client"
+    return (f"{proxy}. " if proxy else "") + (
         "If the server is up, check that it uses TLS, that its certificate is trusted here and "
         "bears its name, and that it trusts this client's certificate if it asks for one"
     )

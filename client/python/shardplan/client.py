@@ -23,7 +23,7 @@ from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
 
 
 class Client:
-    """A connection to shardplan servers. Threads may share it; forked processes may not.
+    """A connection to shardplan servers. Threads may share it, and a forked child reconnects.
 
     Every method raises ShardplanError on failure, and takes a `timeout_seconds` that overrides
     the client's own. A call that a server turns away for now, or does not finish, is tried again
@@ -37,6 +37,7 @@ class Client:
         plan_timeout_seconds: The same for `plan_graph`, which can take far longer than the rest.
         connect_timeout_seconds: How long a call tries to connect again if this client has never
             reached a server, so that a wrong address or certificate is reported soon.
+        reconnect_timeout_seconds: How long a call waits for a server once it has lost them all.
         cache_size: How many answers of `infer` and `infer_batch` are kept; 0 for none.
     """
 
@@ -48,6 +49,7 @@ class Client:
         timeout_seconds: float = 30.0,
         plan_timeout_seconds: float = 600.0,
         connect_timeout_seconds: float = 5.0,
+        reconnect_timeout_seconds: float = 20.0,
         cache_size: int = 4096,
     ) -> None:
         if _checks.integer("cache_size", cache_size) < 0:
@@ -56,7 +58,9 @@ class Client:
         self._plan_timeout_seconds = checked_timeout(plan_timeout_seconds, "plan_timeout_seconds")
         self._cache = AnswerCache(cache_size)
         self._limits: Mapping[str, int] | None = None
-        self._connection = Connection(address, tls, connect_timeout_seconds)
+        self._connection = Connection(
+            address, tls, connect_timeout_seconds, reconnect_timeout_seconds
+        )
 
     def __enter__(self) -> "Client":
         return self
@@ -102,6 +106,7 @@ class Client:
             inputs: In the rule's order, with list operands flat and None for absent ones.
             attrs: The operator's attributes by name.
             outputs: Every output, for `reverse` and for rules that cannot infer output shapes.
+                Only with `reverse` may they have placements.
             reverse: Whether the outputs' placements lead, and not the inputs'.
             custom_rules: Rules for ops that are not built in.
             policy: "propagate" follows the given placements; "cheapest" takes the least time.

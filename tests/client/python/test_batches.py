@@ -52,7 +52,7 @@ def send_copies(client, server_address):
             )
         )
 
-    with contextlib.closing(Connection(server_address, None, 5)) as connection:
+    with contextlib.closing(Connection(server_address, None, 5, 5)) as connection:
         yield send
 
 
@@ -125,10 +125,16 @@ def test_item_with_too_large_a_reply_gets_the_error(mock, mock_client):
     assert [type(result) for result in results] == [ResourceExhaustedError] * 2
 
 
-@pytest.mark.parametrize("code", [grpc.StatusCode.INTERNAL, grpc.StatusCode.RESOURCE_EXHAUSTED])
-def test_failure_that_halving_cannot_cure_raises(mock, mock_client, code):
-    mock.failures = [(code, "out of memory")]
-    with pytest.raises(ShardplanError, match="out of memory"):
+@pytest.mark.parametrize("limit", ["max_batch_work", "the memory that one call may hold"])
+def test_batch_is_halved_whichever_limit_it_passes(mock, mock_client, limit):
+    mock.failures = [(grpc.StatusCode.RESOURCE_EXHAUSTED, f"requests: past {limit}")]
+    assert mock_client.infer_batch(relus(4)) == answers(4)
+    assert batch_sizes(mock) == [4, 2, 2]
+
+
+def test_failure_that_halving_cannot_cure_raises(mock, mock_client):
+    mock.failures = [(grpc.StatusCode.INTERNAL, "a bug")]
+    with pytest.raises(ShardplanError, match="a bug"):
         mock_client.infer_batch(relus(4))
     assert batch_sizes(mock) == [4]
 

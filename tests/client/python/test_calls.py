@@ -155,3 +155,10 @@ def test_request_that_cannot_be_sent_names_its_field(client, ask, message):
     with pytest.raises(InvalidArgumentError) as raised:
         ask(client)
     assert raised.value.message == message
+
+
+@pytest.mark.parametrize("placed", [Tensor([8], ["dp"]), Tensor([8], partial={"dp": "sum"})])
+def test_placed_output_needs_reverse(client, placed):
+    for method in (client.infer, client.list_strategies):
+        with pytest.raises(InvalidArgumentError, match=r"^outputs\[0\]: .* reverse=True"):
+            method("relu", Mesh.named(dp=2), [Tensor([8])], outputs=[placed])

@@ -243,3 +243,10 @@ def test_server_names_an_unknown_tensor(client):
     graph.op("relu", ["nowhere"])
     with pytest.raises(InvalidArgumentError, match="nowhere"):
         client.plan_graph(graph.request(MESH))
+
+
+def test_wrong_enum_is_told_the_valid_ones(client):
+    with pytest.raises(
+        InvalidArgumentError, match=r"policy: got 'cheapest', .*PROPAGATE, CHEAPEST"
+    ):
+        client.plan_graph('{"policy": "cheapest"}')

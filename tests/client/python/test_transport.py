@@ -125,6 +125,7 @@ def test_timeout_may_be_infinite(mock_client):
         {"timeout_seconds": math.nan},
         {"timeout_seconds": None},
         {"connect_timeout_seconds": -1},
+        {"reconnect_timeout_seconds": 0},
         {"cache_size": -1},
         {"tls": True},
     ],

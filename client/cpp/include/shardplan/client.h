@@ -36,6 +36,8 @@ struct ClientOptions {
   absl::Duration connect_timeout = absl::Seconds(5);
   // Unset: plaintext.
   std::optional<TlsOptions> tls;
+  // How long a call waits for a server once the client has lost them all.
+  absl::Duration reconnect_timeout = absl::Seconds(20);
 };
 
 struct CallOptions {
