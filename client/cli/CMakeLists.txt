@@ -4,6 +4,7 @@ add_library(shardplan_cli_text STATIC
   block_grid.cc
   folding.cc
   json.cc
+  json_position.cc
   notation_format.cc
   notation_parse.cc
   one_line_request.cc
@@ -11,6 +12,7 @@ add_library(shardplan_cli_text STATIC
   quantity.cc
   request_file.cc
   rule_lookup.cc
+  slips.cc
   terminal.cc)
 target_include_directories(shardplan_cli_text PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(shardplan_cli_text

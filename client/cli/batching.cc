@@ -72,12 +72,12 @@ absl::Status Send(const Client& client, const RequestFile& file,
     if (!item.parsed.ok()) {
       outcome = item.parsed;
     } else if (refused) {
-      outcome = At(file.Where(item.index), reply.status());
+      outcome = file.Blame(item.index, reply.status());
     } else if (auto& result = *reply->mutable_results(next++);
                result.has_response()) {
       outcome = std::move(*result.mutable_response());
     } else {
-      outcome = At(file.Where(item.index), ToStatus(result.error()));
+      outcome = file.Blame(item.index, ToStatus(result.error()));
     }
     sink(item.index, item.request, outcome);
   }

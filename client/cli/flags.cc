@@ -13,8 +13,8 @@ ABSL_FLAG(std::optional<int32_t>, limit, std::nullopt,
 
 ABSL_FLAG(std::string, policy, "", "how to choose: cheapest or propagate");
 ABSL_FLAG(bool, explain, false, "say why, what must move, and what it costs");
-ABSL_FLAG(std::optional<double>, gap, std::nullopt,
-          "stop within this fraction of the lower bound, such as 0.001");
+ABSL_FLAG(std::string, gap, "",
+          "stop this close to the lower bound, such as 0.1% or 0.001");
 ABSL_FLAG(std::string, html, "", "also write a report to this HTML file");
 ABSL_FLAG(std::string, links, "",
           "a link per mesh dim, or one for all: 50GB/s+20us,450GB/s+5us");

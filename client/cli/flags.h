@@ -18,7 +18,7 @@ ABSL_DECLARE_FLAG(std::optional<int32_t>, limit);
 
 ABSL_DECLARE_FLAG(std::string, policy);
 ABSL_DECLARE_FLAG(bool, explain);
-ABSL_DECLARE_FLAG(std::optional<double>, gap);
+ABSL_DECLARE_FLAG(std::string, gap);
 ABSL_DECLARE_FLAG(std::string, html);
 ABSL_DECLARE_FLAG(std::string, links);
 ABSL_DECLARE_FLAG(std::string, flops);

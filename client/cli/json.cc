@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "client/cli/json_position.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 #include "google/protobuf/descriptor.h"
@@ -31,45 +32,103 @@ absl::Status InputError(absl::string_view where, absl::string_view message) {
   return At(where, absl::InvalidArgumentError(message));
 }
 
-// `path` is empty, or like ".inputs[0].shape".
-absl::Status FieldError(absl::string_view path, absl::string_view message) {
-  return path.empty() ? absl::InvalidArgumentError(message)
-                      : InputError(path.substr(1), message);
-}
-
-std::string FieldNames(const Descriptor& type) {
+// Of a message's fields or an enum's values.
+template <typename Nth>
+std::string Names(int count, Nth nth) {
   std::string names;
-  for (int i = 0; i < type.field_count(); ++i) {
-    absl::StrAppend(&names, i == 0 ? "" : ", ", type.field(i)->name());
+  for (int i = 0; i < count; ++i) {
+    absl::StrAppend(&names, i == 0 ? "" : ", ", nth(i)->name());
   }
   return names;
 }
 
+std::string FieldNames(const Descriptor& type) {
+  return Names(type.field_count(), [&](int i) { return type.field(i); });
+}
+
+bool IsFreeForm(const Descriptor& type) {
+  return type.file() == Value::descriptor()->file();
+}
+
 std::string DescribeElement(const FieldDescriptor& field) {
-  const Descriptor* type = field.message_type();
-  return type == nullptr
-             ? absl::StrCat("one ", field.type_name())
-             : absl::StrCat("an object with any of {", FieldNames(*type), "}");
+  if (const auto* type = field.enum_type()) {
+    return "one of " +
+           Names(type->value_count(), [&](int i) { return type->value(i); });
+  }
+  if (const Descriptor* type = field.message_type()) {
+    if (field.is_map() || IsFreeForm(*type)) return "an object";
+    return absl::StrCat("an object with any of {", FieldNames(*type), "}");
+  }
+  if (field.type() == FieldDescriptor::TYPE_BOOL) return "true or false";
+  if (field.type() == FieldDescriptor::TYPE_DOUBLE) {
+    return "a number without a unit";
+  }
+  return absl::StrCat("one ", field.type_name());
+}
+
+std::string Describe(const Value& value) {
+  if (value.has_list_value()) return "a list";
+  if (value.has_struct_value()) return "an object";
+  constexpr size_t kMaxBytes = 60;
+  const std::string json = ToJson(value);
+  return json.size() > kMaxBytes ? json.substr(0, kMaxBytes) + "..." : json;
+}
+
+bool IsIntegerBelow(const Value& value, double bound) {
+  double number = value.number_value();
+  return (value.has_number_value() ||
+          absl::SimpleAtod(value.string_value(), &number)) &&
+         number == std::trunc(number) && -bound <= number && number < bound;
+}
+
+// Whether `value` can be one element of `field`.
+bool Fits(const Value& value, const FieldDescriptor& field) {
+  const std::string& text = value.string_value();
+  double number = 0;
+  bool flag = false;
+  int64_t integer = 0;
+  switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_MESSAGE:
+      return value.has_struct_value();
+    case FieldDescriptor::CPPTYPE_STRING:
+      return value.has_string_value();
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return value.has_bool_value() || absl::SimpleAtob(text, &flag);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return value.has_number_value() || absl::SimpleAtod(text, &number);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return IsIntegerBelow(value, 0x1p63) || absl::SimpleAtoi(text, &integer);
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return IsIntegerBelow(value, 0x1p31) ||
+             field.enum_type()->FindValueByName(text) != nullptr;
+    default:
+      return IsIntegerBelow(value, 0x1p31);
+  }
 }
 
 // Finds, in JSON read without a schema, what reading it with one would alter.
-class MisreadFinder {
+// Where that reading was refused, it also finds the value of a wrong type,
+// which Protobuf reports without saying what is valid.
+class FaultFinder {
  public:
-  explicit MisreadFinder(absl::string_view text) : text_(text) {}
+  FaultFinder(absl::string_view text,
+              absl::FunctionRef<std::string(size_t)> where, bool was_refused)
+      : text_(text), where_(where), was_refused_(was_refused) {}
 
+  // `path` is empty, or like ".inputs[0].shape".
   absl::Status CheckMessage(const Value& value, const Descriptor& type,
                             const std::string& path) {
-    if (type.file() == Value::descriptor()->file()) {
-      return CheckFreeForm(value, path);
-    }
+    if (IsFreeForm(type)) return CheckFreeForm(value, path);
     std::set<const FieldDescriptor*> seen;
     for (const auto& [key, member] : value.struct_value().fields()) {
       const FieldDescriptor* field = type.FindFieldByName(key);
       if (field == nullptr) field = type.FindFieldByCamelcaseName(key);
       if (field == nullptr) {
         return FieldError(
-            path, absl::StrCat("got the field '", key,
-                               "', but expected any of ", FieldNames(type)));
+            path,
+            absl::StrCat("got the field '", key, "', but expected any of ",
+                         FieldNames(type)),
+            key);
       }
       const std::string field_path = absl::StrCat(path, ".", field->name());
       if (!seen.insert(field).second) {
@@ -81,27 +140,40 @@ class MisreadFinder {
   }
 
  private:
+  // Points at `path`, or at its member `key`.
+  absl::Status FieldError(absl::string_view path, absl::string_view message,
+                          absl::string_view key = "") const {
+    return At(where_(OffsetOfField(text_, absl::StrCat(path, ".", key))),
+              path.empty() ? absl::InvalidArgumentError(message)
+                           : InputError(path.substr(1), message));
+  }
+
   absl::Status CheckField(const Value& value, const FieldDescriptor& field,
                           const std::string& path) {
-    const Descriptor* type = field.is_map() ? nullptr : field.message_type();
-    if (!value.has_list_value()) {
-      return type ? CheckMessage(value, *type, path) : absl::OkStatus();
-    }
-    if (!field.is_repeated() || field.is_map()) {
-      return FieldError(path, "expected one value, got a list");
+    if (value.has_null_value()) return absl::OkStatus();
+    if (!value.has_list_value() || !field.is_repeated() || field.is_map()) {
+      return CheckElement(value, field, path);
     }
     for (int i = 0; i < value.list_value().values_size(); ++i) {
-      const Value& element = value.list_value().values(i);
-      const bool misread = element.has_list_value() || element.has_null_value();
-      if (!misread && type == nullptr) continue;
-      const std::string element_path = absl::StrCat(path, "[", i, "]");
-      if (misread) {
-        return FieldError(
-            element_path,
-            absl::StrCat("expected ", DescribeElement(field), ", got ",
-                         element.has_list_value() ? "a list" : "null"));
-      }
-      RETURN_IF_ERROR(CheckMessage(element, *type, element_path));
+      RETURN_IF_ERROR(CheckElement(value.list_value().values(i), field,
+                                   absl::StrCat(path, "[", i, "]")));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckElement(const Value& value, const FieldDescriptor& field,
+                            const std::string& path) {
+    if (value.has_list_value() || value.has_null_value() ||
+        (was_refused_ && !Fits(value, field))) {
+      return FieldError(path, absl::StrCat("expected ", DescribeElement(field),
+                                           ", got ", Describe(value)));
+    }
+    const Descriptor* type = field.message_type();
+    if (type == nullptr) return absl::OkStatus();
+    if (!field.is_map()) return CheckMessage(value, *type, path);
+    for (const auto& [key, member] : value.struct_value().fields()) {
+      RETURN_IF_ERROR(CheckElement(member, *type->map_value(),
+                                   absl::StrCat(path, ".", key)));
     }
     return absl::OkStatus();
   }
@@ -142,6 +214,8 @@ class MisreadFinder {
   }
 
   absl::string_view text_;
+  absl::FunctionRef<std::string(size_t)> where_;
+  bool was_refused_;
   std::optional<std::map<double, int64_t>> rounded_;
 };
 
@@ -149,11 +223,15 @@ class MisreadFinder {
 // without a position: finding the excerpt in `text` recovers it.
 absl::Status Locate(absl::string_view report, absl::string_view text,
                     absl::FunctionRef<std::string(size_t)> where) {
+  if (const size_t key = report.find("Repeated map key"); key != report.npos) {
+    return InputError(where(OffsetOfRepeatedKey(text)), report.substr(key));
+  }
   const size_t reason_end = report.find('\n');
   const size_t excerpt_end = report.rfind('\n');
   if (!absl::EndsWith(report, "^") || reason_end == excerpt_end) {
     // A wrong value, after its path. That of the outermost message is empty.
-    return InputError(where(0), absl::StripPrefix(report, ": "));
+    return InputError(where(OffsetOfField(text, report)),
+                      absl::StripPrefix(report, ": "));
   }
   const absl::string_view excerpt =
       report.substr(reason_end + 1, excerpt_end - reason_end - 1);
@@ -183,27 +261,23 @@ absl::Status ParseLeniently(absl::string_view text,
 }
 
 // Protobuf refuses deep lists too, but only after time quadratic in the depth.
-bool NestsTooDeeply(absl::string_view text) {
-  constexpr int kMaxDepth = 100;
-  int depth = 0;
-  char quote = 0;  // Of the open string. Protobuf takes either kind.
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quote != 0) {
-      if (c == '\\') ++i;
-      if (c == quote) quote = 0;
-      continue;
-    }
-    if (c == '"' || c == '\'') quote = c;
-    if (c == ']') --depth;
-    if (c == '[' && ++depth > kMaxDepth) return true;
-  }
-  return false;
-}
+constexpr int kMaxListDepth = 100;
 
-absl::Status CheckMisreads(absl::string_view text,
-                           absl::FunctionRef<std::string(size_t)> where,
-                           const Descriptor& type) {
+}  // namespace
+
+absl::Status ParseJson(absl::string_view text,
+                       absl::FunctionRef<std::string(size_t offset)> where,
+                       google::protobuf::Message& message) {
+  if (const auto offset = OffsetOfDeepList(text, kMaxListDepth)) {
+    return InputError(where(*offset), "lists nest too deeply");
+  }
+  const Descriptor& type = *message.GetDescriptor();
+  // A whole model takes seconds to read, so its two readings run side by side.
+  constexpr size_t kBytesWorthAThread = 1 << 18;
+  std::future<absl::Status> typed =
+      std::async(text.size() < kBytesWorthAThread ? std::launch::deferred
+                                                  : std::launch::async,
+                 [&] { return ParseLeniently(text, where, message); });
   google::protobuf::Arena arena;
   Value& untyped = *google::protobuf::Arena::CreateMessage<Value>(&arena);
   RETURN_IF_ERROR(ParseLeniently(text, where, untyped));
@@ -212,32 +286,15 @@ absl::Status CheckMisreads(absl::string_view text,
                       "expected a JSON object; write several requests one per "
                       "line, not as a list");
   }
-  const absl::Status misread =
-      MisreadFinder(text).CheckMessage(untyped, type, "");
-  return misread.ok() ? misread : At(where(0), misread);
-}
-
-}  // namespace
-
-absl::Status ParseJson(absl::string_view text,
-                       absl::FunctionRef<std::string(size_t offset)> where,
-                       google::protobuf::Message& message) {
-  if (NestsTooDeeply(text))
-    return InputError(where(0), "lists nest too deeply");
-  const Descriptor& type = *message.GetDescriptor();
-  // A whole model takes seconds to read, so its two readings run side by side.
-  constexpr size_t kBytesWorthAThread = 1 << 18;
-  std::future<absl::Status> parsed =
-      std::async(text.size() < kBytesWorthAThread ? std::launch::deferred
-                                                  : std::launch::async,
-                 [&] { return ParseLeniently(text, where, message); });
-  RETURN_IF_ERROR(CheckMisreads(text, where, type));
-  return parsed.get();
+  absl::Status parsed = typed.get();
+  RETURN_IF_ERROR(FaultFinder(text, where, /*was_refused=*/!parsed.ok())
+                      .CheckMessage(untyped, type, ""));
+  return parsed;
 }
 
 bool IsJsonObject(absl::string_view text) {
   Value value;
-  return !NestsTooDeeply(text) &&
+  return !OffsetOfDeepList(text, kMaxListDepth) &&
          JsonStringToMessage({text.data(), text.size()}, &value).ok() &&
          value.has_struct_value();
 }

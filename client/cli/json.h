@@ -15,9 +15,9 @@ namespace shardplan::cli {
 // what it would alter: a list in a list, a null in a list, a field given
 // twice, and an integer that a Struct cannot hold exactly.
 //
-// An error starts with where(offset): the byte offset of a syntax error, or 0
-// for a wrong field, which the message names by its path. It may be called from
-// two threads at once.
+// An error starts with where(offset): the byte offset of a syntax error, or
+// what OffsetOfField gives for a wrong field, which the message names by its
+// path. It may be called from two threads at once.
 absl::Status ParseJson(absl::string_view text,
                        absl::FunctionRef<std::string(size_t offset)> where,
                        google::protobuf::Message& message);

@@ -31,8 +31,8 @@ Example:
 )";
 
 // Fills in `request`, and returns where it came from.
-absl::StatusOr<std::string> ReadRequest(absl::Span<const std::string> arguments,
-                                        v1::LocateShardsRequest& request) {
+absl::StatusOr<Blamer> ReadRequest(absl::Span<const std::string> arguments,
+                                   v1::LocateShardsRequest& request) {
   const std::string mesh = absl::GetFlag(FLAGS_mesh);
   if (mesh.empty()) return ReadWithoutMesh("locate", arguments, request);
   if (arguments.size() != 1) {
@@ -42,7 +42,7 @@ absl::StatusOr<std::string> ReadRequest(absl::Span<const std::string> arguments,
   ASSIGN_OR_RETURN(*request.mutable_process_mesh(), ParseMesh(mesh));
   ASSIGN_OR_RETURN(*request.mutable_tensor(),
                    ParseTensor(arguments[0], request.process_mesh()));
-  return absl::StrCat("'", arguments[0], "'");
+  return BlameArguments(absl::StrCat("'", arguments[0], "'"));
 }
 
 Block ToBlock(const v1::LocateShardsResponse::Shard& shard) {
@@ -120,14 +120,13 @@ void Print(const v1::LocateShardsRequest& request,
 
 absl::Status Locate(const Invocation& call) {
   v1::LocateShardsRequest request;
-  ASSIGN_OR_RETURN(const std::string where,
-                   ReadRequest(call.arguments, request));
+  ASSIGN_OR_RETURN(const Blamer blame, ReadRequest(call.arguments, request));
   if (const std::string text = absl::GetFlag(FLAGS_processes); !text.empty()) {
     ASSIGN_OR_RETURN(const std::vector<int64_t> ids, ParseProcessIds(text));
     request.mutable_process_ids()->Assign(ids.begin(), ids.end());
   }
   const auto response = call.client.LocateShards(request);
-  if (!response.ok()) return At(where, response.status());
+  if (!response.ok()) return blame(response.status());
   if (call.json) {
     std::cout << ToJson(*response) << "\n";
   } else {

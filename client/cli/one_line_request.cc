@@ -9,6 +9,7 @@
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
 #include "client/cli/rule_lookup.h"
+#include "client/cli/slips.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -104,6 +105,7 @@ absl::StatusOr<OneLineRequest> ReadOneLineRequest(
     }
     line.request.set_direction(v1::InferSpmdRequest::REVERSE);
   }
+  RETURN_IF_ERROR(BlameArgument(line, CheckSlips(line.request)));
   if (const Rule* rule = FindRule(rules, line.request.op())) {
     WrapLoneNumbers(*rule, line.request);
   }

@@ -64,11 +64,11 @@ absl::Status Plan(const Invocation& call) {
   RETURN_IF_ERROR(CheckHtmlFlag(html, call));
   ASSIGN_OR_RETURN(const RequestFlags flags, RequestFlags::Parse());
   v1::PlanGraphRequest request;
-  ASSIGN_OR_RETURN(const std::string where,
+  ASSIGN_OR_RETURN(const Blamer blame,
                    ReadOneRequest(call.arguments[0], request));
   RETURN_IF_ERROR(flags.ApplyTo(request));
   const auto plan = call.client.PlanGraph(request);
-  if (!plan.ok()) return At(where, plan.status());
+  if (!plan.ok()) return blame(plan.status());
   if (html == "-") {
     std::cout << FormatPlanHtml(request, *plan);
     return absl::OkStatus();

@@ -4,9 +4,11 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/charconv.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "absl/types/span.h"
 #include "client/cli/status_macros.h"
 
@@ -79,7 +81,25 @@ absl::StatusOr<double> ParseBytesPerSecond(absl::string_view text) {
 }
 
 absl::StatusOr<double> ParseFlops(absl::string_view text) {
-  return Parse(text, kFlops, "", Zero::kRefused);
+  ASSIGN_OR_RETURN(const double flops, Parse(text, kFlops, "", Zero::kRefused));
+  double bare = 0;
+  if (flops >= kLeastBareRate || !absl::SimpleAtod(text, &bare)) return flops;
+  return absl::InvalidArgumentError(
+      absl::StrCat("got '", text, "', but expected a unit, as in ", bare,
+                   "T, or a bare number of at least ", kLeastBareRate));
+}
+
+absl::StatusOr<double> ParseGap(absl::string_view text) {
+  absl::string_view digits = text;
+  const bool is_percent = absl::ConsumeSuffix(&digits, "%");
+  double number = 0;
+  if (absl::SimpleAtod(digits, &number) && (is_percent || number < 1)) {
+    return is_percent ? number / 100 : number;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("got '", text,
+                   "', but expected a percentage such as 1%, or a fraction "
+                   "below 1 such as 0.01"));
 }
 
 absl::StatusOr<double> ParseSeconds(absl::string_view text) {

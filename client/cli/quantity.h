@@ -10,6 +10,10 @@
 
 namespace shardplan::cli {
 
+// No machine is slower than this, so a bare number below it was meant in GB/s
+// or in teraflops.
+inline constexpr double kLeastBareRate = 1e5;
+
 // Each takes a positive number and a unit. Case matters, so that bits are never
 // read as bytes.
 absl::StatusOr<double> ParseBytes(absl::string_view text);           // 80GB
@@ -17,6 +21,8 @@ absl::StatusOr<double> ParseBytesPerSecond(absl::string_view text);  // 3TB/s
 absl::StatusOr<double> ParseFlops(absl::string_view text);  // 700T or 7e14
 // Takes zero too.
 absl::StatusOr<double> ParseSeconds(absl::string_view text);  // 20us
+// A percentage, or a fraction below 1. The server checks the rest of its range.
+absl::StatusOr<double> ParseGap(absl::string_view text);  // 1% or 0.01
 // Whole bytes, or 0 for "none".
 absl::StatusOr<int64_t> ParseBudget(absl::string_view text);
 

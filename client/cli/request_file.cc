@@ -13,6 +13,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cli/json.h"
+#include "client/cli/json_position.h"
+#include "client/cli/slips.h"
 #include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 
@@ -87,46 +89,57 @@ absl::string_view RequestFile::Text(const Extent& extent) const {
   return absl::string_view(text_).substr(extent.offset, extent.bytes);
 }
 
-std::string RequestFile::Where(size_t index) const {
-  return absl::StrCat(name_, ":", requests_[index].line);
+std::string RequestFile::Where(size_t index, size_t offset) const {
+  const Extent& extent = requests_[index];
+  if (offset == 0) return absl::StrCat(name_, ":", extent.line);
+  const absl::string_view before = Text(extent).substr(0, offset);
+  const size_t line =
+      extent.line + std::count(before.begin(), before.end(), '\n');
+  const size_t column = Columns(before.substr(before.rfind('\n') + 1)) + 1;
+  return absl::StrCat(name_, ":", line, ":", column);
+}
+
+absl::Status RequestFile::Blame(size_t index, const absl::Status& error) const {
+  const size_t offset = OffsetOfField(Text(requests_[index]), error.message());
+  return At(Where(index, offset), error);
 }
 
 absl::Status RequestFile::Parse(size_t index,
                                 google::protobuf::Message& request) const {
-  const absl::string_view text = Text(requests_[index]);
-  const auto where = [&](size_t offset) {
-    if (offset == 0) return Where(index);
-    const absl::string_view before = text.substr(0, offset);
-    const size_t line =
-        requests_[index].line + std::count(before.begin(), before.end(), '\n');
-    const size_t column = Columns(before.substr(before.rfind('\n') + 1)) + 1;
-    return absl::StrCat(name_, ":", line, ":", column);
-  };
-  return ParseJson(text, where, request);
+  const auto where = [&](size_t offset) { return Where(index, offset); };
+  RETURN_IF_ERROR(ParseJson(Text(requests_[index]), where, request));
+  const absl::Status slip = CheckSlips(request);
+  return slip.ok() ? slip : Blame(index, slip);
 }
 
-absl::StatusOr<std::string> ReadOneRequest(const std::string& path,
-                                           google::protobuf::Message& request) {
-  ASSIGN_OR_RETURN(const RequestFile file, RequestFile::Read(path));
+Blamer BlameArguments(std::string arguments) {
+  return std::bind_front(At, std::move(arguments));
+}
+
+absl::StatusOr<Blamer> ReadOneRequest(const std::string& path,
+                                      google::protobuf::Message& request) {
+  ASSIGN_OR_RETURN(RequestFile file, RequestFile::Read(path));
   RETURN_IF_ERROR(file.Parse(0, request));
-  if (file.size() == 1) return file.Where(0);
+  if (file.size() == 1) {
+    return std::bind_front(&RequestFile::Blame, std::move(file), 0);
+  }
   return At(file.Where(1),
             absl::InvalidArgumentError(
                 "expected the end: this command takes one request"));
 }
 
-absl::StatusOr<std::string> ReadWithoutMesh(
-    absl::string_view command, absl::Span<const std::string> arguments,
-    google::protobuf::Message& request) {
+absl::StatusOr<Blamer> ReadWithoutMesh(absl::string_view command,
+                                       absl::Span<const std::string> arguments,
+                                       google::protobuf::Message& request) {
   if (arguments.size() != 1) {
     return absl::InvalidArgumentError(
         absl::StrCat("without --mesh, ", command,
                      " takes one FILE; see `shardplan ", command, " --help`"));
   }
-  absl::StatusOr<std::string> where = ReadOneRequest(arguments[0], request);
-  if (!absl::IsNotFound(where.status())) return where;
+  absl::StatusOr<Blamer> blame = ReadOneRequest(arguments[0], request);
+  if (!absl::IsNotFound(blame.status())) return blame;
   return At(absl::StrCat("without --mesh, ", command, " reads a file"),
-            where.status());
+            blame.status());
 }
 
 }  // namespace shardplan::cli

@@ -2,6 +2,7 @@
 #ifndef SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
 #define SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,10 +21,14 @@ class RequestFile {
 
   size_t size() const { return requests_.size(); }
 
-  // "FILE:LINE" of the start of a request.
-  std::string Where(size_t index) const;
+  // "FILE:LINE" of the start of a request, or "FILE:LINE:COLUMN" of a later
+  // byte of it.
+  std::string Where(size_t index, size_t offset = 0) const;
 
-  // An error starts with "FILE:LINE", and the column of a syntax error.
+  // `error` about a request, after the place of the field that it names.
+  absl::Status Blame(size_t index, const absl::Status& error) const;
+
+  // An error starts with its place.
   absl::Status Parse(size_t index, google::protobuf::Message& request) const;
 
  private:
@@ -42,15 +47,21 @@ class RequestFile {
   std::vector<Extent> requests_;
 };
 
-// Reads a file of exactly one request, and returns its "FILE:LINE".
-absl::StatusOr<std::string> ReadOneRequest(const std::string& path,
-                                           google::protobuf::Message& request);
+// Puts where a request came from before an error about it.
+using Blamer = std::function<absl::Status(const absl::Status& error)>;
+
+// For a request that came from `arguments`.
+Blamer BlameArguments(std::string arguments);
+
+// Reads a file of exactly one request.
+absl::StatusOr<Blamer> ReadOneRequest(const std::string& path,
+                                      google::protobuf::Message& request);
 
 // For a `command` whose arguments are tensors with --mesh, and else one such
 // file.
-absl::StatusOr<std::string> ReadWithoutMesh(
-    absl::string_view command, absl::Span<const std::string> arguments,
-    google::protobuf::Message& request);
+absl::StatusOr<Blamer> ReadWithoutMesh(absl::string_view command,
+                                       absl::Span<const std::string> arguments,
+                                       google::protobuf::Message& request);
 
 }  // namespace shardplan::cli
 

@@ -43,6 +43,7 @@ absl::Status Read(const absl::Flag<std::string>& flag, Parser parse,
 absl::StatusOr<RequestFlags> RequestFlags::Parse() {
   RequestFlags flags;
   RETURN_IF_ERROR(Read(FLAGS_policy, ParsePolicy, flags.policy_));
+  RETURN_IF_ERROR(Read(FLAGS_gap, ParseGap, flags.gap_));
   RETURN_IF_ERROR(Read(FLAGS_links, ParseLinks, flags.links_));
   RETURN_IF_ERROR(Read(FLAGS_flops, ParseFlops, flags.flops_per_second_));
   RETURN_IF_ERROR(Read(FLAGS_memory_bandwidth, ParseBytesPerSecond,
@@ -109,12 +110,12 @@ absl::Status RequestFlags::ApplyTo(v1::PlanReshardRequest& request) const {
 
 absl::Status RequestFlags::ApplyTo(v1::PlanGraphRequest& request) const {
   if (policy_.has_value()) request.set_policy(*policy_);
-  if (const std::optional<double> gap = absl::GetFlag(FLAGS_gap)) {
+  if (gap_.has_value()) {
     if (request.policy() == v1::PROPAGATE) {
       return absl::InvalidArgumentError(
           "--gap needs --policy=cheapest: PROPAGATE does not search");
     }
-    request.set_relative_gap(*gap);
+    request.set_relative_gap(*gap_);
   }
   return SetCluster(request);
 }

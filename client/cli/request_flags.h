@@ -31,6 +31,7 @@ class RequestFlags {
   absl::Status SetCluster(Request& request) const;
 
   std::optional<v1::Policy> policy_;
+  std::optional<double> gap_;
   std::vector<v1::Cluster::Link> links_;
   std::optional<double> flops_per_second_;
   std::optional<double> memory_bytes_per_second_;

@@ -29,8 +29,8 @@ Examples:
 )";
 
 // Fills in `request`, and returns where it came from.
-absl::StatusOr<std::string> ReadRequest(absl::Span<const std::string> arguments,
-                                        v1::PlanReshardRequest& request) {
+absl::StatusOr<Blamer> ReadRequest(absl::Span<const std::string> arguments,
+                                   v1::PlanReshardRequest& request) {
   const std::string mesh_text = absl::GetFlag(FLAGS_mesh);
   if (mesh_text.empty()) return ReadWithoutMesh("reshard", arguments, request);
   if (arguments.size() != 2) {
@@ -42,17 +42,17 @@ absl::StatusOr<std::string> ReadRequest(absl::Span<const std::string> arguments,
   ASSIGN_OR_RETURN(*request.mutable_tensor(), ParseTensor(arguments[0], mesh));
   ASSIGN_OR_RETURN(*request.mutable_target(),
                    ParsePlacement(arguments[1], request.tensor(), mesh));
-  return absl::StrCat("'", arguments[0], "' to '", arguments[1], "'");
+  return BlameArguments(
+      absl::StrCat("'", arguments[0], "' to '", arguments[1], "'"));
 }
 
 absl::Status Reshard(const Invocation& call) {
   ASSIGN_OR_RETURN(const RequestFlags flags, RequestFlags::Parse());
   v1::PlanReshardRequest request;
-  ASSIGN_OR_RETURN(const std::string where,
-                   ReadRequest(call.arguments, request));
+  ASSIGN_OR_RETURN(const Blamer blame, ReadRequest(call.arguments, request));
   RETURN_IF_ERROR(flags.ApplyTo(request));
   const auto response = call.client.PlanReshard(request);
-  if (!response.ok()) return At(where, response.status());
+  if (!response.ok()) return blame(response.status());
   std::cout << (call.json ? ToJson(*response) + "\n"
                           : FormatReshard(request, response->reshard()));
   return absl::OkStatus();

@@ -47,9 +47,11 @@ absl::Status Strategies(const Invocation& call) {
 
   v1::ListStrategiesRequest request;
   OneLineRequest line;
-  std::string where;
+  Blamer blame = [&line](const absl::Status& error) {
+    return BlameArgument(line, error);
+  };
   if (mesh.empty()) {
-    ASSIGN_OR_RETURN(where,
+    ASSIGN_OR_RETURN(blame,
                      ReadWithoutMesh("strategies", call.arguments, request));
   } else {
     ASSIGN_OR_RETURN(line,
@@ -60,10 +62,7 @@ absl::Status Strategies(const Invocation& call) {
   RETURN_IF_ERROR(flags.ApplyTo(request));
 
   const auto response = call.client.ListStrategies(request);
-  if (!response.ok()) {
-    return mesh.empty() ? At(where, response.status())
-                        : BlameArgument(line, response.status());
-  }
+  if (!response.ok()) return blame(response.status());
   std::cout << (call.json
                     ? ToJson(*response) + "\n"
                     : FormatStrategies(request.request(), *response, rules));

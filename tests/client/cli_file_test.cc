@@ -139,6 +139,85 @@ TEST_F(CliTest, RefusesWhatItCouldMisread) {
   }
 }
 
+TEST_F(CliTest, PointsAtTheFieldAtFault) {
+  const std::string good = R"({
+"processMesh": {"shape": [2], "dim_names": ["a,]}\"b"]},
+"cluster": {"links": [{"bytes_per_second": 50e9,
+                       "latency_seconds": 20e-6}],
+  "flops_per_second": 700e12,
+  "memory_bytes_per_second": 3e12},
+"policy": "CHEAPEST",
+"custom_rules": [{"op": "f", "signature": "a -> a", "sizes": {"a": 8}}],
+"graph": {
+  "inputs": [{"name": "x", "parameter": false, "tensor": {"shape": [8]}}],
+  "nodes": [
+    {"op": "elu", "inputs": ["x"], "outputs": ["y"], "attrs": {"alpha": 1}},
+    {"op": "relu",
+     "inputs": ["y"], "outputs": ["z"]}],
+  "outputs": [{"name": "z"}]}})";
+  ASSERT_EQ(Cli({"plan", "-"}, good).err, "");
+  const struct {
+    absl::string_view from, to, want;
+  } kCases[] = {
+      {"[2]", "[2, \"two\"]",
+       R"(2:30: process_mesh.shape[1]: expected one int64, got "two")"},
+      {"[8]", "[8.5]",
+       "10:69: graph.inputs[0].tensor.shape[0]: expected one int64, got 8.5"},
+      {"50e9", "\"50GB/s\"",
+       "3:24: cluster.links[0].bytes_per_second: expected a number without a "
+       "unit, got \"50GB/s\""},
+      {"CHEAPEST", "cheapest",
+       "7:1: policy: expected one of POLICY_UNSPECIFIED, PROPAGATE, CHEAPEST, "
+       "got \"cheapest\""},
+      {"false", "0",
+       "10:28: graph.inputs[0].parameter: expected true or false, got 0"},
+      {"\"relu\"", "5", "13:6: graph.nodes[1].op: expected one string, got 5"},
+      {"\"a\": 8", "\"a\": true",
+       "8:63: custom_rules[0].sizes.a: expected one int64, got true"},
+      {"{\"alpha\": 1}", "1",
+       "12:54: graph.nodes[0].attrs: expected an object, got 1"},
+      {R"("inputs": ["y"])", R"("input": ["y"])",
+       "14:6: graph.nodes[1]: got the field 'input'"},
+      {R"("inputs": ["y"])", R"("op": "elu")", "14:6: Repeated map key: 'op'"},
+      // The server finds these.
+      {"\"relu\"", "\"rleu\"", "13:6: graph.nodes[1].op: "},
+      {R"("inputs": ["y"])", R"("inputs": ["w"])",
+       "14:17: graph.nodes[1].inputs[0]: "},
+      {"[2]", "[0]", "2:27: process_mesh.shape[0]: "},
+      // These are in the wrong unit.
+      {"50e9", "50", "3:24: cluster.links[0].bytes_per_second: got 50, "},
+      {"20e-6", "20", "4:24: cluster.links[0].latency_seconds: got 20, "},
+      {"700e12", "700", "5:3: cluster.flops_per_second: got 700, "},
+      {"3e12", "3350", "6:3: cluster.memory_bytes_per_second: got 3350, "},
+  };
+  for (const auto& c : kCases) {
+    const std::string given = absl::StrReplaceAll(good, {{c.from, c.to}});
+    EXPECT_THAT(Cli({"plan", "-"}, given).err,
+                StartsWith(StrCat("shardplan: <stdin>:", c.want)));
+  }
+}
+
+TEST_F(CliTest, EveryCommandPointsAtTheFieldAtFault) {
+  const std::string mesh = "\n\"process_mesh\": {\"shape\": [0]}}";
+  const std::string op = R"({"op": "elu",)";
+  for (const std::string command : {"infer", "reshard", "locate"}) {
+    EXPECT_THAT(Cli({command, "-"}, (command == "infer" ? op : "{") + mesh).err,
+                StartsWith("shardplan: <stdin>:2:28: process_mesh.shape[0]"));
+  }
+  EXPECT_THAT(Cli({"strategies", "-"}, "{\"request\": " + op + mesh + "}").err,
+              StartsWith("shardplan: <stdin>:2:28: request.process_mesh"));
+}
+
+TEST_F(CliTest, PlacedOutputsNeedADirection) {
+  const std::string operands =
+      R"("inputs":[{"shape":[4]}],)"
+      R"("outputs":[{"shape":[4],"dist_attr":{"dims_mapping":[0]}}])";
+  EXPECT_THAT(Cli({"infer", "-"}, Elu(operands)).err,
+              HasSubstr("<stdin>:1: outputs[0]: got a placement"));
+  EXPECT_EQ(
+      Cli({"infer", "-"}, Elu(operands + R"(,"direction":"FORWARD")")).err, "");
+}
+
 TEST_F(CliTest, AnswersAroundFailedLines) {
   const std::string input = StrCat(
       "{\"op\":\n", Request(4), "\n\n",

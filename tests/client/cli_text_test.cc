@@ -223,6 +223,9 @@ TEST(QuantityTest, ReadsUnits) {
   EXPECT_EQ(*ParseBytesPerSecond("5e+1GB/s"), 50e9);
   EXPECT_EQ(*ParseFlops("700T"), 700e12);
   EXPECT_EQ(*ParseFlops("7e14"), 700e12);
+  EXPECT_EQ(*ParseFlops("1e6"), 1e6);
+  EXPECT_EQ(*ParseGap("0.5%"), 0.005);
+  EXPECT_EQ(*ParseGap("0.005"), 0.005);
   EXPECT_DOUBLE_EQ(*ParseSeconds("20us"), 20e-6);
   EXPECT_EQ(*ParseSeconds("0s"), 0);
   for (const char* text : {"", "80", "GB", "80Gb", "80GB/s", "0GB", "-1GB",

@@ -1,0 +1,17 @@
+// What a program may mean, and so the server accepts, but a person types only
+// by mistake.
+#ifndef SHARDPLAN_CLIENT_CLI_SLIPS_H_
+#define SHARDPLAN_CLIENT_CLI_SLIPS_H_
+
+#include "absl/status/status.h"
+#include "google/protobuf/message.h"
+
+namespace shardplan::cli {
+
+// Refuses a cluster whose numbers are in the wrong unit, and placed outputs in
+// a request that states no direction. An error starts with the field's path.
+absl::Status CheckSlips(const google::protobuf::Message& request);
+
+}  // namespace shardplan::cli
+
+#endif  // SHARDPLAN_CLIENT_CLI_SLIPS_H_
