@@ -236,6 +236,7 @@ DECOMPOSED = {
     "multilabel_margin": lambda halves, ids: f.multilabel_margin_loss(
         halves, f.pad(ids[:, :2], (0, 4), value=-1)
     ),
+    "lone_row": lambda row, ids: f.multilabel_margin_loss(row, ids[0], reduction="none"),
     "distances": lambda halves: torch.cdist(halves, halves, 2, "use_mm_for_euclid_dist"),
     "border": lambda cube, halves: _sampled(cube, halves, "border", True),
     "reflection": lambda cube, halves: _sampled(cube, halves, "reflection", True),

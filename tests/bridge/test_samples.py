@@ -12,8 +12,8 @@ def test_pytorchs_samples_are_right_or_refused():
     # The bridge once had these wrong. The rest are drawn with a fixed seed.
     names = [
         *("nn.functional.embedding", "nn.functional.pad.circular", "index_fill", "renorm", "dist"),
-        *("native_layer_norm", "native_batch_norm", "torch.ops.aten._safe_softmax.default"),
-        *("nn.functional.embedding_bag", "allclose", "to_sparse", "nn.BatchNorm1d"),
+        *("native_layer_norm", "_native_batch_norm_legit", "torch.ops.aten._safe_softmax.default"),
+        *("nn.functional.embedding_bag", "allclose", "to_sparse", "nn.MultiLabelMarginLoss"),
     ]
     done = subprocess.run(
         [sys.executable, "-m", "tests.bridge.sweep", *names, "--share=30", "--stride=2"],

@@ -20,7 +20,7 @@ from shardplan.torch._lowering.cleanup import simplify
 from shardplan.torch._lowering.layers import placeholder
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._model_plan import ImportOptions
-from shardplan.torch._program import Kernel
+from shardplan.torch._program import Kernel, Local
 
 aten = torch.ops.aten
 
@@ -79,7 +79,7 @@ class _ModelLowering:
         nodes, read = _needed(self._builder.nodes, outputs.values())
         self._check_supported(nodes if not self._unplannable else self._builder.nodes)
         for replicated in self._without_rule:
-            replicated.kernel = _without_unread_results(replicated, read)
+            replicated.kernel = _as_exported(replicated, read)
         constants = {x: tensor for x, tensor in self._builder.constants.items() if x in read}
         results = (x for node in nodes for x in node.outputs if x is not None)
         _make_names_distinct([*inputs.values(), *constants, *results])
@@ -238,14 +238,18 @@ def _needed(
     return needed[::-1], read
 
 
-def _without_unread_results(node: Node, read: set[Value | None]) -> Kernel:
-    """What an op returns only for its gradient may have another shape than export was told."""
+def _as_exported(node: Node, read: set[Value | None]) -> Kernel:
+    """An op's helper results may have other dtypes and shapes than export was told."""
     kernel = node.kernel
-    unread = {slot: x.dtype for slot, x in enumerate(node.outputs) if x and x not in read}
-    return lambda local, *shards: [
-        placeholder(local, slot, unread[slot]) if slot in unread else result
-        for slot, result in enumerate(kernel(local, *shards))
-    ]
+    outputs = [(slot, x.dtype, x in read) for slot, x in enumerate(node.outputs) if x]
+
+    def conformed(local: Local, *shards: torch.Tensor) -> list[torch.Tensor | None]:
+        results: list[Any] = list(kernel(local, *shards))
+        for slot, dtype, is_read in outputs:
+            results[slot] = results[slot].to(dtype) if is_read else placeholder(local, slot, dtype)
+        return results
+
+    return conformed
 
 
 def _make_names_distinct(values: Iterable[Value]) -> None:
