@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import re
+import threading
 import types
 
 import numpy as np
@@ -19,7 +20,7 @@ from shardplan.torch._runtime import variants
 from shardplan.torch._runtime.guards import Guards
 from shardplan.torch._snapshot import Snapshot
 from shardplan.torch._trace import trace
-from tests.bridge import zoo
+from tests.bridge import meshes, zoo
 from tests.bridge.meshes import device_mesh, device_type
 from tests.bridge.training import assert_close, gradients_of, loss_of, parallel_model, plan_of
 
@@ -31,6 +32,17 @@ step = 0  # A script's own variable, which has the name of an attribute.
 
 def _rate():
     return FLAGS.rate
+
+
+SWITCH = threading.local()
+MARGIN = 1.0
+
+
+class _Built:
+    def __call__(self):
+        from tests.bridge import meshes
+
+        return MARGIN * getattr(SWITCH, "rate", 1) * len(meshes.device_type.__name__)
 
 
 class _Slotted:
@@ -50,6 +62,7 @@ class Reader(nn.Module):
         self.namespace, self.slotted = types.SimpleNamespace(rate=1.0), _Slotted()
         self.slotted.rate = self.scale_2 = self.step = self._hidden = self.unread = 1.0
         self.tensor, self.array = torch.ones(4), np.ones(2)
+        self.teachers, self.large = [nn.Linear(4, 4).requires_grad_(False)], torch.ones(512, 512)
         enclosed = 1.0
 
         def enclose(value):
@@ -68,6 +81,7 @@ class Reader(nn.Module):
             *(self.namespace.rate, self.slotted.rate, float(self.array[0]), TEMPERATURE, _rate()),
             *(getattr(self, f"scale_{x.ndim}"), getattr(self, "optional", 1)),
             *self.options["weights"],
+            *(_Built()(), self.teachers[0](x), self.large.sum()),
         ]
         return (self.activation(self.dropout(self.linear(x))) * self.tensor * sum(numbers)).sum()
 
@@ -96,6 +110,12 @@ def test_every_way_to_change_what_was_read_is_seen_and_named(monkeypatch):
         (lambda: put(model.namespace, "rate", 2.0), "model.namespace.rate was"),
         (lambda: put(model.slotted, "rate", 2.0), "model.slotted.rate was"),
         (lambda: model.tensor.data.mul_(2), "checksum of model.tensor was"),
+        (lambda: model.large[3, 3].zero_(), "checksum of model.large was"),
+        (lambda: model.large.data.mul_(2), "checksum of model.large was"),
+        (lambda: model.teachers[0].weight.data.mul_(2), "checksum of model.teachers[0].weight"),
+        (lambda: monkeypatch.setitem(globals(), "MARGIN", 2.0), "MARGIN was 1.0"),
+        (lambda: put(SWITCH, "rate", 2, raising=False), "SWITCH was (), and is ('rate',)"),
+        (lambda: put(meshes, "device_type", print), "meshes.device_type was the function"),
         (lambda: model.array.fill(2), "state of model.array was"),
         (lambda: model.enclose(2.0), "enclosed in model.enclosed was"),
         (lambda: monkeypatch.setitem(globals(), "TEMPERATURE", 2.0), "TEMPERATURE was 1.0"),
@@ -122,7 +142,6 @@ def test_what_was_not_read_or_stays_equal_costs_no_trace(monkeypatch):
     monkeypatch.setattr(FLAGS, "step", 7)
     monkeypatch.setitem(globals(), "step", 7)
     with torch.no_grad():
-        model.linear.weight.mul_(2)
         assert guards.hold_plainly()
     model.options, model.tensor = {"weights": [1.0, 1.0]}, torch.ones(4)
     assert not guards.hold_plainly() and guards.hold() and guards.hold_plainly()
@@ -210,6 +229,9 @@ def change_within_the_plan(plan):
         with torch.no_grad():
             losses.append(loss_of(model, TEMPERED))
         losses.append(loss_of(model, TEMPERED))
+    with contextlib.nullcontext() if plan is None else pytest.warns(match="because model.step was"):
+        for model.step in range(2, 5):
+            losses.append(loss_of(model, TEMPERED))
     return [loss.item() for loss in losses], gradients_of(model)
 
 
@@ -251,9 +273,9 @@ def test_a_change_that_does_not_is_named_and_can_be_undone(pool, plan):
 def change_on_one_rank(plan):
     model, ((x,), _) = parallel_model(TEMPERED, plan), TEMPERED.batch()
     for change, message in [
-        (lambda: changed(model.dropout, "p", 0.5), "rank 2 has .* model.dropout.p was 0.0"),
-        (lambda: changed(model.dropout, "training", False), "rank 2 has .*dropout.training was"),
-        (torch.no_grad, r"rank 0 has train\(\) mode, gradients on.* rank 2 has .* gradients off"),
+        (lambda: changed(model.dropout, "p", 0.5), "model.dropout.p was 0.0"),
+        (lambda: changed(model, "step", 200), "rank 2 has 'the graph for evaluation"),
+        (torch.no_grad, "rank 0 has 'gradients on.* rank 2 has 'gradients off"),
         (lambda: torch.autocast(device_type()), "is called under autocast"),
     ]:
         with (
@@ -265,6 +287,7 @@ def change_on_one_rank(plan):
         (InvalidArgumentError, FailedPreconditionError), match=r"x: got float32 \[4"
     ):
         model(x[:4] if dist.get_rank() == 2 else x)
+    model.step = dist.get_rank()  # It changes no graph.
     model(x).backward()
 
 

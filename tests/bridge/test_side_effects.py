@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -18,7 +19,14 @@ from tests.bridge import zoo
 from tests.bridge.kernels import assert_traced_faithfully
 from tests.bridge.meshes import device_mesh
 from tests.bridge.operators import Around
-from tests.bridge.training import assert_close, gradients_of, parallel_model, plan_of, whole
+from tests.bridge.training import (
+    assert_close,
+    gradients_of,
+    loss_of,
+    parallel_model,
+    plan_of,
+    whole,
+)
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
 CAPTURED, MASKS = [], {}
@@ -123,6 +131,57 @@ def test_caches_are_no_state_and_are_left_without_stand_ins(client):
     model.register_buffer("rates", torch.rand(4))
     assert_traced_faithfully(client, model, (X,))
     assert not isinstance(_ramp(4), FakeTensor) and not isinstance(MASKS[5], FakeTensor)
+
+
+def test_another_thread_may_draw_meanwhile():
+    def body(self, x):
+        loader = threading.Thread(target=lambda: (random.random(), np.random.rand()))
+        loader.start()
+        loader.join()
+        return self.linear(x)
+
+    plain = trace(Around(lambda self, x: self.linear(x)), (X,), {}, training=True)
+    assert trace(Around(body), (X,), {}, training=True).digest == plain.digest
+
+
+class Scratching(nn.Module):
+    """Keeps things between the parts of a call, in all the usual places."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.linear = nn.GRU(8, 8), nn.Linear(8, 8)
+        self.aux, self.by_name, self.in_order = 0, {}, []
+        self.linear.register_forward_hook(lambda _, args, y: self.by_name.update(linear=y))
+
+    def forward(self, x):
+        self.aux, self.device, self.criterion = 0, x.device, nn.MSELoss()
+        self.in_order.clear()
+        self.in_order.append(self.linear(self.recurrent(x)[0]))
+        self.aux += self.by_name["linear"].abs().mean()
+        return self.criterion(self.in_order[0], x) + self.aux
+
+
+def two_rows():
+    return (torch.randn(2, 8),), {}
+
+
+SCRATCHING = zoo.Case(Scratching, two_rows)
+
+
+def scratch(plan):
+    model = SCRATCHING.model() if plan is None else parallel_model(SCRATCHING, plan)
+    losses = [loss_of(model.train(step != 3), SCRATCHING, step).item() for step in range(4)]
+    if plan is not None:
+        assert model.device.type == device_mesh((4,)).device_type
+        for kept in (model.aux, model.by_name["linear"], model.in_order[0]):
+            with pytest.raises(FailedPreconditionError, match="is assigned while the model runs"):
+                torch.ones(()) + kept
+    return losses
+
+
+def test_scratch_state_is_followed_and_cannot_be_read_afterwards(client, pool):
+    plan = plan_of(client, SCRATCHING, (4,))
+    assert_close(pool.run(scratch, plan), [scratch(None)] * 4)
 
 
 class Relabelling(nn.Module):

@@ -255,7 +255,7 @@ def test_a_plain_attribute_may_be_assigned_only_before_it_is_read(client):
 
     model = Around(body)
     model.center = torch.zeros(4)
-    with pytest.raises(shardplan.InvalidArgumentError, match=r"changes model.center in every call"):
+    with pytest.raises(shardplan.InvalidArgumentError, match=r"model.center in its first call"):
         traced(model)
 
     pruned = Around(lambda self, x: self.linear(x).square().sum())

@@ -1,8 +1,10 @@
 """What a call leaves in attributes for its caller, as by `self.last_scores = scores`."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError
@@ -10,14 +12,25 @@ from shardplan.errors import FailedPreconditionError
 
 @dataclass(frozen=True)
 class Assignment:
-    """The value is plain, or else a `NotKept`."""
+    """To a list, a dict or an object's attributes. The value's leaves are plain, or `NotKept`."""
 
-    owner: object
-    name: str
+    container: Any
+    key: object
     value: object
 
-    def repeat(self) -> None:
-        vars(self.owner)[self.name] = self.value
+    @property
+    def is_plain(self) -> bool:
+        return not any(isinstance(leaf, NotKept) for leaf in pytree.tree_leaves(self.value))
+
+    def repeat(self, device: torch.device) -> None:
+        """Every device in a trace stands for the mesh's."""
+        self.container[self.key] = pytree.tree_map_only(torch.device, lambda _: device, self.value)
+
+
+@functools.cache
+def not_kept(path: str) -> Any:
+    """The same one from every trace, so that guards see no change."""
+    return NotKept(path)
 
 
 class NotKept:

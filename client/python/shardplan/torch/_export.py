@@ -88,13 +88,13 @@ def export(
 ) -> Export:
     """Refuses a model whose later calls would differ from its first."""
     first = _export(FlatCall(model, args, kwargs, grad_enabled), training, None)
-    if changed := first.call.changed:
+    if changed := list(first.call.changed):
         # It may only have filled a cache. A second call tells.
         call = FlatCall(model, args, kwargs, grad_enabled)
         second = _export(call, training, EarlierCall(call, first.updated))
-        if call.changed:
+        if lost := [path for path, is_assigned in call.changed.items() if not is_assigned]:
             raise InvalidArgumentError(
-                f"model: changes {call.changed[0]} in every call, which a planned model would not "
+                f"model: changes {lost[0]} in every call, which a planned model would not "
                 "do. Keep what changes in a buffer, or return it"
             )
         if _computations(second) != _computations(first):
@@ -103,6 +103,9 @@ def export(
                 "then on, but a plan repeats one call. Keep what changes in a buffer, or call the "
                 "model once before planning"
             )
+        # Only the second call tells the activations that every call leaves from cached ones.
+        plain = [x for x in first.call.assignments if x.is_plain]
+        first.call.assignments = plain + call.assignments
     return first
 
 

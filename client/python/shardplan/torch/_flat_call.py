@@ -24,7 +24,8 @@ class FlatCall:
     It gives the tensors among the results, then what was assigned to buffers, then any loss.
 
     Attributes:
-        changed: The paths of the Python state that the last call read and then changed.
+        changed: The Python state that the last call read and then changed: by path, whether it
+            only left an activation there.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class FlatCall:
         self.rebound: list[str] = []
         self.has_loss = False
         self.reads: Reads = {}
-        self.changed: list[str] = []
+        self.changed: dict[str, bool] = {}
         self.assignments: list[Assignment] = []
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -82,7 +83,7 @@ class FlatCall:
     def take_back(self) -> None:
         """Undoes what the calls left outside the model's own attributes."""
         while self._recordings:
-            self._recordings.pop().take_back()
+            self._recordings.pop().writes.take_back()
 
 
 def code_among(leaves: Sequence[object]) -> list[object]:

@@ -4,8 +4,8 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 from unittest import mock
 
@@ -53,24 +53,35 @@ def _tensor_attributes(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 @contextmanager
 def without_other_randomness() -> Iterator[None]:
     """Goes around the model's call. A plan draws only from PyTorch, and seeds its draws itself."""
-    thread, read_entropy = threading.get_ident(), random._urandom  # type: ignore[attr-defined]
-    seeded_by: set[int] = set()
+    drawing_threads: set[int] = set()
 
-    def entropy(size: int) -> object:  # Seeds a new generator of NumPy's.
-        seeded_by.add(threading.get_ident())
-        return read_entropy(size)
+    def noted(draw: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
+            drawing_threads.add(threading.get_ident())
+            return draw(*args, **kwargs)
+
+        return call
 
     before = _generator_states()
-    with (
-        mock.patch.object(random, "_urandom", entropy),
-        mock.patch.object(torch, "manual_seed", _refuse_seed),
-    ):
+    with ExitStack() as patches:
+        for module in (random, numpy.random):
+            for name, member in list(vars(module).items()):
+                # The entropy is what seeds a new generator of NumPy's.
+                if name == "_urandom" or (_is_draw(member) and "state" not in name):
+                    patches.enter_context(mock.patch.object(module, name, noted(member)))
+        patches.enter_context(mock.patch.object(torch, "manual_seed", _refuse_seed))
         yield
-    if thread in seeded_by or _generator_states() != before:
+    # Another thread may be loading data. A draw that nobody was seen to make is the model's.
+    is_unseen = not drawing_threads and _generator_states() != before
+    if is_unseen or threading.get_ident() in drawing_threads:
         raise InvalidArgumentError(
             "model: draws from Python's or NumPy's random numbers, but a plan would keep what was "
             "drawn while tracing. Draw with PyTorch instead, or pass what was drawn as an argument"
         )
+
+
+def _is_draw(member: object) -> bool:
+    return isinstance(getattr(member, "__self__", None), random.Random | numpy.random.RandomState)
 
 
 def _generator_states() -> tuple[object, bytes]:
@@ -96,7 +107,10 @@ class GradMode:
         is_on = torch.is_grad_enabled
 
         def answer() -> bool:
-            if is_foundation(sys._getframe(1).f_globals.get("__name__")):
+            # Dynamo traces the branches of torch.cond, and cannot look at frames.
+            if torch.compiler.is_dynamo_compiling() or is_foundation(
+                sys._getframe(1).f_globals.get("__name__")
+            ):
                 return is_on()
             self.was_asked = True
             return self._enabled and is_on()

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardplan import _checks
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.errors import InvalidArgumentError
 from shardplan.plan import Plan
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.arguments import describe
@@ -65,10 +65,10 @@ def parallelize(
             raise InvalidArgumentError("checkpoint_key: needs a checkpoint")
         if init is not None and not callable(init):
             raise _checks.mismatch("init", init, "a function of a module")
-    _check_agreement(grid, "plan", plan.fingerprint)
-    _check_agreement(grid, "evaluation plan", plan.evaluation and plan.evaluation.fingerprint)
-    _check_agreement(grid, "program", plan.digests)
-    _check_agreement(grid, "use of checkpoint= and init=", (checkpoint is None, init is None))
+    grid.check_agreement("plan", plan.fingerprint)
+    grid.check_agreement("evaluation plan", plan.evaluation and plan.evaluation.fingerprint)
+    grid.check_agreement("program", plan.digests)
+    grid.check_agreement("use of checkpoint= and init=", (checkpoint is None, init is None))
     with grid.together():
         _check_mesh(plan, device_mesh)
         slots = slots_of(model)
@@ -81,16 +81,6 @@ def parallelize(
     )
     forward.install()
     return model
-
-
-def _check_agreement(grid: Grid, what: str, value: object) -> None:
-    (first, expected), *others = grid.collect(value).items()
-    for rank, other in others:
-        if other != expected:
-            raise FailedPreconditionError(
-                f"the ranks differ in their {what}: "
-                f"rank {first} has {expected!r}, but rank {rank} has {other!r}"
-            )
 
 
 def _check_mesh(plan: Plan, device_mesh: DeviceMesh) -> None:

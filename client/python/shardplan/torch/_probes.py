@@ -43,10 +43,10 @@ class Probes:
                 for function, batch in self._batches.items()
             )
 
-    def differences(self) -> Iterator[tuple[str, object, object]]:
-        """The path, the first result and the present one."""
+    def differences(self) -> Iterator[tuple[str, object, object, object]]:
+        """The path, the function, the first result and the present one."""
         for function, batch in self._batches.items():
             present = itertools.starmap(function, zip(*batch.arguments, strict=True))
             for path, then, now in zip(batch.paths, batch.results, present, strict=True):
                 if not self._is_same(then, now):
-                    yield path, then, now
+                    yield path, function, then, now

@@ -16,6 +16,7 @@ import pickle
 import random
 import reprlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ Reads = dict[type, set[str]]
 ALL_ATTRIBUTES = "__dict__"
 UNSET = type("Unset", (), {"__repr__": lambda _: "unset"})()
 
-_PLAIN = (*PLAIN_TYPES, torch.device, numpy.generic, range, type(UNSET))
+PLAIN = (*PLAIN_TYPES, torch.device, numpy.generic, range, type(UNSET))
 _PICKLED = (numpy.ndarray, numpy.random.RandomState, numpy.random.Generator, random.Random)
 _OPAQUE = (
     *(logging.Logger, NotKept, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
@@ -47,6 +48,9 @@ _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "numpy", "shardplan", "torch
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Python and PyTorch call these without reading an instance's attribute.
 _IMPLICIT_METHODS = ("__call__", "__getattr__", "__getitem__", "__iter__")
+# What runs of a class that the call makes an instance of, without being named.
+_CONSTRUCTED = frozenset({"__init__", "__call__", "forward"})
+_MOST_BYTES_SUMMED, _SAMPLES = 1 << 18, 1 << 11
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -120,7 +124,7 @@ class Snapshot:
 
     def _meet(self, path: str, value: Any, names: Collection[str] = ()) -> None:
         """`names` are those in the code that refers to the value, if any does."""
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             self.facts.append((path, _Text(repr(value))))
         elif isinstance(value, type | types.ModuleType):
             self.facts.append((path, value))
@@ -163,8 +167,8 @@ class Snapshot:
         )
         if isinstance(tensor, torch.nn.Parameter):
             self._measure(f"{path}.requires_grad", _REQUIRES_GRAD, tensor)
-        elif not (isinstance(tensor, DTensor | FakeTensor) or tensor.is_meta or tensor.is_sparse):
-            # Its version would not show a write through `.data` or NumPy.
+        # The model's own parameters and buffers are one of the first two.
+        if not (isinstance(tensor, DTensor | FakeTensor) or tensor.is_meta or tensor.is_sparse):
             self._measure(f"the checksum of {path}", _values_of, tensor)
 
     def _follow_sequence(self, path: str, items: Any) -> None:
@@ -175,7 +179,7 @@ class Snapshot:
             return
         self._measure(f"len({path})", len, items)
         for index in range(len(items)):
-            self._refer(f"{path}[{index}]", _item, items, index)
+            self._refer(f"{path}[{index}]", item_of, items, index)
 
     def _follow_dict(self, path: str, items: dict[Any, Any], owner: str | None = None) -> None:
         """The keys of a module's registry are attributes of their `owner`."""
@@ -192,8 +196,11 @@ class Snapshot:
         if is_foundation(module := variables.get("__name__", "")):
             self._meet(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
             return
-        names = _names_in(code)
-        for name in _globals_in(code):
+        names = _names_in(code) | _CONSTRUCTED
+        for name in _operands(code, "IMPORT_NAME"):
+            if name in sys.modules:
+                self._meet(name, sys.modules[name], names)
+        for name in _operands(code, "_GLOBAL"):
             if (name in variables or name not in vars(builtins)) and self._is_new(variables, name):
                 self._look_up(f"{module}.{name}", variables, name, names)
             elif isinstance(variables.get(name), type | types.ModuleType):
@@ -280,7 +287,7 @@ def can_spy_on(kind: type) -> bool:
 
 
 def _has_attributes(kind: type) -> bool:
-    return bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
+    return bool(kind.__dictoffset__) or hasattr(kind, "__slots__") or kind is threading.local
 
 
 def _parts_of_callable(value: object) -> tuple[str, ...]:
@@ -308,9 +315,10 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.cache
-def _globals_in(code: types.CodeType) -> list[str]:
+def _operands(code: types.CodeType, instruction: str) -> list[str]:
+    """Of the instructions whose names end so."""
     instructions = (x for part in _nested(code) for x in dis.get_instructions(part))
-    return sorted({x.argval for x in instructions if x.opname.endswith("_GLOBAL")})
+    return sorted({x.argval for x in instructions if x.opname.endswith(instruction)})
 
 
 def _default_dtype(library: Any) -> object:
@@ -318,10 +326,17 @@ def _default_dtype(library: Any) -> object:
 
 
 def _values_of(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.dtype, checksum(tensor)
+    """A version does not show a write through `.data` or NumPy, and a checksum takes long."""
+    if tensor.nbytes <= _MOST_BYTES_SUMMED:
+        return tensor.shape, tensor.dtype, checksum(tensor)
+    stored = tensor.untyped_storage().nbytes() // tensor.itemsize
+    step = stored // _SAMPLES | 1
+    sample = tensor.detach().as_strided([stored // step], [step], 0)
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.shape, tensor.dtype, tensor.data_ptr(), version, checksum(sample)
 
 
-def _item(items: list[object], index: int, default: object) -> object:
+def item_of(items: list[object], index: int, default: object) -> object:
     return items[index] if index < len(items) else default
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardplan.errors import FailedPreconditionError
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.agreement import agree
 from shardplan.torch._runtime.arguments import PlannedCall
@@ -63,9 +62,9 @@ class PlannedForward:
         manner = _manner(batch)
         if not agree(grid, f"{variant and variant.number}, {manner}", batch):
             with grid.together():  # Raises if another process has refused its call.
-                mode = "train()" if self._model.training else "eval()"
-                state = f"{mode} mode, {manner}, and {self._variants.changes() or 'no change'}"
-            raise _disagreement(grid.collect((variant and variant.number, state)))
+                pass
+            grid.check_agreement("call of the model", manner)
+            variant = None  # The model may have changed on some, in a way that changes no graph.
         if variant is None:
             variant = self._variants.add_present()
             with grid.together():
@@ -80,12 +79,3 @@ def _manner(batch: Mapping[str, torch.Tensor]) -> str:
         for name, x in batch.items()
     ]
     return ", ".join([f"gradients {'on' if torch.is_grad_enabled() else 'off'}", *placed])
-
-
-def _disagreement(states: Mapping[int, tuple[object, str]]) -> FailedPreconditionError:
-    (first, expected), *others = states.items()
-    rank, other = next(entry for entry in others if entry[1] != expected)
-    return FailedPreconditionError(
-        f"model: the ranks call it in different states: rank {first} has {expected[1]}, "
-        f"but rank {rank} has {other[1]}"
-    )

@@ -54,6 +54,15 @@ class Grid:
         dist.all_gather_object(values, value, group=handle)
         return dict(sorted(zip(dist.get_process_group_ranks(handle), values, strict=True)))
 
+    def check_agreement(self, what: str, value: object) -> None:
+        (first, expected), *others = self.collect(value).items()
+        for rank, other in others:
+            if other != expected:
+                raise FailedPreconditionError(
+                    f"the ranks differ in their {what}: "
+                    f"rank {first} has {expected!r}, but rank {rank} has {other!r}"
+                )
+
     def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
         """The lowest rank's value, on the device. Of the others' only shape and dtype are read."""
         first = min(self._coordinates)

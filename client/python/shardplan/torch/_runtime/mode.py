@@ -72,7 +72,7 @@ class Mode:
                 else:
                     self._update(name, state[name], output, outputs[output])
         for assignment in program.assignments:
-            assignment.repeat()
+            assignment.repeat(self._grid.device)
         leaves = [r.value if isinstance(r, Fixed) else outputs[r] for r in program.results]
         return pytree.tree_unflatten(leaves, program.result_tree)
 

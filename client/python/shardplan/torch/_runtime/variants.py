@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from shardplan.torch._trace import trace
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 _MOST_VARIANTS = 8
+_RESTLESS_MISSES = 3
 _CHANGES_SHOWN = 3
 
 
@@ -45,6 +47,7 @@ class Variants:
         self._grid, self._model, self._plan, self._slots = grid, model, plan, slots
         # What is traced, whatever takes their place on the model afterwards.
         self._original = {name: vars(model).get(name, UNSET) for name in ("forward", *HOOKS)}
+        self._misses_in_a_row = 0
         self._traced_hooks = self._hooks()
         self._variants: collections.deque[Variant] = collections.deque(maxlen=_MOST_VARIANTS)
         with _in_mode(model, plan.training), grid.together():
@@ -66,6 +69,7 @@ class Variants:
         for holds in (Guards.hold_plainly, Guards.hold):
             for variant in self._variants:
                 if holds(variant.guards):
+                    self._misses_in_a_row = 0
                     return variant
         return None
 
@@ -89,10 +93,9 @@ class Variants:
                         f"model: has changed, to give a graph that was not planned: {changes}. "
                         "Undo that, or plan and parallelize a model that is built so"
                     )
-            if len(set(self._grid.collect(program.digest).values())) > 1:
-                raise FailedPreconditionError(
-                    f"model: the ranks are not all in train() or all in eval() mode: {changes}"
-                )
+            graph = "training" if program.digest == self._plan.digests[0] else "evaluation"
+            self._grid.check_agreement("train() or eval() mode", f"the graph for {graph}")
+            self._warn_if_restless(changes)
             return self._add(self._compile(program), grad_enabled)
 
     def changes(self) -> str:
@@ -133,6 +136,15 @@ class Variants:
     def _snapshot(self, reads: Reads) -> Snapshot:
         code = code_among(pytree.tree_leaves((self._plan.args, self._plan.kwargs)))
         return Snapshot(reads, self._model, code, self._original)
+
+    def _warn_if_restless(self, changes: str) -> None:
+        self._misses_in_a_row += 1
+        if self._misses_in_a_row == _RESTLESS_MISSES:
+            warnings.warn(
+                f"model: is traced again in every call, which is slow, because {changes}. Pass "
+                "that as a tensor argument, or keep it where the model does not read",
+                stacklevel=1,
+            )
 
     def _hooks(self) -> dict[int, str]:
         """By hook, its submodule."""
