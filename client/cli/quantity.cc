@@ -81,6 +81,8 @@ absl::StatusOr<double> ParseBytesPerSecond(absl::string_view text) {
 }
 
 absl::StatusOr<double> ParseFlops(absl::string_view text) {
+  // No machine is slower, so a bare number below this was meant in teraflops.
+  constexpr double kLeastBareRate = 1e5;
   ASSIGN_OR_RETURN(const double flops, Parse(text, kFlops, "", Zero::kRefused));
   double bare = 0;
   if (flops >= kLeastBareRate || !absl::SimpleAtod(text, &bare)) return flops;

@@ -10,10 +10,6 @@
 
 namespace shardplan::cli {
 
-// No machine is slower than this, so a bare number below it was meant in GB/s
-// or in teraflops.
-inline constexpr double kLeastBareRate = 1e5;
-
 // Each takes a positive number and a unit. Case matters, so that bits are never
 // read as bytes.
 absl::StatusOr<double> ParseBytes(absl::string_view text);           // 80GB

@@ -8,8 +8,8 @@
 
 namespace shardplan::cli {
 
-// Refuses a cluster whose numbers are in the wrong unit, and placed outputs in
-// a request that states no direction. An error starts with the field's path.
+// Refuses placed outputs in a request that states no direction. An error starts
+// with the field's path.
 absl::Status CheckSlips(const google::protobuf::Message& request);
 
 }  // namespace shardplan::cli

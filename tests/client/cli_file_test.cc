@@ -156,6 +156,10 @@ TEST_F(CliTest, PointsAtTheFieldAtFault) {
      "inputs": ["y"], "outputs": ["z"]}],
   "outputs": [{"name": "z"}]}})";
   ASSERT_EQ(Cli({"plan", "-"}, good).err, "");
+  // A field's name has its unit, and a stored request may mean any rate.
+  const std::string toy =
+      absl::StrReplaceAll(good, {{"50e9", "1"}, {"20e-6", "2"}, {"e12", ""}});
+  EXPECT_EQ(Cli({"plan", "-"}, toy).err, "");
   const struct {
     absl::string_view from, to, want;
   } kCases[] = {
@@ -184,11 +188,6 @@ TEST_F(CliTest, PointsAtTheFieldAtFault) {
       {R"("inputs": ["y"])", R"("inputs": ["w"])",
        "14:17: graph.nodes[1].inputs[0]: "},
       {"[2]", "[0]", "2:27: process_mesh.shape[0]: "},
-      // These are in the wrong unit.
-      {"50e9", "50", "3:24: cluster.links[0].bytes_per_second: got 50, "},
-      {"20e-6", "20", "4:24: cluster.links[0].latency_seconds: got 20, "},
-      {"700e12", "700", "5:3: cluster.flops_per_second: got 700, "},
-      {"3e12", "3350", "6:3: cluster.memory_bytes_per_second: got 3350, "},
   };
   for (const auto& c : kCases) {
     const std::string given = absl::StrReplaceAll(good, {{c.from, c.to}});
