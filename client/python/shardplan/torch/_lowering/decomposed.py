@@ -51,8 +51,6 @@ AMENDED_PARTS.update(
         # Unlike the clamp of PyTorch 2.10, these ops pass no gradient at the bound itself.
         ("aten._euclidean_dist.default", aten.clamp_min.default): _relu,
         ("aten.multi_margin_loss.default", aten.clamp_min.default): _relu,
-        ("aten.multilabel_margin_loss.default", aten.clamp_min.default): _relu,
-        ("aten.multilabel_margin_loss_forward.default", aten.clamp_min.default): _relu,
         ("aten.grid_sampler_2d.default", aten.clamp.default): functional.hardtanh,
         # The NaN of a row that is all masked is dropped by a `where`, but not from the gradient.
         ("aten._safe_softmax.default", aten.softmax.int): aten._safe_softmax.default,
@@ -68,10 +66,29 @@ AMENDED_PARTS.update(
     *(aten.squeeze_copy.dim, aten.squeeze_copy.dims, aten.transpose_copy.int, aten.unbind_copy.int),
     *(aten.index_fill.int_Scalar, aten.norm.ScalarOpt_dtype, *_WITH_STATISTICS),
     *(aten._euclidean_dist.default, aten._safe_softmax.default, aten.grid_sampler_2d.default),
-    *(aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default),
+    aten.multi_margin_loss.default,
 )
 def _by_parts(b: Builder, *_: Any, **__: Any) -> Any:
     return b.decompose()
+
+
+@lowers(aten.multilabel_margin_loss_forward.default)
+def _multilabel_margin(b: Builder, x: Value, target: Value, reduction: int) -> Any:
+    """The decomposition of PyTorch 2.10 takes each slot after the first -1 for a label 0."""
+
+    def loss(given: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores, slots = torch.atleast_2d(given, labels)  # type: ignore[no-untyped-call]
+        count = scores.shape[1]
+        is_label = (slots < 0).cumsum(1) == 0
+        classes = torch.arange(count, device=slots.device)
+        is_target = ((slots[:, :, None] == classes) & is_label[:, :, None]).any(1)
+        margins = 1 - scores.gather(1, slots.clamp_min(0))[:, :, None] + scores[:, None]
+        counted = is_label[:, :, None] & ~is_target[:, None]
+        rows = torch.where(counted, margins.relu(), 0).sum((1, 2)) / count
+        reduced = (rows.reshape(given.shape[:-1]), rows.mean(), rows.sum())[reduction]
+        return reduced, is_target.to(given.dtype).reshape(labels.shape)
+
+    return b.inline(loss, x, target)
 
 
 @lowers(aten.index_fill.int_Tensor)
