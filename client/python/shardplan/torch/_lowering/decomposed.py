@@ -6,16 +6,14 @@ row. So no gradient goes through the decomposition of an op that is not listed h
 """
 
 import operator
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.patterns import example_of
-from shardplan.torch._lowering.registry import AMENDED_PARTS, export_context, fusion, lowers
+from shardplan.torch._lowering.registry import AMENDED_PARTS, fusion, lowers
 from shardplan.torch._lowering.values import Value
 
 aten = torch.ops.aten
@@ -100,19 +98,6 @@ def _fill_at(b: Builder, x: Value, dim: int, index: Value, value: Value) -> Any:
     nowhere = b.call(aten.zeros.default, sizes, dtype=torch.bool)
     filled = b.call(aten.index_fill.int_Scalar, nowhere, dim, index, True)
     return b.call(aten.where.self, filled, b.cast(value, x.dtype), x)
-
-
-@export_context
-def _with_scalar_margin_loss(_: torch.nn.Module) -> AbstractContextManager[Any]:
-    """Export takes this op's shape from its decomposition, which gives a lone row a batch dim."""
-    kernels: Any = torch._C._nn
-    original = kernels.multilabel_margin_loss
-
-    def loss(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = original(x, *args, **kwargs)
-        return result.view(()) if x.ndim < 2 and result.ndim else result
-
-    return mock.patch.object(kernels, "multilabel_margin_loss", loss)
 
 
 @fusion

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.layers import WIDE, placeholder
-from shardplan.torch._lowering.registry import lowers
+from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value
 from shardplan.torch._program import Local
 
@@ -51,6 +53,12 @@ def _negative_log_likelihood(
     losses = b.cast(picked, torch.promote_types(scores.dtype, WIDE))
     loss = b.inline(_weighted_loss, losses, labels, weight, reduction, ignored)
     return b.cast(loss, b.result.dtype)
+
+
+@export_context
+def _with_own_margin_loss(_: torch.nn.Module) -> AbstractContextManager[Any]:
+    """PyTorch's decomposition gives a lone row a batch dim, and in 2.10 it counts the padding."""
+    return mock.patch.object(torch._C._nn, "multilabel_margin_loss", _multilabel_margin_loss)
 
 
 def _class_axis(scores: Value | torch.Tensor) -> int:
@@ -151,6 +159,17 @@ def _picked_losses(scores: torch.Tensor, labels: torch.Tensor, ignored: int) -> 
     axis, is_ignored = _class_axis(scores), labels == ignored
     picked = scores.gather(axis, labels.masked_fill(is_ignored, 0).unsqueeze(axis)).squeeze(axis)
     return (-picked).masked_fill(is_ignored, 0)
+
+
+def _multilabel_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
+    """A row's labels end at its first negative one."""
+    x, target = (tensor.reshape(tensor.shape or (1,)) for tensor in (x, target))
+    counted = (target < 0).cumsum(-1) == 0
+    labels, classes = target * counted, torch.arange(x.shape[-1], device=x.device)
+    is_other = ((labels[..., None] != classes) | ~counted[..., None]).all(-2, keepdim=True)
+    margins = (1 - x.gather(-1, labels)[..., None] + x[..., None, :]).relu()
+    losses = margins.where(counted[..., None] & is_other, 0).sum((-2, -1)) / x.shape[-1]
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
 def _class_losses(logits: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
