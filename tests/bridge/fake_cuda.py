@@ -20,6 +20,7 @@ from shardplan.torch._runtime.grid import Grid
 def one_rank_of_four():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "current_device", lambda: 0)
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)  # Or the mesh would pick one.
         patch.setattr(torch.autograd, "grad", _grad)
         patch.setattr(expert_kernel, "_routes_by_expert", _even_routes)
         dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())

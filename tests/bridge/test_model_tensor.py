@@ -154,9 +154,12 @@ def write_parts(plan):
     model.embedding.weight.data[3].zero_()
     model.up.weight.data[2:9, 1] = 5.0
     nn.init.constant_(model.up.bias[4:8], 2.0)
+    model.up.weight[10].data.fill_(7.0)
+    model.up.weight[11].detach()[1:3].fill_(8.0)
     with torch.no_grad():
         model.embedding.weight[1:][:5] *= 3
         model.embedding.weight.chunk(2)[1].neg_()
+        torch.neg(model.up.weight[0], out=model.up.weight[1])
     with pytest.raises(RuntimeError, match="leaf Variable"):
         model.up.weight[0] = 1.0
     return state_of(model)

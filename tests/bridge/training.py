@@ -13,6 +13,7 @@ from tests.bridge.meshes import device_mesh
 from tests.bridge.traffic import Traffic
 
 STEPS = 3
+AGREEMENT_BYTES = 3 * 8  # Before a call, each rank sends two int32s to the three others.
 
 
 @dataclasses.dataclass
@@ -105,6 +106,6 @@ def check_training(pool, case, plan):
     runs = pool.run(train_in_parallel, case, plan)
     assert_same_training(runs, train(case_of(case).model(), case))
     if case_of(case).divides:
-        most_sent = max(run.bytes_sent for run in runs)
+        most_sent = max(run.bytes_sent for run in runs) - AGREEMENT_BYTES
         assert most_sent == pytest.approx(plan.cost.bytes_sent, rel=0.05), (most_sent, plan.cost)
     return runs

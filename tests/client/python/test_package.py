@@ -98,7 +98,7 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
     (installed,) = Distribution.discover(path=[str(site)])
     assert installed.version == shardplan.__version__
     assert installed.requires == [
-        "grpcio>=1.51",
+        "grpcio>=1.54",
         "protobuf>=4.21",
         'numpy>=1.21; extra == "torch"',
         'torch>=2.10; extra == "torch"',

@@ -117,7 +117,7 @@ def _gradients_on() -> Iterator[None]:
 
 
 def _set_grad_mode_unseen(enabled: bool) -> None:
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with torch._C.DisableTorchFunction():
         torch.set_grad_enabled(enabled)
 
 

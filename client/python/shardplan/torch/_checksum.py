@@ -19,7 +19,7 @@ def checksum(tensor: torch.Tensor) -> int:
 def _digests(data: torch.Tensor) -> torch.Tensor:
     """One number for each chunk of the bytes."""
     sums = []
-    for chunk in data.split(4 * _CHUNK_WORDS):
+    for chunk in torch.split(data, 4 * _CHUNK_WORDS):
         words = torch.cat([chunk, chunk.new_zeros(-len(chunk) % 4)]).view(torch.int32)
         sums.append((words * _weights(data.device)[: len(words)]).sum())
     return torch.stack(sums)

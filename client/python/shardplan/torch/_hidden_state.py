@@ -107,10 +107,9 @@ class GradMode:
         is_on = torch.is_grad_enabled
 
         def answer() -> bool:
-            # Dynamo traces the branches of torch.cond, and cannot look at frames.
-            if torch.compiler.is_dynamo_compiling() or is_foundation(
-                sys._getframe(1).f_globals.get("__name__")
-            ):
+            if torch.compiler.is_dynamo_compiling():  # As for torch.cond, which is then refused.
+                return True
+            if is_foundation(sys._getframe(1).f_globals.get("__name__")):
                 return is_on()
             self.was_asked = True
             return self._enabled and is_on()

@@ -108,7 +108,7 @@ class Recording(Snapshot):
 
 @contextmanager
 def _outside_the_trace() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():  # type: ignore[no-untyped-call]
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
 

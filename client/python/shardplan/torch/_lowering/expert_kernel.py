@@ -20,7 +20,7 @@ def run_experts(activate: Activation, expert_ids: Tensor, *operands: Tensor | No
         operands: The tokens; the two stacks of matrices, each [experts, in, out]; the routes'
             weights; and the two stacks of biases, or None.
     """
-    y: Tensor = _Experts.apply(activate, expert_ids, *operands)  # type: ignore[no-untyped-call]
+    y: Tensor = _Experts.apply(activate, expert_ids, *operands)
     return y
 
 

@@ -49,7 +49,7 @@ def emit_layer(
 
 def recomputed(function: Callable[..., torch.Tensor]) -> Kernel:
     """The kernel for several cheap ops in one node. Like its rule, it saves only the operands."""
-    return lambda _, *shards: _Recomputed.apply(function, *shards)  # type: ignore[no-untyped-call]
+    return lambda _, *shards: _Recomputed.apply(function, *shards)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -76,7 +76,7 @@ def _losses_of_labels(b: Builder, logits: Value, labels: Value, ignored: int) ->
             loss = functional.cross_entropy(logits, flat, ignore_index=ignored, reduction="none")
             losses = loss.unsqueeze(axis)
         else:
-            losses = _OverCutClasses.apply(local, logits, labels, axis, ignored)  # type: ignore[no-untyped-call]
+            losses = _OverCutClasses.apply(local, logits, labels, axis, ignored)
         # The softmax result stands for the tensor of its size that autograd saves.
         return placeholder(local, 0, logits.dtype), losses
 

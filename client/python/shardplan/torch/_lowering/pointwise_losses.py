@@ -24,7 +24,7 @@ _REDUCTIONS = {1: aten.mean.default, 2: aten.sum.default}
 )
 def _loss(b: Builder, x: Value, *rest: Any) -> Any:
     target: Any = b.target
-    args = [x, *rest]
+    args: list[Any] = [x, *rest]
     position = [argument.name for argument in target._schema.arguments].index("reduction")
     reduction, args[position] = args[position], _UNREDUCED
     call = Call(args, {})

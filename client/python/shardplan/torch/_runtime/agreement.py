@@ -1,4 +1,4 @@
-"""The one exchange before each call, which shows that all processes are about to make the same."""
+"""The exchange before each call, which shows that all processes are about to make the same."""
 
 import zlib
 from collections.abc import Mapping
@@ -12,23 +12,27 @@ from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 
 
-def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor | None]) -> bool:
+def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
     """Whether every process gave the same verdict. If so, they must have the same batch.
 
     A batch per rank, as is usual with DDP, would give a plausible loss of no batch at all.
-
-    Args:
-        batch: By the plan's name. None stands for an argument that was refused.
     """
     if grid.everyone.handle is None:
         return True
-    numbers = [zlib.crc32(text.encode()) for text in (verdict, *map(_part, batch.values()))]
-    numbers += [0 if x is None else checksum(local_part(x)) for x in batch.values()]
-    rows = grid.everyone.exchange(numbers)
-    if any(row[0] != numbers[0] for row in rows):
+    sums = [checksum(local_part(tensor)) for tensor in batch.values()]
+    verdicts, totals = zip(*grid.everyone.exchange([_hash(verdict), _hash(sums)]), strict=True)
+    if len(set(verdicts)) > 1:
         return False
+    if len(set(totals)) > 1:  # That is as it should be if some are DTensors.
+        _compare_parts(grid, batch, sums)
+    return True
+
+
+def _compare_parts(grid: Grid, batch: Mapping[str, torch.Tensor], sums: list[int]) -> None:
+    rows = grid.everyone.exchange([*(_hash(_part(x)) for x in batch.values()), *sums])
+    assert grid.everyone.handle is not None
     ranks = torch.distributed.get_process_group_ranks(grid.everyone.handle)
-    for slot, name in enumerate(batch, 1):
+    for slot, name in enumerate(batch):
         first_holders: dict[int, tuple[int, int]] = {}
         for rank, row in zip(ranks, rows, strict=True):
             holder, expected = first_holders.setdefault(row[slot], (rank, row[slot + len(batch)]))
@@ -38,12 +42,15 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor | None]) ->
                     "on every rank, or a DTensor made of each rank's part. If batches are drawn, "
                     "draw them from a generator that nothing else uses, seeded alike on all ranks"
                 )
-    return True
 
 
-def _part(tensor: torch.Tensor | None) -> str:
+def _hash(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _part(tensor: torch.Tensor) -> list[int]:
     """Equal on the processes that hold the same part of a tensor."""
     if not isinstance(tensor, DTensor):
-        return "[]"
+        return []
     places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
-    return str([index for index, placement in places if not placement.is_replicate()])
+    return [index for index, placement in places if not placement.is_replicate()]

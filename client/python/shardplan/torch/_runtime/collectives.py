@@ -71,12 +71,13 @@ class Group:
             dist.broadcast(_bytes(tensor.view(-1)), rank, group=self.handle)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every member's few numbers, as soon as they can be had."""
+        """Every member's few numbers, cut to 31 bits, as soon as they can be had."""
+        short = [number & 0x7FFFFFFF for number in numbers]
         if self.scatters_natively:
-            own = torch.tensor(numbers, device=self._device)
+            own = torch.tensor(short, dtype=torch.int32, device=self._device)
             return self.all_gather(own, len(numbers)).tolist()
         # Gloo gathers around a ring, one hop after another.
-        sent = torch.tensor([numbers] * len(self.members), device=self._device)
+        sent = torch.tensor([short] * len(self.members), dtype=torch.int32, device=self._device)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self.handle)
         return received.tolist()

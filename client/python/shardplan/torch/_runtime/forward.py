@@ -56,7 +56,7 @@ class PlannedForward:
             if variant := self._variants.find():
                 variant.mode.check(self._slots, batch)
         except Exception:
-            agree(grid, "refused", dict.fromkeys(self._names))
+            agree(grid, "refused", {})
             with grid.together():
                 raise
         manner = _manner(batch)

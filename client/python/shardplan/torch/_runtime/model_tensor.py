@@ -51,18 +51,19 @@ class ModelTensor(DTensor):
                 first.__class__ = cls
         if name == "__get__":
             with torch._C.DisableTorchFunctionSubclass():
-                return adopted(func(*args))
+                return _noting_alias(adopted(func(*args)), first)
         with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
-            is_copy = isinstance(first, DTensor) and _is_gathered_view(first)
-            version = first._version if is_copy else None
+            target = kwargs.get("out", first)
+            view = _gathered_view_behind(target)
+            version = None if view is None else target._version
             if name == "__setitem__" or _draws(func):
                 result = _on_whole_tensors(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
-            if is_copy and first._version != version:
-                _write_back(first)
+            if view is not None and target._version != version:
+                _write_back(view)
             if isinstance(result, DTensor):
-                return _finished([result], first)[0]
+                return _noting_alias(_finished([result], first)[0], first)
             if isinstance(result, list | tuple) and any(type(r) is DTensor for r in result):
                 return type(result)(_finished(result, first))
             return result
@@ -183,8 +184,22 @@ def _shares_memory(tensor: DTensor, other: Any) -> bool:
     )
 
 
-def _is_gathered_view(tensor: DTensor) -> bool:
-    return isinstance(tensor._base, DTensor) and not _shares_memory(tensor, tensor._base)
+def _gathered_view_behind(tensor: Any) -> DTensor | None:
+    """The view across shards that a tensor is, or whose memory it shares."""
+    if not isinstance(tensor, DTensor):
+        return None
+    if isinstance(tensor._base, DTensor) and not _shares_memory(tensor, tensor._base):
+        return tensor
+    return vars(tensor).get("_gathered_view")
+
+
+def _noting_alias(result: _T, operand: Any) -> _T:
+    """What `.data` and `detach` give does not know its base."""
+    if isinstance(result, DTensor) and result is not operand and _shares_memory(result, operand):
+        view = _gathered_view_behind(operand)
+        if view is not None:
+            vars(result)["_gathered_view"] = view
+    return result
 
 
 @torch.no_grad()

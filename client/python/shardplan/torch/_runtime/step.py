@@ -24,7 +24,7 @@ def run_step(
     """
     step = _Step(grid, compiled, loss, list(inputs))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
-        outputs = _Function.apply(step, *inputs.values())  # type: ignore[no-untyped-call]
+        outputs = _Function.apply(step, *inputs.values())
     else:
         with torch.no_grad():
             outputs = step.forward(tuple(inputs.values()), for_backward=False)

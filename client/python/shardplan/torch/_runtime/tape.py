@@ -38,7 +38,7 @@ class Tape:
         with torch.enable_grad(), saved_tensors_hooks(pack, _Saved.unpack):
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             tracked = [
-                _Entry.apply(anchor, shard) if slot in differentiated else shard  # type: ignore[no-untyped-call]
+                _Entry.apply(anchor, shard) if slot in differentiated else shard
                 for slot, shard in enumerate(operands)
             ]
             results = kernel(tracked)

@@ -163,7 +163,7 @@ class Variants:
     def _refuse_other_slots(self) -> None:
         """The graph may stay the same, but would run on the tensors of a module that is gone."""
         present = slots_of(self._model)
-        for name in self._slots | present:
+        for name in (*self._slots, *present):
             if present.get(name) != self._slots.get(name):
                 raise FailedPreconditionError(
                     f"model: its {name} was added, removed, tied, untied or given another module "
