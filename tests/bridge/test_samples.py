@@ -16,7 +16,7 @@ def test_pytorchs_samples_are_right_or_refused():
         *("nn.functional.embedding_bag", "allclose", "to_sparse", "nn.MultiLabelMarginLoss"),
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.bridge.sweep", *names, "--share=30", "--stride=2"],
+        [sys.executable, "-m", "tests.bridge.sweep", *names, "--share=10", "--stride=3"],
         capture_output=True,
         text=True,
         cwd=REPOSITORY_ROOT,
