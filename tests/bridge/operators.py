@@ -75,6 +75,7 @@ POINTWISE = {
     "sigmoids": lambda x: f.logsigmoid(x) + f.hardsigmoid(x) + f.hardswish(x) + f.softplus(x),
     "shrinks": lambda x: f.softsign(x) + f.tanhshrink(x) + f.softshrink(x) + f.hardtanh(x),
     "prelu": lambda x, row: f.prelu(x, row),
+    "sign": lambda x: x.sgn(),
     "glu": lambda x: f.glu(x),
     "cast": lambda x, ids: x.double().float() + (x * 3).long() + ids.to(x),
     "complex": lambda x, y: torch.view_as_real(

@@ -40,7 +40,7 @@ def test_random_ops_draw_anew_and_owe_distinct_seeds(client):
 
 def _mixed_calls():
     names = {
-        "pointwise": ["divide", "detached", "complex"],
+        "pointwise": ["sign", "divide", "detached", "complex"],
         "views": ["expand"],
         "slicing": ["in_place"],
         "reductions": ["extremes", "extremes_and_indices"],

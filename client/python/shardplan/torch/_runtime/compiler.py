@@ -261,7 +261,8 @@ class _Compiler:
                 list(ties.wanted.values()),
             )
             return [
-                _zeros(*shard)[0] if gradient is None else gradient
+                # Some formulas, as that of sgn, give zeros that have no memory at all.
+                _zeros(*shard)[0] if gradient is None or gradient._is_zerotensor() else gradient
                 for gradient, shard in zip(gradients, shards, strict=True)
             ]
 
