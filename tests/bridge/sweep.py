@@ -225,10 +225,17 @@ def in_one_process(client, samples):
     return verdicts
 
 
+def _whole(x):
+    if not isinstance(x, DTensor):
+        return x
+    # Gloo cannot gather int16.
+    return x.int().full_tensor().short() if x.dtype == torch.int16 else x.full_tensor()
+
+
 def _on_a_rank(samples, plan):
     warnings.simplefilter("ignore")
     model = shardplan.torch.parallelize(_Batch(samples), plan, device_mesh(plan.mesh.shape))
-    return model.outcomes(model(), lambda x: x.full_tensor() if isinstance(x, DTensor) else x)
+    return model.outcomes(model(), _whole)
 
 
 def _pins(samples):

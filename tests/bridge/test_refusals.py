@@ -88,6 +88,13 @@ def test_a_sparse_table_that_is_tied_to_a_head_has_a_dense_gradient(client):
     assert_traced_faithfully(client, model, (IDS,))
 
 
+def test_a_result_that_a_decomposition_makes_up_is_not_read():
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    model = Calls({"a": lambda cube: attend(*[cube[None]] * 3)[1] + cube.sum()})
+    with pytest.raises(shardplan.torch.UnsupportedOpsError, match="results that it saves"):
+        trace(model, (), {}, training=False)
+
+
 def _saved_statistics(x, row):
     return sum(torch.native_batch_norm(x, row, None, None, None, True, 0.1, 1e-5))
 

@@ -158,8 +158,12 @@ class Builder:
         if decomposition is None or any(f.origin == self._origin for f in self._frames[:-1]):
             raise Unsupported
         results = self.arguments.apply(partial(self.inline, decomposition), self.arguments.operands)
-        # Decompositions are written for compilers, and some leave a result's dtype to them.
-        return self.cast(results, self.result.dtype) if isinstance(results, Value) else results
+        # Decompositions are written for compilers. Some leave a result's dtype to them, and some
+        # give anything for a result that only the op's gradient reads.
+        if isinstance(results, Value):
+            return self.cast(results, self.result.dtype)
+        pairs = zip(results, self.results, strict=False)
+        return [x if x and spec and x.shape == spec.shape else None for x, spec in pairs]
 
     def inline(self, function: Target, *args: Any, **kwargs: Any) -> Any:
         """Lowers the ops that a PyTorch function runs, given tensors in place of the values."""
