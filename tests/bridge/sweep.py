@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import io
 import itertools
 import json
 import multiprocessing
@@ -235,7 +236,9 @@ def _whole(x):
 def _on_a_rank(samples, plan):
     warnings.simplefilter("ignore")
     model = shardplan.torch.parallelize(_Batch(samples), plan, device_mesh(plan.mesh.shape))
-    return model.outcomes(model(), _whole)
+    # Plain pickling cannot take every dtype.
+    torch.save(model.outcomes(model(), _whole), saved := io.BytesIO())
+    return saved.getvalue()
 
 
 def _pins(samples):
@@ -262,7 +265,9 @@ def on_four_ranks(client, pool, samples):
         pins=_pins(samples),
         replicate_unsupported=True,
     )
-    ranks = pool.run(_on_a_rank, samples, plan)
+    ranks = [
+        torch.load(io.BytesIO(x), weights_only=False) for x in pool.run(_on_a_rank, samples, plan)
+    ]
     forward, verdicts = [x for x in plan.nodes if x.backward_of is None], []
     for i, sample in enumerate(samples):
         nodes = _of_sample(forward, i)
