@@ -12,6 +12,7 @@ import dis
 import functools
 import logging
 import operator
+import os
 import pickle
 import random
 import reprlib
@@ -50,7 +51,6 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _IMPLICIT_METHODS = ("__call__", "__getattr__", "__getitem__", "__iter__")
 # What runs of a class that the call makes an instance of, without being named.
 _CONSTRUCTED = frozenset({"__init__", "__call__", "forward"})
-_MOST_BYTES_SUMMED, _SAMPLES = 1 << 18, 1 << 11
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -78,6 +78,7 @@ class Snapshot:
         # A reference must still give the same object, and a measure an equal one.
         self._references, self._measures = Probes(by_identity=True), Probes(by_identity=False)
         self._measure("the default dtype", _default_dtype, torch)
+        self._measure("the hash of os.environ", _hash_of_items, os.environ._data)  # type: ignore[attr-defined]
         self._meet("model", model)
         for position, argument in enumerate(arguments):
             self._meet(f"argument {position}", argument)
@@ -326,14 +327,13 @@ def _default_dtype(library: Any) -> object:
 
 
 def _values_of(tensor: torch.Tensor) -> object:
-    """A version does not show a write through `.data` or NumPy, and a checksum takes long."""
-    if tensor.nbytes <= _MOST_BYTES_SUMMED:
-        return tensor.shape, tensor.dtype, checksum(tensor)
-    stored = tensor.untyped_storage().nbytes() // tensor.itemsize
-    step = stored // _SAMPLES | 1
-    sample = tensor.detach().as_strided([stored // step], [step], 0)
-    version = None if tensor.is_inference() else tensor._version
-    return tensor.shape, tensor.dtype, tensor.data_ptr(), version, checksum(sample)
+    """Its version would not show a write through `.data` or NumPy."""
+    return tensor.shape, tensor.dtype, checksum(tensor)
+
+
+def _hash_of_items(items: Mapping[object, object]) -> int:
+    """An error shows facts, and these may be secrets."""
+    return hash(frozenset(items.items()))
 
 
 def item_of(items: list[object], index: int, default: object) -> object:
