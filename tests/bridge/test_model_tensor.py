@@ -99,6 +99,16 @@ def test_a_step_that_is_scaled_by_norms(pool, plan):
     assert_close(pool.run(layerwise_step, plan), [layerwise_step(None)] * 4)
 
 
+def log_the_norm(plan):
+    model = model_for(plan)
+    norm = model.up.weight.detach().norm()
+    return f"{norm:.3f}", round(norm.tolist(), 3)
+
+
+def test_a_norm_can_be_logged(pool, plan):
+    assert pool.run(log_the_norm, plan) == [log_the_norm(None)] * 4
+
+
 class Collectives(TorchDispatchMode):
     count = 0
 

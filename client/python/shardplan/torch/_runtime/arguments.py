@@ -36,7 +36,7 @@ class PlannedCall:
             if got != expected:
                 raise InvalidArgumentError(
                     f"{field}: got {got}, but the plan is for {expected}; "
-                    "a plan holds for one shape of call"
+                    "a plan holds for one shape of call, so give plan() the arguments that you use"
                 )
         tensors = {field: given[field] for field in self._fields}
         for field, tensor in tensors.items():

@@ -49,6 +49,8 @@ class ModelTensor(DTensor):
                     return adopted(func(*args, **kwargs))
             finally:
                 first.__class__ = cls
+        if name in ("__format__", "tolist", "numpy") and _is_whole(first):  # As a norm is logged.
+            return func(first.to_local(), *args[1:], **kwargs)
         if name == "__get__":
             with torch._C.DisableTorchFunctionSubclass():
                 return _noting_alias(adopted(func(*args)), first)
@@ -175,6 +177,10 @@ def _placed_like(model: DTensor, whole: torch.Tensor) -> DTensor:
     if whole.shape != model.shape:
         return copies
     return copies.redistribute(placements=model.placements)
+
+
+def _is_whole(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and all(x.is_replicate() for x in tensor.placements)
 
 
 def _shares_memory(tensor: DTensor, other: Any) -> bool:
