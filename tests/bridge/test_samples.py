@@ -11,6 +11,7 @@ from tests.support.server_process import REPOSITORY_ROOT
 def test_pytorchs_samples_are_right_or_refused():
     # The bridge once had these wrong. The rest are drawn with a fixed seed.
     names = [
+        "fft.ifft",
         *("nn.functional.embedding", "nn.functional.pad.circular", "index_fill", "renorm", "dist"),
         *("native_layer_norm", "_native_batch_norm_legit", "torch.ops.aten._safe_softmax.default"),
         *("nn.functional.embedding_bag", "allclose", "to_sparse", "nn.MultiLabelMarginLoss"),

@@ -158,7 +158,7 @@ def _bytes(flat: torch.Tensor) -> torch.Tensor:
 
 def _padded(flat: torch.Tensor, length: int) -> torch.Tensor:
     if len(flat) == length:
-        return flat.contiguous()
+        return flat.resolve_conj().resolve_neg().contiguous()  # Its bytes are what is sent.
     padded = flat.new_zeros(length)
     padded[: len(flat)] = flat
     return padded
