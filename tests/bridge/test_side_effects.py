@@ -93,6 +93,7 @@ REFUSED = {
         lambda: around(lambda self, x: x * next(self.rates), rates=itertools.count()),
         "reads the iterator model.rates",
     ),
+    "lazy": (lambda: nn.LazyLinear(4), "weight has no shape yet"),
     "seed": (lambda: around(_seeds), "calls torch.manual_seed"),
     "reshaped argument": (lambda: around(lambda _, x: x.unsqueeze_(0)), r"reshapes args\[0\]"),
 }

@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
 )
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
@@ -87,6 +88,8 @@ def export(
     grad_enabled: bool,
 ) -> Export:
     """Refuses a model whose later calls would differ from its first."""
+    if lazy := [name for name, x in _stand_ins.bindings(model).items() if is_lazy(x)]:
+        raise InvalidArgumentError(f"model: {lazy[0]} has no shape yet; call the model once first")
     first = _export(FlatCall(model, args, kwargs, grad_enabled), training, None)
     if changed := list(first.call.changed):
         # It may only have filled a cache. A second call tells.
