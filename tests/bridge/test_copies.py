@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import CustomRule
+from shardplan.torch._checksum import _digests
 from tests.bridge import zoo
 from tests.bridge.training import (
     adamw,
@@ -134,3 +135,12 @@ def train_attending(plan):
 def test_copies_stay_equal_under_cudas_own_kernels(client, pool):
     first, *others = pool.run(train_attending, plan_with_copies(client, ATTENDING))
     assert_close(others, [first] * 3, tolerance=0)
+
+
+def test_a_gpus_checksum_sees_every_byte_and_their_order():
+    """Its arithmetic is the same on the CPU. The length spans chunks, and is no whole word."""
+    data = torch.randint(255, (5_000_003,), dtype=torch.uint8)
+    variants = [data, data[1:], data.roll(4), data[:0]]
+    variants += [data.index_fill(0, torch.tensor(at), 255) for at in (0, 4_200_001, 5_000_002)]
+    assert len({tuple(_digests(x).tolist()) for x in variants}) == len(variants)
+    assert _digests(data[1:]).equal(_digests(data[1:].clone()))
