@@ -41,7 +41,7 @@ absl::Status CheckSlips(const google::protobuf::Message& request) {
   }
   const auto* field = request.GetDescriptor()->FindFieldByName("request");
   if (field == nullptr) return absl::OkStatus();
-  const absl::Status status =
+  absl::Status status =
       CheckSlips(request.GetReflection()->GetMessage(request, field));
   if (status.ok()) return status;
   return {status.code(), absl::StrCat("request.", status.message())};

@@ -64,8 +64,8 @@ def measure(flags: Namespace) -> Iterator[Figure]:
     with fresh_server() as server, Client(server.address) as client:
         options: Any = {"mesh": (2, 2), "training": True, "cluster": _CLUSTER}
         plan = shardplan.torch.plan(client, model, (), batch, **options)
-    with closing(Pool()) as pool:  # type: ignore[no-untyped-call]
-        by_rank = pool.run(_time_rounds, plan, flags.rounds or _ROUNDS)  # type: ignore[no-untyped-call]
+    with closing(Pool()) as pool:
+        by_rank = pool.run(_time_rounds, plan, flags.rounds or _ROUNDS)
     guards, checks, steps = (
         [sum(times[kind] for times in ranks) for ranks in zip(*by_rank, strict=True)]
         for kind in range(3)
