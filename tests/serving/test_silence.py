@@ -57,7 +57,7 @@ def test_pings_find_a_frozen_server_and_idle_clients(stack):
     command = [REPOSITORY_ROOT / "build/tests/steady_caller", f"--server={frozen.address}"]
     cpp = stack.enter_context(
         subprocess.Popen(
-            [*command, "--timeout=45s"], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            [*command, "--timeout=600s"], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
     )
     wait_until(lambda: calls_answered(frozen) > 20)
@@ -67,6 +67,6 @@ def test_pings_find_a_frozen_server_and_idle_clients(stack):
     os.waitpid(frozen.process.pid, os.WUNTRACED)
 
     with pytest.raises(UnavailableError, match="stopped answering"):
-        python.plan_graph({}, timeout_seconds=45)
-    assert "stopped answering" in cpp.communicate()[1]
+        python.plan_graph({})
+    assert "stopped answering" in cpp.communicate(timeout=PATIENCE_SECONDS)[1]
     assert list(pinged) == [True, True]
