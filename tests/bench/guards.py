@@ -28,7 +28,7 @@ def _build() -> tuple[Any, dict[str, Any]]:
 
 
 def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
-    """CPU seconds, of all threads: the guards, all checks with the exchange, and the step."""
+    """CPU seconds, of all threads: the guards, those with the ranks' exchange, and the step."""
     import torch
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -49,7 +49,7 @@ def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
         return checked - start, time.process_time() - checked
 
     def one_round() -> tuple[float, float, float]:
-        guards, _ = step_after(model.forward._variants.find)
+        guards, _ = step_after(lambda: model.forward.check_alone((), batch))
         return guards, *step_after(lambda: model.forward.check((), batch))
 
     one_round()
@@ -70,7 +70,7 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         [sum(times[kind] for times in ranks) for ranks in zip(*by_rank, strict=True)]
         for kind in range(3)
     )
-    for name, seconds in (("guards", guards), ("all checks of a call", checks)):
+    for name, seconds in (("guards", guards), ("guards and the exchange", checks)):
         turns = Turns(seconds, steps)
         basis = str(turns).partition(";")[0] + ", on all four ranks"
         yield Figure(f"{name} / small Llama's step", 100 * turns.ratio, "%", "under", 1, basis)

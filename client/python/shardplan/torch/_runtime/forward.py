@@ -17,7 +17,7 @@ from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import check_surroundings
 from shardplan.torch._runtime.mode import Mode
 from shardplan.torch._runtime.state import Slot
-from shardplan.torch._runtime.variants import HOOKS, Variants
+from shardplan.torch._runtime.variants import HOOKS, Variant, Variants
 
 
 class PlannedForward:
@@ -51,10 +51,7 @@ class PlannedForward:
         """Gives what to run, and the tensors to run it on. If one process raises, all do."""
         grid = self._grid
         try:
-            check_surroundings(grid.device)
-            batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
-            if variant := self._variants.find():
-                variant.mode.check(self._slots, batch)
+            variant, batch = self.check_alone(args, kwargs)
         except Exception:
             agree(grid, "refused", {})
             with grid.together():
@@ -70,6 +67,16 @@ class PlannedForward:
             with grid.together():
                 variant.mode.check(self._slots, batch)
         return variant.mode, batch
+
+    def check_alone(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Variant | None, dict[str, torch.Tensor]]:
+        """This process's guards. It sends nothing, and gives no variant if the model changed."""
+        check_surroundings(self._grid.device)
+        batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
+        if variant := self._variants.find():
+            variant.mode.check(self._slots, batch)
+        return variant, batch
 
 
 def _manner(batch: Mapping[str, torch.Tensor]) -> str:
