@@ -32,6 +32,20 @@ find_package(Protobuf MODULE REQUIRED)  # Debian ships no config file for it.
 find_package(gRPC CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
+# shardplan_add_folder(FOLDER LIBRARY...) makes the library shardplan_FOLDER of a folder's sources.
+# Its include path has only its own headers and those of the libraries given, so an #include that
+# goes against the order in docs/internals/architecture.md does not compile.
+function(shardplan_add_folder folder)
+  file(RELATIVE_PATH parent ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  set(include ${CMAKE_CURRENT_BINARY_DIR}/include/${folder})
+  file(MAKE_DIRECTORY ${include}/${parent})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${folder} ${include}/${parent}/${folder} SYMBOLIC)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  add_library(shardplan_${folder} STATIC ${sources})
+  target_include_directories(shardplan_${folder} PUBLIC ${include})
+  target_link_libraries(shardplan_${folder} PUBLIC ${ARGN})
+endfunction()
+
 add_subdirectory(proto)
 add_subdirectory(core)
 add_subdirectory(server)

@@ -1,21 +1,17 @@
-# One target per folder. Each uses only abseil and those above it.
-function(shardplan_core_library folder)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  add_library(shardplan_${folder} STATIC ${sources})
-  target_include_directories(shardplan_${folder} PUBLIC ${PROJECT_SOURCE_DIR})
-  target_link_libraries(shardplan_${folder} PUBLIC ${ARGN})
-endfunction()
-
-shardplan_core_library(base absl::status absl::statusor absl::strings)
-shardplan_core_library(placement shardplan_base absl::flat_hash_map absl::inlined_vector absl::span)
-shardplan_core_library(rules shardplan_placement absl::int128)
-shardplan_core_library(reshard shardplan_placement absl::function_ref absl::int128)
-shardplan_core_library(inference shardplan_rules shardplan_reshard absl::node_hash_map absl::str_format)
-shardplan_core_library(solver absl::flat_hash_map absl::inlined_vector absl::span absl::statusor)
-shardplan_core_library(graph shardplan_inference shardplan_solver)
+# Each folder uses only abseil and folders above it.
+shardplan_add_folder(base absl::flat_hash_map absl::span absl::status absl::statusor absl::strings)
+shardplan_add_folder(placement shardplan_base absl::inlined_vector)
+shardplan_add_folder(rules shardplan_placement absl::int128)
+shardplan_add_folder(cost shardplan_rules)
+shardplan_add_folder(reshard shardplan_cost absl::function_ref)
+shardplan_add_folder(inference shardplan_reshard absl::node_hash_map absl::str_format)
+shardplan_add_folder(program shardplan_cost absl::node_hash_map absl::str_format)
+shardplan_add_folder(plan shardplan_inference shardplan_program)
+shardplan_add_folder(solver absl::flat_hash_map absl::inlined_vector absl::span absl::statusor)
+shardplan_add_folder(search shardplan_plan shardplan_solver)
 
 # The search's loops must be vectorised, and must round alike on every processor.
-set_source_files_properties(solver/matrix.cc solver/relaxation.cc graph/tensor_term.cc
+set_source_files_properties(solver/matrix.cc solver/relaxation.cc search/tensor_term.cc
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_compile_options(shardplan_solver PUBLIC -ffp-contract=off)
 

@@ -32,9 +32,10 @@ add_library(shardplan_handlers STATIC
   handlers/shards.cc
   log/log.cc
   metrics/metrics.cc)
+target_include_directories(shardplan_handlers PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_definitions(shardplan_handlers PUBLIC SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan_handlers PUBLIC
-  shardplan_graph shardplan_proto absl::function_ref absl::node_hash_set absl::time
+  shardplan_search shardplan_proto absl::function_ref absl::node_hash_set absl::time
   OpenSSL::Crypto prometheus-cpp::core)
 
 # gRPC's health service brings no descriptor. With it linked in, reflection can describe Health.

@@ -1,11 +1,11 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
+include_directories(${PROJECT_SOURCE_DIR})
 
 # shardplan_add_test(NAME SOURCES file... LIBRARIES target...)
 function(shardplan_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
   # Optimising test tables takes longer than running them.
   target_compile_options(${name} PRIVATE -O0)
@@ -15,10 +15,7 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(core)
-add_subdirectory(solver)
-add_subdirectory(graph)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(bench)
 add_subdirectory(fuzz)
-add_subdirectory(threads)

@@ -34,11 +34,11 @@ std::string Bytes(double bytes) {
   return InUnits(bytes, {"B", "kB", "MB", "GB", "TB"});
 }
 
-absl::string_view DutyName(Duty duty) {
+absl::string_view ObligationName(ObligationKind kind) {
   constexpr absl::string_view kNames[] = {"MASK_LOOKUP", "DISTINCT_SEEDS",
                                           "KERNEL_COMMUNICATES", "GLOBAL_COUNT",
                                           "LOCAL_SHAPE"};
-  return kNames[static_cast<int>(duty) - 1];
+  return kNames[static_cast<int>(kind) - 1];
 }
 
 // The tensor dim that `mesh_dim` cuts, or -1.
@@ -69,9 +69,9 @@ class Explainer {
     DescribeMesh();
     DescribeInputs();
     DescribeOutputs();
-    for (const auto& [duty, mesh_dims] : choice_.priced.answer.obligations) {
-      Say("The caller owes ", DutyName(duty), mesh_dims.empty() ? "" : " over ",
-          text_.Format(mesh_dims));
+    for (const auto& [kind, mesh_dims] : choice_.priced.answer.obligations) {
+      Say("The caller owes ", ObligationName(kind),
+          mesh_dims.empty() ? "" : " over ", text_.Format(mesh_dims));
     }
     DescribeCost();
     return absl::StrJoin(lines_, "\n");

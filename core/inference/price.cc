@@ -1,131 +1,8 @@
 #include "core/inference/price.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "core/base/errors.h"
-#include "core/placement/local.h"
-
 namespace shardplan {
-namespace {
-
-// The sizes of a signature's tensors on the mesh's first process.
-class LocalSizes {
- public:
-  LocalSizes(const Signature& signature, const Strategy& strategy,
-             const ProcessMesh& mesh)
-      : signature_(signature), strategy_(strategy), mesh_(mesh) {}
-
-  double Elements(const Dims& dims) const {
-    double elements = 1;
-    for (const Dim dim : dims) {
-      elements *= static_cast<double>(
-          LocalSize(mesh_, SizeOf(dim), CutsOf(signature_, strategy_, dim)));
-    }
-    return elements;
-  }
-
-  // What the kernel reads or writes of `operand`.
-  double Bytes(const Operand& operand) const {
-    if (!operand.present || operand.shape_only) return 0;
-    return Elements(operand.dims) * ByteSize(operand.dtype);
-  }
-
- private:
-  // The operands' sizes are known. A dim that only the arithmetic loops over
-  // has what those have settled of its factors.
-  int64_t SizeOf(Dim dim) const {
-    int64_t size = signature_.SizeOf(dim);
-    if (size != kUnknownSize) return size;
-    size = 1;
-    for (const FactorId id : signature_.FactorsOf(dim)) {
-      size = MultiplySizes(size, signature_.factors[id].size);
-    }
-    return size == kUnknownSize ? 1 : size;
-  }
-
-  const Signature& signature_;
-  const Strategy& strategy_;
-  const ProcessMesh& mesh_;
-};
-
-double FlopsPerPoint(const Signature& signature) {
-  if (signature.arithmetic == Arithmetic::kNone) return 0;
-  if (signature.arithmetic == Arithmetic::kAttention) {
-    return signature.is_gradient ? 8 : 4;
-  }
-  if (!signature.is_gradient) return 2;
-  double flops = 0;
-  for (const Operand& gradient : signature.outputs) {
-    if (gradient.present && gradient.multiplied) flops += 2;
-  }
-  return flops;
-}
-
-// The cost of KERNEL_COMMUNICATES. For each result that lacks the cut factors,
-// the kernel exchanges a maximum, a sum and a picked value. Its gradient has
-// all that it needs from the forward op.
-Cost ExchangeCost(const Signature& signature, const Strategy& strategy,
-                  const ProcessMesh& mesh, const Cluster& cluster) {
-  constexpr int kExchanges = 3;
-  if (signature.is_gradient) return {};
-  MeshDimSet mesh_dims;
-  for (size_t id = 0; id < strategy.cuts.size(); ++id) {
-    if (signature.factors[id].owes.contains(Duty::kKernelCommunicates)) {
-      mesh_dims |= strategy.cuts[id].ToSet();
-    }
-  }
-  if (mesh_dims.empty()) return {};
-  const Group group = cluster.GroupOf(mesh, mesh_dims);
-  const LocalSizes local(signature, strategy, mesh);
-  Cost cost;
-  for (const Operand& output : signature.outputs) {
-    MeshDimSet own;
-    for (const Dim dim : output.dims) {
-      own |= CutsOf(signature, strategy, dim).ToSet();
-    }
-    if (!output.present || !(own & mesh_dims).empty()) continue;
-    for (int i = 0; i < kExchanges; ++i) {
-      cost += group.StepCost(StepKind::kAllReduce, local.Bytes(output));
-    }
-  }
-  return cost;
-}
-
-}  // namespace
-
-absl::Status CheckPriceable(const Signature& signature,
-                            absl::Span<const TensorSpec> given) {
-  for (size_t i = 0; i < given.size(); ++i) {
-    if (given[i].absent) continue;
-    const absl::Status status = CheckSizesKnown(given[i].shape);
-    if (!status.ok()) return Within(Indexed("inputs", i), status);
-  }
-  for (size_t i = 0; i < signature.outputs.size(); ++i) {
-    const Operand& output = signature.outputs[i];
-    if (!output.present) continue;
-    const absl::Status status = CheckSizesKnown(signature.ShapeOf(output.dims));
-    if (status.ok()) continue;
-    return Invalid(Within(Indexed("outputs", i), status).message(),
-                   "; the inputs leave it open, so state this shape too");
-  }
-  return absl::OkStatus();
-}
-
-Cost KernelCost(const Signature& signature, const Strategy& strategy,
-                const ProcessMesh& mesh, const Cluster& cluster) {
-  if (signature.is_view) return {};
-  const LocalSizes local(signature, strategy, mesh);
-  double bytes = 0;
-  for (const Operand& input : signature.inputs) bytes += local.Bytes(input);
-  for (const Operand& output : signature.outputs) bytes += local.Bytes(output);
-  const double flops =
-      FlopsPerPoint(signature) * local.Elements(signature.points);
-  Cost cost = ExchangeCost(signature, strategy, mesh, cluster);
-  cost.compute_seconds = std::max(flops / cluster.flops_per_second(),
-                                  bytes / cluster.memory_bytes_per_second());
-  return cost;
-}
 
 PricedAnswer Price(const Signature& signature, const Strategy& strategy,
                    absl::Span<const TensorSpec> given,
@@ -135,12 +12,12 @@ PricedAnswer Price(const Signature& signature, const Strategy& strategy,
                          .reshards = std::move(reshards)};
   for (const Obligation& obligation : priced.answer.obligations) {
     priced.obligation_costs.push_back(
-        obligation.duty == Duty::kKernelCommunicates
-            ? ExchangeCost(signature, strategy, mesh, cluster)
+        obligation.kind == ObligationKind::kKernelCommunicates
+            ? ExchangeCost(signature, strategy.cuts, mesh, cluster)
             : Cost());
   }
   for (const Reshard& reshard : priced.reshards) priced.cost += reshard.cost;
-  priced.cost += KernelCost(signature, strategy, mesh, cluster);
+  priced.cost += KernelCost(signature, strategy.cuts, mesh, cluster);
   return priced;
 }
 

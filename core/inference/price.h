@@ -5,10 +5,9 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
-#include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "core/cost/kernel_cost.h"
 #include "core/inference/strategy.h"
-#include "core/reshard/cost.h"
 #include "core/reshard/reshard.h"
 
 namespace shardplan {
@@ -20,17 +19,6 @@ struct PricedAnswer {
   std::vector<Reshard> reshards;
   Cost cost;  // Of the reshards, the kernel and the obligations.
 };
-
-// Checks that the sizes of the `given` inputs and of all results are known, as
-// all below need. Errors are about "inputs[i]" or "outputs[i]".
-absl::Status CheckPriceable(const Signature& signature,
-                            absl::Span<const TensorSpec> given);
-
-// The kernel's time, plus the cost of its obligations. Operands that are
-// shape-only or not present count for nothing, and a gradient op has flops only
-// for the gradients that are present.
-Cost KernelCost(const Signature& signature, const Strategy& strategy,
-                const ProcessMesh& mesh, const Cluster& cluster);
 
 // Places the `given` inputs as `strategy` says, and adds up the costs.
 PricedAnswer Price(const Signature& signature, const Strategy& strategy,

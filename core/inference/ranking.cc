@@ -128,8 +128,9 @@ Departures FindDepartures(const Signature& signature, const Unfinished& at,
 
 // No completion's kernel is quicker: a mesh dim divides its work at best.
 double LeastKernelSeconds(const RankedOp& op, const Unfinished& at) {
-  double seconds = KernelCost(op.signature, at.strategy, op.mesh, op.cluster)
-                       .compute_seconds;
+  double seconds =
+      KernelCost(op.signature, at.strategy.cuts, op.mesh, op.cluster)
+          .compute_seconds;
   if (at.first_open == std::ssize(op.signature.factors)) return seconds;
   for (const int mesh_dim : at.unused) {
     seconds /= static_cast<double>(op.mesh.size(mesh_dim));
@@ -226,9 +227,9 @@ class ForwardRanking {
       if (absl::c_all_of(inputs_, [&](const Input& input) {
             return OnlyAdds(given_[input.index].dist_attr, input.needed);
           })) {
-        least = std::min(
-            least, KernelCost(op_.signature, strategy, op_.mesh, op_.cluster)
-                       .seconds());
+        least = std::min(least, KernelCost(op_.signature, strategy.cuts,
+                                           op_.mesh, op_.cluster)
+                                    .seconds());
       }
       return absl::OkStatus();
     }));
@@ -256,7 +257,7 @@ class ForwardRanking {
   absl::Status Consider(const Strategy& strategy) {
     PlaceInputs(strategy);
     const Cost kernel =
-        KernelCost(op_.signature, strategy, op_.mesh, op_.cluster);
+        KernelCost(op_.signature, strategy.cuts, op_.mesh, op_.cluster);
     double spare_seconds = shortlist_.most_seconds() - kernel.seconds();
     for (Input& input : inputs_) {
       if (spare_seconds < 0) return absl::OkStatus();
@@ -344,7 +345,8 @@ absl::StatusOr<std::vector<Strategy>> RankReverse(
                            const DistAttr& model) { return placed == model; };
   RETURN_IF_ERROR(Walk(op, explore, [&](const Strategy& strategy) {
     if (AllOutputsFit(op.signature, strategy, wanted, is_equal)) {
-      const Cost cost = KernelCost(op.signature, strategy, op.mesh, op.cluster);
+      const Cost cost =
+          KernelCost(op.signature, strategy.cuts, op.mesh, op.cluster);
       shortlist.Offer(strategy, cost.seconds(), /*steps=*/0);
     }
     return absl::OkStatus();

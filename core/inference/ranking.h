@@ -10,9 +10,9 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "core/base/stop.h"
+#include "core/cost/cluster.h"
 #include "core/inference/input_reshards.h"
 #include "core/inference/strategy.h"
-#include "core/reshard/cost.h"
 
 namespace shardplan {
 

@@ -16,7 +16,7 @@ inline MeshDimSet Placer::PlaceCuts(const Operand& operand,
                                     DistAttr& dist_attr) const {
   MeshDimSet own;
   for (const Dim dim : operand.dims) {
-    const Cuts cuts = CutsOf(signature_, strategy_, dim);
+    const Cuts cuts = CutsOf(signature_, strategy_.cuts, dim);
     dist_attr.cuts.push_back(cuts);
     own |= cuts.ToSet();
   }
@@ -46,18 +46,18 @@ void Placer::PlaceOutput(const Operand& output, DistAttr& dist_attr) const {
 }
 
 void Placer::AddObligations(Answer& answer) const {
-  DutySet duties;
-  if (signature_.random) duties.insert(Duty::kDistinctSeeds);
-  for (const int mesh_dim : cutting_) duties |= cut_factor_[mesh_dim]->owes;
-  for (const Duty duty : duties) {
+  ObligationSet owed;
+  if (signature_.random) owed.insert(ObligationKind::kDistinctSeeds);
+  for (const int mesh_dim : cutting_) owed |= cut_factor_[mesh_dim]->owes;
+  for (const ObligationKind kind : owed) {
     MeshDimSet causes;
     for (const int mesh_dim : cutting_) {
-      if (duty == Duty::kDistinctSeeds ||
-          cut_factor_[mesh_dim]->owes.contains(duty)) {
+      if (kind == ObligationKind::kDistinctSeeds ||
+          cut_factor_[mesh_dim]->owes.contains(kind)) {
         causes.insert(mesh_dim);
       }
     }
-    answer.obligations.push_back({duty, causes});
+    answer.obligations.push_back({kind, causes});
   }
 }
 

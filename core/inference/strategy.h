@@ -8,11 +8,10 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/placement/tensor_spec.h"
+#include "core/rules/factor_cuts.h"
 #include "core/rules/signature.h"
 
 namespace shardplan {
-
-using FactorCuts = absl::InlinedVector<Cuts, 12>;  // By FactorId.
 
 struct Strategy {
   // A partial that a linear group keeps, and the outputs inherit.
@@ -30,18 +29,8 @@ struct Strategy {
   bool operator==(const Strategy&) const = default;
 };
 
-// A dim takes the cuts of its factors, major first.
-inline Cuts CutsOf(const Signature& signature, const Strategy& strategy,
-                   Dim dim) {
-  const absl::Span<const FactorId> factors = signature.FactorsOf(dim);
-  if (factors.size() == 1) return strategy.cuts[factors[0]];
-  Cuts joined;
-  for (const FactorId id : factors) joined.Append(strategy.cuts[id]);
-  return joined;
-}
-
 struct Obligation {
-  Duty duty;
+  ObligationKind kind;
   MeshDimSet mesh_dims;
 
   bool operator==(const Obligation&) const = default;
@@ -50,7 +39,8 @@ struct Obligation {
 struct Answer {
   TensorSpecs inputs;
   TensorSpecs outputs;
-  absl::InlinedVector<Obligation, 2> obligations;  // In the order of Duty.
+  absl::InlinedVector<Obligation, 2>
+      obligations;  // In the order of ObligationKind.
 };
 
 // Places a signature's present operands one at a time, as a strategy says.

@@ -27,6 +27,13 @@ struct DistAttr {
   }
 };
 
+// Those that cut the tensor or hold a partial.
+inline MeshDimSet MeshDimsOf(const DistAttr& dist_attr) {
+  MeshDimSet used = dist_attr.partials.mesh_dims();
+  for (const Cuts cuts : dist_attr.cuts) used |= cuts.ToSet();
+  return used;
+}
+
 // The core takes only valid ones: the shape passes CheckShape, `cuts` has the
 // shape's rank, each mesh dim exists and is used at most once, and the dtype
 // can hold the partials.

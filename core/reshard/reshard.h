@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "core/base/stop.h"
+#include "core/cost/cluster.h"
 #include "core/placement/tensor_spec.h"
-#include "core/reshard/cost.h"
 
 namespace shardplan {
 

@@ -14,8 +14,8 @@
 #include "absl/numeric/int128.h"
 #include "absl/status/status.h"
 #include "core/base/stop.h"
+#include "core/cost/cluster.h"
 #include "core/placement/tensor_spec.h"
-#include "core/reshard/cost.h"
 
 namespace shardplan {
 
@@ -112,7 +112,7 @@ class StepGraph {
   const Shape& shape() const { return shape_; }
   DType dtype() const { return dtype_; }
   MeshDimSet mesh_dims() const { return mesh_dims_; }
-  const Group& group(MeshDimSet mesh_dims) const {
+  const ProcessGroup& group(MeshDimSet mesh_dims) const {
     return groups_[mesh_dims.bits()];
   }
   bool has_unit_dims() const { return has_unit_dims_; }
@@ -139,7 +139,7 @@ class StepGraph {
   PathEnds ends_;
   MeshDimSet mesh_dims_;
   bool has_unit_dims_ = false;
-  absl::InlinedVector<Group, 8> groups_;  // By the bits of a MeshDimSet.
+  absl::InlinedVector<ProcessGroup, 8> groups_;  // By the bits of a MeshDimSet.
   // Per tensor dim: the nearest earlier one that serves as well for holding
   // cuts on the way, or -1.
   absl::InlinedVector<int, 6> twins_;

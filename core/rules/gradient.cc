@@ -39,7 +39,7 @@ void RestrictReducedFactors(bool takes_results, Signature& signature) {
     const bool extreme =
         factor.reduce == Reduce::kMax || factor.reduce == Reduce::kMin;
     const bool mean = factor.reduce == Reduce::kAvg;
-    if (mean) factor.owes.insert(Duty::kGlobalCount);
+    if (mean) factor.owes.insert(ObligationKind::kGlobalCount);
     factor.role = std::max(factor.role, mean || (extreme && takes_results)
                                             ? Factor::Role::kAvoided
                                             : Factor::Role::kWhole);

@@ -16,14 +16,14 @@ namespace shardplan {
 
 // What a caller must do beyond running the plain kernel. Numbered as on the
 // wire, where each is explained.
-enum class Duty : uint8_t {
+enum class ObligationKind : uint8_t {
   kMaskLookup = 1,
   kDistinctSeeds,
   kKernelCommunicates,
   kGlobalCount,
   kLocalShape,
 };
-using DutySet = SmallSet<Duty, uint8_t>;
+using ObligationSet = SmallSet<ObligationKind, uint8_t>;
 
 using FactorId = int32_t;
 
@@ -42,7 +42,7 @@ struct Factor {
   bool even = false;  // Only cuts that divide it are sound.
   // Results that lack it do not depend on it, so they are never partial for it.
   bool independent = false;
-  DutySet owes;  // When cut.
+  ObligationSet owes;  // When cut.
 };
 
 // Indices into Signature::linear_kinds.

@@ -205,8 +205,8 @@ SignatureBuilder& SignatureBuilder::Independent(const Dims& dims) {
   return ForEachFactor(dims, [](Factor& f) { f.independent = true; });
 }
 
-SignatureBuilder& SignatureBuilder::Owe(const Dims& dims, Duty duty) {
-  return ForEachFactor(dims, [duty](Factor& f) { f.owes.insert(duty); });
+SignatureBuilder& SignatureBuilder::Owe(const Dims& dims, ObligationKind kind) {
+  return ForEachFactor(dims, [kind](Factor& f) { f.owes.insert(kind); });
 }
 
 SignatureBuilder& SignatureBuilder::LinearIn(absl::Span<const int> inputs,
@@ -315,14 +315,15 @@ void SignatureBuilder::ForbidUndeclaredCuts() {
 
   for (size_t id = 0; id < uses.size(); ++id) {
     Factor& factor = factors[id];
-    if (shaped_) factor.owes.insert(Duty::kLocalShape);
-    bool safe = uses[id].in_input || factor.owes.contains(Duty::kLocalShape);
+    if (shaped_) factor.owes.insert(ObligationKind::kLocalShape);
+    bool safe =
+        uses[id].in_input || factor.owes.contains(ObligationKind::kLocalShape);
     if (factor.reduce != Reduce::kNone) {
       for (const DType dtype : joint_dtypes) {
         safe = safe && CanHold(dtype, factor.reduce);
       }
     } else if (!factor.independent &&
-               !factor.owes.contains(Duty::kKernelCommunicates)) {
+               !factor.owes.contains(ObligationKind::kKernelCommunicates)) {
       safe =
           safe && uses[id].in_output && uses[id].joint_outputs == joint_outputs;
     }

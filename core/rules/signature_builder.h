@@ -71,7 +71,7 @@ class SignatureBuilder {
   SignatureBuilder& Even(const Dims& dims);
   // Outputs that lack these dims do not depend on them.
   SignatureBuilder& Independent(const Dims& dims);
-  SignatureBuilder& Owe(const Dims& dims, Duty duty);
+  SignatureBuilder& Owe(const Dims& dims, ObligationKind kind);
 
   // ---- The op as a whole ----
 

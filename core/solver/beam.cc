@@ -14,7 +14,7 @@
 namespace shardplan::solver {
 namespace {
 
-using Link = Relaxation::Link;
+using Edge = Relaxation::Edge;
 
 constexpr int kWorkPerLookup = 20;
 constexpr int kWorkPerCandidate = 60;
@@ -104,8 +104,8 @@ class Beam {
       slot_.push_back(free.back());
       free.pop_back();
       int last = variable;
-      for (const Link& link : relaxation_.links(variable)) {
-        last = std::max(last, LastVariable(*problem_.terms[link.term]));
+      for (const Edge& edge : relaxation_.edges(variable)) {
+        last = std::max(last, LastVariable(*problem_.terms[edge.term]));
       }
       freed_by[last].push_back(slot_.back());
       absl::c_copy(freed_by[variable], std::back_inserter(free));
@@ -127,14 +127,14 @@ class Beam {
 
     started_.clear();
     unfinished_.clear();
-    for (const Link& link : relaxation_.links(variable_)) {
-      const Term& term = *problem_.terms[link.term];
+    for (const Edge& edge : relaxation_.edges(variable_)) {
+      const Term& term = *problem_.terms[edge.term];
       const bool first = absl::c_none_of(term.ports(), [&](const Port& port) {
         return port.variable < variable_;
       });
       // The sweep left each term level towards its first variable.
-      if (!first || relaxation_.is_leaf(variable_)) started_.push_back(link);
-      if (LastVariable(term) > variable_) unfinished_.push_back(link);
+      if (!first || relaxation_.is_leaf(variable_)) started_.push_back(edge);
+      if (LastVariable(term) > variable_) unfinished_.push_back(edge);
     }
     marginals_.clear();
     marginal_at_.clear();
@@ -147,24 +147,24 @@ class Beam {
 
   // Appends to `marginals_` what each label adds to the term's least cost,
   // given the labels that it has in `state`.
-  void AddMarginal(const State& state, const Link& link) {
-    const Term& term = *problem_.terms[link.term];
-    const Term::Offers open = relaxation_.offers(link.term);
-    absl::InlinedVector<const double*, 8> offers(open.begin(), open.end());
-    fixed_.resize(std::max(fixed_.size(), offers.size()));
-    for (size_t i = 0; i < offers.size(); ++i) {
+  void AddMarginal(const State& state, const Edge& edge) {
+    const Term& term = *problem_.terms[edge.term];
+    const Term::Messages open = relaxation_.messages(edge.term);
+    absl::InlinedVector<const double*, 8> messages(open.begin(), open.end());
+    fixed_.resize(std::max(fixed_.size(), messages.size()));
+    for (size_t i = 0; i < messages.size(); ++i) {
       const Port& port = term.ports()[i];
       if (port.variable >= variable_) continue;
       fixed_[i].assign(port.label_count, kForbidden);
       fixed_[i][LabelIn(state, port)] = 0;
-      offers[i] = fixed_[i].data();
+      messages[i] = fixed_[i].data();
     }
-    const int count = term.ports()[link.port].label_count;
+    const int count = term.ports()[edge.port].label_count;
     marginals_.resize(marginals_.size() + count);
     const auto marginal = absl::MakeSpan(marginals_).last(count);
     effort_.Add(kWorkPerCandidate + 4 * count +
-                term.Minimize(link.port, offers, marginal.data(), scratch_));
-    for (int i = 0; i < count; ++i) marginal[i] += open[link.port][i];
+                term.Minimize(edge.port, messages, marginal.data(), scratch_));
+    for (int i = 0; i < count; ++i) marginal[i] += open[edge.port][i];
     const double least = *absl::c_min_element(marginal);
     if (least == kForbidden) return;
     for (double& cost : marginal) cost -= least;
@@ -175,20 +175,20 @@ class Beam {
     if (state.excess >= threshold_) return Drop(state.excess);
     uint64_t kept = state.fingerprint;
     absl::InlinedVector<std::pair<const int*, size_t>, 8> additions;
-    for (const Link& link : started_) {
-      const Term& term = *problem_.terms[link.term];
+    for (const Edge& edge : started_) {
+      const Term& term = *problem_.terms[edge.term];
       uint64_t labels = 0;
       for (int i = 0; i < std::ssize(term.ports()); ++i) {
         const Port& port = term.ports()[i];
         if (port.variable >= variable_) continue;
-        labels += Fingerprint(link.term, i, LabelIn(state, port));
+        labels += Fingerprint(edge.term, i, LabelIn(state, port));
       }
       if (LastVariable(term) == variable_) kept -= labels;
       const auto [entry, is_new] =
           marginal_at_.try_emplace(labels, marginals_.size());
-      if (is_new) AddMarginal(state, link);
+      if (is_new) AddMarginal(state, edge);
       additions.push_back(
-          {relaxation_.port(link).labels.data(), entry->second});
+          {relaxation_.port(edge).labels.data(), entry->second});
     }
 
     int64_t work = kWorkPerLookup * std::ssize(started_);
@@ -214,10 +214,10 @@ class Beam {
   }
 
   void Propose(Candidate candidate) {
-    for (const Link& link : unfinished_) {
+    for (const Edge& edge : unfinished_) {
       candidate.fingerprint +=
-          Fingerprint(link.term, link.port,
-                      relaxation_.port(link).labels[candidate.choice.value]);
+          Fingerprint(edge.term, edge.port,
+                      relaxation_.port(edge).labels[candidate.choice.value]);
     }
     const auto [entry, is_new] =
         candidate_at_.try_emplace(candidate.fingerprint, candidates_.size());
@@ -294,8 +294,8 @@ class Beam {
 
   // Of the current variable.
   std::vector<RankedValue> ranked_;
-  std::vector<Link> started_;
-  std::vector<Link> unfinished_;
+  std::vector<Edge> started_;
+  std::vector<Edge> unfinished_;
   std::vector<double> marginals_;
   absl::flat_hash_map<uint64_t, size_t> marginal_at_;
   std::vector<Candidate> candidates_;

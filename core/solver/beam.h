@@ -1,4 +1,4 @@
-// Finds a cheap choice at a relaxation's prices.
+// Finds a cheap choice at a relaxation's multipliers.
 #ifndef SHARDPLAN_CORE_SOLVER_BEAM_H_
 #define SHARDPLAN_CORE_SOLVER_BEAM_H_
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/solver/effort.h"
-#include "core/solver/market.h"
+#include "core/solver/multiplier_search.h"
 #include "core/solver/problem.h"
 
 namespace shardplan::solver {
@@ -32,8 +32,8 @@ class Incumbent {
   int64_t work_per_try() const;
 
   // Tries choices that take the variables up to some point from one sample and
-  // the rest from the other. At any one price repeated parts of a problem all
-  // choose alike, so only such a mixture uses up the limit.
+  // the rest from the other. At any one multiplier repeated parts of a problem
+  // all choose alike, so only such a mixture uses up the limit.
   void Splice(const Sample& fitting, const Sample& cheaper);
 
   // Tries each stretch of variables where `donor` differs from the best choice.

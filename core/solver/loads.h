@@ -8,8 +8,9 @@
 namespace shardplan::solver {
 
 // Drops values that would exceed `limit` even if all other variables were as
-// light as they can be. Prices cannot see that, since they let a heavy choice
-// be mixed with a light one. Returns false if no choice stays within the limit.
+// light as they can be. Multipliers cannot see that, since they let a heavy
+// choice be mixed with a light one. Returns false if no choice stays within the
+// limit.
 bool DropOverloads(const Relaxation& relaxation, double limit,
                    Domains& domains);
 

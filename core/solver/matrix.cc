@@ -41,7 +41,7 @@ size_t CountAllowed(const double* costs, size_t size) {
 Matrix::Matrix(int rows, int columns, std::vector<double> entries)
     : rows_(rows),
       columns_(columns),
-      dearest_(Dearest(entries)),
+      max_allowed_(MaxAllowed(entries)),
       by_row_(std::move(entries)) {
   by_column_.reserve(by_row_.size());
   for (int column = 0; column < columns; ++column) {

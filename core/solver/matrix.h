@@ -40,7 +40,7 @@ class Matrix {
   }
 
   // The highest entry that is not forbidden, or 0.
-  double dearest() const { return dearest_; }
+  double max_allowed() const { return max_allowed_; }
 
   View RowsToColumns() const {
     return {rows_, columns_, by_row_.data(), by_column_.data()};
@@ -52,7 +52,7 @@ class Matrix {
  private:
   int rows_;
   int columns_;
-  double dearest_;
+  double max_allowed_;
   // Both layouts, so that either product reads memory in order.
   std::vector<double> by_row_;
   std::vector<double> by_column_;

@@ -23,12 +23,12 @@ inline constexpr double kForbidden = std::numeric_limits<double>::infinity();
 inline constexpr double kRounding = 1e-10;
 
 // The highest of the costs that is not forbidden, or 0.
-inline double Dearest(absl::Span<const double> costs) {
-  double dearest = 0;
+inline double MaxAllowed(absl::Span<const double> costs) {
+  double highest = 0;
   for (const double cost : costs) {
-    if (cost != kForbidden && cost > dearest) dearest = cost;
+    if (cost != kForbidden && cost > highest) highest = cost;
   }
-  return dearest;
+  return highest;
 }
 
 // The moments from `begin` up to, but not including, `end`.
@@ -38,10 +38,10 @@ struct Interval {
 };
 
 // What one unit of usage is charged at each moment.
-class Prices {
+class Multipliers {
  public:
-  Prices() = default;  // Nothing is charged.
-  explicit Prices(absl::Span<const double> per_moment)
+  Multipliers() = default;  // Nothing is charged.
+  explicit Multipliers(absl::Span<const double> per_moment)
       : before_(per_moment.size() + 1) {
     std::partial_sum(per_moment.begin(), per_moment.end(), &before_[1]);
   }
@@ -82,20 +82,20 @@ class Term {
  public:
   using Ports = absl::InlinedVector<Port, 2>;
   // Per port, a cost to add for each of its labels.
-  using Offers = absl::Span<const double* const>;
+  using Messages = absl::Span<const double* const>;
 
   explicit Term(Ports ports) : ports_(std::move(ports)) {}
   virtual ~Term() = default;
 
   const Ports& ports() const { return ports_; }
 
-  // From now on the term's cost includes its usage at these prices.
-  virtual void Reprice(const Prices& /*prices*/) {}
+  // From now on the term's cost includes its usage at these multipliers.
+  virtual void SetMultipliers(const Multipliers& /*multipliers*/) {}
 
   // For each label of port `target`, sets `least` to the least sum of the
-  // term's cost and the other ports' offers. It may skip the labels that the
-  // target's own offer forbids. Returns about how many additions that took.
-  virtual int64_t Minimize(int target, Offers offers, double* least,
+  // term's cost and the other ports' messages. It may skip the labels that the
+  // target's own message forbids. Returns about how many additions that took.
+  virtual int64_t Minimize(int target, Messages messages, double* least,
                            std::vector<double>& scratch) const = 0;
 
  private:

@@ -20,48 +20,48 @@ Relaxation::Relaxation(Problem& problem, Effort& effort)
     first_value_.push_back(first_value_.back() + variable.costs.size());
   }
   costs_.resize(first_value_.back());
-  FindLinks();
+  FindEdges();
 
   size_t labels = 0;
-  for (const Link& link : links_) labels += port(link).label_count;
-  offer_storage_.resize(labels);
-  double* next = offer_storage_.data();
+  for (const Edge& edge : edges_) labels += port(edge).label_count;
+  message_storage_.resize(labels);
+  double* next = message_storage_.data();
   for (const auto& term : problem.terms) {
-    first_port_.push_back(offers_.size());
+    first_port_.push_back(messages_.size());
     for (const Port& port : term->ports()) {
-      offers_.push_back(next);
+      messages_.push_back(next);
       next += port.label_count;
       by_label_.resize(std::max<size_t>(by_label_.size(), port.label_count));
     }
   }
-  Reprice(Prices());
+  SetMultipliers(Multipliers());
 }
 
-void Relaxation::FindLinks() {
-  first_link_.resize(problem_.variables.size() + 1);
+void Relaxation::FindEdges() {
+  first_edge_.resize(problem_.variables.size() + 1);
   for (const auto& term : problem_.terms) {
-    for (const Port& port : term->ports()) ++first_link_[port.variable + 1];
+    for (const Port& port : term->ports()) ++first_edge_[port.variable + 1];
   }
-  for (size_t variable = 1; variable < first_link_.size(); ++variable) {
-    is_leaf_.push_back(first_link_[variable] == 1);
+  for (size_t variable = 1; variable < first_edge_.size(); ++variable) {
+    is_leaf_.push_back(first_edge_[variable] == 1);
   }
-  absl::c_partial_sum(first_link_, first_link_.begin());
-  links_.resize(first_link_.back());
+  absl::c_partial_sum(first_edge_, first_edge_.begin());
+  edges_.resize(first_edge_.back());
 
-  std::vector<size_t> next_link = first_link_;
+  std::vector<size_t> next_edge = first_edge_;
   for (int term = 0; term < std::ssize(problem_.terms); ++term) {
     const Term::Ports& ports = problem_.terms[term]->ports();
     const auto leaf = [&](const Port& port) { return is_leaf(port.variable); };
     // Some variable must count the term's cost.
     if (absl::c_all_of(ports, leaf)) is_leaf_[ports[0].variable] = false;
     for (int i = 0; i < std::ssize(ports); ++i) {
-      Link link = {term, i};
+      Edge edge = {term, i};
       for (const Port& other : ports) {
         if (leaf(other)) continue;
-        link.has_earlier |= other.variable < ports[i].variable;
-        link.has_later |= other.variable > ports[i].variable;
+        edge.has_earlier |= other.variable < ports[i].variable;
+        edge.has_later |= other.variable > ports[i].variable;
       }
-      links_[next_link[ports[i].variable]++] = link;
+      edges_[next_edge[ports[i].variable]++] = edge;
     }
   }
 }
@@ -70,8 +70,8 @@ void Relaxation::Restrict(const Domains& domains) {
   for (size_t i = 0; i < costs_.size(); ++i) {
     costs_[i] = domains[i] ? 0 : kForbidden;
   }
-  absl::c_replace(offer_storage_, kForbidden, 0.0);
-  Reprice(prices_);
+  absl::c_replace(message_storage_, kForbidden, 0.0);
+  SetMultipliers(multipliers_);
 }
 
 Domains Relaxation::domains() const {
@@ -82,16 +82,17 @@ Domains Relaxation::domains() const {
   return domains;
 }
 
-void Relaxation::Reprice(const Prices& prices) {
-  // Offers made at far higher prices take longer to undo than to make anew.
-  if (prices.total() * kSteepFall < prices_.total()) {
-    for (double& offer : offer_storage_) {
-      if (offer != kForbidden) offer = 0;
+void Relaxation::SetMultipliers(const Multipliers& multipliers) {
+  // Messages made at far higher multipliers take longer to undo than to make
+  // anew.
+  if (multipliers.total() * kSteepFall < multipliers_.total()) {
+    for (double& message : message_storage_) {
+      if (message != kForbidden) message = 0;
     }
   }
-  prices_ = prices;
+  multipliers_ = multipliers;
   bound_ = -kForbidden;
-  for (const auto& term : problem_.terms) term->Reprice(prices_);
+  for (const auto& term : problem_.terms) term->SetMultipliers(multipliers_);
   for (int index = 0; index < std::ssize(problem_.variables); ++index) {
     const Variable& variable = problem_.variables[index];
     const auto costs = absl::MakeSpan(costs_).subspan(first_value_[index],
@@ -100,28 +101,28 @@ void Relaxation::Reprice(const Prices& prices) {
       if (costs[value] != kForbidden) costs[value] = variable.costs[value];
     }
     for (const auto& [interval, usage] : variable.loads) {
-      const double price = prices_.Over(interval);
+      const double multiplier = multipliers_.Over(interval);
       for (size_t value = 0; value < costs.size(); ++value) {
-        costs[value] += price * usage[value];
+        costs[value] += multiplier * usage[value];
       }
     }
     if (!is_leaf(index)) continue;
-    const Link& link = links(index)[0];
-    std::fill_n(offer(link), port(link).label_count, 0.0);
+    const Edge& edge = edges(index)[0];
+    std::fill_n(message(edge), port(edge).label_count, 0.0);
     costs_left_.assign(costs.begin(), costs.end());
-    Distribute(link, /*share=*/1);
+    Distribute(edge, /*share=*/1);
   }
-  effort_.Add(2 * std::ssize(costs_) + kWorkPerCall * std::ssize(links_));
+  effort_.Add(2 * std::ssize(costs_) + kWorkPerCall * std::ssize(edges_));
 }
 
 void Relaxation::CostsLeft(int variable, std::vector<double>& costs) const {
   const size_t size = problem_.variables[variable].costs.size();
   costs.assign(size, 0);
-  for (const Link& link : links(variable)) {
-    const double* offered = offers(link.term)[link.port];
-    const int* labels = port(link).labels.data();
+  for (const Edge& edge : edges(variable)) {
+    const double* sent = messages(edge.term)[edge.port];
+    const int* labels = port(edge).labels.data();
     for (size_t value = 0; value < size; ++value) {
-      costs[value] += offered[labels[value]];
+      costs[value] += sent[labels[value]];
     }
   }
   const double* own = &costs_[first_value_[variable]];
@@ -129,37 +130,37 @@ void Relaxation::CostsLeft(int variable, std::vector<double>& costs) const {
     costs[value] =
         costs[value] == kForbidden ? kForbidden : own[value] - costs[value];
   }
-  effort_.Add(static_cast<int64_t>(size * (2 + links(variable).size())));
+  effort_.Add(static_cast<int64_t>(size * (2 + edges(variable).size())));
 }
 
-double Relaxation::Collect(const Link& link) {
+double Relaxation::Collect(const Edge& edge) {
   effort_.Add(kWorkPerCall +
-              problem_.terms[link.term]->Minimize(link.port, offers(link.term),
-                                                  by_label_.data(), scratch_));
-  double* offered = offer(link);
-  const int count = port(link).label_count;
+              problem_.terms[edge.term]->Minimize(
+                  edge.port, messages(edge.term), by_label_.data(), scratch_));
+  double* sent = message(edge);
+  const int count = port(edge).label_count;
   double least = kForbidden;
   for (int label = 0; label < count; ++label) {
-    if (offered[label] == kForbidden) by_label_[label] = kForbidden;
+    if (sent[label] == kForbidden) by_label_[label] = kForbidden;
     least = std::min(least, by_label_[label]);
   }
   for (int label = 0; label < count; ++label) {
-    offered[label] =
+    sent[label] =
         by_label_[label] == kForbidden ? kForbidden : least - by_label_[label];
   }
   return least;
 }
 
-void Relaxation::Distribute(const Link& link, double share) {
-  const auto& [variable, labels, count] = port(link);
+void Relaxation::Distribute(const Edge& edge, double share) {
+  const auto& [variable, labels, count] = port(edge);
   std::fill_n(by_label_.begin(), count, kForbidden);
   for (size_t value = 0; value < labels.size(); ++value) {
     double& least = by_label_[labels[value]];
     least = std::min(least, costs_left_[value]);
   }
-  double* offered = offer(link);
+  double* sent = message(edge);
   for (int label = 0; label < count; ++label) {
-    offered[label] += share * by_label_[label];
+    sent[label] += share * by_label_[label];
   }
   effort_.Add(std::ssize(labels) + count);
 }
@@ -167,22 +168,22 @@ void Relaxation::Distribute(const Link& link, double share) {
 double Relaxation::Pass(bool forwards, double slack) {
   const auto count = static_cast<int>(problem_.variables.size());
   double bound = 0;
-  for (int step = 0; step < count && !effort_.stopped(); ++step) {
-    const int variable = forwards ? step : count - 1 - step;
+  for (int turn = 0; turn < count && !effort_.stopped(); ++turn) {
+    const int variable = forwards ? turn : count - 1 - turn;
     if (is_leaf(variable)) continue;
-    const auto ahead = [&](const Link& link) {
-      return forwards ? link.has_later : link.has_earlier;
+    const auto ahead = [&](const Edge& edge) {
+      return forwards ? edge.has_later : edge.has_earlier;
     };
-    int links_behind = 0;
-    int links_ahead = 0;
-    for (const Link& link : links(variable)) {
-      const bool behind = forwards ? link.has_earlier : link.has_later;
-      links_behind += static_cast<int>(behind);
-      links_ahead += static_cast<int>(ahead(link));
-      if (!ahead(link)) {
-        bound += Collect(link);
+    int edges_behind = 0;
+    int edges_ahead = 0;
+    for (const Edge& edge : edges(variable)) {
+      const bool behind = forwards ? edge.has_earlier : edge.has_later;
+      edges_behind += static_cast<int>(behind);
+      edges_ahead += static_cast<int>(ahead(edge));
+      if (!ahead(edge)) {
+        bound += Collect(edge);
       } else if (behind) {
-        Collect(link);
+        Collect(edge);
       }
     }
 
@@ -196,9 +197,9 @@ double Relaxation::Pass(bool forwards, double slack) {
       costs_left_[value] = kForbidden;
       costs_[first_value_[variable] + value] = kForbidden;
     }
-    for (const Link& link : links(variable)) {
-      if (!ahead(link)) continue;
-      Distribute(link, 1.0 / std::max(links_behind, links_ahead));
+    for (const Edge& edge : edges(variable)) {
+      if (!ahead(edge)) continue;
+      Distribute(edge, 1.0 / std::max(edges_behind, edges_ahead));
     }
   }
   return bound;

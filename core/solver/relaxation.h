@@ -1,10 +1,10 @@
 // Bounds a problem from below, with usage priced instead of limited.
 //
-// Each variable offers each of its terms a cost per label, and takes the same
-// off its own costs, so that no choice's total changes. The least costs of all
-// variables and terms, each on its own, then add up to a bound. Sweeps move the
-// offers to raise it, by sequential reweighted message passing (Kolmogorov,
-// 2015).
+// Each variable sends each of its terms a message, a cost per label, and takes
+// the same off its own costs, so that no choice's total changes. The least
+// costs of all variables and terms, each on its own, then add up to a bound.
+// Sweeps move the messages to raise it, by sequential reweighted message
+// passing (Kolmogorov, 2015).
 #ifndef SHARDPLAN_CORE_SOLVER_RELAXATION_H_
 #define SHARDPLAN_CORE_SOLVER_RELAXATION_H_
 
@@ -23,7 +23,7 @@ using Domains = std::vector<bool>;
 class Relaxation {
  public:
   // A port, as its variable sees it.
-  struct Link {
+  struct Edge {
     int term;
     int port;
     // Whether sweeps visit other variables of the term before and after this.
@@ -34,9 +34,10 @@ class Relaxation {
   // Borrows both, and reprices the problem's terms.
   Relaxation(Problem& problem, Effort& effort);
 
-  // These two keep the offers as a start for the next sweep, where that helps.
+  // These two keep the messages as a start for the next sweep, where that
+  // helps.
   void Restrict(const Domains& domains);
-  void Reprice(const Prices& prices);
+  void SetMultipliers(const Multipliers& multipliers);
 
   // Passes forwards and backwards, and returns the bound: no choice within the
   // domains that costs less than `cutoff` costs less than this. Drops values
@@ -48,46 +49,47 @@ class Relaxation {
   Domains domains() const;
   // Where the variable's values start in Domains.
   size_t first_value(int variable) const { return first_value_[variable]; }
-  absl::Span<const Link> links(int variable) const {
-    return absl::MakeConstSpan(links_).subspan(
-        first_link_[variable],
-        first_link_[variable + 1] - first_link_[variable]);
+  absl::Span<const Edge> edges(int variable) const {
+    return absl::MakeConstSpan(edges_).subspan(
+        first_edge_[variable],
+        first_edge_[variable + 1] - first_edge_[variable]);
   }
-  const Port& port(const Link& link) const {
-    return problem_.terms[link.term]->ports()[link.port];
+  const Port& port(const Edge& edge) const {
+    return problem_.terms[edge.term]->ports()[edge.port];
   }
-  Term::Offers offers(int term) const {
-    return {&offers_[first_port_[term]], problem_.terms[term]->ports().size()};
+  Term::Messages messages(int term) const {
+    return {&messages_[first_port_[term]],
+            problem_.terms[term]->ports().size()};
   }
-  // A variable with one term offers it all that it has, so sweeps skip it.
+  // A variable with one term sends it all that it has, so sweeps skip it.
   bool is_leaf(int variable) const { return is_leaf_[variable]; }
 
-  // Sets `costs` to what the variable's values cost after its offers.
+  // Sets `costs` to what the variable's values cost after its messages.
   void CostsLeft(int variable, std::vector<double>& costs) const;
 
  private:
-  void FindLinks();
-  double* offer(const Link& link) {
-    return offers_[first_port_[link.term] + link.port];
+  void FindEdges();
+  double* message(const Edge& edge) {
+    return messages_[first_port_[edge.term] + edge.port];
   }
   double Pass(bool forwards, double slack);
   // Takes what the term knows of each label, and returns its least cost.
-  double Collect(const Link& link);
-  // Adds to the offer a share of each label's least cost in `costs_left_`.
-  void Distribute(const Link& link, double share);
+  double Collect(const Edge& edge);
+  // Adds to the message a share of each label's least cost in `costs_left_`.
+  void Distribute(const Edge& edge, double share);
 
   Problem& problem_;
   Effort& effort_;
   std::vector<size_t> first_value_;  // By variable, and one more.
-  std::vector<size_t> first_link_;   // Likewise.
+  std::vector<size_t> first_edge_;   // Likewise.
   std::vector<size_t> first_port_;   // By term.
-  std::vector<Link> links_;
+  std::vector<Edge> edges_;
   std::vector<bool> is_leaf_;
   std::vector<double> costs_;  // With usage priced. Forbidden if dropped.
-  Prices prices_;
-  std::vector<double> offer_storage_;
-  std::vector<double*> offers_;  // By port.
-  double bound_ = -kForbidden;   // Of the last pass at these prices.
+  Multipliers multipliers_;
+  std::vector<double> message_storage_;
+  std::vector<double*> messages_;  // By port.
+  double bound_ = -kForbidden;     // Of the last pass at these multipliers.
 
   std::vector<double> costs_left_;
   std::vector<double> by_label_;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/solver/branch_and_bound.h"
 #include "core/solver/effort.h"
-#include "core/solver/search.h"
 
 namespace shardplan::solver {
 namespace {
@@ -17,11 +17,11 @@ SamplePtr FindLeastPeak(Problem& problem, const Options& options,
                         Effort& effort) {
   // One unit of usage outweighs the cost, which only breaks ties.
   const double penalty = problem.most_cost > 0 ? 4 * problem.most_cost : 1;
-  Search search(problem, {.limit = 0, .penalty = penalty},
-                std::min(options.relative_gap, kPeakGap), options.work_limit,
-                effort);
+  BranchAndBound search(problem, {.limit = 0, .penalty = penalty},
+                        std::min(options.relative_gap, kPeakGap),
+                        options.work_limit, effort);
   while (true) {
-    search.Step();
+    search.Iterate();
     const SamplePtr& best = search.incumbent().best();
     const double least = search.lower_bound() / penalty;
     const bool settled = search.within_gap() || least > best->peak - 0.5;
@@ -36,9 +36,9 @@ SamplePtr FindLeastPeak(Problem& problem, const Options& options,
 
 absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   Effort effort(options.stop);
-  Search search(problem, {.limit = problem.usage_limit}, options.relative_gap,
-                options.work_limit, effort);
-  search.Step();
+  BranchAndBound search(problem, {.limit = problem.usage_limit},
+                        options.relative_gap, options.work_limit, effort);
+  search.Iterate();
   SamplePtr best = search.incumbent().best();
   if (!best || best->peak > problem.usage_limit) {
     best = FindLeastPeak(problem, options, effort);
@@ -46,7 +46,7 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   }
   const bool may_fit = best->peak <= problem.usage_limit;
   if (may_fit) {
-    while (!search.within_gap() && !search.exhausted()) search.Step();
+    while (!search.within_gap() && !search.exhausted()) search.Iterate();
     best = search.incumbent().best();
   }
   if (effort.stopped()) return effort.status();

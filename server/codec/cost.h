@@ -3,7 +3,7 @@
 #define SHARDPLAN_SERVER_CODEC_COST_H_
 
 #include "absl/status/statusor.h"
-#include "core/reshard/cost.h"
+#include "core/cost/cluster.h"
 #include "core/reshard/reshard.h"
 #include "shardplan/v1/cost.pb.h"
 #include "shardplan/v1/reshard.pb.h"

@@ -8,7 +8,7 @@
 #include "absl/container/node_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "core/graph/planner.h"
+#include "core/search/planner.h"
 #include "shardplan/v1/graph.pb.h"
 
 namespace shardplan::server {

@@ -14,9 +14,10 @@ namespace {
 
 using ::google::protobuf::RepeatedPtrField;
 
-static_assert(static_cast<int>(Duty::kMaskLookup) ==
+static_assert(static_cast<int>(ObligationKind::kMaskLookup) ==
                   v1::Obligation::MASK_LOOKUP &&
-              static_cast<int>(Duty::kLocalShape) == v1::Obligation::Kind_MAX);
+              static_cast<int>(ObligationKind::kLocalShape) ==
+                  v1::Obligation::Kind_MAX);
 
 absl::Status AddCustomRule(const v1::CustomRule& message, RuleBook& rules) {
   RETURN_IF_ERROR(CheckKnownFields(message));
@@ -42,9 +43,9 @@ template <typename Message>
 void EncodeAnswer(const Answer& answer, Message& message) {
   EncodeTensors(answer.inputs, *message.mutable_inputs());
   EncodeTensors(answer.outputs, *message.mutable_outputs());
-  for (const auto& [duty, mesh_dims] : answer.obligations) {
+  for (const auto& [kind, mesh_dims] : answer.obligations) {
     v1::Obligation& obligation = *message.add_obligations();
-    obligation.set_kind(static_cast<v1::Obligation::Kind>(duty));
+    obligation.set_kind(static_cast<v1::Obligation::Kind>(kind));
     for (const int mesh_dim : mesh_dims) obligation.add_mesh_dims(mesh_dim);
   }
 }

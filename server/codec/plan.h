@@ -2,7 +2,7 @@
 #ifndef SHARDPLAN_SERVER_CODEC_PLAN_H_
 #define SHARDPLAN_SERVER_CODEC_PLAN_H_
 
-#include "core/graph/plan.h"
+#include "core/plan/plan.h"
 #include "shardplan/v1/graph.pb.h"
 
 namespace shardplan::server {

@@ -8,7 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "core/base/status_macros.h"
-#include "core/graph/planner.h"
+#include "core/search/planner.h"
 #include "server/codec/cost.h"
 #include "server/codec/graph.h"
 #include "server/codec/inference.h"

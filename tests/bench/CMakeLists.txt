@@ -27,4 +27,4 @@ shardplan_add_bench(load_generator
 
 shardplan_add_bench(solver_bench
   SOURCES solver_bench.cc
-  LIBRARIES shardplan_base shardplan_solver absl::str_format)
+  LIBRARIES shardplan_base shardplan_table_problem absl::str_format)

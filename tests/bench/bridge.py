@@ -26,7 +26,7 @@ class _Recorder(Client):
 
 
 def measure(flags: Namespace) -> Iterator[Figure]:
-    from tests.bridge import full_size  # The other parts need not wait for PyTorch to load.
+    from tests.client.bridge import full_size  # The other parts need not wait for PyTorch to load.
 
     written = training_request("llama")
     for name in (full_size.LLAMA, full_size.MIXTRAL):

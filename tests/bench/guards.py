@@ -58,7 +58,7 @@ def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
 
 def measure(flags: Namespace) -> Iterator[Figure]:
     import shardplan.torch
-    from tests.bridge.pool import Pool
+    from tests.client.bridge.pool import Pool
 
     model, batch = _build()
     with fresh_server() as server, Client(server.address) as client:

@@ -12,8 +12,8 @@ import grpc
 from grpc import StatusCode
 
 from tests.bench.report import Figure, Turns, duration
-from tests.load import requests
-from tests.load.rig import CAP_BYTES, HEALTH_CHECK, Rig, capped_server, path_of
+from tests.server.load import requests
+from tests.server.load.rig import CAP_BYTES, HEALTH_CHECK, Rig, capped_server, path_of
 
 _ROUNDS, _PROBE_SECONDS, _OVERLOAD = 5, 2.0, 10
 _PROBES = {"health check": (HEALTH_CHECK, b""), "InferSpmd": ("InferSpmd", requests.RELU)}

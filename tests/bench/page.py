@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardplan import Client, Graph, Mesh, Plan
 from tests.bench.report import Figure, Turns
-from tests.report.browser import Browser, running_browser
+from tests.client.report.browser import Browser, running_browser
 from tests.support.server_process import running_server
 from tests.workloads import plan_request
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tests.load.rig import peak_resident_bytes
+from tests.server.load.rig import peak_resident_bytes
 from tests.support.server_process import REPOSITORY_ROOT, server_with_pid
 
 PROGRAMS = REPOSITORY_ROOT / "build/tests"

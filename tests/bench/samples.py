@@ -23,7 +23,7 @@ _COLUMNS = {
 
 def measure(_: Namespace) -> Iterator[Figure]:
     # In a process of its own, since importing PyTorch's test suite changes global settings.
-    command = [sys.executable, "-m", "tests.bridge.sweep"]
+    command = [sys.executable, "-m", "tests.client.bridge.sweep"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=REPOSITORY_ROOT)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])

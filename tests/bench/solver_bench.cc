@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "core/base/status_macros.h"
 #include "core/solver/solver.h"
-#include "core/solver/tables.h"
+#include "tests/core/solver/table_problem.h"
 
 namespace shardplan::bench {
 namespace {

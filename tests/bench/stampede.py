@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tests.bench.processes import Server
 from tests.bench.report import Figure, duration
-from tests.load.requests import fingerprint, llama, variant
-from tests.load.rig import CAP_BYTES, capped_server
+from tests.server.load.requests import fingerprint, llama, variant
+from tests.server.load.rig import CAP_BYTES, capped_server
 
 _RANKS = 1000
 

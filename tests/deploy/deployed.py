@@ -11,7 +11,7 @@ import grpc
 import yaml
 
 from tests.deploy.processes import DOCKER
-from tests.serving.tools import SERVING, health
+from tests.server.serving.tools import SERVING, health
 from tests.support.server_process import started_server
 
 _ADDRESS_FLAG = re.compile(r"(--\w*listen)=0\.0\.0\.0:(\d+)")

@@ -16,3 +16,5 @@ shardplan_add_test(server_test
 target_compile_definitions(server_test PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 
 shardplan_add_test(log_test SOURCES log_test.cc LIBRARIES shardplan_handlers)
+
+add_subdirectory(threads)

@@ -89,7 +89,7 @@ absl::StatusOr<Signature> Experts(const OpCall& call) {
   op.Expect(kDown, matrices(activated, features));
   op.Expect(kIds, {tokens, choices}).Expect(kWeights, {tokens, choices});
   op.Expect(kUpBias, {experts, raised}).Expect(kDownBias, {experts, features});
-  op.Reduced(experts).Owe(experts, Duty::kMaskLookup);
+  op.Reduced(experts).Owe(experts, ObligationKind::kMaskLookup);
 
   const auto routed = [&](int64_t width) {
     const int64_t share =

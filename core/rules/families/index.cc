@@ -11,7 +11,7 @@ absl::StatusOr<Signature> Embedding(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckRank(kTable, 2));
   SignatureBuilder op(call);
   const Dims table = op.Input(kTable);
-  op.Reduced(table[0]).Owe(table[0], Duty::kMaskLookup);
+  op.Reduced(table[0]).Owe(table[0], ObligationKind::kMaskLookup);
   return op.Output(op.Input(kIds) + table[1], call.DTypeOf(kTable)).Build();
 }
 

@@ -10,7 +10,7 @@ absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims logits = op.Input(0);
   const Dims loss = logits.With(axis, op.NewDim(1));
-  op.Avoid(logits[axis]).Owe(logits[axis], Duty::kKernelCommunicates);
+  op.Avoid(logits[axis]).Owe(logits[axis], ObligationKind::kKernelCommunicates);
   const bool soft = call.attrs.Bool("soft_label");
   op.Expect(1, soft ? logits : loss).Output(logits);
   return op.Output(loss, soft ? call.Promoted() : call.DTypeOf(0)).Build();
@@ -27,7 +27,7 @@ absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   const Dims labels =
       logits.With(-1, op.WholeDim(multi_label ? call.Size(1, -1) : 1));
   op.Even(logits[-1])
-      .Owe(logits[-1], Duty::kKernelCommunicates)
+      .Owe(logits[-1], ObligationKind::kKernelCommunicates)
       .Expect(1, labels);
   if (multi_label) op.Expect(2, labels);
   const bool summed = call.attrs.Flag("sum_multi_label_loss");
@@ -42,7 +42,7 @@ absl::StatusOr<Signature> LabelSmooth(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckRank(1, 1, 2));
   SignatureBuilder op(call);
   const Dims label = op.Input(0);
-  if (!call.Has(1)) op.Owe(label[-1], Duty::kGlobalCount);
+  if (!call.Has(1)) op.Owe(label[-1], ObligationKind::kGlobalCount);
   op.ExpectBroadcast(1, op.NewDim(1), label[-1]);
   return op.Output(label, call.Promoted()).Build();
 }

@@ -97,7 +97,7 @@ absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
   Dims x = op.NewDims(call.ShapeOf(0));
   op.KeepWhole(x.From(1));
   const Dim groups = op.NewDim(count);
-  op.Avoid(groups).Even(groups).Owe(groups, Duty::kLocalShape);
+  op.Avoid(groups).Even(groups).Owe(groups, ObligationKind::kLocalShape);
   if (count == kUnknownSize) {
     op.KeepWhole(groups);
   } else {

@@ -19,7 +19,7 @@ from shardplan import (
     Tensor,
     UnavailableError,
 )
-from tests.serving.tools import wait_until
+from tests.server.serving.tools import wait_until
 from tests.support.server_process import running_server
 
 QUESTION = ("relu", Mesh([2]), [Tensor([4])])

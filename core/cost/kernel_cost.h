@@ -1,0 +1,32 @@
+// What one kernel costs when its factors are cut in a certain way.
+#ifndef SHARDPLAN_CORE_COST_KERNEL_COST_H_
+#define SHARDPLAN_CORE_COST_KERNEL_COST_H_
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "core/cost/cluster.h"
+#include "core/placement/tensor_spec.h"
+#include "core/rules/factor_cuts.h"
+
+namespace shardplan {
+
+// Checks that the sizes of the `given` inputs and of all results are known, as
+// all below need. Errors are about "inputs[i]" or "outputs[i]".
+absl::Status CheckPriceable(const Signature& signature,
+                            absl::Span<const TensorSpec> given);
+
+// The kernel's time, plus the cost of its obligations. Operands that are
+// shape-only or not present count for nothing, and a gradient op has flops only
+// for the gradients that are present.
+Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
+                const ProcessMesh& mesh, const Cluster& cluster);
+
+// The cost of KERNEL_COMMUNICATES. For each result that lacks the cut factors,
+// the kernel exchanges a maximum, a sum and a picked value. Its gradient has
+// all that it needs from the forward op.
+Cost ExchangeCost(const Signature& signature, const FactorCuts& cuts,
+                  const ProcessMesh& mesh, const Cluster& cluster);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_COST_KERNEL_COST_H_

@@ -1,0 +1,40 @@
+// What goes into a planning policy, and what comes out.
+#ifndef SHARDPLAN_CORE_PLAN_CONTEXT_H_
+#define SHARDPLAN_CORE_PLAN_CONTEXT_H_
+
+#include <vector>
+
+#include "core/base/stop.h"
+#include "core/inference/infer.h"
+#include "core/program/program.h"
+#include "core/program/timeline.h"
+
+namespace shardplan {
+
+struct PlanContext {
+  const ProcessMesh& mesh;
+  const Pricing& pricing;
+  const Program& program;
+  const Timeline& timeline;
+  WorkMeter& meter;  // For all but the solver.
+  // For searches with meters of their own: it adds their work to `meter`.
+  const Stop& counted_stop;
+
+  // Counts one of those as if it ends before its first poll.
+  absl::Status CountSearch() const {
+    meter.Add(WorkMeter::kUnitsPerPoll / 16);
+    return meter.Check();
+  }
+};
+
+// All else in a plan follows from these.
+struct Decisions {
+  std::vector<DistAttr> inputs;
+  std::vector<Strategy> strategies;  // By node.
+  std::vector<DistAttr> outputs;
+  std::vector<CopyReuse> reuses;  // By tensor.
+};
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_PLAN_CONTEXT_H_

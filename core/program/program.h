@@ -1,0 +1,139 @@
+// A checked graph, with numbers for names. Training adds its backward pass.
+#ifndef SHARDPLAN_CORE_PROGRAM_PROGRAM_H_
+#define SHARDPLAN_CORE_PROGRAM_PROGRAM_H_
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "core/placement/tensor_spec.h"
+#include "core/rules/rule.h"
+
+namespace shardplan {
+
+// In place of a number: an absent operand, or no such node.
+inline constexpr int kNone = -1;
+
+using Ids = absl::InlinedVector<int, 4>;
+
+// A rule applied to operands of certain types. Repeated layers share theirs.
+struct TypedOp {
+  // What an operand of a gradient kernel is to its forward kernel.
+  struct Tie {
+    enum class Kind { kInput, kOutput, kOutputGradient };
+    Kind kind;
+    int slot;
+  };
+
+  const Rule* rule;
+  std::vector<Attr> attrs;
+  TensorSpecs inputs;  // Replicated.
+  Signature signature;
+  Ids input_types;
+  Ids output_types;
+  absl::InlinedVector<Tie, 4> ties;  // By input, if it is a node's gradient.
+};
+
+// What a caller demands of a tensor as it is produced.
+struct Pin {
+  DistAttr dist_attr;
+  MeshDimSet open_mesh_dims;
+  std::string field;  // Where the request says so.
+
+  bool Admits(const DistAttr& placement) const;
+};
+
+struct Tensor {
+  std::string name;  // Empty if nothing reads it.
+  int type;
+  int producer = kNone;  // A node. None for an input.
+  int slot = 0;          // Among the producer's outputs.
+  int pin = kNone;
+  double state_bytes_per_element = 0;  // The optimizer's.
+};
+
+struct Node {
+  int op;
+  Ids inputs;   // Tensors.
+  Ids outputs;  // Tensors, one for each of the signature's.
+  int backward_of = kNone;
+  int gradient = kNone;  // Of a forward node: the node that is tied to it.
+};
+
+// A tensor that is held to the end.
+struct Output {
+  int tensor;
+  std::optional<DistAttr> pin;
+  int gradient_of = kNone;  // The parameter that it ends placed like.
+};
+
+// What a kernel is asked to do.
+struct NodeCall {
+  const Rule* rule;
+  Ids inputs;  // Tensors.
+  std::vector<Attr> attrs;
+  absl::Span<const TensorSpec> output_specs;
+  // Of a node's gradient: the node's kernel. Then `output_specs` also decide
+  // the results' dtypes, and leave out those that are not needed.
+  int gradient_of = kNone;
+};
+
+class Program {
+ public:
+  std::deque<TensorSpec> types;  // Distinct, and replicated.
+  std::deque<TypedOp> ops;
+  std::vector<Pin> pins;
+  std::vector<Tensor> tensors;  // The inputs, then in order of production.
+  std::vector<Node> nodes;      // The graph's nodes, then the backward pass.
+  std::vector<Output> outputs;
+  int input_count = 0;
+  int forward_nodes = 0;
+
+  const TensorSpec& TypeOf(int tensor) const {
+    return types[tensors[tensor].type];
+  }
+  const TypedOp& OpOf(int node) const { return ops[nodes[node].op]; }
+  const Pin* PinOf(int tensor) const {
+    const bool pinned = tensor != kNone && tensors[tensor].pin != kNone;
+    return pinned ? &pins[tensors[tensor].pin] : nullptr;
+  }
+  // Whether the node is the gradient of the node that it is backward of.
+  bool IsTied(int node) const {
+    const int forward = nodes[node].backward_of;
+    return forward != kNone && forward < forward_nodes &&
+           nodes[forward].gradient == node;
+  }
+
+  // Returns the new tensor, which has no name.
+  int AddInput(const TensorSpec& spec);
+  // Adds a node and its results, which have no names. Errors are about the
+  // fields of a node.
+  absl::Status AddNode(NodeCall call, int backward_of = kNone);
+
+  // Returns false if the name is taken.
+  bool Name(int tensor, absl::string_view name);
+  // kNone if no tensor has that name.
+  int Find(absl::string_view name) const;
+
+  // Such as "matmul('x', 'w')", for errors.
+  std::string Describe(absl::string_view op, const Ids& inputs) const;
+
+ private:
+  int InternType(ShapeView shape, DType dtype);
+  absl::StatusOr<int> InternOp(NodeCall& call);
+
+  absl::flat_hash_map<std::string, int> tensor_named_;
+  absl::flat_hash_map<std::pair<Shape, DType>, int> type_ids_;
+  absl::flat_hash_map<std::string, int> op_ids_;
+};
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_PROGRAM_PROGRAM_H_

@@ -1,0 +1,21 @@
+// The policy CHEAPEST: a search for the quickest plan that fits the budget.
+#ifndef SHARDPLAN_CORE_SEARCH_CHEAPEST_H_
+#define SHARDPLAN_CORE_SEARCH_CHEAPEST_H_
+
+#include "absl/status/statusor.h"
+#include "core/plan/context.h"
+
+namespace shardplan {
+
+struct SearchResult {
+  // If none was found that fit the budget, those that take the least memory.
+  Decisions decisions;
+  double lower_bound_seconds;
+};
+
+absl::StatusOr<SearchResult> FindCheapest(const PlanContext& context,
+                                          double relative_gap);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_SEARCH_CHEAPEST_H_

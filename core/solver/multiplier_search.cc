@@ -1,0 +1,165 @@
+#include "core/solver/multiplier_search.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+#include "core/solver/simplex.h"
+
+namespace shardplan::solver {
+namespace {
+
+constexpr size_t kMostKept = 32;  // Of unused samples, and of unused bundles.
+constexpr int kBundlesPerProposal = 4;
+constexpr double kNegligible = 1e-9;
+
+// Erases the oldest items of no weight, until at most kMostKept are left.
+template <typename T>
+void EraseIdle(const std::vector<double>& weights, std::vector<T>& items) {
+  size_t surplus = items.size() - std::min(items.size(), kMostKept);
+  std::vector<T> kept;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (surplus > 0 && weights[i] == 0) {
+      --surplus;
+    } else {
+      kept.push_back(std::move(items[i]));
+    }
+  }
+  items = std::move(kept);
+}
+
+}  // namespace
+
+void MultiplierSearch::Add(SamplePtr sample) {
+  const auto same = [&](const SamplePtr& known) {
+    return known->outcome.cost == sample->outcome.cost &&
+           known->outcome.usage == sample->outcome.usage;
+  };
+  if (absl::c_none_of(samples_, same)) samples_.push_back(std::move(sample));
+}
+
+void MultiplierSearch::RemoveIf(
+    const std::function<bool(const Sample&)>& unwanted) {
+  std::erase_if(samples_, [&](const SamplePtr& s) { return unwanted(*s); });
+}
+
+double MultiplierSearch::Value(const Sample& sample,
+                               const Multipliers& multipliers) const {
+  double value = sample.outcome.cost;
+  if (multipliers.total() == 0) return value;
+  for (int at = 0; at < std::ssize(sample.outcome.usage); ++at) {
+    value +=
+        multipliers.Over({at, at + 1}) * (sample.outcome.usage[at] - limit_);
+  }
+  return value;
+}
+
+double MultiplierSearch::Overrun(const Bundle& bundle,
+                                 const std::vector<double>& usage) const {
+  double overrun = 0;
+  for (const auto& [at, weight] : bundle) {
+    overrun += weight * (usage[at] - limit_);
+  }
+  effort_.Add(std::ssize(bundle));
+  return overrun;
+}
+
+MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
+  double usage_unit = kForbidden;
+  double cost_unit = kForbidden;
+  for (const SamplePtr& sample : samples_) {
+    usage_unit = std::min(usage_unit, std::max(sample->peak, 1.0));
+    cost_unit = std::min(cost_unit, sample->outcome.cost);
+  }
+  cost_unit += cap * usage_unit;
+  const double multiplier_unit = cost_unit / usage_unit;
+
+  // Over the value, then each bundle's multiplier.
+  std::vector<Constraint> constraints;
+  for (const SamplePtr& sample : samples_) {
+    Constraint& under_sample = constraints.emplace_back();
+    under_sample = {{1}, sample->outcome.cost / cost_unit};
+    for (const Bundle& bundle : bundles_) {
+      under_sample.coefficients.push_back(
+          -Overrun(bundle, sample->outcome.usage) / usage_unit);
+    }
+  }
+  Constraint& under_cap = constraints.emplace_back();
+  under_cap = {std::vector<double>(1 + bundles_.size(), 1),
+               cap / multiplier_unit};
+  under_cap.coefficients[0] = 0;
+
+  const auto [x, duals] = MaximizeFirst(std::move(constraints), effort_);
+  Solution solution = {.multipliers = {x.begin() + 1, x.end()},
+                       .weights = {duals.begin(), duals.end() - 1},
+                       .value = x[0] * cost_unit,
+                       .overrun = duals.back() * usage_unit};
+  // Past the cap by rounding, multipliers would not give a bound.
+  const double total = absl::c_accumulate(solution.multipliers, 0.0);
+  for (double& multiplier : solution.multipliers) {
+    multiplier *= total * multiplier_unit > cap ? cap / total : multiplier_unit;
+  }
+  return solution;
+}
+
+bool MultiplierSearch::AddBundle(const Solution& solution) {
+  std::vector<double> beyond(samples_[0]->outcome.usage.size(),
+                             -limit_ - solution.overrun);
+  for (size_t i = 0; i < samples_.size(); ++i) {
+    if (solution.weights[i] == 0) continue;
+    for (size_t at = 0; at < beyond.size(); ++at) {
+      beyond[at] += solution.weights[i] * samples_[i]->outcome.usage[at];
+    }
+    effort_.Add(std::ssize(beyond));
+  }
+  const double worst = *absl::c_max_element(beyond);
+  if (worst <= kNegligible * (limit_ + solution.overrun)) return false;
+  // Those near the worst: a wider bundle would average the overrun away.
+  const double threshold = 0.9 * worst;
+  Bundle& bundle = bundles_.emplace_back();
+  for (int at = 0; at < std::ssize(beyond); ++at) {
+    if (beyond[at] >= threshold) bundle.push_back({at, 0});
+  }
+  for (auto& [at, weight] : bundle) {
+    weight = 1 / static_cast<double>(bundle.size());
+  }
+  return true;
+}
+
+void MultiplierSearch::Forget(const Solution& solution) {
+  EraseIdle(solution.weights, samples_);
+  EraseIdle(solution.multipliers, bundles_);
+}
+
+Proposal MultiplierSearch::Propose(double cap, double spread) {
+  Solution solution = Solve(cap);
+  for (int i = 0; i < kBundlesPerProposal && AddBundle(solution); ++i) {
+    solution = Solve(cap);
+  }
+
+  const size_t moments = samples_[0]->outcome.usage.size();
+  std::vector<double> by_moment(
+      moments, spread * absl::c_accumulate(solution.multipliers, 0.0) /
+                   static_cast<double>(moments));
+  for (size_t i = 0; i < bundles_.size(); ++i) {
+    for (const auto& [at, weight] : bundles_[i]) {
+      by_moment[at] += (1 - spread) * weight * solution.multipliers[i];
+    }
+  }
+  Proposal proposal = {.multipliers = Multipliers(by_moment),
+                       .value = solution.value,
+                       .capped = solution.overrun > kNegligible * limit_};
+  std::vector<int> order(samples_.size());
+  absl::c_iota(order, 0);
+  absl::c_stable_sort(order, [&](int a, int b) {
+    return solution.weights[a] > solution.weights[b];
+  });
+  for (const int i : order) {
+    if (solution.weights[i] > kNegligible)
+      proposal.mixture.push_back(samples_[i]);
+  }
+  Forget(solution);
+  return proposal;
+}
+
+}  // namespace shardplan::solver

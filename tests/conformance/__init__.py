@@ -1,3 +1,0 @@
-"""Runs a folder of cases against the real server; see docs/soundness.md."""
-
-import tests.simulator  # noqa: F401 (puts the checkout's stubs on the path)

@@ -1,0 +1,5 @@
+#include <iostream>
+
+#include "tests/core/rules/op_table.h"
+
+int main() { std::cout << shardplan::OpTable(); }

@@ -1,4 +1,0 @@
-"""Executes and prices the server's plans of whole graphs; see docs/soundness.md."""
-
-# It makes the checkout's stubs importable.
-import tests.simulator  # noqa: F401

@@ -1,3 +1,0 @@
-from tests.simulator.conftest import server
-
-__all__ = ["server"]

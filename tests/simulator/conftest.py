@@ -1,9 +1,0 @@
-import pytest
-
-from tests.simulator.server import connect
-
-
-@pytest.fixture(scope="session")
-def server(server_address):
-    with connect(server_address) as connection:
-        yield connection

@@ -1,1 +1,0 @@
-shardplan_add_test(solver_test SOURCES solver_test.cc LIBRARIES shardplan_solver)

@@ -1,0 +1,3 @@
+"""Runs a folder of cases against the real server; see docs/soundness.md."""
+
+import tests.soundness.simulator  # noqa: F401 (puts the checkout's stubs on the path)

@@ -1,0 +1,4 @@
+"""Executes and prices the server's plans of whole graphs; see docs/soundness.md."""
+
+# It makes the checkout's stubs importable.
+import tests.soundness.simulator  # noqa: F401

@@ -1,0 +1,3 @@
+from tests.soundness.simulator.conftest import server
+
+__all__ = ["server"]

@@ -1,0 +1,5 @@
+import sys
+
+from tests.soundness.simulator.long_run import main
+
+sys.exit(main())

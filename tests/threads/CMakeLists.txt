@@ -1,6 +1,0 @@
-# "./dev test tsan" runs this. ThreadSanitizer misreads Debian's gRPC and Protobuf, so it must not
-# link them.
-shardplan_add_test(threads_test
-  SOURCES capacity_test.cc shared_core_test.cc shared_searches_test.cc upload_gate_test.cc
-          ../core/cases.cc ../graph/model.cc
-  LIBRARIES shardplan_capacity shardplan_graph)
