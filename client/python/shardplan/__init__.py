@@ -24,7 +24,7 @@ from shardplan.inference import (
     StrategyList,
 )
 from shardplan.placement import Mesh, MeshDim, Reduce, Tensor
-from shardplan.plan import Plan, PlannedInput, PlannedNode, PlannedOutput
+from shardplan.plan import Plan, PlannedInput, PlannedNode, PlannedOutput, Role, Tie
 from shardplan.reshard import Reshard, Step, StepKind
 from shardplan.shards import Shard, ShardLayout
 from shardplan.tls import Tls
@@ -58,6 +58,7 @@ __all__ = [
     "Reduce",
     "Reshard",
     "ResourceExhaustedError",
+    "Role",
     "Rule",
     "ServerInfo",
     "Shard",
@@ -68,6 +69,7 @@ __all__ = [
     "Strategy",
     "StrategyList",
     "Tensor",
+    "Tie",
     "Tls",
     "UnavailableError",
 ]

@@ -47,7 +47,7 @@ def reshard(message: ReshardMessage, moved: TensorSpec, mesh: Mesh) -> Reshard:
     """`moved` gives the shape and dtype of each step's result."""
     steps = tuple(
         Step(
-            kind=_enum_name(step, "kind"),
+            kind=enum_name(step, "kind"),
             mesh_dims=tuple(map(mesh.dim_label, step.mesh_dims)),
             result=_placed(moved, step.result, mesh),
             cost=cost(step.cost),
@@ -122,7 +122,7 @@ def _placed_op(message: InferSpmdResponse | StrategyMessage, mesh: Mesh) -> dict
 
 def _obligation(owed: ObligationMessage, mesh: Mesh) -> Obligation:
     mesh_dims = tuple(map(mesh.dim_label, owed.mesh_dims))
-    return Obligation(_enum_name(owed, "kind"), mesh_dims, _optional_cost(owed))
+    return Obligation(enum_name(owed, "kind"), mesh_dims, _optional_cost(owed))
 
 
 def _optional_cost(message: InferSpmdResponse | ObligationMessage) -> Cost | None:
@@ -136,12 +136,12 @@ def _placed(spec: TensorSpec, placed: TensorDistAttr, mesh: Mesh) -> Tensor:
     return Tensor(
         spec.shape,
         [[mesh.dim_label(dim) for dim in dims] for dims in cuts],
-        [(mesh.dim_label(part.mesh_dim), _enum_name(part, "reduce")) for part in placed.partial],
+        [(mesh.dim_label(part.mesh_dim), enum_name(part, "reduce")) for part in placed.partial],
         spec.dtype,
     )
 
 
-def _enum_name(message: Message, field: str) -> Any:
+def enum_name(message: Message, field: str) -> Any:
     """Refuses a value from a newer server: an answer is not sound with a part of it ignored."""
     number = getattr(message, field)
     descriptor: Any = message.DESCRIPTOR.fields_by_name[field]

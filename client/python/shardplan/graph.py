@@ -59,11 +59,12 @@ class Graph:
         attrs: Mapping[str, object] | None = None,
         *,
         name: str | None = None,
+        scope: str = "",
     ) -> str:
         """Adds a node with one result, and returns its name: by default, as in "matmul#3"."""
         if name is None:
             name = f"{op}#{len(self._message.nodes)}"
-        self.node(op, inputs, [_checks.text("name", name)], attrs)
+        self.node(op, inputs, [_checks.text("name", name)], attrs, scope=scope)
         return name
 
     def node(
@@ -74,6 +75,7 @@ class Graph:
         attrs: Mapping[str, object] | None = None,
         *,
         output_specs: Sequence[Tensor | None] = (),
+        scope: str = "",
     ) -> None:
         """Adds a node with any number of results.
 
@@ -83,6 +85,7 @@ class Graph:
             outputs: Names for the results, with None for those that nothing reads.
             attrs: The operator's attributes by name.
             output_specs: The results' shapes and dtypes, for rules that cannot infer them.
+            scope: The path of the node's module, as in "layers.3.mlp", for the plan's summary.
         """
         self._message.nodes.add(
             op=_checks.text("op", op),
@@ -90,6 +93,7 @@ class Graph:
             outputs=_checks.each("outputs", outputs, _optional_name),
             attrs=encode_attrs({} if attrs is None else attrs),
             output_specs=_checks.each("output_specs", output_specs, _output_spec),
+            scope=_checks.text("scope", scope),
         )
 
     def output(self, name: str, cuts: Cuts | None = None, partial: Partials = ()) -> None:
@@ -121,6 +125,7 @@ class Graph:
         policy: Policy = "cheapest",
         relative_gap: SupportsFloat | None = None,
         custom_rules: Sequence[CustomRule] = (),
+        dtensor_compatible: bool = False,
     ) -> PlanGraphRequest:
         """What `Client.plan_graph` takes. Later changes to the graph do not reach it.
 
@@ -132,6 +137,7 @@ class Graph:
             policy: "cheapest" searches; "propagate" follows the pins through the nodes in order.
             relative_gap: How near to its lower bound the search may stop; by default 0.01.
             custom_rules: Rules for ops that are not built in.
+            dtensor_compatible: Whether to place inputs and outputs only as a DTensor can hold them.
         """
         request = PlanGraphRequest(
             process_mesh=_encode.process_mesh(mesh),
@@ -139,6 +145,7 @@ class Graph:
             cluster=_encode.cluster(cluster),
             policy=_encode.policy(policy),
             custom_rules=_checks.each("custom_rules", custom_rules, _encode.custom_rule),
+            dtensor_compatible=_checks.instance("dtensor_compatible", dtensor_compatible, bool),
         )
         self._write_pins(mesh, request.graph)
         if relative_gap is not None:

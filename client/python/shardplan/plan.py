@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from shardplan import _decode, _report
 from shardplan._attrs import decode_attrs
@@ -15,8 +15,19 @@ from shardplan.inference import Strategy
 from shardplan.placement import Mesh, Tensor
 from shardplan.reshard import Reshard
 from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
+from shardplan.v1.summary_pb2 import PlanSummary
 
 _T = TypeVar("_T")
+
+Role = Literal["forward", "seed", "zeros", "gradient", "sum"]
+
+
+@dataclass(frozen=True)
+class Tie:
+    """What a tensor of a gradient node is to its forward node: which input or output of it."""
+
+    kind: Literal["input", "output", "output_gradient", "input_gradient"]
+    index: int
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,8 @@ class PlannedNode:
     """One kernel. Its strategy's reshards come first, each from a tensor as it was produced.
 
     An absent input, or an output that nothing reads, has None for its name. In the backward pass,
-    `backward_of` is the index of the forward node that this one serves.
+    `backward_of` is the index of the forward node that this one serves. A node whose role is
+    "gradient" has a tie for each of its inputs and outputs.
     """
 
     op: str
@@ -43,19 +55,24 @@ class PlannedNode:
     attrs: Mapping[str, object]
     strategy: Strategy
     backward_of: int | None
+    scope: str
+    role: Role
+    input_ties: tuple[Tie, ...]
+    output_ties: tuple[Tie, ...]
 
 
 @dataclass(frozen=True)
 class PlannedOutput:
     """A tensor as it is held at the end. `gradient_of` is a parameter's name, if it is a gradient.
 
-    Its reshard runs straight after the last node that names it.
+    Its reshard runs straight after the node `after_node`, or before any node if that is None.
     """
 
     name: str
     tensor: Tensor
     reshard: Reshard
     gradient_of: str | None
+    after_node: int | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,6 +111,11 @@ class Plan:
     def peak_memory_bytes(self) -> int:
         """The most that the busiest process holds at any time."""
         return self.response.peak_memory_bytes
+
+    @property
+    def summary(self) -> PlanSummary:
+        """Traffic, time and memory by kind, and time by scope, as summary.proto states them."""
+        return self.response.summary
 
     @property
     def lower_bound_seconds(self) -> float | None:
@@ -161,6 +183,10 @@ class Plan:
             attrs=decode_attrs(planned.node.attrs),
             strategy=_decode.strategy(planned.strategy, self.mesh),
             backward_of=_decode.optional(planned, "backward_of"),
+            scope=planned.node.scope,
+            role=_decode.enum_name(planned, "role"),
+            input_ties=tuple(map(_tie, planned.input_ties)),
+            output_ties=tuple(map(_tie, planned.output_ties)),
         )
 
     def _output(self, output: PlanGraphResponse.Output) -> PlannedOutput:
@@ -169,7 +195,12 @@ class Plan:
             tensor=_decode.tensor(output.tensor, self.mesh),
             reshard=_decode.reshard(output.reshard, output.tensor, self.mesh),
             gradient_of=output.gradient_of or None,
+            after_node=_decode.optional(output, "after_node"),
         )
+
+
+def _tie(tie: PlanGraphResponse.Tie) -> Tie:
+    return Tie(_decode.enum_name(tie, "kind"), tie.index)
 
 
 class _Decoded(Sequence[_T]):

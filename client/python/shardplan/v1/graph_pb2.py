@@ -16,33 +16,40 @@ from shardplan.v1 import cost_pb2 as shardplan_dot_v1_dot_cost__pb2
 from shardplan.v1 import inference_pb2 as shardplan_dot_v1_dot_inference__pb2
 from shardplan.v1 import placement_pb2 as shardplan_dot_v1_dot_placement__pb2
 from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
+from shardplan.v1 import summary_pb2 as shardplan_dot_v1_dot_summary__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardplan/v1/graph.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\"\xca\x04\n\x05Graph\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.Graph.Node\x12+\n\x07outputs\x18\x03 \x03(\x0b\x32\x1a.shardplan.v1.Graph.Output\x12%\n\x04pins\x18\x04 \x03(\x0b\x32\x17.shardplan.v1.Graph.Pin\x1a\x62\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x11\n\tparameter\x18\x03 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x04 \x01(\x08\x1a\x8b\x01\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x0coutput_specs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x1aG\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x1a^\n\x03Pin\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12\x16\n\x0eopen_mesh_dims\x18\x03 \x03(\x05\"\xb0\x03\n\x10PlanGraphRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12\"\n\x05graph\x18\x02 \x01(\x0b\x32\x13.shardplan.v1.Graph\x12&\n\x07\x63luster\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12$\n\x06policy\x18\x04 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12\x39\n\x08training\x18\x05 \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.Training\x12.\n\x0c\x63ustom_rules\x18\x06 \x03(\x0b\x32\x18.shardplan.v1.CustomRule\x12\x19\n\x0crelative_gap\x18\x07 \x01(\x01H\x00\x88\x01\x01\x1a\x62\n\x08Training\x12\x0c\n\x04loss\x18\x01 \x01(\t\x12(\n\x1boptimizer_bytes_per_element\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x1e\n\x1c_optimizer_bytes_per_elementB\x0f\n\r_relative_gap\"\xbc\x04\n\x11PlanGraphResponse\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\x33\n\x05nodes\x18\x02 \x03(\x0b\x32$.shardplan.v1.PlanGraphResponse.Node\x12\x37\n\x07outputs\x18\x03 \x03(\x0b\x32&.shardplan.v1.PlanGraphResponse.Output\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x03\x12 \n\x13lower_bound_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x1a\x82\x01\n\x04Node\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x18.shardplan.v1.Graph.Node\x12(\n\x08strategy\x18\x02 \x01(\x0b\x32\x16.shardplan.v1.Strategy\x12\x18\n\x0b\x62\x61\x63kward_of\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_backward_of\x1a}\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x07reshard\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Reshard\x12\x13\n\x0bgradient_of\x18\x04 \x01(\tB\x16\n\x14_lower_bound_secondsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardplan/v1/graph.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\x1a\x1ashardplan/v1/summary.proto\"\xd9\x04\n\x05Graph\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.Graph.Node\x12+\n\x07outputs\x18\x03 \x03(\x0b\x32\x1a.shardplan.v1.Graph.Output\x12%\n\x04pins\x18\x04 \x03(\x0b\x32\x17.shardplan.v1.Graph.Pin\x1a\x62\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x11\n\tparameter\x18\x03 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x04 \x01(\x08\x1a\x9a\x01\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x0coutput_specs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\r\n\x05scope\x18\x06 \x01(\t\x1aG\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x1a^\n\x03Pin\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12\x16\n\x0eopen_mesh_dims\x18\x03 \x03(\x05\"\xcc\x03\n\x10PlanGraphRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12\"\n\x05graph\x18\x02 \x01(\x0b\x32\x13.shardplan.v1.Graph\x12&\n\x07\x63luster\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12$\n\x06policy\x18\x04 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12\x39\n\x08training\x18\x05 \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.Training\x12.\n\x0c\x63ustom_rules\x18\x06 \x03(\x0b\x32\x18.shardplan.v1.CustomRule\x12\x19\n\x0crelative_gap\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\x12\x64tensor_compatible\x18\x08 \x01(\x08\x1a\x62\n\x08Training\x12\x0c\n\x04loss\x18\x01 \x01(\t\x12(\n\x1boptimizer_bytes_per_element\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x1e\n\x1c_optimizer_bytes_per_elementB\x0f\n\r_relative_gap\"\xbc\x08\n\x11PlanGraphResponse\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\x33\n\x05nodes\x18\x02 \x03(\x0b\x32$.shardplan.v1.PlanGraphResponse.Node\x12\x37\n\x07outputs\x18\x03 \x03(\x0b\x32&.shardplan.v1.PlanGraphResponse.Output\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x03\x12 \n\x13lower_bound_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12*\n\x07summary\x18\x08 \x01(\x0b\x32\x19.shardplan.v1.PlanSummary\x1a\xaa\x01\n\x03Tie\x12\x36\n\x04kind\x18\x01 \x01(\x0e\x32(.shardplan.v1.PlanGraphResponse.Tie.Kind\x12\r\n\x05index\x18\x02 \x01(\x05\"\\\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\n\n\x06OUTPUT\x10\x02\x12\x13\n\x0fOUTPUT_GRADIENT\x10\x03\x12\x12\n\x0eINPUT_GRADIENT\x10\x04\x1a\xa9\x02\n\x04Node\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x18.shardplan.v1.Graph.Node\x12(\n\x08strategy\x18\x02 \x01(\x0b\x32\x16.shardplan.v1.Strategy\x12\x18\n\x0b\x62\x61\x63kward_of\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x04role\x18\x04 \x01(\x0e\x32$.shardplan.v1.PlanGraphResponse.Role\x12\x37\n\ninput_ties\x18\x05 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.Tie\x12\x38\n\x0boutput_ties\x18\x06 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.TieB\x0e\n\x0c_backward_of\x1a\xa5\x01\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x07reshard\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Reshard\x12\x13\n\x0bgradient_of\x18\x04 \x01(\t\x12\x17\n\nafter_node\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_after_node\"U\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\x08\n\x04SEED\x10\x02\x12\t\n\x05ZEROS\x10\x03\x12\x0c\n\x08GRADIENT\x10\x04\x12\x07\n\x03SUM\x10\x05\x42\x16\n\x14_lower_bound_secondsb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.graph_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _GRAPH._serialized_start=186
-  _GRAPH._serialized_end=772
-  _GRAPH_INPUT._serialized_start=363
-  _GRAPH_INPUT._serialized_end=461
-  _GRAPH_NODE._serialized_start=464
-  _GRAPH_NODE._serialized_end=603
-  _GRAPH_OUTPUT._serialized_start=605
-  _GRAPH_OUTPUT._serialized_end=676
-  _GRAPH_PIN._serialized_start=678
-  _GRAPH_PIN._serialized_end=772
-  _PLANGRAPHREQUEST._serialized_start=775
-  _PLANGRAPHREQUEST._serialized_end=1207
-  _PLANGRAPHREQUEST_TRAINING._serialized_start=1092
-  _PLANGRAPHREQUEST_TRAINING._serialized_end=1190
-  _PLANGRAPHRESPONSE._serialized_start=1210
-  _PLANGRAPHRESPONSE._serialized_end=1782
-  _PLANGRAPHRESPONSE_NODE._serialized_start=1501
-  _PLANGRAPHRESPONSE_NODE._serialized_end=1631
-  _PLANGRAPHRESPONSE_OUTPUT._serialized_start=1633
-  _PLANGRAPHRESPONSE_OUTPUT._serialized_end=1758
+  _GRAPH._serialized_start=214
+  _GRAPH._serialized_end=815
+  _GRAPH_INPUT._serialized_start=391
+  _GRAPH_INPUT._serialized_end=489
+  _GRAPH_NODE._serialized_start=492
+  _GRAPH_NODE._serialized_end=646
+  _GRAPH_OUTPUT._serialized_start=648
+  _GRAPH_OUTPUT._serialized_end=719
+  _GRAPH_PIN._serialized_start=721
+  _GRAPH_PIN._serialized_end=815
+  _PLANGRAPHREQUEST._serialized_start=818
+  _PLANGRAPHREQUEST._serialized_end=1278
+  _PLANGRAPHREQUEST_TRAINING._serialized_start=1163
+  _PLANGRAPHREQUEST_TRAINING._serialized_end=1261
+  _PLANGRAPHRESPONSE._serialized_start=1281
+  _PLANGRAPHRESPONSE._serialized_end=2365
+  _PLANGRAPHRESPONSE_TIE._serialized_start=1616
+  _PLANGRAPHRESPONSE_TIE._serialized_end=1786
+  _PLANGRAPHRESPONSE_TIE_KIND._serialized_start=1694
+  _PLANGRAPHRESPONSE_TIE_KIND._serialized_end=1786
+  _PLANGRAPHRESPONSE_NODE._serialized_start=1789
+  _PLANGRAPHRESPONSE_NODE._serialized_end=2086
+  _PLANGRAPHRESPONSE_OUTPUT._serialized_start=2089
+  _PLANGRAPHRESPONSE_OUTPUT._serialized_end=2254
+  _PLANGRAPHRESPONSE_ROLE._serialized_start=2256
+  _PLANGRAPHRESPONSE_ROLE._serialized_end=2341
 # @@protoc_insertion_point(module_scope)
