@@ -1,1 +1,1 @@
-"""Measures shardplan against its targets, beside its peers. docs/speed.md gives the method."""
+"""Measures shardplan against its targets and its peers. docs/reference/speed.md has the method."""

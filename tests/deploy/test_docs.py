@@ -1,4 +1,4 @@
-"""That the tables of docs/server.md list what the real server has, no more and no less."""
+"""That the tables of docs/guides/server.md list what the real server has, no more and no less."""
 
 import re
 
@@ -7,7 +7,7 @@ from tests.deploy.processes import run
 from tests.deploy.prometheus import http_get
 from tests.support.server_process import REPOSITORY_ROOT, server_path, started_server
 
-PAGE = (REPOSITORY_ROOT / "docs/server.md").read_text()
+PAGE = (REPOSITORY_ROOT / "docs/guides/server.md").read_text()
 
 
 def table(heading):

@@ -25,7 +25,7 @@ COMPOSE = read_yaml("compose.yaml")["services"]
 
 # The server closes idle connections a second after its last reply.
 EXIT_SECONDS = 2
-# The parts of the memory bound in docs/server.md that no flag sets.
+# The parts of the memory bound in docs/guides/server.md that no flag sets.
 UNBUDGETED_BYTES = (512 + 270) * 2**20
 
 

@@ -1,4 +1,4 @@
-"""The examples of docs/python-client.md and docs/cli.md, against the real server."""
+"""The examples of python-client.md and cli.md in docs/reference, against the real server."""
 
 import doctest
 import re
@@ -8,7 +8,7 @@ from tests.support.server_process import REPOSITORY_ROOT, server_path
 
 
 def test_examples_print_what_the_page_shows(server_address):
-    page = REPOSITORY_ROOT / "docs/python-client.md"
+    page = REPOSITORY_ROOT / "docs/reference/python-client.md"
     text = page.read_text().replace("localhost:50051", server_address)
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     results = doctest.DocTestRunner(verbose=False).run(examples)
@@ -18,7 +18,7 @@ def test_examples_print_what_the_page_shows(server_address):
 
 def test_cli_prints_what_its_page_shows(server_address, tmp_path):
     (tmp_path / "examples").symlink_to(REPOSITORY_ROOT / "examples")
-    page = (REPOSITORY_ROOT / "docs/cli.md").read_text()
+    page = (REPOSITORY_ROOT / "docs/reference/cli.md").read_text()
     examples = re.findall(r"^\$ (.*?)\n(.*?)(?=^\$ |^```)", page, re.MULTILINE | re.DOTALL)
     assert examples
     cli = f"'{server_path().with_name('shardplan')}' --server={server_address} "

@@ -1,4 +1,4 @@
-"""Executes the server's answers with PyTorch's kernels; see docs/soundness.md."""
+"""Executes the server's answers with PyTorch's kernels; see docs/internals/testing.md."""
 
 import sys
 from pathlib import Path

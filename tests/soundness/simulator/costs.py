@@ -1,4 +1,4 @@
-"""The cost model of docs/cost-model.md, but for kernels. It needs a cluster with every rate."""
+"""The model of docs/reference/cost-model.md, less kernels. It needs a cluster with every rate."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The cost model of docs/cost-model.md, for kernels and what they owe."""
+"""The cost model of docs/reference/cost-model.md, for kernels and what they owe."""
 
 from collections.abc import Mapping
 from typing import Any
