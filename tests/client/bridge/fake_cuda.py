@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from shardplan.torch._lowering import expert_kernel
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, compile_plan
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.matching import match
 
 
 @contextlib.contextmanager
@@ -30,22 +31,22 @@ def one_rank_of_four():
             dist.destroy_process_group()
 
 
-def run_step(grid, plan, program):
-    """Forward and backward. Gives each output and gradient, with the layout that it should have."""
-    compiled = compile_plan(grid, plan, program)
+def run_step(grid, plan, traced):
+    """Forward and backward. Gives each output and gradient, with its planned sharding."""
+    compiled = compile_plan(grid, match(plan, traced))
 
-    def shard(layout):
-        shape = layout.block(grid.coordinate).shape
-        return torch.empty(shape, dtype=layout.dtype, device=grid.device)
+    def shard(sharding):
+        shape = sharding.block(grid.coordinate).shape
+        return torch.empty(shape, dtype=sharding.dtype, device=grid.device)
 
     with FakeTensorMode(), torch.no_grad():
-        registers = {held.register: shard(held.layout) for held in compiled.inputs.values()}
+        registers = {place.register: shard(place.sharding) for place in compiled.inputs.values()}
         registers[SEED] = 0
         compiled.forward.run(registers)
-        results = [(registers[x.register], x.layout) for x in compiled.outputs.values()]
-        registers[LOSS_GRADIENT] = shard(compiled.outputs[program.loss].layout)
+        results = [(registers[x.register], x.sharding) for x in compiled.outputs.values()]
+        registers[LOSS_GRADIENT] = shard(compiled.outputs[traced.loss].sharding)
         compiled.backward.run(registers)
-    return results + [(registers[x.register], x.layout) for x in compiled.gradients.values()]
+    return results + [(registers[x.register], x.sharding) for x in compiled.gradients.values()]
 
 
 def _even_routes(expert_ids, experts):

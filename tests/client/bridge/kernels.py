@@ -1,4 +1,4 @@
-"""Runs a traced program's kernels in one process: whole, or on shards under every strategy."""
+"""Runs a trace's kernels in one process: whole, or on shards under every strategy."""
 
 import dataclasses
 import functools
@@ -8,9 +8,10 @@ from torch.utils import _pytree as pytree
 
 import shardplan
 from shardplan._attrs import decode_attrs
-from shardplan.torch._program import Block, Fixed
-from shardplan.torch._results import find_loss
-from shardplan.torch._trace import trace
+from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._runtime.matching import match
+from shardplan.torch._tracing.results import Fixed, find_loss
+from shardplan.torch._tracing.trace import trace
 
 # Five rows are 2, 2, 1 and 0 here: uneven, as small as a broadcast dim, and empty.
 _PROCESSES = 4
@@ -60,20 +61,23 @@ def _call(kernel, inputs, outputs, operands, process=0):
 
 
 class WholeRun:
-    """One call of a program with nothing cut. Each result must be as the server infers it."""
+    """One call of a trace with nothing cut. Each result must be as the server infers it."""
 
-    def __init__(self, client, program, model, args, kwargs, nodes=None):
-        """`nodes` are those of an earlier run of the program."""
-        self._client, self._program = client, program
-        request = program.graph.request(shardplan.Mesh([1]), custom_rules=program.custom_rules)
-        self.nodes = nodes or list(client.plan_graph(request).nodes)
+    def __init__(self, client, traced, model, args, kwargs, nodes=None):
+        """`nodes` are those of an earlier run of the trace."""
+        self._client, self._traced = client, traced
+        request = traced.graph.request(shardplan.Mesh([1]), custom_rules=traced.custom_rules)
+        if nodes is None:
+            plan = client.plan_graph(request)
+            match(plan, traced)  # Raises if an attribute comes back otherwise than it was sent.
+        self.nodes = nodes or list(plan.nodes)
         self._messages = request.graph.nodes
         leaves = pytree.tree_leaves((tuple(args), kwargs))
-        self.values = {None: None, **program.constants}
+        self.values = {None: None, **traced.constants}
         self.values.update(model.named_parameters())
         self.values.update(model.named_buffers())
-        self.values.update((n, x) for n, x in zip(program.arguments, leaves, strict=True) if n)
-        for node, kernel in zip(self.nodes, program.kernels, strict=True):
+        self.values.update((n, x) for n, x in zip(traced.arguments, leaves, strict=True) if n)
+        for node, kernel in zip(self.nodes, traced.kernels, strict=True):
             operands = [self.values[name] for name in node.inputs]
             results = _call(kernel, node.strategy.inputs, node.strategy.outputs, operands)
             for name, spec, x in zip(node.outputs, node.strategy.outputs, results, strict=False):
@@ -82,14 +86,14 @@ class WholeRun:
                     self.values[name] = x
 
     def returned(self):
-        program = self._program
-        leaves = [x.value if isinstance(x, Fixed) else self.values[x] for x in program.results]
-        return pytree.tree_unflatten(leaves, program.result_tree)
+        traced = self._traced
+        leaves = [x.value if isinstance(x, Fixed) else self.values[x] for x in traced.results]
+        return pytree.tree_unflatten(leaves, traced.result_tree)
 
     def check_every_strategy(self, only=None, assert_close=None):
         """Of all nodes, or `only` of some. Returns how many strategies cut something."""
         cutting, chosen = 0, set(map(id, self.nodes if only is None else only))
-        nodes = zip(self.nodes, self._messages, self._program.kernels, strict=True)
+        nodes = zip(self.nodes, self._messages, self._traced.kernels, strict=True)
         for index, (node, message, kernel) in enumerate(nodes):
             if id(node) not in chosen:
                 continue
@@ -98,7 +102,7 @@ class WholeRun:
                 _MESH,
                 node.strategy.inputs,
                 decode_attrs(message.attrs),
-                custom_rules=self._program.custom_rules,
+                custom_rules=self._traced.custom_rules,
             )
             operands = [self.values[name] for name in node.inputs]
             for strategy in listed.strategies:
@@ -108,7 +112,7 @@ class WholeRun:
                 kinds = {_kind(x) for x in strategy.inputs if x and "complex" in x.dtype}
                 if kinds & {"max", "min"}:
                     continue  # Complex numbers have no order, so no op leaves these.
-                draws = "distinct_seeds" in owed or index in self._program.random_nodes
+                draws = "distinct_seeds" in owed or index in self._traced.random_nodes
                 try:
                     _check(kernel, node.strategy, strategy, operands, draws, assert_close)
                 except Exception as error:
@@ -119,10 +123,10 @@ class WholeRun:
 
 
 def assert_traced_faithfully(client, model, args=(), kwargs=None, options=None):
-    """The program's results and gradients must be the model's. Returns the program's run."""
+    """The trace's results and gradients must be the model's. Returns the trace's run."""
     kwargs = kwargs or {}
-    program = trace(model, args, kwargs, options, training=None)
-    run = WholeRun(client, program, model, args, kwargs)
+    traced = trace(model, args, kwargs, options, training=None)
+    run = WholeRun(client, traced, model, args, kwargs)
     trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
 
     def outcome(returned):
@@ -142,7 +146,7 @@ def assert_traced_faithfully(client, model, args=(), kwargs=None, options=None):
     torch.testing.assert_close(gradients, expected_gradients)
     # The server must find a way back from the loss too.
     client.plan_graph(
-        program.graph.request(_MESH, loss=program.loss, custom_rules=program.custom_rules)
+        traced.graph.request(_MESH, loss=traced.loss, custom_rules=traced.custom_rules)
     )
     return run
 

@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardplan
 import shardplan.torch
-from shardplan.torch._model_plan import ImportOptions
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.pool import Pool
@@ -133,7 +133,7 @@ def _verdict(nodes, difference, cut):
     return {"verdict": "right", "cut": bool(cut)}
 
 
-def _run_whole(client, program, samples, nodes=None, seed=0):
+def _run_whole(client, traced, samples, nodes=None, seed=0):
     model, begun = _Batch(samples), set()
 
     def seeded(owner, kernel, *operands):
@@ -142,12 +142,12 @@ def _run_whole(client, program, samples, nodes=None, seed=0):
             torch.default_generator.manual_seed(seed)
         return kernel(*operands)
 
-    traced = program.graph.request(shardplan.Mesh([1])).graph.nodes
-    owners = [tuple(max(node.outputs).split(".")[:2]) for node in traced]
-    kernels = [functools.partial(seeded, *x) for x in zip(owners, program.kernels, strict=True)]
-    run = WholeRun(client, dataclasses.replace(program, kernels=kernels), model, (), {}, nodes)
+    messages = traced.graph.request(shardplan.Mesh([1])).graph.nodes
+    owners = [tuple(max(node.outputs).split(".")[:2]) for node in messages]
+    kernels = [functools.partial(seeded, *x) for x in zip(owners, traced.kernels, strict=True)]
+    run = WholeRun(client, dataclasses.replace(traced, kernels=kernels), model, (), {}, nodes)
     with torch.no_grad():
-        updated = {name: run.values[new].clone() for name, new in program.updated.items()}
+        updated = {name: run.values[new].clone() for name, new in traced.updated.items()}
     for name, value in updated.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, value)
@@ -182,9 +182,9 @@ def _at_edges(sample, nodes, scale):
 
 def _difference_in_distribution(client, sample):
     """Of the first two moments of every number, by more than five standard errors."""
-    program = trace(_Batch([sample]), (), {}, _OPTIONS, training=None)
-    nodes = _run_whole(client, program, [sample])[0].nodes
-    ours = [_run_whole(client, program, [sample], nodes, seed)[1][0] for seed in range(_DRAWS)]
+    traced = trace(_Batch([sample]), (), {}, _OPTIONS, training=None)
+    nodes = _run_whole(client, traced, [sample])[0].nodes
+    ours = [_run_whole(client, traced, [sample], nodes, seed)[1][0] for seed in range(_DRAWS)]
     theirs = [sample.outcome(seed) for seed in range(_DRAWS)]
     difference = _difference(ours[0], theirs[0], values=False)
     for name, power in itertools.product(() if difference else theirs[0], (1, 2)):
@@ -199,14 +199,14 @@ def _difference_in_distribution(client, sample):
 
 def in_one_process(client, samples):
     """Runs the kernels whole, also at the edges, and then under every strategy."""
-    program = trace(_Batch(samples), (), {}, _OPTIONS, training=None)
+    traced = trace(_Batch(samples), (), {}, _OPTIONS, training=None)
     compared = [_has_values(x) for x in samples]
-    run, outcomes = _run_whole(client, program, samples)
+    run, outcomes = _run_whole(client, traced, samples)
     owned = [_of_sample(run.nodes, i) for i in range(len(samples))]
     found = list(map(_difference, outcomes, map(_expected, samples, owned), compared))
     for scale in _EDGES if "float64" in samples[0].label else ():
         edgy, expected = zip(*map(_at_edges, samples, owned, itertools.repeat(scale)), strict=True)
-        _, outcomes = _run_whole(client, program, edgy, run.nodes)
+        _, outcomes = _run_whole(client, traced, edgy, run.nodes)
         for i, row in enumerate(zip(outcomes, expected, compared, strict=True)):
             if not found[i] and (difference := _difference(*row)):
                 found[i] = f"at edges {scale}, {difference}"

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.traffic import bytes_written
@@ -52,11 +52,11 @@ TANGLE = zoo.Case(Tangle, square, divides=False)
 
 def replanned(client, plan, case, inner_pins):
     """With pins on nodes' results too, which only a graph can state."""
-    program = trace(*case.build(), training=True)
+    traced = trace(*case.build(), training=True)
     for name, placement in inner_pins(plan).items():
-        program.graph.pin(name, **placement)
+        traced.graph.pin(name, **placement)
     cluster = zoo.slow_cluster(plan.mesh.shape)
-    request = program.graph.request(plan.mesh, cluster=cluster, loss=program.loss)
+    request = traced.graph.request(plan.mesh, cluster=cluster, loss=traced.loss)
     return dataclasses.replace(plan, response=client.plan_graph(request).response)
 
 
@@ -131,15 +131,15 @@ DEEP = zoo.Case(Deep, rows)
 def fsdp_plan(client):
     """Weights are cut in storage and whole in use, and the budget has no room to keep them so."""
     plan = plan_of(client, DEEP, (4,), pins={"*.weight": [0, None]})
-    program = trace(*DEEP.build(), training=True)
+    traced = trace(*DEEP.build(), training=True)
     for given in plan.inputs:
-        program.graph.pin(given.name, [0, None])
+        traced.graph.pin(given.name, [0, None])
     for node in plan.nodes[:DEPTH]:
-        program.graph.pin(node.outputs[0], [0, None])
-    request = program.graph.request(
+        traced.graph.pin(node.outputs[0], [0, None])
+    request = traced.graph.request(
         plan.mesh,
         cluster=zoo.slow_cluster((4,), memory_bytes=(DEPTH // 2 + 3) * WEIGHT_BYTES),
-        loss=program.loss,
+        loss=traced.loss,
         optimizer_bytes_per_element=0,
     )
     return dataclasses.replace(plan, response=client.plan_graph(request).response)

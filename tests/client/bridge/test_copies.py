@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import CustomRule
-from shardplan.torch._checksum import _digests
+from shardplan.torch._tracing.checksum import _digests
 from tests.client.bridge import zoo
 from tests.client.bridge.training import (
     adamw,

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import fake_cuda, zoo
 from tests.client.bridge.operators import Around
 from tests.client.bridge.training import gradients_of, loss_of, parallel_model, plan_of
@@ -73,13 +73,13 @@ class NoQuadraticAttention(TorchFunctionMode):
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_runs_on_fake_gpus(client, name):
     plan = plan_of(client, CASES[name], (2, 2))
-    program = trace(*CASES[name].build(), training=True)
+    traced = trace(*CASES[name].build(), training=True)
     with fake_cuda.one_rank_of_four() as grid, NoQuadraticAttention():
-        results = fake_cuda.run_step(grid, plan, program)
+        results = fake_cuda.run_step(grid, plan, traced)
     assert len(results) == len(plan.outputs)
-    for tensor, layout in results:
-        shape = layout.block(grid.coordinate).shape
-        assert (tensor.device.type, tensor.dtype, tensor.shape) == ("cuda", layout.dtype, shape)
+    for tensor, sharding in results:
+        shape = sharding.block(grid.coordinate).shape
+        assert (tensor.device.type, tensor.dtype, tensor.shape) == ("cuda", sharding.dtype, shape)
 
 
 def autocast_step(plan):

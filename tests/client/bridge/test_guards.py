@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from shardplan import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime import variants
 from shardplan.torch._runtime.guards import Guards
-from shardplan.torch._snapshot import Snapshot
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.snapshot import Snapshot
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import meshes, zoo
 from tests.client.bridge.meshes import device_mesh, device_type
 from tests.client.bridge.training import (
@@ -93,8 +93,8 @@ class Reader(nn.Module):
 
 
 def guards_of(model, *args, **kwargs):
-    program = trace(model, args, kwargs, training=True)
-    return Guards(program, True, lambda reads: Snapshot(reads, model, ()))
+    traced = trace(model, args, kwargs, training=True)
+    return Guards(traced, True, lambda reads: Snapshot(reads, model, ()))
 
 
 def test_every_way_to_change_what_was_read_is_seen_and_named(monkeypatch):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import shardplan
 import shardplan.torch
 from shardplan import CustomRule, InvalidArgumentError, Mesh
-from shardplan.torch._pins import pin_inexpressible
 from tests.client.bridge import zoo
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.operators import Around
@@ -134,15 +134,20 @@ def test_only_what_a_dtensor_can_hold_is_planned(client):
     with pytest.raises(InvalidArgumentError, match="no DTensor can cut rows"):
         planned(client, model, mesh=(4, 2), pins={"rows": [(1, 0)]})
 
-    # A plan that chose those cuts itself is asked for again, with them in mesh order.
-    mesh, graph = Mesh([4, 2]), shardplan.Graph()
-    graph.output(graph.input("rows", [9]))
-    request = graph.request(mesh)
-    graph.pin("rows", [(1, 0)])
-    assert pin_inexpressible(request.graph, client.plan_graph(graph.request(mesh)))
-    corrected = client.plan_graph(request)
-    assert corrected.tensor("rows").cuts == corrected.outputs[0].tensor.cuts == ((0, 1),)
-    assert not pin_inexpressible(request.graph, corrected)
+    # The server is asked once, and told not to choose such cuts itself.
+    with mock.patch.object(client, "plan_graph", wraps=client.plan_graph) as asked:
+        planned(client, model, mesh=(4, 2))
+    assert [call.args[0].dtensor_compatible for call in asked.call_args_list] == [True]
+
+
+def test_a_server_that_states_no_roles_is_refused(client):
+    old = planned(client)
+    old.response.ClearField("summary")
+    with (
+        mock.patch.object(client, "plan_graph", return_value=old),
+        pytest.raises(shardplan.FailedPreconditionError, match="server is older"),
+    ):
+        planned(client)
 
 
 def test_evaluation_gets_its_own_plan_only_if_its_graph_differs(client):

@@ -12,23 +12,23 @@ from torch.nn import functional
 from transformers import Qwen2MoeConfig, Qwen2MoeForCausalLM
 
 import shardplan.torch
-from shardplan.torch._program import Block
-from shardplan.torch._trace import trace
+from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import layers, zoo
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.training import check_training, plan_of
 
 
-def traced(model):
+def trace_of(model):
     return trace(model, (), {}, training=None)
 
 
-def nodes_of(program):
-    return program.graph.request(shardplan.Mesh([1])).graph.nodes
+def nodes_of(traced):
+    return traced.graph.request(shardplan.Mesh([1])).graph.nodes
 
 
-def ops_of(program):
-    return collections.Counter(node.op for node in nodes_of(program))
+def ops_of(traced):
+    return collections.Counter(node.op for node in nodes_of(traced))
 
 
 def gradients(results, model):
@@ -39,16 +39,16 @@ def gradients(results, model):
 
 def check_whole(client, model, **tolerances):
     """Results, gradients and buffers must be the model's own."""
-    program, original = traced(model), copy.deepcopy(model)
+    traced, original = trace_of(model), copy.deepcopy(model)
     with torch.random.fork_rng():
-        run = WholeRun(client, program, model, (), {})
+        run = WholeRun(client, traced, model, (), {})
     expected = original()
     torch.testing.assert_close(run.returned(), expected, **tolerances)
     torch.testing.assert_close(
         gradients(run.returned(), model), gradients(expected, original), **tolerances
     )
     for name, buffer in original.named_buffers():
-        updated = run.values[program.updated.get(name, name)]
+        updated = run.values[traced.updated.get(name, name)]
         torch.testing.assert_close(updated, buffer, **tolerances)
     return run
 
@@ -63,9 +63,9 @@ def test_is_right_under_every_strategy(client, family):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_fused_rms_norms_round_as_their_models_do(client, dtype):
     model = layers.rms_norms().to(dtype)
-    program = traced(model)
-    assert ops_of(program)["rms_norm"] == len(model.layers)
-    returned = WholeRun(client, program, model, (), {}).returned()
+    traced = trace_of(model)
+    assert ops_of(traced)["rms_norm"] == len(model.layers)
+    returned = WholeRun(client, traced, model, (), {}).returned()
     torch.testing.assert_close(returned, model(), rtol=0, atol=0)
 
 
@@ -78,19 +78,19 @@ def test_is_about_right_in_bfloat16(client, family):
 @pytest.mark.parametrize("family", [layers.rms_norms, layers.experts])
 def test_saves_no_more_than_the_plan_counts(client, family):
     model, saved = family(), []
-    program = traced(model)
+    traced = trace_of(model)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        values = WholeRun(client, program, model, (), {}).values
+        values = WholeRun(client, traced, model, (), {}).values
     named = {x.untyped_storage().data_ptr() for x in values.values() if x is not None}
     unnamed = sum(x.numel() for x in saved if x.untyped_storage().data_ptr() not in named)
-    results = [values[name] for node in nodes_of(program) for name in node.outputs[1:]]
+    results = [values[name] for node in nodes_of(traced) for name in node.outputs[1:]]
     assert saved and unnamed <= sum(x.numel() for x in results)
 
 
 def test_leaves_the_experts_modules_as_they_were():
     model = layers.experts()
     attributes, results = [set(vars(block)) for block in model.blocks], model()
-    assert ops_of(traced(model))["moe_experts"] == len(model.blocks)
+    assert ops_of(trace_of(model))["moe_experts"] == len(model.blocks)
     assert [set(vars(block)) for block in model.blocks] == attributes
     torch.testing.assert_close(model(), results)
 
@@ -106,11 +106,11 @@ def test_leaves_near_misses_of_an_rms_norm_unfused(client):
         ]
 
     model = layers.Calls(calls, x=(4, 4), y=(4, 4))
-    assert ops_of(traced(model))["rms_norm"] == 0
+    assert ops_of(trace_of(model))["rms_norm"] == 0
 
 
 def test_fuses_only_a_true_rotation_by_fixed_angles():
-    assert ops_of(traced(layers.rotary()))["rotary_embedding"] == 1
+    assert ops_of(trace_of(layers.rotary()))["rotary_embedding"] == 1
 
 
 def test_drops_only_masks_that_are_proven_causal_or_open():
@@ -132,7 +132,7 @@ def test_drops_only_masks_that_are_proven_causal_or_open():
 
     # Long enough for a mask to be computed in several bands.
     model = layers.Calls(calls, x=(2, 1, 2100, 2), attended=torch.ones(2100, dtype=torch.bool))
-    nodes = [node for node in nodes_of(traced(model)) if node.op.endswith("attention")]
+    nodes = [node for node in nodes_of(trace_of(model)) if node.op.endswith("attention")]
     found = ["mask" if any(node.inputs[3:]) else node.attrs["causal"] for node in nodes]
     assert found == [True, True, False, *["mask"] * 5]
 
@@ -142,13 +142,13 @@ def test_refuses_a_count_whose_size_is_not_known():
         return torch.bincount(m.x.topk(2).indices.flatten(), minlength=5)
 
     with pytest.raises(shardplan.torch.UnsupportedOpsError, match="bincount"):
-        traced(layers.Calls(calls, x=(4, 6)))
+        trace_of(layers.Calls(calls, x=(4, 6)))
 
 
 def test_refuses_a_norm_whose_buffers_export_would_not_update():
     model = layers.each_on((2, 4, 3), nn.InstanceNorm1d(4, track_running_stats=True))
     with pytest.raises(shardplan.InvalidArgumentError, match="track_running_stats"):
-        traced(model)
+        trace_of(model)
 
 
 def _cut_losses(labels):
@@ -157,10 +157,10 @@ def _cut_losses(labels):
     model = layers.Calls(
         lambda m: functional.cross_entropy(m.x, m.labels, reduction="none"), x=(4, 5), labels=labels
     )
-    program, exchanges = traced(model), []
+    traced, exchanges = trace_of(model), []
     (kernel,) = (
         kernel
-        for node, kernel in zip(nodes_of(program), program.kernels, strict=True)
+        for node, kernel in zip(nodes_of(traced), traced.kernels, strict=True)
         if node.op == "cross_entropy_with_softmax"
     )
 

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import shardplan.torch
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import operators, zoo
 from tests.client.bridge.kernels import WholeRun, assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh
@@ -21,8 +21,8 @@ def test_kernels_and_their_gradients_are_right_under_every_strategy(client, fami
 
 def test_random_ops_draw_anew_and_owe_distinct_seeds(client):
     model = operators.Calls(operators.RANDOM)
-    program = trace(model, (), {}, training=True)
-    run = WholeRun(client, program, model, (), {})
+    traced = trace(model, (), {}, training=True)
+    run = WholeRun(client, traced, model, (), {})
     assert run.check_every_strategy() > 0
 
     drawn = run.returned()
@@ -32,7 +32,7 @@ def test_random_ops_draw_anew_and_owe_distinct_seeds(client):
     assert all(x.unique().numel() == x.numel() for x in (*drawn["uniform_"][:2], *drawn["normal_"]))
     assert 3 <= drawn["integers_"][0].min() < drawn["integers_"][0].max() < 9
 
-    plan = client.plan_graph(program.graph.request(shardplan.Mesh([4])))
+    plan = client.plan_graph(traced.graph.request(shardplan.Mesh([4])))
     for node in plan.nodes:
         if node.outputs[0].endswith((".native_dropout", ".rand", ".randn", ".randint")):
             assert "distinct_seeds" in [owed.kind for owed in node.strategy.obligations]

@@ -113,7 +113,7 @@ def test_a_file_of_shardplan_0_1_loads(tmp_path, spell):
         (lambda data: b"[" * 100_000, "is not JSON"),
         (lambda data: b'{"nodes": []}', "not a file that ModelPlan.save wrote"),
         (lambda data: b"[]", "not a file that ModelPlan.save wrote"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "got 2, expected 1"),
+        (lambda data: data.replace(b'"version": 2', b'"version": 3'), "got 3, expected 1 to 2"),
         (lambda data: data.replace(b"ALL_GATHER", b"ALL_REDUCE", 1), "edited or damaged"),
     ],
 )

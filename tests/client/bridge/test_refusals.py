@@ -9,8 +9,8 @@ from torch.nn import functional as f
 
 import shardplan.torch
 from shardplan import InvalidArgumentError
-from shardplan.torch._model_plan import ImportOptions
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.operators import Around, Calls

@@ -10,10 +10,10 @@ import torch
 from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
 
 from shardplan import Mesh, Tensor
-from shardplan.torch._runtime.dtensors import is_expressible, placements
+from shardplan.torch._runtime.dtensors import placements
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._runtime.reshards import moves
+from shardplan.torch._sharding import Sharding
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.pool import Pool
 from tests.client.bridge.traffic import Traffic
@@ -47,17 +47,17 @@ def run_reshards(mesh_shape, ranks, jobs, scatters_natively):
     grid, results = Grid(mesh), []
     position = processes(mesh_shape).index(grid.coordinate)
     for source, steps, shards in jobs:
-        layout = Layout.of(source, Mesh(mesh_shape))
-        given = torch.tensor(shards[position]).to(layout.dtype)
+        sharding = Sharding.of(source, Mesh(mesh_shape))
+        given = torch.tensor(shards[position]).to(sharding.dtype)
         shard, kept = given, given.clone()
         for step in steps:
             if step.kind == "reduce_scatter":
                 grid.group(step.mesh_dims).scatters_natively = scatters_natively
-        steps = moves(grid, Mesh(mesh_shape), layout, steps)
+        steps = moves(grid, Mesh(mesh_shape), sharding, steps)
         with Traffic() as traffic:
             for move in steps:
                 shard = move(shard)
-        assert shard.dtype == layout.dtype and shard.is_contiguous()
+        assert shard.dtype == sharding.dtype and shard.is_contiguous()
         assert given.view(-1).tolist() == kept.view(-1).tolist()
         wide = shard if shard.dtype == torch.bool else shard.double()
         results.append((wide.numpy(), traffic.bytes_sent))
@@ -179,7 +179,7 @@ def test_a_placement_is_expressible_where_dtensor_finds_the_same_blocks(mesh_sha
         range(1, 2 * math.prod(mesh_shape) + 2), itertools.permutations(range(len(mesh_shape)))
     ):
         tensor = Tensor([size], [dims])
-        as_dtensor = placements(Layout.of(tensor, mesh))
+        as_dtensor = placements(Sharding.of(tensor, mesh))
         agrees = True
         for at, (span,) in zip(
             processes(mesh_shape), blocks((size,), simulated(tensor), mesh_shape), strict=True
@@ -188,6 +188,6 @@ def test_a_placement_is_expressible_where_dtensor_finds_the_same_blocks(mesh_sha
                 (size,), mesh_shape, list(at), as_dtensor
             )
             agrees &= range(start, start + length) == range(span.start, span.stop)
-        assert is_expressible(tensor, mesh) == agrees, tensor
+        assert Sharding.of(tensor, mesh).fits_dtensor == agrees, tensor
         verdicts.add(agrees)
     assert (False in verdicts) == (max(mesh_shape) > 2)

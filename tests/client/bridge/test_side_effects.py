@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from shardplan import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._trace import trace
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh

@@ -13,9 +13,9 @@ import shardplan.torch
 from shardplan import InvalidArgumentError
 from shardplan.torch import load_plan, parallelize
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout
-from shardplan.torch._runtime.state import slots_of
+from shardplan.torch._runtime.state import state_refs
 from shardplan.torch._runtime.weights import distribute
+from shardplan.torch._sharding import Sharding
 from tests.client.bridge import zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.meshes import device_mesh
@@ -116,10 +116,10 @@ def init_wide(module):
 
 def start_wide(plan):
     model = on_meta(WIDE)
-    layouts = {given.name: Layout.of(given.tensor, plan.mesh) for given in plan.inputs}
+    shardings = {given.name: Sharding.of(given.tensor, plan.mesh) for given in plan.inputs}
     sources = {"checkpoint": None, "checkpoint_key": None, "init": init_wide}
     with Memory() as memory:  # Tracing would not work under it.
-        distribute(Grid(device_mesh((4,))), model, slots_of(model), layouts, **sources)
+        distribute(Grid(device_mesh((4,))), model, state_refs(model), shardings, **sources)
     assert "scale" not in model.state_dict()
     return memory.peak, model.layers[0].bias.to_local().detach(), whole(model.scale)
 

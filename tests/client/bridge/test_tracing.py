@@ -10,8 +10,8 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import shardplan
-from shardplan.torch._program import Block
-from shardplan.torch._trace import trace
+from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import WholeRun, assert_traced_faithfully
 from tests.client.bridge.operators import Around
@@ -23,11 +23,11 @@ def traced(model, *args, training=True):
     return trace(model, args or (X,), {}, training=training)
 
 
-def graph_of(program):
-    return program.graph.request(shardplan.Mesh([1])).graph
+def graph_of(result):
+    return result.graph.request(shardplan.Mesh([1])).graph
 
 
-def test_a_meta_model_gives_the_same_program_with_its_literals():
+def test_a_meta_model_gives_the_same_trace_with_its_literals():
     def body(self, x):
         return (self.linear(x) * torch.tensor([1.0, 2, 3, 4], device=x.device)).sum()
 
@@ -75,8 +75,8 @@ def test_what_the_caller_has_switched_on_does_not_count():
     model = Around(lambda self, x: (self.linear(x) + torch.ones(4)).sum())
     plain = traced(model)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
-        program = traced(model)
-    assert program.digest == plain.digest and list(program.constants.values()) == [1]
+        result = traced(model)
+    assert result.digest == plain.digest and list(result.constants.values()) == [1]
 
 
 def test_the_digest_covers_what_only_kernels_know():
@@ -96,6 +96,18 @@ def test_names_are_alike_from_layer_to_layer():
     nodes = graph_of(traced(nn.Sequential(Around(layer), Around(layer)))).nodes
     names = ["linear.linear", "mul", "sin", "mul_1"]
     assert [node.outputs[0] for node in nodes] == [f"{i}.{x}" for i in (0, 1) for x in names]
+
+
+def test_a_node_has_the_scope_of_its_innermost_module():
+    layer = Around(lambda self, x: self.linear(x).mean(0))
+    model = Around(lambda self, x: self.layers(x).sin())
+    model.layers = nn.Sequential(layer)
+    assert [(node.op, node.scope) for node in graph_of(traced(model)).nodes] == [
+        ("linear_v2", "layers.0.linear"),
+        ("sum", "layers.0"),
+        ("scale", "layers.0"),
+        ("sin", ""),
+    ]
 
 
 def test_no_ops_and_dead_ops_go_and_equal_calls_merge():
@@ -226,10 +238,10 @@ class _Output:
 )
 def test_results_keep_their_types_and_the_loss_is_found(client, wrap):
     model = Around(lambda self, x: wrap(self.linear(x).sum()))
-    program = traced(model)
-    run = WholeRun(client, program, model, (X,), {})
+    result = traced(model)
+    run = WholeRun(client, result, model, (X,), {})
     assert run.returned() == model(X)
-    assert run.values[program.loss] == model.linear(X).sum()
+    assert run.values[result.loss] == model.linear(X).sum()
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

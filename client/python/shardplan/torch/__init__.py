@@ -1,8 +1,8 @@
 """Plans an unmodified PyTorch model, and runs it as planned."""
 
+from shardplan.torch._lowering.unsupported import UnsupportedOpsError
 from shardplan.torch._model_plan import ModelPlan, load_plan
 from shardplan.torch._parallelize import parallelize
 from shardplan.torch._planning import plan
-from shardplan.torch._unsupported import UnsupportedOpsError
 
 __all__ = ["ModelPlan", "UnsupportedOpsError", "load_plan", "parallelize", "plan"]

@@ -14,16 +14,9 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.placement import Mesh
 from shardplan.plan import Plan
-from shardplan.torch import _plan_file
+from shardplan.torch import _migration, _plan_file
+from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.v1.graph_pb2 import PlanGraphResponse
-
-
-@dataclass(frozen=True)
-class ImportOptions:
-    """What the user chose that bears on a model's graph."""
-
-    custom_rules: tuple[CustomRule, ...] = ()
-    replicate_unsupported: bool = False
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,7 +28,7 @@ class ModelPlan(Plan):
         kwargs: Likewise.
         training: Whether this is a training step in `train()` mode, or else a forward pass in
             `eval()` mode.
-        digests: Of the traced programs: this plan's, and then that of `eval()` mode.
+        custom_calls: The calls that the custom rules were given for. None if that is not known.
         evaluation: A training plan's forward pass in `eval()` mode, if that graph differs.
         options: How the model was imported.
     """
@@ -43,9 +36,9 @@ class ModelPlan(Plan):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     training: bool
-    digests: tuple[str, str]
+    custom_calls: tuple[str, ...] | None
     evaluation: Plan | None = None
-    options: ImportOptions = ImportOptions()
+    options: ImportOptions = dataclasses.field(default_factory=ImportOptions)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file for `load_plan`. Readers see the old file or the new, never a part."""
@@ -56,11 +49,11 @@ def load_plan(path: str | os.PathLike[str]) -> ModelPlan:
     """Reads what `ModelPlan.save` wrote. It needs no server.
 
     Raises:
-        InvalidArgumentError: The file is no plan, is of another version, or has been changed.
+        InvalidArgumentError: The file is no plan, is of a later version, or has been changed.
     """
-    content = _plan_file.read(path)
+    version, content = _plan_file.read(path)
     try:
-        return _decode(content)
+        return _decode(_migration.upgraded(content) if version == 1 else content)
     except (json_format.ParseError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{path}: is not a plan that can be read: {error!r}") from None
 
@@ -83,7 +76,7 @@ def _encode(plan: ModelPlan) -> dict[str, Any]:
         "kwargs": _plan_file.encode_input("kwargs", dict(plan.kwargs)),
         "training": plan.training,
         "options": dataclasses.asdict(plan.options),
-        "digests": plan.digests,
+        "custom_calls": plan.custom_calls,
         "response": response(plan),
         "evaluation": None if plan.evaluation is None else response(plan.evaluation),
     }
@@ -106,5 +99,5 @@ def _decode(content: dict[str, Any]) -> ModelPlan:
         training=content["training"],
         evaluation=None if content["evaluation"] is None else Plan(**placed("evaluation")),
         options=ImportOptions(**options | {"custom_rules": rules}),
-        digests=tuple(content["digests"]),
+        custom_calls=None if content["custom_calls"] is None else tuple(content["custom_calls"]),
     )

@@ -13,14 +13,13 @@ from shardplan.plan import Plan
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.arguments import describe
 from shardplan.torch._runtime.checkpoint import Source
-from shardplan.torch._runtime.dtensors import is_expressible
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.initialize import Init
-from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._runtime.rank_order import put_in_order
-from shardplan.torch._runtime.state import Slot, slots_of
+from shardplan.torch._runtime.state import StateRef, state_refs
 from shardplan.torch._runtime.weights import distribute
+from shardplan.torch._sharding import Sharding
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -67,17 +66,22 @@ def parallelize(
             raise _checks.mismatch("init", init, "a function of a module")
     grid.check_agreement("plan", plan.fingerprint)
     grid.check_agreement("evaluation plan", plan.evaluation and plan.evaluation.fingerprint)
-    grid.check_agreement("program", plan.digests)
     grid.check_agreement("use of checkpoint= and init=", (checkpoint is None, init is None))
     with grid.together():
         _check_mesh(plan, device_mesh)
-        slots = slots_of(model)
-        layouts = _stored_layouts(plan, slots)
-        _check_expressible(plan, slots)
+        refs = state_refs(model)
+        shardings = _stored_shardings(plan, refs)
+        _check_expressible(plan, refs)
     put_in_order(grid)
-    forward = PlannedForward(grid, model, plan, slots)
+    forward = PlannedForward(grid, model, plan, refs)
     distribute(
-        grid, model, slots, layouts, checkpoint=checkpoint, checkpoint_key=checkpoint_key, init=init
+        grid,
+        model,
+        refs,
+        shardings,
+        checkpoint=checkpoint,
+        checkpoint_key=checkpoint_key,
+        init=init,
     )
     forward.install()
     return model
@@ -95,17 +99,17 @@ def _check_mesh(plan: Plan, device_mesh: DeviceMesh) -> None:
         )
 
 
-def _stored_layouts(plan: ModelPlan, slots: Mapping[str, Slot]) -> dict[str, Layout]:
+def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str, Sharding]:
     """How the plan keeps each parameter and buffer, once those are seen to be the plan's."""
     planned = {given.name: given for given in plan.inputs}
     for name, given in planned.items():
-        if given.parameter and name not in slots:
+        if given.parameter and name not in refs:
             raise InvalidArgumentError(
                 f"model: lacks the planned parameter {name!r}, or has it tied"
             )
-    layouts = {}
-    for name, slot in slots.items():
-        tensor = slot.get()
+    shardings = {}
+    for name, ref in refs.items():
+        tensor = ref.get()
         if isinstance(tensor, DTensor):
             raise InvalidArgumentError(f"model: {name!r} is distributed already; build it anew")
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
@@ -115,23 +119,23 @@ def _stored_layouts(plan: ModelPlan, slots: Mapping[str, Slot]) -> dict[str, Lay
         if name not in planned:
             raise InvalidArgumentError(f"model: has {name!r}, which the planned model had not")
         given = planned[name]
-        layouts[name] = Layout.of(given.tensor, plan.mesh)
-        if describe(tensor) != describe(layouts[name]):
+        shardings[name] = Sharding.of(given.tensor, plan.mesh)
+        if describe(tensor) != describe(shardings[name]):
             raise InvalidArgumentError(
                 f"model: {name!r} is {describe(tensor)}, "
-                f"but the plan is for {describe(layouts[name])}"
+                f"but the plan is for {describe(shardings[name])}"
             )
         if plan.training and given.parameter and tensor.requires_grad == given.frozen:
             raise InvalidArgumentError(
                 f"model: {name!r} has requires_grad={tensor.requires_grad}, "
                 f"but was planned with {not given.frozen}"
             )
-    return layouts
+    return shardings
 
 
 def _check_expressible(plan: ModelPlan, stored: Iterable[str]) -> None:
     outputs = (*plan.outputs, *(plan.evaluation.outputs if plan.evaluation else ()))
     placed = [(name, plan.tensor(name)) for name in stored] + [(o.name, o.tensor) for o in outputs]
     for name, tensor in placed:
-        if not is_expressible(tensor, plan.mesh):
+        if not Sharding.of(tensor, plan.mesh).fits_dtensor:
             raise InvalidArgumentError(f"plan: no DTensor can hold {name!r} as {tensor}")

@@ -11,10 +11,8 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from shardplan import _checks, _encode
 from shardplan.errors import InvalidArgumentError
 from shardplan.placement import Cuts, Mesh, Tensor
-from shardplan.plan import Plan
-from shardplan.torch._runtime.dtensors import is_expressible
+from shardplan.torch._sharding import Sharding
 from shardplan.v1.graph_pb2 import Graph
-from shardplan.v1.placement_pb2 import TensorDistAttr
 
 Pins = Mapping[str, Cuts | Sequence[Placement] | None]
 """By name or glob: cuts per tensor dim, DTensor's placements per mesh dim, or None for whole."""
@@ -52,31 +50,8 @@ def resolve(
 def pin_inputs(graph: Graph, pinned: Mapping[str, Tensor], mesh: Mesh) -> None:
     for entry in graph.inputs:
         if entry.name in pinned:
-            _pin(entry.tensor.dist_attr, pinned[entry.name], mesh)
-
-
-def pin_inexpressible(graph: Graph, plan: Plan) -> bool:
-    """Puts in mesh order the cuts of each input and output that no DTensor can hold as planned.
-
-    Returns whether there was any.
-    """
-    dist_attrs = [
-        *(x.tensor.dist_attr for x in graph.inputs),
-        *(x.dist_attr for x in graph.outputs),
-    ]
-    tensors = [*(x.tensor for x in plan.inputs), *(x.tensor for x in plan.outputs)]
-    found = False
-    for dist_attr, tensor in zip(dist_attrs, tensors, strict=False):  # Gradients come last.
-        if not is_expressible(tensor, plan.mesh):
-            cuts = [sorted(dims, key=plan.mesh.dim_index) for dims in tensor.cuts]
-            _pin(dist_attr, Tensor(tensor.shape, cuts), plan.mesh)
-            found = True
-    return found
-
-
-def _pin(dist_attr: TensorDistAttr, tensor: Tensor, mesh: Mesh) -> None:
-    dist_attr.SetInParent()  # Even an empty one pins.
-    dist_attr.MergeFrom(_encode.dist_attr("pins", tensor, mesh))
+            entry.tensor.dist_attr.SetInParent()  # Even an empty one pins.
+            entry.tensor.dist_attr.MergeFrom(_encode.dist_attr("pins", pinned[entry.name], mesh))
 
 
 def _matches(pattern: str, known: Mapping[str, str], parameters: Mapping[str, str]) -> list[str]:
@@ -103,7 +78,7 @@ def _placed(field: str, placement: Any, name: str, shape: Sequence[int], mesh: M
         tensor = Tensor(shape, cuts).on(mesh)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(field + error.message.removeprefix("cuts")) from None
-    if not is_expressible(tensor, mesh):
+    if not Sharding.of(tensor, mesh).fits_dtensor:
         expected = f"mesh dims in ascending order: no DTensor can cut {name} so unevenly otherwise"
         raise _checks.mismatch(field, placement, expected)
     return tensor

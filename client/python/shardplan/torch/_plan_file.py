@@ -15,7 +15,7 @@ from shardplan.v1.cost_pb2 import Cost
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
 _FORMAT = "shardplan.torch plan"
-_VERSION = 1
+_VERSION = 2
 
 # The keys under which numbers are floats.
 _DOUBLES = {"attrs"} | {
@@ -43,8 +43,8 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> Any:
-    """The content that `write` was given."""
+def read(path: str | os.PathLike[str]) -> tuple[int, Any]:
+    """The version of the format, and the content that `write` was given."""
     data = Path(path).read_bytes()
     try:
         document = json.loads(data)
@@ -55,14 +55,14 @@ def read(path: str | os.PathLike[str]) -> Any:
         raise InvalidArgumentError(f"{path}: is not JSON, or is cut short: {error}") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise InvalidArgumentError(f"{path}: is JSON, but not a file that ModelPlan.save wrote")
-    if document.get("version") != _VERSION:
-        raise _checks.mismatch(f"{path}: version", document.get("version"), str(_VERSION))
+    if document.get("version") not in (1, _VERSION):
+        raise _checks.mismatch(f"{path}: version", document.get("version"), f"1 to {_VERSION}")
     if not _is_intact(document):
         raise InvalidArgumentError(
             f"{path}: the plan does not match its checksum, so it was edited or damaged; "
             "plan the model again"
         )
-    return document["plan"]
+    return document["version"], document["plan"]
 
 
 def _is_intact(document: dict[str, Any]) -> bool:

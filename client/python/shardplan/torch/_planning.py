@@ -1,7 +1,6 @@
 """Has the server plan a PyTorch model."""
 
 import inspect
-import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,20 +13,17 @@ from torch.utils import _pytree as pytree
 from shardplan import _checks
 from shardplan.client import Client
 from shardplan.cost import ClusterLike
-from shardplan.errors import InvalidArgumentError
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan
 from shardplan.torch import _pins
-from shardplan.torch._model_plan import ImportOptions, ModelPlan, without_values
-from shardplan.torch._program import Program
-from shardplan.torch._results import PLAIN_TYPES
-from shardplan.torch._runtime.layout import Layout
-from shardplan.torch._trace import trace
+from shardplan.torch._model_plan import ModelPlan, without_values
+from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.results import PLAIN_TYPES
+from shardplan.torch._tracing.trace import Trace, trace
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
-
-_ADAM_BYTES = 12  # The server's default for optimizer_bytes_per_element.
 
 
 def plan(
@@ -81,39 +77,40 @@ def plan(
     positional, keywords = without_values(_call(model, args, kwargs))
 
     def solve(
-        program: Program, pinned: Mapping[str, Tensor], held_bytes: int = 0, **objective: Any
+        traced: Trace, pinned: Mapping[str, Tensor], held_bytes: int = 0, **objective: Any
     ) -> Plan:
-        request = program.graph.request(
+        request = traced.graph.request(
             process_mesh,
             cluster=cluster,
             relative_gap=relative_gap,
-            custom_rules=program.custom_rules,
+            custom_rules=traced.custom_rules,
+            dtensor_compatible=True,
             **objective,
         )
         if request.cluster.memory_bytes:
             request.cluster.memory_bytes -= held_bytes
         _pins.pin_inputs(request.graph, pinned, process_mesh)
-        while True:
-            solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
-            if not _pins.pin_inexpressible(request.graph, solved):
-                return solved
+        solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
+        if not solved.response.HasField("summary"):
+            raise FailedPreconditionError("the server is older than this client; upgrade it")
+        return solved
 
     # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
     mode = None if model.training == training else training
-    program = trace(model, positional, keywords, options, training=mode, grad_enabled=training)
-    if training and program.loss is None:
+    traced = trace(model, positional, keywords, options, training=mode, grad_enabled=training)
+    if training and traced.loss is None:
         raise InvalidArgumentError(
             "model: returned no loss, but training=True needs a scalar, or something with a .loss "
             'or a "loss". Hugging Face\'s models compute one if they are given labels'
         )
-    inputs = program.graph.request(process_mesh).graph.inputs
+    inputs = traced.graph.request(process_mesh).graph.inputs
     primary = solve(
-        program,
+        traced,
         _pins.resolve({} if pins is None else pins, model, inputs, process_mesh),
-        loss=program.loss if training else None,
+        loss=traced.loss if training else None,
         optimizer_bytes_per_element=optimizer_bytes_per_element,
     )
-    evaluated = program
+    evaluated = traced
     if training or (mode is None and any(module.training for module in model.modules())):
         try:
             evaluated = trace(
@@ -121,32 +118,25 @@ def plan(
             )
         except InvalidArgumentError as error:  # As when only that mode filters its predictions.
             warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=2)
-    _check_rules_name_ops(options.custom_rules, (*program.custom_rules, *evaluated.custom_rules))
+    _check_rules_name_ops(options.custom_rules, (*traced.custom_rules, *evaluated.custom_rules))
     evaluation = None
-    if evaluated.digest != program.digest:
+    if evaluated.digest != traced.digest:
         stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
         evaluation = solve(
             evaluated,
             {name: primary.tensor(name) for name in stored},
-            held_bytes=_optimizer_bytes(primary, optimizer_bytes_per_element),
+            # The optimizer's state stays while the model is evaluated.
+            held_bytes=primary.summary.memory.optimizer_state_bytes,
         )
     return ModelPlan(
         **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
         args=positional,
         kwargs=keywords,
         training=training,
-        digests=(program.digest, evaluated.digest),
+        custom_calls=tuple(sorted({*traced.custom_calls, *evaluated.custom_calls})),
         evaluation=evaluation,
         options=options,
     )
-
-
-def _optimizer_bytes(plan: Plan, per_element: SupportsFloat | None) -> int:
-    """The state on the busiest process, which stays there while the model is evaluated."""
-    first = (0,) * len(plan.mesh.shape)
-    gradients = (output.tensor for output in plan.outputs if output.gradient_of)
-    elements = sum(math.prod(Layout.of(x, plan.mesh).block(first).shape) for x in gradients)
-    return math.ceil(elements * (_ADAM_BYTES if per_element is None else float(per_element)))
 
 
 def _check_rules_name_ops(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> None:

@@ -7,12 +7,12 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.layers import emit_layer
 from shardplan.torch._lowering.masks import MaskKind, kind_of_mask
 from shardplan.torch._lowering.patterns import arguments_of, example_of
 from shardplan.torch._lowering.registry import fusion, lowers
 from shardplan.torch._lowering.values import Spec, Value
-from shardplan.torch._program import Local
 
 aten = torch.ops.aten
 

@@ -12,9 +12,9 @@ from torch.utils import _pytree as pytree
 
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, tracing
+from shardplan.torch._lowering.kernel import Kernel
 from shardplan.torch._lowering.registry import AMENDED_PARTS, ANY_POINTWISE_OP, LOWERINGS, Target
 from shardplan.torch._lowering.values import Call, Node, Spec, Unsupported, Value, is_inexact
-from shardplan.torch._program import Kernel
 
 __all__ = ["STOP_GRADIENT", "Builder", "Unsupported"]
 

@@ -19,10 +19,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.expert_kernel import Activation, run_experts
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.layers import emit_layer
 from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value
-from shardplan.torch._program import Local
 
 # What transformers gives each module whose experts can run in more than one way.
 _INTERFACE = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj")

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.layers import per_channel
 from shardplan.torch._lowering.registry import Target, lowers
 from shardplan.torch._lowering.values import Spec, Value
-from shardplan.torch._program import Local
 
 aten = torch.ops.aten
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.slicing import narrow
 from shardplan.torch._lowering.values import Spec, Value, broadcast_shape
-from shardplan.torch._program import Local
 
 aten = torch.ops.aten
 

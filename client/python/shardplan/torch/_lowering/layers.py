@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.values import Spec, Value
-from shardplan.torch._program import Kernel, Local
 
 WIDE = torch.float32
 """The dtype of statistics, and the least in which sums over many elements are taken."""

@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.layers import WIDE, placeholder
 from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value
-from shardplan.torch._program import Local
 
 aten = torch.ops.aten
 

@@ -13,10 +13,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.builder import Builder
+from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.layers import WIDE, emit_layer, per_channel, recomputed
 from shardplan.torch._lowering.registry import export_context, lowers
 from shardplan.torch._lowering.values import Spec, Value, dtype_name
-from shardplan.torch._program import Kernel, Local
 
 aten = torch.ops.aten
 

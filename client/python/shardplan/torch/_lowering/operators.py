@@ -9,9 +9,9 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.registry import Target
 from shardplan.torch._lowering.values import Call
-from shardplan.torch._program import Kernel, Local
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ import torch
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.factories import filled
+from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.values import Spec, Value, dtype_name
-from shardplan.torch._program import Kernel, Local
 
 aten = torch.ops.aten
 

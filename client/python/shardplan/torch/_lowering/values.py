@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardplan.inference import CustomRule
-from shardplan.torch._program import Kernel
+from shardplan.torch._lowering.kernel import Kernel
 
 
 class Unsupported(Exception):
@@ -68,6 +68,7 @@ class Node:
     Attributes:
         rule: For an op that is not built in.
         may_draw: Whether the kernel may draw random numbers that its rule does not know of.
+        scope: The path of the innermost module that it ran in.
     """
 
     op: str
@@ -76,6 +77,7 @@ class Node:
     kernel: Kernel
     rule: CustomRule | None = None
     may_draw: bool = False
+    scope: str = ""
     outputs: Sequence[Value | None] = field(default_factory=list)
 
 

@@ -7,9 +7,9 @@ import torch
 
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.values import Value, dtype_name
-from shardplan.torch._program import Local
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._checksum import checksum
 from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._tracing.checksum import checksum
 
 
 def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:

@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.dtensors import is_placed
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout, shard_of
 from shardplan.torch._runtime.model_tensor import adopted
 from shardplan.torch._runtime.rank_order import check_order
+from shardplan.torch._sharding import Sharding, shard_of
 
 
 class PlannedCall:
@@ -74,15 +74,15 @@ def _describe(leaves: Mapping[str, Any], field: str) -> str:
     return describe(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf)
 
 
-def describe(tensor: torch.Tensor | Layout) -> str:
+def describe(tensor: torch.Tensor | Sharding) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
-def own_shard(grid: Grid, layout: Layout, tensor: torch.Tensor) -> torch.Tensor:
+def own_shard(grid: Grid, sharding: Sharding, tensor: torch.Tensor) -> torch.Tensor:
     """Of a whole tensor, or of a DTensor in any placement."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        if is_placed(tensor, grid, layout):
+        if is_placed(tensor, grid, sharding):
             return tensor.to_local()
         tensor = adopted(tensor).full_tensor()
-    return shard_of(tensor, layout.block(grid.coordinate)).to(grid.device).contiguous()
+    return shard_of(tensor, sharding.block(grid.coordinate)).to(grid.device).contiguous()

@@ -13,16 +13,16 @@ from torch.distributed.checkpoint.storage import StorageReader
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout
-from shardplan.torch._runtime.state import Slot
+from shardplan.torch._runtime.state import StateRef
+from shardplan.torch._sharding import Sharding
 
 Source = str | os.PathLike[str] | StorageReader
 
 
 def read_shards(
     grid: Grid,
-    slots: Mapping[str, Slot],
-    layouts: Mapping[str, Layout],
+    refs: Mapping[str, StateRef],
+    shardings: Mapping[str, Sharding],
     source: Source,
     key: str | None,
 ) -> dict[str, torch.Tensor]:
@@ -34,12 +34,12 @@ def read_shards(
         except Exception as error:  # Unpickling a damaged file can raise anything.
             raise InvalidArgumentError(f"checkpoint: cannot be read: {error!r}") from error
         shards, wanted = {}, {}
-        for name, slot in slots.items():
-            if slot.saved_names:
-                layout = layouts[name]
-                shape = layout.block(grid.coordinate).shape
-                shards[name] = torch.empty(shape, dtype=layout.dtype, device=grid.device)
-                wanted[_find(stored, key, slot, layout)] = as_dtensor(grid, layout, shards[name])
+        for name, ref in refs.items():
+            if ref.saved_names:
+                sharding = shardings[name]
+                shape = sharding.block(grid.coordinate).shape
+                shards[name] = torch.empty(shape, dtype=sharding.dtype, device=grid.device)
+                wanted[_find(stored, key, ref, sharding)] = as_dtensor(grid, sharding, shards[name])
     handle = grid.everyone.handle
     try:
         load(wanted, storage_reader=reader, process_group=handle, no_dist=handle is None)
@@ -48,19 +48,19 @@ def read_shards(
     return shards
 
 
-def _find(stored: Mapping[str, object], key: str | None, slot: Slot, layout: Layout) -> str:
+def _find(stored: Mapping[str, object], key: str | None, ref: StateRef, sharding: Sharding) -> str:
     """A tied weight may be there under any of its names."""
-    names = [name if key is None else f"{key}.{name}" for name in slot.saved_names]
+    names = [name if key is None else f"{key}.{name}" for name in ref.saved_names]
     for name in names:
         entry = stored.get(name)
         if isinstance(entry, TensorStorageMetadata):
-            if tuple(entry.size) != layout.shape:
+            if tuple(entry.size) != sharding.shape:
                 raise InvalidArgumentError(
                     f"checkpoint: has {name!r} as {list(entry.size)}, "
-                    f"but the model's is {list(layout.shape)}"
+                    f"but the model's is {list(sharding.shape)}"
                 )
             return name
-    ending = f".{slot.saved_names[0]}"
+    ending = f".{ref.saved_names[0]}"
     keys = [name.removesuffix(ending) for name in stored if name.endswith(ending)]
     hint = f"; did you mean checkpoint_key={keys[0]!r}?" if keys else ""
     raise InvalidArgumentError(f"checkpoint: lacks {names[0]!r}{hint}")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Reduce
-from shardplan.torch._runtime.layout import Coordinate, chunk, own_copy
+from shardplan.torch._sharding import Coordinate, chunk, own_copy
 
 # What every backend can reduce. Other dtypes travel as bytes, and are combined here.
 _REDUCIBLE = {

@@ -1,4 +1,4 @@
-"""Turns a plan and a program's kernels into this process's schedules."""
+"""Turns a plan and a trace's kernels into this process's schedules."""
 
 import collections
 import functools
@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from shardplan.plan import Plan, PlannedOutput
+from shardplan.plan import PlannedOutput
 from shardplan.reshard import Reshard, Step
-from shardplan.torch._program import Program
 from shardplan.torch._runtime.copies import copying_dims, with_equal_copies
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.launch import Launch
-from shardplan.torch._runtime.layout import Layout
+from shardplan.torch._runtime.matching import Match
 from shardplan.torch._runtime.reshards import Move, moves
 from shardplan.torch._runtime.schedule import Action, Schedule
 from shardplan.torch._runtime.tape import Shards, Tape
-from shardplan.torch._runtime.ties import Ties, slot_layouts, tie
+from shardplan.torch._runtime.ties import Ties, slot_shardings, tie
+from shardplan.torch._sharding import Sharding
 
 SEED = 0
 """The register of the number that all of one call's random streams derive from."""
@@ -29,16 +29,16 @@ LOSS_GRADIENT = 1
 
 
 @dataclass(frozen=True)
-class Held:
+class Location:
     """Where a tensor is found."""
 
     register: int
-    layout: Layout
+    sharding: Sharding
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A plan, ready to run.
+    """A plan, ready to run. Its tensors go by the trace's names.
 
     Attributes:
         gradients: By parameter.
@@ -47,29 +47,33 @@ class Compiled:
         is_random: Whether any kernel draws random numbers.
     """
 
-    inputs: dict[str, Held]
-    outputs: dict[str, Held]
-    gradients: dict[str, Held]
+    inputs: dict[str, Location]
+    outputs: dict[str, Location]
+    gradients: dict[str, Location]
     inference: Schedule
     forward: Schedule
     backward: Schedule
     is_random: bool
 
 
-def compile_plan(grid: Grid, plan: Plan, program: Program) -> Compiled:
+def compile_plan(grid: Grid, matched: Match) -> Compiled:
     """It may make process groups, so all processes must call it."""
-    return _Compiler(grid, plan, program).compile()
+    return _Compiler(grid, matched).compile()
 
 
 class _Compiler:
-    def __init__(self, grid: Grid, plan: Plan, program: Program) -> None:
-        self._grid, self._plan, self._program = grid, plan, program
-        self._traced = program.graph.request(plan.mesh).graph.nodes
+    def __init__(self, grid: Grid, matched: Match) -> None:
+        plan, traced = matched.plan, matched.traced
+        self._grid, self._plan, self._names = grid, plan, matched.names
+        messages = traced.graph.request(plan.mesh).graph.nodes
+        self._kernels = {at: traced.kernels[index] for at, index in matched.nodes.items()}
+        self._results = {at: messages[index].outputs for at, index in matched.nodes.items()}
+        self._random = {at for at, index in matched.nodes.items() if index in traced.random_nodes}
         self._mesh, self._nodes = plan.mesh, tuple(plan.nodes)
         self._registers = itertools.count(LOSS_GRADIENT + 1)
-        self._produced: dict[str, Held] = {}
-        self._copies: dict[tuple[str, Layout], int] = {}
-        self._moves: dict[tuple[Layout, tuple[Step, ...]], list[Move]] = {}
+        self._produced: dict[str, Location] = {}
+        self._copies: dict[tuple[str, Sharding], int] = {}
+        self._moves: dict[tuple[Sharding, tuple[Step, ...]], list[Move]] = {}
         self._inference: list[Action] = []
         self._forward: list[Action] = []
         self._backward: list[Action] = []
@@ -79,41 +83,43 @@ class _Compiler:
         self._ties = {
             node.backward_of: tie(self._nodes[node.backward_of], node, self._mesh)
             for node in self._nodes
-            if node.backward_of is not None and node.op.endswith("_grad")
+            if node.backward_of is not None and node.role == "gradient"
         }
         # A kernel settles its gradient's too, so it counts as repeated if either one is.
         self._repeated = {
             index if node.backward_of is None else node.backward_of
             for index, node in enumerate(self._nodes)
-            if any(map(copying_dims, slot_layouts(node, self._mesh)[len(node.inputs) :]))
+            if any(map(copying_dims, slot_shardings(node, self._mesh)[len(node.inputs) :]))
         }
         self._operands: dict[int, list[int | None]] = {}
         self._tapes: dict[int, int] = {}
 
     def compile(self) -> Compiled:
         inputs = {
-            given.name: self._produce(given.name, Layout.of(given.tensor, self._mesh))
-            for given in self._plan.inputs
+            self._names[x.name]: self._produce(x.name, Sharding.of(x.tensor, self._mesh))
+            for x in self._plan.inputs
         }
-        outputs: dict[str, Held] = {}
-        gradients: dict[str, Held] = {}
-        due = self._outputs_by_node()
-        for index in range(-1, len(self._nodes)):
-            if index >= 0:
+        outputs: dict[str, Location] = {}
+        gradients: dict[str, Location] = {}
+        due: dict[int | None, list[PlannedOutput]] = collections.defaultdict(list)
+        for output in self._plan.outputs:
+            due[output.after_node].append(output)
+        for index in (None, *range(len(self._nodes))):
+            if index is not None:
                 self._add_node(index)
             for output in due[index]:
-                layout = Layout.of(output.tensor, self._mesh)
-                held = Held(self._read(output.name, layout, output.reshard), layout)
+                sharding = Sharding.of(output.tensor, self._mesh)
+                place = Location(self._read(output.name, sharding, output.reshard), sharding)
                 if output.gradient_of is None:
-                    outputs[output.name] = held
+                    outputs[self._names[output.name]] = place
                 else:
-                    gradients[output.gradient_of] = held
+                    gradients[output.gradient_of] = place
 
         # The plan reshards an output after its last reader, but the caller gets it before backward.
-        returned = {held.register for held in outputs.values()}
+        returned = {place.register for place in outputs.values()}
         late = [action for action in self._backward if returned.intersection(action.writes)]
         rest = [action for action in self._backward if returned.isdisjoint(action.writes)]
-        backward = Schedule(rest, [held.register for held in gradients.values()])
+        backward = Schedule(rest, [place.register for place in gradients.values()])
         return Compiled(
             inputs,
             outputs,
@@ -124,18 +130,6 @@ class _Compiler:
             is_random=self._is_random,
         )
 
-    def _outputs_by_node(self) -> dict[int, list[PlannedOutput]]:
-        """Each goes after the last node that names it, and at -1 if none does."""
-        last = {
-            name: index
-            for index, node in enumerate(self._nodes)
-            for name in (*node.inputs, *node.outputs)
-        }
-        due = collections.defaultdict(list)
-        for output in self._plan.outputs:
-            due[last.get(output.name, -1)].append(output)
-        return due
-
     def _add(self, action: Action, recording: Action | None = None) -> None:
         if self._in_backward:
             self._backward.append(action)
@@ -143,90 +137,93 @@ class _Compiler:
             self._inference.append(action)
             self._forward.append(recording or action)
 
-    def _produce(self, name: str, layout: Layout) -> Held:
-        self._produced[name] = Held(next(self._registers), layout)
+    def _produce(self, name: str, sharding: Sharding) -> Location:
+        self._produced[name] = Location(next(self._registers), sharding)
         return self._produced[name]
 
-    def _read(self, name: str, layout: Layout, reshard: Reshard) -> int:
-        """Adds what it takes to have a tensor in this layout, and returns its register."""
+    def _read(self, name: str, sharding: Sharding, reshard: Reshard) -> int:
+        """Adds what it takes to have a tensor in this sharding, and returns its register."""
         if reshard.reused:
-            return self._copies[name, layout]
+            return self._copies[name, sharding]
         source = self._produced[name]
         if not reshard.steps and not reshard.shape_only:
             return source.register
         register = next(self._registers)
         if reshard.shape_only:
-            self._add(Action(functools.partial(_zeros, *self._local(layout)), [], [register]))
+            self._add(Action(functools.partial(_zeros, *self._local(sharding)), [], [register]))
             return register
-        key = source.layout, reshard.steps
+        key = source.sharding, reshard.steps
         if key not in self._moves:
             self._moves[key] = moves(self._grid, self._mesh, *key)
         run = functools.partial(_reshard, self._moves[key])
         self._add(Action(run, [source.register], [register]))
-        self._copies[name, layout] = register
+        self._copies[name, sharding] = register
         return register
 
-    def _local(self, layout: Layout | None) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
-        assert layout is not None
-        return layout.block(self._grid.coordinate).shape, layout.dtype, self._grid.device
+    def _local(
+        self, sharding: Sharding | None
+    ) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+        assert sharding is not None
+        return sharding.block(self._grid.coordinate).shape, sharding.dtype, self._grid.device
 
     def _add_node(self, index: int) -> None:
         node = self._nodes[index]
-        self._in_backward = node.backward_of is not None
-        layouts = slot_layouts(node, self._mesh)
-        results = layouts[len(node.inputs) :]
+        self._in_backward = node.role != "forward"
+        shardings = slot_shardings(node, self._mesh)
+        results = shardings[len(node.inputs) :]
         reads = [
-            None if name is None or layout is None else self._read(name, layout, reshard)
-            for name, layout, reshard in zip(
-                node.inputs, layouts, node.strategy.reshards, strict=False
+            None if name is None or sharding is None else self._read(name, sharding, reshard)
+            for name, sharding, reshard in zip(
+                node.inputs, shardings, node.strategy.reshards, strict=False
             )
         ]
         writes = [
-            None if name is None or layout is None else self._produce(name, layout).register
-            for name, layout in zip(node.outputs, results, strict=False)
+            None if name is None or sharding is None else self._produce(name, sharding).register
+            for name, sharding in zip(node.outputs, results, strict=False)
         ]
-        if node.backward_of is None:
-            self._add_forward(index, layouts, reads, writes)
-        elif node.op == "add_n":
+        if node.role == "forward":
+            self._add_forward(index, shardings, reads, writes)
+        elif node.role == "sum":
             self._add(Action(_sum, reads, writes))
-        elif node.op != "full_like":
+        elif node.role == "gradient":
+            assert node.backward_of is not None
             self._add_gradient(node.backward_of, results, reads, writes)
-        elif node.attrs["value"] == 0:
+        elif node.role == "zeros":
             self._add(Action(functools.partial(_zeros, *self._local(results[0])), [], writes))
         else:
             shape, _, _ = self._local(results[0])
             self._add(Action(lambda seed: [seed.expand(shape)], [LOSS_GRADIENT], writes))
 
-    def _launch(self, index: int, layouts: Sequence[Layout | None]) -> Launch:
-        kernel, may_draw = self._program.kernels[index], index in self._program.random_nodes
-        return Launch(self._grid, self._mesh, self._nodes[index], kernel, layouts, may_draw)
+    def _launch(self, index: int, shardings: Sequence[Sharding | None]) -> Launch:
+        kernel, may_draw = self._kernels[index], index in self._random
+        return Launch(self._grid, self._mesh, self._nodes[index], kernel, shardings, may_draw)
 
     def _with_equal_copies(
-        self, index: int, run: Callable[..., Sequence[Any]], results: Sequence[Layout | None]
+        self, index: int, run: Callable[..., Sequence[Any]], results: Sequence[Sharding | None]
     ) -> Callable[..., Sequence[Any]]:
         if index not in self._repeated:
             return run
-        return with_equal_copies(self._grid, run, results, index in self._program.random_nodes)
+        return with_equal_copies(self._grid, run, results, index in self._random)
 
     def _add_forward(
         self,
         index: int,
-        layouts: Sequence[Layout | None],
+        shardings: Sequence[Sharding | None],
         reads: list[int | None],
         writes: list[int | None],
     ) -> None:
-        launch, ties = self._launch(index, layouts), self._ties.get(index)
+        launch, ties = self._launch(index, shardings), self._ties.get(index)
         self._is_random |= launch.is_random
         self._operands[index] = reads
         # Any other result serves only a gradient op. Autograd saves what it needs of those itself.
-        checked = [slot for slot, name in enumerate(self._traced[index].outputs) if name]
+        checked = [slot for slot, name in enumerate(self._results[index]) if name]
 
         def run(seed: int, *operands: torch.Tensor | None) -> Shards:
             results = launch(seed, operands)
             launch.check(results, checked)
             return results
 
-        results = layouts[len(reads) :]
+        results = shardings[len(reads) :]
         plain = Action(self._with_equal_copies(index, run, results), [SEED, *reads], writes)
         if ties is None or ties.reruns:
             self._add(plain)
@@ -246,7 +243,7 @@ class _Compiler:
     def _add_gradient(
         self,
         index: int,
-        results: Sequence[Layout | None],
+        results: Sequence[Sharding | None],
         reads: list[int | None],
         writes: list[int | None],
     ) -> None:
@@ -272,7 +269,7 @@ class _Compiler:
         self._add(Action(run, [self._tapes[index], *reads], writes))
 
     def _add_rerun(self, index: int, ties: Ties, gradient_reads: list[int | None]) -> None:
-        launch = self._launch(index, ties.layouts)
+        launch = self._launch(index, ties.shardings)
         handed = ties.values | ties.shapes
         reads = [
             gradient_reads[handed[slot]] if slot in handed else register
@@ -291,9 +288,9 @@ class _Compiler:
         self._add(Action(run, [SEED, *reads], [self._tapes[index]]))
 
 
-def _reshard(steps: Sequence[Move], shard: torch.Tensor | None) -> Shards:
+def _reshard(route: Sequence[Move], shard: torch.Tensor | None) -> Shards:
     if shard is not None:  # Else the kernel left this result out, on every process.
-        for move in steps:
+        for move in route:
             shard = move(shard)
     return [shard]
 

@@ -10,31 +10,33 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from shardplan.torch._checksum import checksum
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout, MeshDims, own_copy
 from shardplan.torch._runtime.tape import Shards
+from shardplan.torch._sharding import MeshDims, Sharding, own_copy
+from shardplan.torch._tracing.checksum import checksum
 
 _REFUSAL = "does not have a deterministic implementation"
 
 
-def copying_dims(layout: Layout | None) -> MeshDims:
+def copying_dims(sharding: Sharding | None) -> MeshDims:
     """The mesh dims along which processes hold the same values."""
-    if layout is None:
+    if sharding is None:
         return ()
-    used = {*layout.cutting_dims, *(dim for dim, _ in layout.partial)}
-    return tuple(dim for dim, size in enumerate(layout.mesh_shape) if size > 1 and dim not in used)
+    used = {*sharding.cutting_dims, *(dim for dim, _ in sharding.partial)}
+    return tuple(
+        dim for dim, size in enumerate(sharding.mesh_shape) if size > 1 and dim not in used
+    )
 
 
 def with_equal_copies(
-    grid: Grid, run: Callable[..., Shards], results: Sequence[Layout | None], is_foreign: bool
+    grid: Grid, run: Callable[..., Shards], results: Sequence[Sharding | None], is_foreign: bool
 ) -> Callable[..., Shards]:
     """Runs a kernel deterministically. Where PyTorch cannot promise that, the first copy counts.
 
     Args:
         is_foreign: Whether the kernel is not PyTorch's, and so may not heed its setting.
     """
-    groups = [[grid.group([dim]) for dim in copying_dims(layout)] for layout in results]
+    groups = [[grid.group([dim]) for dim in copying_dims(sharding)] for sharding in results]
 
     def repeated(*operands: object) -> Shards:
         try:

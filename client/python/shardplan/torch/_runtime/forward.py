@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.agreement import agree
 from shardplan.torch._runtime.arguments import PlannedCall
+from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import check_surroundings
-from shardplan.torch._runtime.mode import Mode
-from shardplan.torch._runtime.state import Slot
+from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._runtime.variants import HOOKS, Variant, Variants
 
 
@@ -24,13 +24,13 @@ class PlannedForward:
     """Stands in for a model's `forward`."""
 
     def __init__(
-        self, grid: Grid, model: nn.Module, plan: ModelPlan, slots: Mapping[str, Slot]
+        self, grid: Grid, model: nn.Module, plan: ModelPlan, refs: Mapping[str, StateRef]
     ) -> None:
-        self._grid, self._model, self._slots = grid, model, slots
+        self._grid, self._model, self._refs = grid, model, refs
         with grid.together():
             self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
-        self._variants = Variants(grid, model, plan, slots)
-        self._names = [name for name in self._variants.planned.program.arguments if name]
+        self._variants = Variants(grid, model, plan, refs)
+        self._names = [name for name in self._variants.planned.traced.arguments if name]
         functools.update_wrapper(self, model.forward, updated=())
 
     def install(self) -> None:
@@ -39,15 +39,15 @@ class PlannedForward:
         vars(self._model).update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        mode, batch = self.check(args, kwargs)
-        return mode(self._slots, batch)
+        executor, batch = self.check(args, kwargs)
+        return executor(self._refs, batch)
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be copied or pickled; use its state_dict()")
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Mode, dict[str, torch.Tensor]]:
+    ) -> tuple[Executor, dict[str, torch.Tensor]]:
         """Gives what to run, and the tensors to run it on. If one process raises, all do."""
         grid = self._grid
         try:
@@ -65,8 +65,8 @@ class PlannedForward:
         if variant is None:
             variant = self._variants.add_present()
             with grid.together():
-                variant.mode.check(self._slots, batch)
-        return variant.mode, batch
+                variant.executor.check(self._refs, batch)
+        return variant.executor, batch
 
     def check_alone(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -75,7 +75,7 @@ class PlannedForward:
         check_surroundings(self._grid.device)
         batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
         if variant := self._variants.find():
-            variant.mode.check(self._slots, batch)
+            variant.executor.check(self._refs, batch)
         return variant, batch
 
 

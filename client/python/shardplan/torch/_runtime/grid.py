@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.collectives import Group
-from shardplan.torch._runtime.layout import Coordinate, MeshDims
 from shardplan.torch._runtime.process_groups import members_only, ranks_along
+from shardplan.torch._sharding import Coordinate, MeshDims
 
 _T = TypeVar("_T")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from shardplan.errors import FailedPreconditionError
-from shardplan.torch._program import Program
-from shardplan.torch._snapshot import Reads, Snapshot, is_foundation
+from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
+from shardplan.torch._tracing.trace import Trace
 
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
@@ -18,12 +18,12 @@ class Guards:
     """They cover the model's state. `PlannedCall` covers the arguments."""
 
     def __init__(
-        self, program: Program, grad_enabled: bool, take: Callable[[Reads], Snapshot]
+        self, traced: Trace, grad_enabled: bool, take: Callable[[Reads], Snapshot]
     ) -> None:
         """`take` gives a snapshot of the model, which must be as it was traced."""
         self._take = take
-        self._snapshot = take(program.reads)
-        self._grad_enabled = grad_enabled if program.reads_grad_mode else None
+        self._snapshot = take(traced.reads)
+        self._grad_enabled = grad_enabled if traced.reads_grad_mode else None
 
     def hold_plainly(self) -> bool:
         """The quick check, which wants the very same objects."""

@@ -10,18 +10,18 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout, own_copy, shard_of
 from shardplan.torch._runtime.reshards import gathered
-from shardplan.torch._runtime.state import Slot
+from shardplan.torch._runtime.state import StateRef
+from shardplan.torch._sharding import Sharding, own_copy, shard_of
 
 Init = Callable[[nn.Module], object]
 
 _UNWRITTEN_BYTE = 0xA5
 
 
-def shard_from_first(grid: Grid, layout: Layout, whole: torch.Tensor) -> torch.Tensor:
+def shard_from_first(grid: Grid, sharding: Sharding, whole: torch.Tensor) -> torch.Tensor:
     """This process's shard of the lowest rank's tensor."""
-    return own_copy(shard_of(grid.from_first(whole), layout.block(grid.coordinate)))
+    return own_copy(shard_of(grid.from_first(whole), sharding.block(grid.coordinate)))
 
 
 def children_first(model: nn.Module) -> list[nn.Module]:
@@ -43,7 +43,7 @@ def own_inits(model: nn.Module, inherited: Init | None = None) -> Iterator[tuple
 
 
 class Initializer:
-    """Fills some of the slots of a model that is all on meta. Writes to the others do nothing.
+    """Fills some of the tensors of a model that is all on meta. Writes to the others do nothing.
 
     Every process runs the function, so their generators stay in step, and keeps its shard of the
     lowest rank's values, so replicas agree whatever the function draws from.
@@ -52,16 +52,16 @@ class Initializer:
     def __init__(
         self,
         grid: Grid,
-        slots: Mapping[str, Slot],
-        layouts: Mapping[str, Layout],
+        refs: Mapping[str, StateRef],
+        shardings: Mapping[str, Sharding],
         wanted: Collection[str],
     ) -> None:
-        self._grid, self._slots, self._layouts = grid, slots, layouts
-        self._stand_ins = {name: slots[name].get() for name in wanted}
+        self._grid, self._refs, self._shardings = grid, refs, shardings
+        self._stand_ins = {name: refs[name].get() for name in wanted}
         self._names = {id(tensor): name for name, tensor in self._stand_ins.items()}
         self._owned: dict[nn.Module, set[str]] = {}
         for name in wanted:
-            for module, _ in slots[name].places:
+            for module, _ in refs[name].places:
                 self._owned.setdefault(module, set()).add(name)
         self._shards: dict[str, torch.Tensor] = {}
         self._complete: set[str] = set()
@@ -95,14 +95,14 @@ class Initializer:
         written, *_ = self._grid.collect(own).values()
         for name, is_complete in written.items():
             value = whole.pop(name, self._stand_ins[name])
-            self._shards[name] = shard_from_first(self._grid, self._layouts[name], value)
+            self._shards[name] = shard_from_first(self._grid, self._shardings[name], value)
             (self._complete.add if is_complete else self._complete.discard)(name)
 
     def _whole(self, name: str) -> torch.Tensor:
-        layout = self._layouts[name]
+        sharding = self._shardings[name]
         if name in self._shards:  # As when a block rescales what its layers' calls have set.
-            return gathered(self._grid, layout, self._shards[name])
-        tensor = torch.empty(layout.shape, dtype=layout.dtype, device=self._grid.device)
+            return gathered(self._grid, sharding, self._shards[name])
+        tensor = torch.empty(sharding.shape, dtype=sharding.dtype, device=self._grid.device)
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.fill_(torch.nan)
         tensor.view(-1).view(torch.uint8).fill_(_UNWRITTEN_BYTE)
@@ -110,16 +110,16 @@ class Initializer:
 
     def _take_assigned(self, name: str, whole: dict[str, torch.Tensor]) -> None:
         """The function may set an attribute to a new tensor, instead of writing to the old one."""
-        slot, layout = self._slots[name], self._layouts[name]
-        for value in slot.values():
+        ref, sharding = self._refs[name], self._shardings[name]
+        for value in ref.values():
             if value is not self._stand_ins[name]:
-                slot.put(self._stand_ins[name])
+                ref.put(self._stand_ins[name])
                 if not value.is_meta:
-                    whole[name] = value.detach().to(layout.dtype)
-        if name in whole and whole[name].shape != layout.shape:
+                    whole[name] = value.detach().to(sharding.dtype)
+        if name in whole and whole[name].shape != sharding.shape:
             raise InvalidArgumentError(
                 f"init: made {name!r} {list(whole[name].shape)}, "
-                f"but the model's is {list(layout.shape)}"
+                f"but the model's is {list(sharding.shape)}"
             )
 
 

@@ -10,10 +10,10 @@ import torch
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh
 from shardplan.plan import PlannedNode
-from shardplan.torch._program import Kernel
+from shardplan.torch._lowering.kernel import Kernel
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._runtime.tape import Shards
+from shardplan.torch._sharding import Sharding
 
 
 class Launch:
@@ -25,24 +25,26 @@ class Launch:
         mesh: Mesh,
         node: PlannedNode,
         kernel: Kernel,
-        layouts: Sequence[Layout | None],
+        shardings: Sequence[Sharding | None],
         may_draw: bool,
     ) -> None:
-        """`layouts` has the operands', and then the results'.
+        """`shardings` has the operands', and then the results'.
 
         No rule knows that a custom or replicated op `may_draw`. Its streams differ where it is cut.
         """
-        blocks = [None if layout is None else layout.block(grid.coordinate) for layout in layouts]
+        blocks = [
+            None if sharding is None else sharding.block(grid.coordinate) for sharding in shardings
+        ]
         self.device = grid.device
         self.inputs, self.outputs = blocks[: len(node.inputs)], blocks[len(node.inputs) :]
         self._node, self._kernel = node, kernel
-        self._results = layouts[len(node.inputs) :]
+        self._results = shardings[len(node.inputs) :]
         owed = {
             obligation.kind: [mesh.dim_index(dim) for dim in obligation.mesh_dims]
             for obligation in node.strategy.obligations
         }
         if may_draw:
-            cut = {dim for layout in layouts if layout for dim in layout.cutting_dims}
+            cut = {dim for sharding in shardings if sharding for dim in sharding.cutting_dims}
             owed.setdefault("distinct_seeds", sorted(cut))
         self._group = grid.group(owed.get("kernel_communicates", ()))
         self.is_random = "distinct_seeds" in owed
@@ -59,10 +61,10 @@ class Launch:
         """One result for each of the strategy's. `seed` is the same on every process."""
         if self._is_idle:
             return [
-                torch.empty(block.shape, dtype=layout.dtype, device=self.device)
-                if layout and block
+                torch.empty(block.shape, dtype=sharding.dtype, device=self.device)
+                if sharding and block
                 else None
-                for layout, block in zip(self._results, self.outputs, strict=True)
+                for sharding, block in zip(self._results, self.outputs, strict=True)
             ]
         if self.is_random:
             with _seeded(self.device, repr((seed, self._stream))):
@@ -75,13 +77,13 @@ class Launch:
     def check(self, results: Shards, slots: Sequence[int]) -> None:
         """A custom rule may misdescribe its op, and a collective would then misread the bytes."""
         for slot in slots:
-            result, block, layout = results[slot], self.outputs[slot], self._results[slot]
-            assert block is not None and layout is not None
+            result, block, sharding = results[slot], self.outputs[slot], self._results[slot]
+            assert block is not None and sharding is not None
             got = None if result is None else (result.dtype, tuple(result.shape))
-            if got != (layout.dtype, block.shape):
+            if got != (sharding.dtype, block.shape):
                 raise FailedPreconditionError(
                     f"{self._node.outputs[slot]}: the kernel of {self._node.op} gave {got}, "
-                    f"but its rule says that this process's shard is {(layout.dtype, block.shape)}"
+                    f"but by its rule this process's shard is {(sharding.dtype, block.shape)}"
                 )
 
 

@@ -8,20 +8,20 @@ import torch
 
 from shardplan.placement import Mesh
 from shardplan.reshard import Step, StepKind
-from shardplan.torch._program import Block
+from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._runtime.collectives import Group, computable
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import Layout, overlap, own_copy
+from shardplan.torch._sharding import Sharding, overlap, own_copy
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 """Takes this process's shard, leaves it unchanged, and gives a contiguous new one."""
 
 
-def moves(grid: Grid, mesh: Mesh, source: Layout, steps: Sequence[Step]) -> list[Move]:
+def moves(grid: Grid, mesh: Mesh, source: Sharding, steps: Sequence[Step]) -> list[Move]:
     """One for each step."""
     result = []
     for step in steps:
-        target = Layout.of(step.result, mesh)
+        target = Sharding.of(step.result, mesh)
         group = grid.group(() if step.kind in _LOCAL else map(mesh.dim_index, step.mesh_dims))
         alone = group.handle is None and step.kind not in _LOCAL
         result.append(own_copy if alone else _BUILDERS[step.kind](group, source, target))
@@ -29,23 +29,23 @@ def moves(grid: Grid, mesh: Mesh, source: Layout, steps: Sequence[Step]) -> list
     return result
 
 
-def gathered(grid: Grid, layout: Layout, shard: torch.Tensor) -> torch.Tensor:
+def gathered(grid: Grid, sharding: Sharding, shard: torch.Tensor) -> torch.Tensor:
     """The whole of a tensor that has no partials."""
-    group = grid.group(layout.cutting_dims)
+    group = grid.group(sharding.cutting_dims)
     if group.handle is None:
         return own_copy(shard)
-    return _all_gather(group, layout, layout.whole())(shard)
+    return _all_gather(group, sharding, sharding.whole())(shard)
 
 
-def _blocks(group: Group, layout: Layout) -> list[Block]:
-    return [layout.block(member) for member in group.members]
+def _blocks(group: Group, sharding: Sharding) -> list[Block]:
+    return [sharding.block(member) for member in group.members]
 
 
 def _shape(index: Sequence[slice]) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in index)
 
 
-def _all_gather(group: Group, source: Layout, target: Layout) -> Move:
+def _all_gather(group: Group, source: Sharding, target: Sharding) -> Move:
     wanted = target.block(group.members[group.index])
     places = [overlap(wanted, block) for block in _blocks(group, source)]
     lengths = [math.prod(_shape(place)) for place in places]
@@ -66,7 +66,7 @@ def _all_gather(group: Group, source: Layout, target: Layout) -> Move:
     return move
 
 
-def _all_to_all(group: Group, source: Layout, target: Layout) -> Move:
+def _all_to_all(group: Group, source: Sharding, target: Sharding) -> Move:
     had, wanted = _blocks(group, source), _blocks(group, target)
     sent = [overlap(had[group.index], block) for block in wanted]
     places = [overlap(wanted[group.index], block) for block in had]
@@ -88,7 +88,7 @@ def _assembled(
     return result
 
 
-def _permute(group: Group, source: Layout, target: Layout) -> Move:
+def _permute(group: Group, source: Sharding, target: Sharding) -> Move:
     had, wanted = _blocks(group, source), _blocks(group, target)
     spare = collections.defaultdict(list)
     for member, block in enumerate(had):
@@ -111,12 +111,12 @@ def _permute(group: Group, source: Layout, target: Layout) -> Move:
     return move
 
 
-def _all_reduce(group: Group, source: Layout, target: Layout) -> Move:
+def _all_reduce(group: Group, source: Sharding, target: Sharding) -> Move:
     reduce, finish = source.partial[0][1], _averaging(source, target)
     return lambda shard: finish(group.all_reduce(shard, reduce))
 
 
-def _reduce_scatter(group: Group, source: Layout, target: Layout) -> Move:
+def _reduce_scatter(group: Group, source: Sharding, target: Sharding) -> Move:
     reduce, finish = source.partial[0][1], _averaging(source, target)
     had, wanted = source.block(group.members[group.index]), _blocks(group, target)
     sent = [overlap(had, block) for block in wanted]
@@ -128,20 +128,20 @@ def _reduce_scatter(group: Group, source: Layout, target: Layout) -> Move:
     return move
 
 
-def _averaging(source: Layout, target: Layout) -> Move:
+def _averaging(source: Sharding, target: Sharding) -> Move:
     """Turns a sum into what the step owes. Only sums and averages mix in one tensor."""
     reduced = set(source.partial) - set(target.partial)
     count = math.prod(source.mesh_shape[dim] for dim, reduce in reduced if reduce == "avg")
     return lambda total: total if count == 1 else (computable(total) / count).to(total.dtype)
 
 
-def _slice(group: Group, source: Layout, target: Layout) -> Move:
+def _slice(group: Group, source: Sharding, target: Sharding) -> Move:
     (own,) = group.members
     index = overlap(source.block(own), target.block(own))
     return lambda shard: own_copy(shard[index])
 
 
-def _make_partial(group: Group, source: Layout, target: Layout) -> Move:
+def _make_partial(group: Group, source: Sharding, target: Sharding) -> Move:
     (own,) = group.members
     for dim, reduce in set(target.partial) - set(source.partial):
         if own[dim] and reduce in ("sum", "prod"):
@@ -151,7 +151,7 @@ def _make_partial(group: Group, source: Layout, target: Layout) -> Move:
 
 
 _LOCAL = ("slice", "make_partial")
-_BUILDERS: dict[StepKind, Callable[[Group, Layout, Layout], Move]] = {
+_BUILDERS: dict[StepKind, Callable[[Group, Sharding, Sharding], Move]] = {
     "all_gather": _all_gather,
     "all_reduce": _all_reduce,
     "all_to_all": _all_to_all,

@@ -25,17 +25,17 @@ class Schedule:
 
     def __init__(self, actions: Sequence[Action], kept: Iterable[int]) -> None:
         live = set(kept)
-        self._steps: list[tuple[Action, set[int]]] = []
+        self._actions: list[tuple[Action, set[int]]] = []
         for action in reversed(actions):
             reads, writes = _named(action.reads), _named(action.writes)
-            self._steps.append((action, (reads | writes) - live))
+            self._actions.append((action, (reads | writes) - live))
             live.difference_update(writes)
             live.update(reads)
-        self._steps.reverse()
+        self._actions.reverse()
         self.needs = frozenset(live)
 
     def run(self, registers: Registers) -> None:
-        for action, dead in self._steps:
+        for action, dead in self._actions:
             _perform(action, registers)
             for register in dead:
                 del registers[register]

@@ -9,7 +9,7 @@ from torch import nn
 
 
 @dataclass
-class Slot:
+class StateRef:
     """The attributes that hold one tensor. Tied weights have several.
 
     Attributes:
@@ -36,31 +36,31 @@ class Slot:
         return nn.Parameter(value, self.get().requires_grad) if self.is_parameter else value
 
 
-def slots_of(model: nn.Module) -> dict[str, Slot]:
-    """By first name, as in a program."""
-    slots: dict[str, Slot] = {}
+def state_refs(model: nn.Module) -> dict[str, StateRef]:
+    """By first name, as in a trace."""
+    refs: dict[str, StateRef] = {}
     first_names: dict[int, str] = {}
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in named(remove_duplicate=False):
             first = first_names.setdefault(id(tensor), name)
-            slot = slots.setdefault(first, Slot(isinstance(tensor, nn.Parameter)))
+            ref = refs.setdefault(first, StateRef(isinstance(tensor, nn.Parameter)))
             path, _, attribute = name.rpartition(".")
             module = model.get_submodule(path)
-            slot.places.append((module, attribute))
+            ref.places.append((module, attribute))
             if attribute not in module._non_persistent_buffers_set:
-                slot.saved_names.append(name)
-    return slots
+                ref.saved_names.append(name)
+    return refs
 
 
 @contextlib.contextmanager
-def on_meta(slots: Mapping[str, Slot]) -> Iterator[None]:
-    """Puts a plain meta tensor of the global shape in every slot for a while."""
-    before = {name: slot.get() for name, slot in slots.items()}
+def on_meta(refs: Mapping[str, StateRef]) -> Iterator[None]:
+    """Puts a plain meta tensor of the global shape in place of each for a while."""
+    before = {name: ref.get() for name, ref in refs.items()}
     try:
-        for name, slot in slots.items():
+        for name, ref in refs.items():
             tensor = before[name]
-            slot.put(slot.wrapped(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
+            ref.put(ref.wrapped(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")))
         yield
     finally:
-        for name, slot in slots.items():
-            slot.put(before[name])
+        for name, ref in refs.items():
+            ref.put(before[name])

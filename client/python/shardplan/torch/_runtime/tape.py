@@ -99,8 +99,8 @@ class _Saved:
                 continue
             start = int(tensor.storage_offset() - base.storage_offset())
             if (start, tensor.shape, tensor.stride()) != (0, base.shape, base.stride()):
-                steps = zip(tensor.shape, tensor.stride(), strict=True)
-                last = start + sum((size - 1) * stride for size, stride in steps)
+                dims = zip(tensor.shape, tensor.stride(), strict=True)
+                last = start + sum((size - 1) * stride for size, stride in dims)
                 if not base.is_contiguous() or start < 0 or last >= base.numel():
                     continue
                 self._view = tensor.shape, tensor.stride(), start

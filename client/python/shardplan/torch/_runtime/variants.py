@@ -11,16 +11,15 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.plan import Plan
-from shardplan.torch._flat_call import code_among
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._program import Program
+from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import Guards
-from shardplan.torch._runtime.mode import Mode
-from shardplan.torch._runtime.state import Slot, on_meta, slots_of
-from shardplan.torch._snapshot import UNSET, Reads, Snapshot
-from shardplan.torch._trace import trace
+from shardplan.torch._runtime.matching import Match, Mismatch, match
+from shardplan.torch._runtime.state import StateRef, on_meta, state_refs
+from shardplan.torch._tracing.flat_call import code_among
+from shardplan.torch._tracing.snapshot import UNSET, Reads, Snapshot
+from shardplan.torch._tracing.trace import Trace, trace
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -35,29 +34,31 @@ class Variant:
 
     number: int
     guards: Guards
-    mode: Mode
+    executor: Executor
 
 
 class Variants:
     """All processes must make, start and add to theirs together."""
 
     def __init__(
-        self, grid: Grid, model: nn.Module, plan: ModelPlan, slots: Mapping[str, Slot]
+        self, grid: Grid, model: nn.Module, plan: ModelPlan, refs: Mapping[str, StateRef]
     ) -> None:
-        self._grid, self._model, self._plan, self._slots = grid, model, plan, slots
+        self._grid, self._model, self._plan, self._refs = grid, model, plan, refs
         # What is traced, whatever takes their place on the model afterwards.
         self._original = {name: vars(model).get(name, UNSET) for name in ("forward", *HOOKS)}
         self._misses_in_a_row = 0
         self._traced_hooks = self._hooks()
         self._variants: collections.deque[Variant] = collections.deque(maxlen=_MOST_VARIANTS)
+        self._digest: str | None = None  # Of the trace that the plan itself runs, once it has one.
         with _in_mode(model, plan.training), grid.together():
-            program = self._trace(grad_enabled=plan.training)
-            if program.digest not in plan.digests:
+            try:
+                matched = self._match(self._trace(grad_enabled=plan.training))
+            except Mismatch as difference:
                 raise InvalidArgumentError(
-                    f"model: is not the one that was planned: {_difference(program, plan)}. "
+                    f"model: is not the one that was planned: {difference}. "
                     "Other versions of PyTorch or of the model's library can cause this"
-                )
-        self.planned = self._compile(program)
+                ) from None
+        self.planned = self._compile(matched)
 
     def start(self) -> None:
         """Once the parameters are distributed, since the guards hold on to them."""
@@ -79,24 +80,25 @@ class Variants:
         with torch.inference_mode(False):  # What it keeps must serve later calls too.
             with self._grid.together():
                 self._refuse_new_hooks()
-                self._refuse_other_slots()
+                self._refuse_other_state()
                 try:
-                    with _attributes(self._model, self._original), on_meta(self._slots):
-                        program = self._trace(grad_enabled)
+                    with _attributes(self._model, self._original), on_meta(self._refs):
+                        traced = self._trace(grad_enabled)
                 except Exception as error:
                     raise FailedPreconditionError(
                         f"model: has changed since it was planned, and cannot be traced: "
                         f"{changes}. {error}"
                     ) from error
-                if program.digest not in self._plan.digests:
+                try:
+                    matched = self._match(traced)
+                except Mismatch:
                     raise FailedPreconditionError(
                         f"model: has changed, to give a graph that was not planned: {changes}. "
                         "Undo that, or plan and parallelize a model that is built so"
-                    )
-            graph = "training" if program.digest == self._plan.digests[0] else "evaluation"
-            self._grid.check_agreement("train() or eval() mode", f"the graph for {graph}")
+                    ) from None
+            executor = self._compile(matched)
             self._warn_if_restless(changes)
-            return self._add(self._compile(program), grad_enabled)
+            return self._add(executor, grad_enabled)
 
     def changes(self) -> str:
         """Since the nearest state that was traced. It is empty if the model is in such a state."""
@@ -104,9 +106,9 @@ class Variants:
         more = len(changes) - _CHANGES_SHOWN
         return "; ".join(changes[:_CHANGES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
-    def _trace(self, grad_enabled: bool) -> Program:
+    def _trace(self, grad_enabled: bool) -> Trace:
         plan = self._plan
-        program = trace(
+        traced = trace(
             self._model,
             plan.args,
             plan.kwargs,
@@ -114,23 +116,49 @@ class Variants:
             training=None,
             grad_enabled=grad_enabled,
         )
-        for name, value in program.constants.items():
+        for name, value in traced.constants.items():
             if value.is_meta:
                 raise InvalidArgumentError(
                     f"model: its plain attribute {name!r} is on the meta device, where nothing can "
                     "fill it; register it as a buffer"
                 )
-        return program
+        return traced
 
-    def _compile(self, program: Program) -> Mode:
-        plan = self._plan if program.digest == self._plan.digests[0] else self._plan.evaluation
-        assert plan is not None
-        return Mode(self._grid, plan, program)
+    def _match(self, traced: Trace) -> Match:
+        """With the plan, or else with that for evaluation. Raises the plan's Mismatch."""
+        plan = self._plan
+        try:
+            # One trace only: in eval() mode, a kernel need not have the right gradient.
+            is_first = self._digest is None and self._model.training == plan.training
+            if not is_first and traced.digest != self._digest:
+                raise Mismatch("it has changed")
+            matched = match(plan, traced)
+        except Mismatch as difference:
+            if plan.evaluation is None:
+                raise
+            try:
+                matched = match(plan.evaluation, traced)
+            except Mismatch:
+                raise difference from None
+        # The user stated each rule for the calls that were planned, and it may not fit others.
+        for call in traced.custom_calls:
+            if plan.custom_calls is not None and call not in plan.custom_calls:
+                raise Mismatch(f"it calls {call}, for which the custom rule was not given")
+        return matched
 
-    def _add(self, mode: Mode, grad_enabled: bool) -> Variant:
+    def _compile(self, matched: Match) -> Executor:
+        graph = "training" if matched.plan is self._plan else "evaluation"
+        self._grid.check_agreement("train() or eval() mode", f"the graph for {graph}")
+        # A plan fits traces that compute different things, but the processes must run the same.
+        self._grid.check_agreement("traces of the model", matched.traced.digest)
+        if matched.plan is self._plan:
+            self._digest = matched.traced.digest
+        return Executor(self._grid, matched)
+
+    def _add(self, executor: Executor, grad_enabled: bool) -> Variant:
         number = self._variants[0].number + 1 if self._variants else 0
-        guards = Guards(mode.program, grad_enabled, self._snapshot)
-        self._variants.appendleft(Variant(number, guards, mode))
+        guards = Guards(executor.traced, grad_enabled, self._snapshot)
+        self._variants.appendleft(Variant(number, guards, executor))
         return self._variants[0]
 
     def _snapshot(self, reads: Reads) -> Snapshot:
@@ -160,26 +188,15 @@ class Variants:
                     "submodule. Register the hook before planning, or on the model itself"
                 )
 
-    def _refuse_other_slots(self) -> None:
+    def _refuse_other_state(self) -> None:
         """The graph may stay the same, but would run on the tensors of a module that is gone."""
-        present = slots_of(self._model)
-        for name in (*self._slots, *present):
-            if present.get(name) != self._slots.get(name):
+        present = state_refs(self._model)
+        for name in (*self._refs, *present):
+            if present.get(name) != self._refs.get(name):
                 raise FailedPreconditionError(
                     f"model: its {name} was added, removed, tied, untied or given another module "
                     "since parallelize; make such changes before planning"
                 )
-
-
-def _difference(program: Program, plan: Plan) -> str:
-    traced = program.graph.request(plan.mesh).graph.nodes
-    planned = [entry.node for entry in plan.response.nodes if not entry.HasField("backward_of")]
-    for ours, theirs in zip(traced, planned, strict=False):
-        if (ours.op, ours.inputs, ours.attrs) != (theirs.op, theirs.inputs, theirs.attrs):
-            return f"its {ours.op} of {list(ours.inputs)} differs from the plan's {theirs.op}"
-    if len(traced) != len(planned):
-        return f"it has {len(traced)} ops, but the plan has {len(planned)}"
-    return "its ops have other settings"
 
 
 @contextlib.contextmanager

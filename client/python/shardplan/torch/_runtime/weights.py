@@ -16,9 +16,9 @@ from shardplan.torch._runtime.initialize import (
     own_inits,
     shard_from_first,
 )
-from shardplan.torch._runtime.layout import Layout
 from shardplan.torch._runtime.optimizers import note_replaced
-from shardplan.torch._runtime.state import Slot, on_meta
+from shardplan.torch._runtime.state import StateRef, on_meta
+from shardplan.torch._sharding import Sharding
 
 _MOST_NAMES_SHOWN = 8
 
@@ -26,8 +26,8 @@ _MOST_NAMES_SHOWN = 8
 def distribute(
     grid: Grid,
     model: nn.Module,
-    slots: Mapping[str, Slot],
-    layouts: Mapping[str, Layout],
+    refs: Mapping[str, StateRef],
+    shardings: Mapping[str, Sharding],
     *,
     checkpoint: Source | None,
     checkpoint_key: str | None,
@@ -39,29 +39,29 @@ def distribute(
     """
     shards: dict[str, torch.Tensor] = {}
     if checkpoint is not None:
-        shards = read_shards(grid, slots, layouts, checkpoint, checkpoint_key)
-    real, *_ = grid.collect([name for name in slots if not slots[name].get().is_meta]).values()
-    if init is not None and checkpoint is None and len(real) == len(slots):
+        shards = read_shards(grid, refs, shardings, checkpoint, checkpoint_key)
+    real, *_ = grid.collect([name for name in refs if not refs[name].get().is_meta]).values()
+    if init is not None and checkpoint is None and len(real) == len(refs):
         # After `to_empty`, whatever that memory held would be trained.
         raise InvalidArgumentError("init: fills only tensors on the meta device, and none is there")
     for name in real:
         if name not in shards:
-            shards[name] = shard_from_first(grid, layouts[name], slots[name].get())
+            shards[name] = shard_from_first(grid, shardings[name], refs[name].get())
 
-    with on_meta(slots):
+    with on_meta(refs):
         if init is not None:
-            initializer = Initializer(grid, slots, layouts, slots.keys() - shards.keys())
+            initializer = Initializer(grid, refs, shardings, refs.keys() - shards.keys())
             for module in children_first(model):
                 initializer.run(init, module)
             shards |= initializer.shards
         # No checkpoint has these, but a model usually knows how to work them out.
-        derived = [name for name in slots if name not in shards and not slots[name].saved_names]
-        initializer = Initializer(grid, slots, layouts, derived)
+        derived = [name for name in refs if name not in shards and not refs[name].saved_names]
+        initializer = Initializer(grid, refs, shardings, derived)
         for module, own_init in own_inits(model):
             initializer.run(own_init, module)
         shards |= initializer.shards
 
-    if unset := [name for name in slots if name not in shards]:
+    if unset := [name for name in refs if name not in shards]:
         more = len(unset) - _MOST_NAMES_SHOWN
         names = ", ".join(unset[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
         way_out = "pass init= or checkpoint=" if checkpoint is None else "pass init= as well"
@@ -70,9 +70,9 @@ def distribute(
             if init is None
             else f"init: left all or part of {names} unset"
         )
-    for name, slot in slots.items():
-        distributed = slot.wrapped(as_dtensor(grid, layouts[name], shards[name]))
-        if slot.is_parameter:
-            vars(distributed).update(vars(slot.get()))  # Users mark some, as for weight decay.
-            note_replaced(name, slot.get())
-        slot.put(distributed)
+    for name, ref in refs.items():
+        distributed = ref.wrapped(as_dtensor(grid, shardings[name], shards[name]))
+        if ref.is_parameter:
+            vars(distributed).update(vars(ref.get()))  # Users mark some, as for weight decay.
+            note_replaced(name, ref.get())
+        ref.put(distributed)

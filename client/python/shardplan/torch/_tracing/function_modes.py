@@ -1,6 +1,6 @@
-"""Makes explicit what decides a model's gradients, but is lost when it is exported."""
+"""Intercepts the calls of a traced model that export would lose or refuse."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from shardplan.errors import InvalidArgumentError
 _DATA = vars(torch._C.TensorBase)["data"]
 _REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"]
 _DETACHING = (torch.Tensor.detach, torch.detach)
+_MOVES = (torch.Tensor.cuda, torch.Tensor.xpu, torch.Tensor.pin_memory)
 
 
 def backward_hook_error() -> InvalidArgumentError:
@@ -21,8 +22,18 @@ def backward_hook_error() -> InvalidArgumentError:
     )
 
 
-class ExplicitDetach(TorchFunctionMode):
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(func, args, kwargs or {})
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class ExplicitDetach(_Mode):
     """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too.
+
+    Both decide the model's gradients, and export keeps neither.
 
     Attributes:
         wants_gradients: The grad mode as the model set it. Autograd turns the real one off by
@@ -36,14 +47,7 @@ class ExplicitDetach(TorchFunctionMode):
         self.wants_gradients = True
         self._detached: dict[int, torch.UntypedStorage] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if func is torch._C._set_grad_enabled:
             self.wants_gradients = args[0]
         if func == _REQUIRES_GRAD.__get__ and id(args[0]) in self._frozen:
@@ -87,3 +91,55 @@ class ExplicitDetach(TorchFunctionMode):
             and not leaf.requires_grad
             and id(leaf.untyped_storage()) in self._detached
         )
+
+
+class OnCpu(_Mode):
+    """Lets a model name its device, by putting every tensor where the stand-ins claim to be."""
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = _moved(list(args)), {k: _moved(x) for k, x in kwargs.items()}
+        if func in _MOVES:
+            return args[0]
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu"
+        if func is torch.Tensor.to and len(args) > 1 and type(args[1]) in (str, int, torch.device):
+            args[1] = "cpu"
+        if func is torch.Tensor.type and len(args) > 1 and not isinstance(args[1], torch.dtype):
+            legacy = args[1] if isinstance(args[1], str) else args[1].__name__
+            args[1] = getattr(torch, legacy.rpartition(".")[2]).dtype  # As of "cuda.HalfTensor".
+        return func(*args, **kwargs)
+
+
+def _moved(argument: Any) -> Any:
+    """A constant that is kept in a list, closure or global variable may be on any device."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_moved, argument))
+    if isinstance(argument, torch.Tensor) and not argument.is_cpu:
+        return argument.to("cpu")
+    return argument
+
+
+class NeverBelowZero(_Mode):
+    """Knows that `if torch.rand([]) < 0.0` is never taken, which export cannot tell.
+
+    That is LayerDrop at its default rate in BART, OPT and Whisper.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw: torch.Tensor | None = None
+        self._impossible: torch.Tensor | None = None
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # Only the very next call counts, so nothing can have changed either tensor in place.
+        draw, impossible = self._draw, self._impossible
+        self._draw = self._impossible = None
+        if func is torch.Tensor.__bool__ and args[0] is impossible:
+            return False
+        result = func(*args, **kwargs)
+        if func is torch.rand and result.numel() == 1:
+            self._draw = result
+        elif func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is draw:
+            is_zero = isinstance(args[-1], int | float) and args[-1] <= 0
+            self._impossible = result if is_zero else None
+        return result

@@ -26,14 +26,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch import _stand_ins
-from shardplan.torch._autograd_functions import AutogradFunctions
-from shardplan.torch._flat_call import FlatCall
-from shardplan.torch._hidden_state import HiddenState
 from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
 from shardplan.torch._lowering.values import Spec
-from shardplan.torch._program import Fixed
-from shardplan.torch._second_call import EarlierCall, computations
+from shardplan.torch._tracing import stand_ins
+from shardplan.torch._tracing.autograd_functions import AutogradFunctions
+from shardplan.torch._tracing.flat_call import FlatCall
+from shardplan.torch._tracing.hidden_state import HiddenState
+from shardplan.torch._tracing.results import Fixed
+from shardplan.torch._tracing.second_call import EarlierCall, computations
 
 _PREFIX = "model."
 
@@ -88,7 +88,7 @@ def export(
     grad_enabled: bool,
 ) -> Export:
     """Refuses a model whose later calls would differ from its first."""
-    if lazy := [name for name, x in _stand_ins.bindings(model).items() if is_lazy(x)]:
+    if lazy := [name for name, x in stand_ins.bindings(model).items() if is_lazy(x)]:
         raise InvalidArgumentError(f"model: {lazy[0]} has no shape yet; call the model once first")
     first = _export(FlatCall(model, args, kwargs, grad_enabled), training, None)
     if changed := list(first.call.changed):
@@ -130,30 +130,30 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.callback(call.take_back)
-        stack.enter_context(_stand_ins.without_weights(model, mode))
+        stack.enter_context(stand_ins.without_weights(model, mode))
         tensors = [
-            _stand_ins.stand_in(x.data, mode) for x in call.leaves if isinstance(x, torch.Tensor)
+            stand_ins.stand_in(x.data, mode) for x in call.leaves if isinstance(x, torch.Tensor)
         ]
         if training is not None:
             model.train(training)
-        call.frozen = _stand_ins.unfreeze(model)
+        call.frozen = stand_ins.unfreeze(model)
         state = dict((*model.named_parameters(), *model.named_buffers()))
         first_names = _first_names(model)
         for context in EXPORT_CONTEXTS:
             stack.enter_context(context(model))
         stack.enter_context(functions.recording())
-        program = _functional_export(_Root(call, earlier), tensors)
-    functions.restore(program.graph)
+        exported = _functional_export(_Root(call, earlier), tensors)
+    functions.restore(exported.graph)
 
     arguments = _argument_names(model, call.args, call.kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]
-    sources, constants = _sources(program, names, first_names, hidden_state)
-    updated, outputs = _outputs(program, first_names, sources)
+    sources, constants = _sources(exported, names, first_names, hidden_state)
+    updated, outputs = _outputs(exported, first_names, sources)
     positions = iter(outputs)
     results = [leaf or next(positions) for leaf in call.fixed]
     updated |= {first_names[_PREFIX + name]: next(positions) for name in call.rebound}
     return Export(
-        graph=program.graph,
+        graph=exported.graph,
         arguments=arguments,
         inputs={
             name: Spec.of(x) for name, x in (*zip(names, tensors, strict=True), *state.items())
@@ -175,8 +175,8 @@ def _functional_export(
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
         warnings.filterwarnings("ignore", "The tensor attribute")  # The call has seen to those.
         try:
-            program = torch.export.export(root, tuple(tensors), strict=False)
-            functional: torch.export.ExportedProgram = program.run_decompositions({})
+            exported = torch.export.export(root, tuple(tensors), strict=False)
+            functional: torch.export.ExportedProgram = exported.run_decompositions({})
         except RuntimeError as error:
             if not _needs_values(error):
                 raise
@@ -198,7 +198,7 @@ def _needs_values(error: RuntimeError) -> bool:
 
 def _where(error: Exception) -> str:
     """The innermost line of the model's own code that led to an error."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parent)
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries)):
             return f", at {frame.filename}:{frame.lineno} ({frame.line})"
@@ -215,7 +215,7 @@ def module_of(node: torch.fx.Node) -> str:
 def _first_names(model: torch.nn.Module) -> dict[str, str]:
     """From every name of a parameter or buffer in the export to its first in the model."""
     first: dict[int, str] = {}
-    named = _stand_ins.bindings(model).items()
+    named = stand_ins.bindings(model).items()
     return {_PREFIX + name: first.setdefault(id(x), name) for name, x in named}
 
 
@@ -240,21 +240,21 @@ def _argument_names(
 
 
 def _sources(
-    program: torch.export.ExportedProgram,
+    exported: torch.export.ExportedProgram,
     arguments: Sequence[str],
     first_names: Mapping[str, str],
     hidden_state: HiddenState,
 ) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
     sources, constants = {}, {}
     unassigned = iter(arguments)
-    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
-    for spec in program.graph_signature.input_specs:
+    read = {node.name for node in exported.graph.find_nodes(op="placeholder") if node.users}
+    for spec in exported.graph_signature.input_specs:
         target = spec.target or ""
         if spec.kind == InputKind.USER_INPUT:
             sources[spec.arg.name] = next(unassigned)
         elif target in first_names:
             sources[spec.arg.name] = first_names[target]
-        elif isinstance(constant := program.constants.get(target), torch.Tensor):
+        elif isinstance(constant := exported.constants.get(target), torch.Tensor):
             name = sources[spec.arg.name] = target.removeprefix(_PREFIX)
             if spec.arg.name in read:
                 hidden_state.check_constant(name, constant)
@@ -267,12 +267,12 @@ def _sources(
 
 
 def _outputs(
-    program: torch.export.ExportedProgram,
+    exported: torch.export.ExportedProgram,
     first_names: Mapping[str, str],
     sources: Mapping[str, str],
 ) -> tuple[dict[str, int], list[int]]:
     updated, returned = {}, []
-    for position, spec in enumerate(program.graph_signature.output_specs):
+    for position, spec in enumerate(exported.graph_signature.output_specs):
         target = spec.target or ""
         if spec.kind == OutputKind.USER_OUTPUT:
             returned.append(position)

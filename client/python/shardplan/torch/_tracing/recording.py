@@ -13,9 +13,16 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._assignments import Assignment
-from shardplan.torch._snapshot import ALL_ATTRIBUTES, PLAIN, Reads, Snapshot, can_spy_on, item_of
-from shardplan.torch._writes import Writes, holds_activation
+from shardplan.torch._tracing.assignments import Assignment
+from shardplan.torch._tracing.snapshot import (
+    ALL_ATTRIBUTES,
+    PLAIN,
+    Reads,
+    Snapshot,
+    can_spy_on,
+    item_of,
+)
+from shardplan.torch._tracing.writes import Writes, holds_activation
 
 _OURS = ("torch", "shardplan")
 

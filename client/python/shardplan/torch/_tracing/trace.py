@@ -1,19 +1,66 @@
-"""From a PyTorch model to a Program."""
+"""A traced model: the graph that the server plans, and a local kernel for each of its nodes."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import TreeSpec
 
 from shardplan.graph import Graph
 from shardplan.inference import CustomRule
 from shardplan.placement import Tensor
-from shardplan.torch._export import Export, export
-from shardplan.torch._lower import Lowered, lower
-from shardplan.torch._lowering.values import Value, dtype_name
-from shardplan.torch._model_plan import ImportOptions
-from shardplan.torch._program import Program
+from shardplan.torch._lowering.kernel import Kernel
+from shardplan.torch._lowering.values import Node, Value, dtype_name
+from shardplan.torch._tracing.assignments import Assignment
+from shardplan.torch._tracing.export import Export, export
+from shardplan.torch._tracing.lower import ImportOptions, Lowered, lower
+from shardplan.torch._tracing.results import Fixed
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One mode of a model, training or evaluation, for inputs of fixed shapes.
+
+    A parameter or buffer is the graph input of the same name. Tied ones go by their first name.
+
+    Attributes:
+        graph: Without pins. Equal models and input shapes give equal graphs.
+        kernels: One per node of the graph.
+        custom_rules: Those that the graph needs.
+        custom_calls: Each call of an op that has one of the user's rules, with all its arguments.
+        random_nodes: Those that may draw random numbers, though they owe no DISTINCT_SEEDS.
+        arguments: The graph input for each tensor among the flattened `(args, kwargs)`, and
+            None for each leaf that is not a tensor.
+        constants: The values of graph inputs that are not arguments, parameters or buffers. One
+            is on the meta device if it is a module's plain attribute that is there.
+        updated: By buffer or argument, the graph output that is its value after the call.
+        assignments: What a call leaves in attributes.
+        reads: By class, the attributes that the call read.
+        reads_grad_mode: Whether the model asked if gradients are enabled.
+        results: For each leaf of what the model returns, a graph output's name or a `Fixed`.
+        result_tree: How those leaves nest.
+        loss: The graph output that is the scalar loss, if there is one.
+        digest: Equal for traces that compute the same, whichever parameters are frozen. It depends
+            on the tracer, so it is never stored.
+    """
+
+    graph: Graph
+    kernels: Sequence[Kernel]
+    custom_rules: Sequence[CustomRule]
+    custom_calls: Sequence[str]
+    random_nodes: frozenset[int]
+    arguments: Sequence[str | None]
+    constants: Mapping[str, torch.Tensor]
+    updated: Mapping[str, str]
+    assignments: Sequence[Assignment]
+    reads: dict[type, set[str]]
+    reads_grad_mode: bool
+    results: Sequence[str | Fixed]
+    result_tree: TreeSpec
+    loss: str | None
+    digest: str
 
 
 def trace(
@@ -24,7 +71,7 @@ def trace(
     *,
     training: bool | None,
     grad_enabled: bool = True,
-) -> Program:
+) -> Trace:
     """Traces one call. Only shapes and dtypes count, and the model is left as it was.
 
     Args:
@@ -38,10 +85,11 @@ def trace(
         lowered = lower(exported, options, model.training if training is None else training)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
-    return Program(
+    return Trace(
         graph=_graph(exported, lowered),
         kernels=[node.kernel for node in lowered.nodes],
         custom_rules=rules,
+        custom_calls=[_call(node) for node in lowered.nodes if node.rule in options.custom_rules],
         random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),
         arguments=exported.arguments,
         constants={value.name: tensor for value, tensor in lowered.constants.items()},
@@ -58,6 +106,11 @@ def trace(
 
 def _names(values: Sequence[Value | None]) -> list[str | None]:
     return [None if value is None else value.name for value in values]
+
+
+def _call(node: Node) -> str:
+    origin = next(x.origin for x in node.outputs if x is not None)
+    return f"{origin} on {[list(x.shape) for x in node.inputs if x is not None]}"
 
 
 def _graph(exported: Export, lowered: Lowered) -> Graph:
@@ -81,6 +134,7 @@ def _graph(exported: Export, lowered: Lowered) -> Graph:
             _names(node.outputs),
             node.attrs,
             output_specs=stated if node.rule else (),
+            scope=node.scope,
         )
     # The caller gets these whole.
     whole = [exported.loss, *(exported.updated.get(name or "") for name in exported.arguments)]

@@ -17,10 +17,10 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._gradient_flow import ExplicitDetach, backward_hook_error
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.values import Spec
-from shardplan.torch._results import PLAIN_TYPES
+from shardplan.torch._tracing.function_modes import ExplicitDetach, backward_hook_error
+from shardplan.torch._tracing.results import PLAIN_TYPES
 
 aten = torch.ops.aten
 
@@ -136,17 +136,17 @@ def _is_pointwise(function: Any, args: Sequence[Any]) -> bool:
     """Whether forward and backward run only pointwise ops, and the same ones for any sizes."""
     least = [Spec((1,) * len(x.shape), x.dtype) if isinstance(x, Spec) else x for x in args]
     try:
-        steps = _pointwise_steps(function, args)
-        return steps is not None and steps == _pointwise_steps(function, least)
+        ops = _pointwise_ops(function, args)
+        return ops is not None and ops == _pointwise_ops(function, least)
     except Exception:  # The user's code may refuse other sizes, or need values.
         return False
 
 
-def _pointwise_steps(function: Any, args: Sequence[Any]) -> list[str] | None:
+def _pointwise_ops(function: Any, args: Sequence[Any]) -> list[str] | None:
     call = operators.AutogradFunction(function, pointwise=False)
     specs = [arg for arg in args if isinstance(arg, Spec)]
 
-    def step(*operands: torch.Tensor) -> Any:
+    def gradients(*operands: torch.Tensor) -> Any:
         given = iter(operands)
         result = call(*(next(given) if isinstance(arg, Spec) else arg for arg in args))
         trained = [x for x in operands if x.requires_grad]
@@ -157,8 +157,8 @@ def _pointwise_steps(function: Any, args: Sequence[Any]) -> list[str] | None:
             torch.empty(x.shape, dtype=x.dtype, requires_grad=x.dtype.is_floating_point)
             for x in specs
         ]
-        graph = make_fx(step)(*operands).graph
-    steps = []
+        graph = make_fx(gradients)(*operands).graph
+    ops = []
     for node in graph.nodes:
         if node.op in ("placeholder", "output"):
             continue
@@ -166,7 +166,7 @@ def _pointwise_steps(function: Any, args: Sequence[Any]) -> list[str] | None:
             if node.meta["val"].shape != node.args[0].meta["val"].shape:
                 return None
         elif node.target in _SHAPE_FOLLOWERS or operators.is_pointwise(node.target):
-            steps.append(f"{node.target}{node.args}{node.kwargs}")
+            ops.append(f"{node.target}{node.args}{node.kwargs}")
         else:
             return None
-    return steps
+    return ops

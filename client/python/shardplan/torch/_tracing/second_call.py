@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 from torch.fx import Node
 
-from shardplan.torch._flat_call import FlatCall
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.values import Spec
+from shardplan.torch._tracing.flat_call import FlatCall
 
 
 class EarlierCall(torch.nn.Module):

@@ -9,8 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from shardplan.torch._assignments import Assignment, not_kept
-from shardplan.torch._snapshot import PLAIN, UNSET
+from shardplan.torch._tracing.assignments import Assignment, not_kept
+from shardplan.torch._tracing.snapshot import PLAIN, UNSET
 
 
 @dataclass(frozen=True)

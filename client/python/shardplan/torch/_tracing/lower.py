@@ -12,19 +12,25 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
-from shardplan.torch import _unsupported
-from shardplan.torch._export import Export, module_of
-from shardplan.torch._lowering import operators
+from shardplan.torch._lowering import operators, unsupported
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.cleanup import simplify
+from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.layers import placeholder
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
-from shardplan.torch._model_plan import ImportOptions
-from shardplan.torch._program import Kernel, Local
+from shardplan.torch._tracing.export import Export, module_of
 
 aten = torch.ops.aten
 
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """What the user chose that bears on a model's graph."""
+
+    custom_rules: tuple[CustomRule, ...] = ()
+    replicate_unsupported: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ class _ModelLowering:
             key = (target, inputs, outputs)
             if key not in self._replicated_rules:
                 op = f"replicated:{operators.short_name_of(target)}#{len(self._replicated_rules)}"
-                self._replicated_rules[key] = _unsupported.replicated_rule(op, inputs, outputs)
+                self._replicated_rules[key] = unsupported.replicated_rule(op, inputs, outputs)
             return builder.emit_opaque(self._replicated_rules[key])
 
     def _name(self, node: torch.fx.Node, added: Sequence[Node], constants: Sequence[Value]) -> None:
@@ -145,6 +151,7 @@ class _ModelLowering:
         for value in constants:
             value.name = stem if value in results else f"{stem}.constant"
         for new in added:
+            new.scope = module_of(node)
             for slot, output in enumerate(new.outputs):
                 if output is not None:
                     name = stem if output in results else f"{stem}.{new.op}"
@@ -154,7 +161,7 @@ class _ModelLowering:
         without_rule = [] if self._replicates else [self._without_rule.get(x) for x in nodes]
         ops, unplannable = _by_op(filter(None, without_rule)), _by_op(self._unplannable)
         if ops or unplannable:
-            raise _unsupported.unsupported_ops_error(ops, unplannable)
+            raise unsupported.unsupported_ops_error(ops, unplannable)
 
 
 def _differentiated(export: Export) -> set[torch.fx.Node]:

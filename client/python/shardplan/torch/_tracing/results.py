@@ -26,6 +26,13 @@ PLAIN_TYPES = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """A result that is not a tensor."""
+
+    value: object
+
+
 @dataclasses.dataclass
 class _Record:
     """An object that PyTorch cannot flatten. It unflattens as the object's own type."""

@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._snapshot import is_foundation
+from shardplan.torch._tracing.snapshot import is_foundation
 
 
 class HiddenState:

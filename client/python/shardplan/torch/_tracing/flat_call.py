@@ -7,15 +7,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch import _results, _stand_ins
-from shardplan.torch._assignments import Assignment
-from shardplan.torch._devices import OnCpu
-from shardplan.torch._gradient_flow import ExplicitDetach
-from shardplan.torch._hidden_state import GradMode, without_other_randomness
-from shardplan.torch._layer_drop import NeverBelowZero
-from shardplan.torch._program import Fixed
-from shardplan.torch._recording import Recording
-from shardplan.torch._snapshot import Reads
+from shardplan.torch._tracing import stand_ins
+from shardplan.torch._tracing.assignments import Assignment
+from shardplan.torch._tracing.function_modes import ExplicitDetach, NeverBelowZero, OnCpu
+from shardplan.torch._tracing.hidden_state import GradMode, without_other_randomness
+from shardplan.torch._tracing.recording import Recording
+from shardplan.torch._tracing.results import Fixed, find_loss, flatten
+from shardplan.torch._tracing.snapshot import Reads
 
 
 class FlatCall:
@@ -53,7 +51,7 @@ class FlatCall:
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._tree)
-        passed, before = _contents(args, kwargs), _stand_ins.bindings(self.model)
+        passed, before = _contents(args, kwargs), stand_ins.bindings(self.model)
         frozen = [before[name] for name in self.frozen]
         recording = Recording(self.model, code_among(self.leaves))
         self._recordings.append(recording)
@@ -71,11 +69,11 @@ class FlatCall:
                 f"model: adds, replaces, removes or reshapes {min(dict(changed))} in what it is "
                 "given, which the caller of a planned model would not see. Change a copy instead"
             )
-        rebound = _stand_ins.undo_rebinding(self.model, before)
+        rebound = stand_ins.undo_rebinding(self.model, before)
         self.reads, self.changed = recording.seen, recording.changed()
         self.assignments = recording.assignments()
-        results, self.result_tree = _results.flatten(returned)
-        loss = _results.find_loss(returned)
+        results, self.result_tree = flatten(returned)
+        loss = find_loss(returned)
         self.fixed = [None if isinstance(leaf, torch.Tensor) else Fixed(leaf) for leaf in results]
         self.rebound, self.has_loss = list(rebound), loss is not None
         return [x for x in (*results, *rebound.values(), loss) if isinstance(x, torch.Tensor)]

@@ -1,18 +1,22 @@
 """Which block of a tensor each process holds."""
 
+import functools
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from shardplan.placement import Mesh, Reduce, Tensor
-from shardplan.torch._program import Block
+from shardplan.torch._lowering.kernel import Block
 
 Coordinate = tuple[int, ...]
 MeshDims = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Sharding:
     """A placed tensor in PyTorch's terms: with its dtype, and with mesh dims by index."""
 
     mesh_shape: tuple[int, ...]
@@ -22,7 +26,7 @@ class Layout:
     partial: tuple[tuple[int, Reduce], ...] = ()
 
     @classmethod
-    def of(cls, tensor: Tensor, mesh: Mesh) -> "Layout":
+    def of(cls, tensor: Tensor, mesh: Mesh) -> "Sharding":
         return cls(
             mesh.shape,
             tensor.shape,
@@ -35,9 +39,17 @@ class Layout:
     def cutting_dims(self) -> MeshDims:
         return tuple(sorted(dim for dims in self.cuts for dim in dims))
 
-    def whole(self) -> "Layout":
+    @functools.cached_property
+    def fits_dtensor(self) -> bool:
+        """A DTensor holds no partial of ours, nor some uneven cuts that are out of mesh order."""
+        return not self.partial and all(
+            list(dims) == sorted(dims) or _strides_nest(size, dims, self.mesh_shape)
+            for size, dims in zip(self.shape, self.cuts, strict=True)
+        )
+
+    def whole(self) -> "Sharding":
         """The same tensor, with a copy on every process."""
-        return Layout(self.mesh_shape, self.shape, self.dtype, ((),) * len(self.shape))
+        return Sharding(self.mesh_shape, self.shape, self.dtype, ((),) * len(self.shape))
 
     def block(self, coordinate: Coordinate) -> Block:
         offset, shape = [], []
@@ -74,3 +86,27 @@ def shard_of(whole: torch.Tensor, block: Block) -> torch.Tensor:
 def own_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and keeping no other tensor's memory alive."""
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def split_factor(dim: int, dims: MeshDims, mesh_shape: Sequence[int]) -> int:
+    """DTensor cuts in mesh order. This many pieces should have been made first, but were not."""
+    return math.prod(mesh_shape[outer] for outer in dims[: dims.index(dim)] if outer > dim)
+
+
+@functools.cache
+def _strides_nest(size: int, dims: MeshDims, mesh_shape: tuple[int, ...]) -> bool:
+    """Whether DTensor's strided cuts give every process the rows that nested cuts do."""
+    if size % math.prod(mesh_shape[dim] for dim in dims) == 0:
+        return True
+    nested = Sharding(mesh_shape, (size,), torch.int64, (dims,))
+    ranges = (range(count if dim in dims else 1) for dim, count in enumerate(mesh_shape))
+    for coordinate in itertools.product(*ranges):
+        rows = torch.arange(size, device="cpu")
+        for dim in sorted(dims):
+            factor = split_factor(dim, dims, mesh_shape)
+            pieces = [rows[chunk(len(rows), factor, index)] for index in range(factor)]
+            rows = torch.cat([p[chunk(len(p), mesh_shape[dim], coordinate[dim])] for p in pieces])
+        block = nested.block(coordinate)
+        if rows.tolist() != list(range(block.offset[0], block.offset[0] + block.shape[0])):
+            return False
+    return True

@@ -10,11 +10,11 @@ from shardplan.errors import FailedPreconditionError
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, Compiled
 from shardplan.torch._runtime.dtensors import as_dtensor, local_part
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.layout import own_copy
 from shardplan.torch._runtime.schedule import Registers, Schedule
+from shardplan.torch._sharding import own_copy
 
 
-def run_step(
+def run_call(
     grid: Grid, compiled: Compiled, inputs: Mapping[str, torch.Tensor], loss: str | None
 ) -> dict[str, torch.Tensor]:
     """Gives the graph's outputs: the loss and other scalars plain, and the rest as DTensors.
@@ -22,16 +22,16 @@ def run_step(
     Args:
         inputs: By name: this process's shard, or a DTensor that is placed as planned.
     """
-    step = _Step(grid, compiled, loss, list(inputs))
+    call = _Call(grid, compiled, loss, list(inputs))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
-        outputs = _Function.apply(step, *inputs.values())
+        outputs = _Function.apply(call, *inputs.values())
     else:
         with torch.no_grad():
-            outputs = step.forward(tuple(inputs.values()), for_backward=False)
+            outputs = call.forward(tuple(inputs.values()), for_backward=False)
     return dict(zip(compiled.outputs, outputs, strict=True))
 
 
-class _Step:
+class _Call:
     def __init__(self, grid: Grid, compiled: Compiled, loss: str | None, inputs: list[str]) -> None:
         self._grid, self._compiled, self._loss, self._inputs = grid, compiled, loss, inputs
         self._registers: Registers | None = None
@@ -46,10 +46,10 @@ class _Step:
             self._registers = {r: registers[r] for r in compiled.backward.needs - {LOSS_GRADIENT}}
         return [
             # A copy, so that `loss /= n` changes nothing that the backward pass reads.
-            own_copy(registers[held.register])
-            if name == self._loss or not held.layout.shape
-            else as_dtensor(self._grid, held.layout, registers[held.register])
-            for name, held in compiled.outputs.items()
+            own_copy(registers[place.register])
+            if name == self._loss or not place.sharding.shape
+            else as_dtensor(self._grid, place.sharding, registers[place.register])
+            for name, place in compiled.outputs.items()
         ]
 
     def backward(self, gradients: tuple[torch.Tensor | None, ...]) -> list[torch.Tensor | None]:
@@ -67,14 +67,14 @@ class _Step:
 
         storages: set[int] = set()
         result: dict[str, torch.Tensor] = {}
-        for name, held in compiled.gradients.items():
-            shard = registers.pop(held.register)
+        for name, place in compiled.gradients.items():
+            shard = registers.pop(place.register)
             # Optimizers and clipping write to gradients, so no two may share memory.
             storage = shard.untyped_storage()
             if storage.data_ptr() in storages or storage.nbytes() != shard.nbytes:
                 shard = own_copy(shard)
             storages.add(shard.untyped_storage().data_ptr())
-            result[name] = as_dtensor(self._grid, held.layout, shard)
+            result[name] = as_dtensor(self._grid, place.sharding, shard)
         return [result.get(name) for name in self._inputs]
 
     def check_backward(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
@@ -109,15 +109,15 @@ class _Step:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: _Step, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = step.forward(inputs, for_backward=True)
-        ctx.step = step
+    def forward(ctx: Any, call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs = call.forward(inputs, for_backward=True)
+        ctx.call = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *(out for out in outputs if isinstance(out, DTensor)))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        ctx.step.check_backward(gradients)
+        ctx.call.check_backward(gradients)
         _ = ctx.saved_tensors  # Raises if any was changed in place since the forward pass.
-        return None, *ctx.step.backward(gradients)
+        return None, *ctx.call.backward(gradients)

@@ -27,10 +27,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 
-from shardplan.torch._assignments import NotKept
-from shardplan.torch._checksum import checksum
-from shardplan.torch._probes import Probes
-from shardplan.torch._results import PLAIN_TYPES
+from shardplan.torch._tracing.assignments import NotKept
+from shardplan.torch._tracing.checksum import checksum
+from shardplan.torch._tracing.probes import Probes
+from shardplan.torch._tracing.results import PLAIN_TYPES
 
 Reads = dict[type, set[str]]
 """By class, the attributes that a call read of its instances. ALL_ATTRIBUTES may be one."""
