@@ -2,7 +2,6 @@
 add_library(shardplan_cli_text STATIC
   answer_text.cc
   block_grid.cc
-  folding.cc
   json.cc
   json_position.cc
   notation_format.cc
@@ -16,8 +15,8 @@ add_library(shardplan_cli_text STATIC
   terminal.cc)
 target_include_directories(shardplan_cli_text PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(shardplan_cli_text
-  PUBLIC shardplan::proto absl::function_ref absl::span absl::status absl::statusor absl::strings
-  PRIVATE absl::cleanup absl::flat_hash_map absl::str_format)
+  PUBLIC shardplan::proto shardplan_base absl::function_ref
+  PRIVATE absl::cleanup absl::str_format)
 
 # The flags that make a client. The demo shares them too.
 add_library(shardplan_cli_connect STATIC connect.cc)

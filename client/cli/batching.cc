@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 #include "google/protobuf/io/coded_stream.h"
 
 namespace shardplan::cli {

@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "client/cli/folding.h"
 #include "client/cli/terminal.h"
+#include "core/base/folding.h"
 
 namespace shardplan::cli {
 namespace {

@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 #include "client/tls/text_flag.h"
+#include "core/base/status_macros.h"
 
 using shardplan::tls::TextFlag;
 

@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "client/cli/command.h"
-#include "client/cli/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -10,8 +10,8 @@
 #include "client/cli/one_line_request.h"
 #include "client/cli/request_file.h"
 #include "client/cli/request_flags.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -4,8 +4,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/command.h"
 #include "client/cli/json.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -12,8 +12,8 @@
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
 #include "client/cli/request_file.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

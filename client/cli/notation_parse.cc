@@ -8,8 +8,8 @@
 #include "absl/strings/str_split.h"
 #include "client/cli/notation.h"
 #include "client/cli/quantity.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -10,8 +10,8 @@
 #include "client/cli/notation.h"
 #include "client/cli/rule_lookup.h"
 #include "client/cli/slips.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

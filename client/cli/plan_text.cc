@@ -2,17 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <utility>
-#include <vector>
 
-#include "absl/algorithm/container.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/folding.h"
 #include "client/cli/notation.h"
 #include "client/cli/quantity.h"
 #include "client/cli/terminal.h"
@@ -60,131 +55,93 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
       "\n", FormatTable(rows, "  "));
 }
 
-// The plan's collectives, summed by kind and mesh dims.
-class Traffic {
- public:
-  explicit Traffic(const Plan& plan) {
-    for (const Plan::Node& node : plan.nodes()) {
-      for (const v1::Reshard& reshard : node.strategy().reshards())
-        Add(reshard);
-      for (const v1::Obligation& owed : node.strategy().obligations()) {
-        if (owed.cost().collectives() == 0) continue;
-        Add(absl::StrCat("inside ", node.node().op()), owed.mesh_dims(),
-            owed.cost());
-      }
-    }
-    for (const Plan::Output& output : plan.outputs()) Add(output.reshard());
+std::string FormatTime(const v1::PlanSummary::Time& time) {
+  Table rows = {{"spent on", "sent", "time"}};
+  for (const auto& [name, cost] :
+       {std::pair("forward kernels", time.forward()),
+        {"backward kernels", time.backward()},
+        {"resharding weights", time.weights()},
+        {"resharding gradients", time.gradients()},
+        {"resharding activations", time.activations()}}) {
+    if (cost.seconds() == 0) continue;
+    rows.push_back(
+        {name, FormatBytes(cost.bytes_sent()), FormatSeconds(cost.seconds())});
   }
-
-  // Slowest first.
-  std::string Format(const v1::ProcessMesh& mesh) const {
-    if (sums_.empty()) return "  no collectives\n";
-    std::vector<std::pair<Key, Sum>> sorted(sums_.begin(), sums_.end());
-    absl::c_stable_sort(sorted, [](const auto& a, const auto& b) {
-      return a.second.seconds > b.second.seconds;
-    });
-    sorted.push_back({{"total", {}}, total_});
-    Table rows = {{"collective", "over", "calls", "sent", "time"}};
-    for (const auto& [key, sum] : sorted) {
-      rows.push_back({key.first, FormatMeshDims(key.second, mesh),
-                      absl::StrCat(sum.calls), FormatBytes(sum.bytes),
-                      FormatSeconds(sum.seconds)});
-    }
-    return FormatTable(std::move(rows), "  ");
-  }
-
- private:
-  using Key = std::pair<std::string, std::vector<int32_t>>;
-  struct Sum {
-    int64_t calls = 0;
-    double bytes = 0;
-    double seconds = 0;
-  };
-
-  void Add(const v1::Reshard& reshard) {
-    for (const v1::Reshard::Step& step : reshard.steps()) {
-      if (step.cost().collectives() == 0) continue;
-      Add(v1::Reshard::Step::Kind_Name(step.kind()), step.mesh_dims(),
-          step.cost());
-    }
-  }
-
-  void Add(const std::string& name, absl::Span<const int32_t> mesh_dims,
-           const v1::Cost& cost) {
-    Key key = {name, {mesh_dims.begin(), mesh_dims.end()}};
-    absl::c_sort(key.second);
-    for (Sum* sum : {&sums_[key], &total_}) {
-      sum->calls += cost.collectives();
-      sum->bytes += cost.bytes_sent();
-      sum->seconds += cost.seconds();
-    }
-  }
-
-  std::map<Key, Sum> sums_;
-  Sum total_;
-};
-
-// By input: the distinct placements in which kernels read it, in order.
-using Uses = absl::flat_hash_map<absl::string_view, std::vector<std::string>>;
-
-Uses FindUses(const Plan& plan, const v1::ProcessMesh& mesh) {
-  Uses uses;
-  for (const v1::Graph::Input& input : plan.inputs()) uses[input.name()];
-  for (const Plan::Node& node : plan.nodes()) {
-    const v1::Strategy& strategy = node.strategy();
-    const int operands =
-        std::min({node.node().inputs_size(), strategy.inputs_size(),
-                  strategy.reshards_size()});
-    for (int i = 0; i < operands; ++i) {
-      const auto found = uses.find(node.node().inputs(i));
-      if (found == uses.end() || strategy.reshards(i).shape_only()) continue;
-      std::string placement = FormatPlacement(strategy.inputs(i), mesh);
-      if (!absl::c_linear_search(found->second, placement)) {
-        found->second.push_back(std::move(placement));
-      }
-    }
-  }
-  return uses;
+  return rows.size() == 1 ? ""
+                          : "\nTime\n" + FormatTable(std::move(rows), "  ");
 }
 
-// Everything that a row says about an input, but its name.
-std::pair<std::string, std::string> Describe(
-    const v1::Graph::Input& input, const std::vector<std::string>& uses,
-    const v1::ProcessMesh& mesh) {
-  const bool moves =
-      uses.size() > 1 ||
-      (uses.size() == 1 && uses[0] != FormatPlacement(input.tensor(), mesh));
-  const auto append = [](std::string* out, absl::string_view placement) {
+std::string FormatMemory(const Plan& plan) {
+  const v1::PlanSummary::Memory& memory = plan.summary().memory();
+  Table rows;
+  for (const auto& [name, bytes] :
+       {std::pair("weights", memory.weights_bytes()),
+        {"gradients", memory.gradients_bytes()},
+        {"optimizer state", memory.optimizer_state_bytes()},
+        {"activations", memory.activations_bytes()},
+        {"copies", memory.copies_bytes()}}) {
+    if (bytes > 0) rows.push_back({name, FormatBytes(bytes)});
+  }
+  std::string title = "Memory at its peak";
+  if (memory.has_node()) {
+    absl::StrAppend(&title, ", in node ", memory.node(), ", ",
+                    plan.nodes(memory.node()).node().op());
+  }
+  return absl::StrCat("\n", FormatTable({{title}}),
+                      FormatTable(std::move(rows), "  "));
+}
+
+std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh) {
+  if (plan.cost().collectives() == 0) return "  no collectives\n";
+  Table rows = {{"collective", "over", "calls", "sent", "time"}};
+  for (const v1::PlanSummary::Traffic& traffic : plan.summary().traffic()) {
+    rows.push_back({traffic.op().empty()
+                        ? v1::Reshard::Step::Kind_Name(traffic.kind())
+                        : "inside " + traffic.op(),
+                    FormatMeshDims(traffic.mesh_dims(), mesh),
+                    absl::StrCat(traffic.cost().collectives()),
+                    FormatBytes(traffic.cost().bytes_sent()),
+                    FormatSeconds(traffic.cost().seconds())});
+  }
+  rows.push_back({"total", FormatMeshDims({}, mesh),
+                  absl::StrCat(plan.cost().collectives()),
+                  FormatBytes(plan.cost().bytes_sent()),
+                  FormatSeconds(plan.cost().communication_seconds())});
+  return FormatTable(std::move(rows), "  ");
+}
+
+std::string FormatLayers(const Plan& plan) {
+  Table rows = {{"scope", "count", "sent", "time"}};
+  for (const auto& group : plan.summary().section_groups()) {
+    if (group.name().empty()) continue;
+    rows.push_back({group.name(), absl::StrCat(group.sections_size()),
+                    FormatBytes(group.cost().bytes_sent()),
+                    FormatSeconds(group.cost().seconds())});
+  }
+  return rows.size() <= 2 ? ""
+                          : "\nLayers\n" + FormatTable(std::move(rows), "  ");
+}
+
+// The table of the parameters, or that of the other inputs.
+std::string FormatInputs(const Plan& plan, bool parameters,
+                         const v1::ProcessMesh& mesh) {
+  const auto append = [&](std::string* out, const v1::TensorSpec& spec) {
+    const std::string placement = FormatPlacement(spec, mesh);
     // Only a scalar that is not partial has no text.
     absl::StrAppend(
         out, placement.empty() ? "[]" : absl::StripAsciiWhitespace(placement));
   };
-  return {absl::StrCat(FormatTensor(input.tensor(), mesh),
-                       input.frozen() ? ", frozen" : ""),
-          moves ? absl::StrJoin(uses, " and ", append) : ""};
-}
-
-// The table of the parameters, or that of the other inputs.
-std::string FormatInputs(const Plan& plan, bool parameters, const Uses& uses,
-                         const v1::ProcessMesh& mesh) {
-  std::map<std::pair<std::string, std::string>, int> kinds;
-  std::vector<const std::pair<std::string, std::string>*> descriptions;
-  std::vector<Named> names;
-  bool any_moves = false;
-  for (const v1::Graph::Input& input : plan.inputs()) {
+  Table rows = {{"name", "count", "stored as", ""}};
+  for (const auto& group : plan.summary().input_groups()) {
+    const v1::Graph::Input& input = plan.inputs(group.input());
     if (input.parameter() != parameters) continue;
-    const auto [kind, added] = kinds.try_emplace(
-        Describe(input, uses.at(input.name()), mesh), kinds.size());
-    if (added) descriptions.push_back(&kind->first);
-    any_moves |= !kind->first.second.empty();
-    names.push_back({input.name(), kind->second});
+    if (!group.read_as().empty()) rows[0].back() = "used as";
+    rows.push_back({group.names(), absl::StrCat(group.count()),
+                    absl::StrCat(FormatTensor(input.tensor(), mesh),
+                                 input.frozen() ? ", frozen" : ""),
+                    absl::StrJoin(group.read_as(), " and ", append)});
   }
-  if (names.empty()) return "";
-  Table rows = {{"name", "count", "stored as", any_moves ? "used as" : ""}};
-  for (const Folded& folded : FoldNames(names)) {
-    const auto& [stored, used] = *descriptions[folded.kind];
-    rows.push_back({folded.pattern, absl::StrCat(folded.count), stored, used});
-  }
+  if (rows.size() == 1) return "";
   return absl::StrCat(parameters ? "\nParameters\n" : "\nInputs\n",
                       FormatTable(std::move(rows), "  "));
 }
@@ -193,11 +150,11 @@ std::string FormatInputs(const Plan& plan, bool parameters, const Uses& uses,
 
 std::string FormatPlan(const v1::PlanGraphRequest& request, const Plan& plan) {
   const v1::ProcessMesh& mesh = request.process_mesh();
-  const Uses uses = FindUses(plan, mesh);
-  return absl::StrCat(FormatSummary(request, plan), "\nTraffic\n",
-                      Traffic(plan).Format(mesh),
-                      FormatInputs(plan, /*parameters=*/false, uses, mesh),
-                      FormatInputs(plan, /*parameters=*/true, uses, mesh));
+  return absl::StrCat(
+      FormatSummary(request, plan), FormatTime(plan.summary().time()),
+      FormatMemory(plan), "\nTraffic\n", FormatTraffic(plan, mesh),
+      FormatLayers(plan), FormatInputs(plan, /*parameters=*/false, mesh),
+      FormatInputs(plan, /*parameters=*/true, mesh));
 }
 
 }  // namespace shardplan::cli

@@ -10,7 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "absl/types/span.h"
-#include "client/cli/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -15,8 +15,8 @@
 #include "client/cli/json.h"
 #include "client/cli/json_position.h"
 #include "client/cli/slips.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

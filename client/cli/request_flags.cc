@@ -9,8 +9,8 @@
 #include "client/cli/flags.h"
 #include "client/cli/notation.h"
 #include "client/cli/quantity.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include "client/cli/command.h"
 #include "client/cli/json.h"
 #include "client/cli/rule_lookup.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::cli {
 namespace {

@@ -12,10 +12,10 @@
 #include "client/cli/notation.h"
 #include "client/cli/plan_text.h"
 #include "client/cli/quantity.h"
-#include "client/cli/status_macros.h"
 #include "client/cli/terminal.h"
 #include "client/demo/llama.h"
 #include "client/demo/tracer.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::demo {
 namespace {

@@ -5,7 +5,7 @@
 #include "client/cli/answer_text.h"
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
-#include "client/cli/status_macros.h"
+#include "core/base/status_macros.h"
 
 namespace shardplan::demo {
 namespace {

@@ -1,4 +1,5 @@
-// What communication and kernels cost. docs/cost-model.md states the model.
+// What communication and kernels cost. docs/reference/cost-model.md states the
+// model.
 #ifndef SHARDPLAN_CORE_COST_CLUSTER_H_
 #define SHARDPLAN_CORE_COST_CLUSTER_H_
 

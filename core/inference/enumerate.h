@@ -1,4 +1,5 @@
-// Walks the strategies that a signature allows. docs/strategies.md lists them.
+// Walks the strategies that a signature allows. docs/reference/strategies.md
+// lists them.
 #ifndef SHARDPLAN_CORE_INFERENCE_ENUMERATE_H_
 #define SHARDPLAN_CORE_INFERENCE_ENUMERATE_H_
 

@@ -1,5 +1,5 @@
 // Picks the strategy that follows the given placements, with Paddle's
-// tie-breaks. docs/propagation.md states the laws.
+// tie-breaks. docs/reference/strategies.md states the laws.
 #ifndef SHARDPLAN_CORE_INFERENCE_PROPAGATE_H_
 #define SHARDPLAN_CORE_INFERENCE_PROPAGATE_H_
 

@@ -28,4 +28,18 @@ double LocalBytes(const ProcessMesh& mesh, ShapeView shape, DType dtype,
          ByteSize(dtype);
 }
 
+DistAttr ForDTensor(const ProcessMesh& mesh, ShapeView shape,
+                    DistAttr dist_attr) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    int64_t pieces = 1;
+    Cuts ascending;
+    for (const int mesh_dim : dist_attr.cuts[dim].ToSet()) {
+      pieces *= mesh.size(mesh_dim);
+      ascending.push_back(mesh_dim);
+    }
+    if (shape[dim] % pieces != 0) dist_attr.cuts[dim] = ascending;
+  }
+  return dist_attr;
+}
+
 }  // namespace shardplan

@@ -33,6 +33,11 @@ inline double LocalBytes(const ProcessMesh& mesh, const TensorSpec& tensor) {
              : LocalBytes(mesh, tensor.shape, tensor.dtype, tensor.dist_attr);
 }
 
+// The nearest placement that PyTorch's DTensor can hold. It cuts in mesh order,
+// and can feign another order only where the pieces are even.
+DistAttr ForDTensor(const ProcessMesh& mesh, ShapeView shape,
+                    DistAttr dist_attr);
+
 }  // namespace shardplan
 
 #endif  // SHARDPLAN_CORE_PLACEMENT_LOCAL_H_

@@ -11,6 +11,7 @@
 #include "core/plan/ledger.h"
 #include "core/plan/placements.h"
 #include "core/plan/reshard_memo.h"
+#include "core/plan/summarize.h"
 
 namespace shardplan {
 namespace {
@@ -27,7 +28,7 @@ class Assembler {
         reshards_(context) {}
 
   absl::StatusOr<Plan> Run(const Graph& graph) && {
-    Lay();
+    LabelAll();
     ledger_ = Tally(program_, context_.timeline, placements_, labeling_);
     const double peak = *absl::c_max_element(ledger_.bytes);
     if (peak >= static_cast<double>(std::numeric_limits<int64_t>::max())) {
@@ -50,6 +51,8 @@ class Assembler {
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       RETURN_IF_ERROR(AddOutput(i));
     }
+    plan_.summary = Summarize(
+        {program_, context_.timeline, placements_, labeling_, ledger_, plan_});
     return std::move(plan_);
   }
 
@@ -58,7 +61,7 @@ class Assembler {
     return placements_.Label(program_.tensors[tensor].type, dist_attr);
   }
 
-  void Lay() {
+  void LabelAll() {
     const std::vector<Read>& reads = context_.timeline.reads();
     labeling_ = {std::vector<int>(program_.tensors.size()),
                  std::vector<int>(reads.size()), decisions_.reuses};
@@ -105,8 +108,8 @@ class Assembler {
                           all[labeling_.read[read]]);
   }
 
-  // Returns an index into the plan's strategies.
-  absl::StatusOr<int> InternStrategy(int index) {
+  // Returns an index into the plan's `placed`.
+  absl::StatusOr<int> InternPlaced(int index) {
     const Node& node = program_.nodes[index];
     const Strategy& strategy = decisions_.strategies[index];
     std::vector<int> details = {node.op};
@@ -120,8 +123,8 @@ class Assembler {
     for (const auto& [mesh_dim, group, kind] : strategy.kept) {
       details.insert(details.end(), {mesh_dim, group, static_cast<int>(kind)});
     }
-    const auto [entry, is_new] = strategies_.try_emplace(
-        std::pair(strategy.cuts, std::move(details)), plan_.strategies.size());
+    const auto [entry, is_new] = placed_ids_.try_emplace(
+        std::pair(strategy.cuts, std::move(details)), plan_.placed.size());
     if (!is_new) return entry->second;
 
     std::vector<Reshard> reshards(node.inputs.size());
@@ -133,9 +136,10 @@ class Assembler {
       }
     }
     const TypedOp& op = program_.OpOf(index);
-    plan_.strategies.push_back(Price(op.signature, strategy, op.inputs,
-                                     std::move(reshards), context_.mesh,
-                                     context_.pricing.cluster));
+    plan_.placed.push_back(
+        {Price(op.signature, strategy, op.inputs, std::move(reshards),
+               context_.mesh, context_.pricing.cluster),
+         op.input_ties, op.output_ties});
     return entry->second;
   }
 
@@ -145,16 +149,17 @@ class Assembler {
 
   absl::Status AddNode(const Graph& graph, int index) {
     const Node& node = program_.nodes[index];
-    Plan::Node& planned = plan_.nodes.emplace_back();
+    Plan::Node& planned = plan_.nodes.emplace_back(
+        Plan::Node{.role = node.role, .backward_of = node.backward_of});
     Graph::Node& stated = planned.node;
-    if (node.backward_of == kNone) {
+    if (node.role == Role::kForward) {
       stated = graph.nodes[index];
     } else {
-      planned.backward_of = node.backward_of;
       stated.op = program_.OpOf(index).rule->op;
       stated.attrs = program_.OpOf(index).attrs;
-      for (const int input : node.inputs)
+      for (const int input : node.inputs) {
         stated.inputs.push_back(NameOf(input));
+      }
       stated.outputs.resize(node.outputs.size());
     }
     for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
@@ -163,18 +168,22 @@ class Assembler {
       if (stated.outputs.size() <= slot) stated.outputs.resize(slot + 1);
       stated.outputs[slot] = std::move(name);
     }
-    ASSIGN_OR_RETURN(planned.strategy, InternStrategy(index));
-    plan_.cost += plan_.strategies[planned.strategy].cost;
+    ASSIGN_OR_RETURN(planned.placed, InternPlaced(index));
+    plan_.cost += plan_.StrategyOf(index).cost;
     return absl::OkStatus();
   }
 
   absl::Status AddOutput(int index) {
-    const Output& result = program_.outputs[index];
-    Plan::Output output = {.name = NameOf(result.tensor),
-                           .tensor = program_.TypeOf(result.tensor),
-                           .gradient_of = NameOf(result.gradient_of)};
+    const Output& held = program_.outputs[index];
+    const int read = output_reads_[index];
+    const Timeline& timeline = context_.timeline;
+    Plan::Output output = {
+        .name = NameOf(held.tensor),
+        .tensor = program_.TypeOf(held.tensor),
+        .gradient_of = NameOf(held.gradient_of),
+        .after_node = timeline.NodeAt(timeline.reads()[read].moment)};
     output.tensor.dist_attr = decisions_.outputs[index];
-    ASSIGN_OR_RETURN(output.reshard, ReshardFor(output_reads_[index]));
+    ASSIGN_OR_RETURN(output.reshard, ReshardFor(read));
     plan_.cost += output.reshard.cost;
     plan_.outputs.push_back(std::move(output));
     return absl::OkStatus();
@@ -189,7 +198,7 @@ class Assembler {
   std::vector<Ids> node_reads_;  // By node and slot. kNone where none is.
   std::vector<int> output_reads_;
   ReshardMemo reshards_;
-  absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> strategies_;
+  absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> placed_ids_;
   Plan plan_;
 };
 

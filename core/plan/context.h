@@ -16,7 +16,8 @@ struct PlanContext {
   const Pricing& pricing;
   const Program& program;
   const Timeline& timeline;
-  WorkMeter& meter;  // For all but the solver.
+  bool dtensor_compatible;  // As in the request.
+  WorkMeter& meter;         // For all but the solver.
   // For searches with meters of their own: it adds their work to `meter`.
   const Stop& counted_stop;
 

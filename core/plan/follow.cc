@@ -6,6 +6,7 @@
 
 #include "core/base/status_macros.h"
 #include "core/inference/enumerate.h"
+#include "core/placement/local.h"
 #include "core/plan/node_strategies.h"
 #include "core/plan/reshard_memo.h"
 
@@ -31,17 +32,24 @@ class Follower {
     for (int node = 0; node < std::ssize(program_.nodes); ++node) {
       RETURN_IF_ERROR(Decide(node));
     }
-    for (const Output& result : program_.outputs) {
+    for (const Output& output : program_.outputs) {
       decisions_.outputs.push_back(
-          result.gradient_of != kNone
-              ? produced_[result.gradient_of]
-              : result.pin.value_or(DistAttr{produced_[result.tensor].cuts}));
+          output.gradient_of != kNone
+              ? produced_[output.gradient_of]
+              : output.pin.value_or(Settled(output.tensor)));
     }
     decisions_.reuses.resize(program_.tensors.size(), CopyReuse::kAlways);
     return std::move(decisions_);
   }
 
  private:
+  // Where an output without a pin ends: cut as it was produced.
+  DistAttr Settled(int tensor) const {
+    DistAttr settled = {produced_[tensor].cuts};
+    if (!context_.dtensor_compatible) return settled;
+    return ForDTensor(context_.mesh, program_.TypeOf(tensor).shape, settled);
+  }
+
   Answer PlaceNode(int node, const Strategy& strategy) {
     const TypedOp& op = program_.OpOf(node);
     context_.meter.Add(8 + 2 * std::ssize(op.inputs) +
@@ -57,7 +65,7 @@ class Follower {
       if (given[slot].absent) continue;
       given[slot].dist_attr = produced_[node.inputs[slot]];
     }
-    Strategy strategy = program_.IsTied(index)
+    Strategy strategy = program_.IsGradient(index)
                             ? FollowForward(index, given)
                             : Propagate(op.signature, context_.mesh,
                                         Direction::kForward, given);

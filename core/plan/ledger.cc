@@ -8,13 +8,6 @@
 namespace shardplan {
 namespace {
 
-// Both moments are among those that it is held at.
-struct Buffer {
-  double bytes;
-  int first_moment;
-  int last_moment;
-};
-
 // The latest copy of a tensor in one placement.
 struct Copy {
   int label;
@@ -29,12 +22,8 @@ Ledger Tally(const Program& program, const Timeline& timeline,
   const int end = timeline.moments() - 1;
   Ledger ledger = {.accesses = std::vector<Access>(timeline.reads().size()),
                    .bytes = std::vector<double>(timeline.moments() + 1)};
-  std::vector<Buffer> buffers;
+  std::vector<Buffer>& buffers = ledger.buffers;
   buffers.reserve(program.tensors.size());
-  const auto allocate = [&](double bytes, int first, int last) {
-    buffers.push_back({bytes, first, last});
-    return static_cast<int>(buffers.size()) - 1;
-  };
   // A view comes after the tensor that it views, which by then has set this.
   std::vector<int> sources(program.tensors.size(), kNone);
   absl::InlinedVector<Copy, 8> copies;
@@ -43,6 +32,10 @@ Ledger Tally(const Program& program, const Timeline& timeline,
     const Tensor& tensor = program.tensors[id];
     const std::vector<double>& bytes = placements.bytes(tensor.type);
     const int produced = labeling.produced[id];
+    const auto allocate = [&](double size, int first, int last) {
+      buffers.push_back({id, sources[id] != kNone, size, first, last});
+      return static_cast<int>(buffers.size()) - 1;
+    };
     if (tensor.producer == kNone) {
       sources[id] = allocate(placements.StoredBytes(tensor, produced), 0, end);
     } else if (sources[id] == kNone) {

@@ -1,5 +1,5 @@
 // Follows a placed program through time: which reads reshard, and what is held.
-// docs/planning.md states the rules.
+// docs/guides/planning.md states the rules.
 #ifndef SHARDPLAN_CORE_PLAN_LEDGER_H_
 #define SHARDPLAN_CORE_PLAN_LEDGER_H_
 
@@ -12,6 +12,7 @@
 
 namespace shardplan {
 
+// A plan in numbers: where each tensor lies, and where each read wants it.
 struct Labeling {
   std::vector<int> produced;      // Labels, by tensor.
   std::vector<int> read;          // Labels, by read.
@@ -20,7 +21,17 @@ struct Labeling {
 
 enum class Access : uint8_t { kInPlace, kResharded, kReused };
 
+struct Buffer {
+  int tensor;
+  bool is_copy;
+  double bytes;
+  // It is held at both of these.
+  int first_moment;
+  int last_moment;
+};
+
 struct Ledger {
+  std::vector<Buffer> buffers;
   std::vector<Access> accesses;  // By read.
   std::vector<double> bytes;     // On the busiest process, by moment.
 };

@@ -23,9 +23,9 @@ Strategy GradientTie::Follow(const Answer& forward) const {
   TensorSpecs leaders = op_.inputs;
   for (size_t i = 0; i < leaders.size(); ++i) {
     if (leaders[i].absent) continue;
-    const auto [kind, slot] = op_.ties[i];
+    const auto [kind, slot] = op_.input_ties[i];
     const TensorSpecs& counterparts =
-        kind == TypedOp::Tie::Kind::kInput ? forward.inputs : forward.outputs;
+        kind == Tie::Kind::kInput ? forward.inputs : forward.outputs;
     leaders[i].dist_attr.cuts = counterparts[slot].dist_attr.cuts;
   }
   return Propagate(obedient_, mesh_, Direction::kForward, leaders);

@@ -15,7 +15,7 @@
 namespace shardplan {
 namespace {
 
-using Kind = TypedOp::Tie::Kind;
+using Kind = Tie::Kind;
 
 // The ops that the contract prescribes for seeds and for sums of gradients.
 constexpr absl::string_view kFillOp = "full_like";
@@ -34,7 +34,7 @@ class Differentiator {
                      ", but it depends on no parameter that is trained");
     }
     CountShares(loss);
-    RETURN_IF_ERROR(Fill(loss, 1));
+    RETURN_IF_ERROR(Fill(loss, Role::kSeed));
     for (int node = program_.forward_nodes - 1; node >= 0; --node) {
       if (IsNeeded(node)) RETURN_IF_ERROR(Differentiate(node));
     }
@@ -146,25 +146,36 @@ class Differentiator {
   }
 
   // Returns the new node's result.
-  absl::StatusOr<int> AddHelper(absl::string_view op, Ids inputs,
-                                std::vector<Attr> attrs, int served) {
-    ASSIGN_OR_RETURN(const Rule* const rule, rules_.Find(op));
-    RETURN_IF_ERROR(program_.AddNode(
-        {rule, std::move(inputs), std::move(attrs)}, flows_[served].origin));
+  absl::StatusOr<int> AddHelper(Role role, Ids inputs, std::vector<Attr> attrs,
+                                int served) {
+    ASSIGN_OR_RETURN(const Rule* const rule,
+                     rules_.Find(role == Role::kSum ? kSumOp : kFillOp));
+    RETURN_IF_ERROR(
+        program_.AddNode({rule, std::move(inputs), std::move(attrs)}, role,
+                         flows_[served].origin));
     return program_.nodes.back().outputs[0];
   }
 
+  // Names a gradient of `tensor`, or a share of it, with this suffix.
+  void Mark(int gradient, int tensor, absl::string_view suffix) {
+    const Tensor& of = program_.tensors[tensor];
+    program_.tensors[gradient].kind = of.kind == TensorKind::kWeight
+                                          ? TensorKind::kGradient
+                                          : TensorKind::kActivation;
+    NameUniquely(gradient, absl::StrCat(of.name, "@GRAD", suffix));
+  }
+
   void SetGradient(int tensor, int gradient) {
-    NameUniquely(gradient,
-                 absl::StrCat(program_.tensors[tensor].name, "@GRAD"));
+    Mark(gradient, tensor, "");
     flows_[tensor].gradient = gradient;
   }
 
-  // Gives `tensor` a gradient of one value throughout.
-  absl::Status Fill(int tensor, double value) {
+  // Gives `tensor` a gradient of ones, as the seed, or else of zeros.
+  absl::Status Fill(int tensor, Role role) {
     NameIfUnnamed(tensor);
+    const double value = role == Role::kSeed ? 1 : 0;
     ASSIGN_OR_RETURN(const int filled,
-                     AddHelper(kFillOp, {tensor}, {{"value", value}}, tensor));
+                     AddHelper(role, {tensor}, {{"value", value}}, tensor));
     SetGradient(tensor, filled);
     return absl::OkStatus();
   }
@@ -176,20 +187,20 @@ class Differentiator {
       SetGradient(tensor, share);
       return absl::OkStatus();
     }
-    const std::string stem = absl::StrCat(program_.tensors[tensor].name,
-                                          "@GRAD.", flow.shares_seen++);
-    NameUniquely(share, stem);
+    const std::string suffix = absl::StrCat(".", flow.shares_seen++);
+    Mark(share, tensor, suffix);
     flow.shares.push_back(share);
     const bool complete = flow.shares_seen == flow.share_count;
     if (!complete && std::ssize(flow.shares) < kMaxOperands.value) {
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const int sum, AddHelper(kSumOp, flow.shares, {}, tensor));
+    ASSIGN_OR_RETURN(const int sum,
+                     AddHelper(Role::kSum, flow.shares, {}, tensor));
     flow.shares = {sum};
     if (complete) {
       SetGradient(tensor, sum);
     } else {
-      NameUniquely(sum, absl::StrCat(stem, ".sum"));
+      Mark(sum, tensor, suffix + ".sum");
     }
     return absl::OkStatus();
   }
@@ -219,7 +230,7 @@ class Differentiator {
   absl::Status CheckCovers(const GradientCall& call, int node) const {
     const Node& forward = program_.nodes[node];
     std::vector<bool> taken(forward.outputs.size());
-    for (const auto& [kind, slot] : call.ties) {
+    for (const auto& [kind, slot] : call.input_ties) {
       if (kind == Kind::kOutputGradient) taken[slot] = true;
     }
     for (size_t slot = 0; slot < taken.size(); ++slot) {
@@ -230,7 +241,7 @@ class Differentiator {
                        Quote(program_.tensors[forward.outputs[slot]].name)));
     }
     std::vector<bool> given(program_.OpOf(node).signature.inputs.size());
-    for (const int slot : call.differentiated) given[slot] = true;
+    for (const Tie& tie : call.output_ties) given[tie.slot] = true;
     for (int slot = 0; slot < std::ssize(given); ++slot) {
       if (given[slot] || !PassesGradient(node, slot)) continue;
       return NoGradient(
@@ -241,14 +252,15 @@ class Differentiator {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<int> OperandFor(const TypedOp::Tie& tie, const Node& forward) {
+  absl::StatusOr<int> OperandFor(const Tie& tie, const Node& forward) {
     const Ids& ids =
         tie.kind == Kind::kInput ? forward.inputs : forward.outputs;
     const int tensor = tie.slot < std::ssize(ids) ? ids[tie.slot] : kNone;
     if (tensor == kNone) return kNone;
     NameIfUnnamed(tensor);
     if (tie.kind != Kind::kOutputGradient) return tensor;
-    if (flows_[tensor].gradient == kNone) RETURN_IF_ERROR(Fill(tensor, 0));
+    if (flows_[tensor].gradient == kNone)
+      RETURN_IF_ERROR(Fill(tensor, Role::kZeros));
     return flows_[tensor].gradient;
   }
 
@@ -259,28 +271,31 @@ class Differentiator {
     NodeCall call = {.rule = recipe->rule,
                      .attrs = recipe->attrs,
                      .gradient_of = forward.op};
-    for (const TypedOp::Tie& tie : recipe->ties) {
+    for (const Tie& tie : recipe->input_ties) {
       ASSIGN_OR_RETURN(call.inputs.emplace_back(), OperandFor(tie, forward));
     }
     TensorSpecs wanted;
-    for (const int slot : recipe->differentiated) {
+    for (const auto& [kind, slot] : recipe->output_ties) {
       wanted.push_back(PassesGradient(node, slot)
                            ? program_.TypeOf(forward.inputs[slot])
                            : TensorSpec{.absent = true});
     }
     call.output_specs = wanted;
-    const absl::Status status = program_.AddNode(std::move(call), node);
+    const absl::Status status =
+        program_.AddNode(std::move(call), Role::kGradient, node);
     if (!status.ok()) {
       return NoGradient(node, absl::StrCat(recipe->rule->op,
                                            " refuses it: ", status.message()));
     }
     program_.nodes[node].gradient = static_cast<int>(program_.nodes.size()) - 1;
-    program_.ops[program_.nodes.back().op].ties = recipe->ties;
+    TypedOp& op = program_.ops[program_.nodes.back().op];
+    op.input_ties = recipe->input_ties;
+    op.output_ties = recipe->output_ties;
 
     const Ids shares = program_.nodes.back().outputs;
-    for (size_t i = 0; i < recipe->differentiated.size(); ++i) {
+    for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i].absent) continue;
-      const int input = forward.inputs[recipe->differentiated[i]];
+      const int input = forward.inputs[recipe->output_ties[i].slot];
       if (shares[i] == kNone) {
         return NoGradient(
             node, absl::StrCat(recipe->rule->op, " gives no gradient of ",
@@ -294,7 +309,7 @@ class Differentiator {
   RuleBook& rules_;
   Program& program_;
   std::vector<Flow> flows_;
-  absl::node_hash_map<int, GradientCall> calls_;  // By forward kernel.
+  absl::node_hash_map<int, GradientCall> calls_;  // By forward op.
 };
 
 }  // namespace

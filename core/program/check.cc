@@ -101,6 +101,7 @@ class Checker {
       return Explained(Within("tensor", known), Quote(input.name));
     }
     const int tensor = program_.AddInput(input.tensor);
+    if (input.parameter) program_.tensors[tensor].kind = TensorKind::kWeight;
     if (input.pinned) {
       Attach({.dist_attr = input.tensor.dist_attr,
               .field = Indexed("graph.inputs", index_)},

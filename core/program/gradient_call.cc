@@ -10,7 +10,7 @@
 namespace shardplan {
 namespace {
 
-using Kind = TypedOp::Tie::Kind;
+using Kind = Tie::Kind;
 
 constexpr absl::string_view kSuffix = "_grad";
 
@@ -63,11 +63,11 @@ absl::Status TieByPosition(const TypedOp& forward, GradientCall& call) {
                    inputs + results, " and ", inputs);
   }
   for (int slot = 0; slot < inputs; ++slot) {
-    call.ties.push_back({Kind::kInput, slot});
-    call.differentiated.push_back(slot);
+    call.input_ties.push_back({Kind::kInput, slot});
+    call.output_ties.push_back({Kind::kInputGradient, slot});
   }
   for (int slot = 0; slot < results; ++slot) {
-    call.ties.push_back({Kind::kOutputGradient, slot});
+    call.input_ties.push_back({Kind::kOutputGradient, slot});
   }
   return absl::OkStatus();
 }
@@ -90,12 +90,14 @@ void TieByName(const TypedOp& forward, GradientCall& call) {
     const auto [first, count] = kind == Kind::kInput
                                     ? rule.inputs.Locate(index, inputs)
                                     : rule.outputs.Locate(index, results);
-    for (int i = 0; i < count; ++i) call.ties.push_back({kind, first + i});
+    for (int i = 0; i < count; ++i)
+      call.input_ties.push_back({kind, first + i});
   }
   for (const OperandSpec& operand : call.rule->outputs) {
     const auto [first, count] = rule.inputs.Locate(
         rule.inputs.Find(absl::StripSuffix(operand.name, kSuffix)), inputs);
-    for (int i = 0; i < count; ++i) call.differentiated.push_back(first + i);
+    for (int i = 0; i < count; ++i)
+      call.output_ties.push_back({Kind::kInputGradient, first + i});
   }
 }
 

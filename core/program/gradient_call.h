@@ -1,4 +1,4 @@
-// How the gradient op of a kernel is called.
+// How the gradient op of an op is called.
 #ifndef SHARDPLAN_CORE_PROGRAM_GRADIENT_CALL_H_
 #define SHARDPLAN_CORE_PROGRAM_GRADIENT_CALL_H_
 
@@ -12,9 +12,8 @@ namespace shardplan {
 
 struct GradientCall {
   const Rule* rule;
-  absl::InlinedVector<TypedOp::Tie, 4> ties;  // By input.
-  Ids differentiated;  // By output: the forward input that it is the gradient
-                       // of.
+  Ties input_ties;
+  Ties output_ties;
   std::vector<Attr> attrs;
 };
 

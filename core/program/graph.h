@@ -33,6 +33,7 @@ struct Graph {
     std::vector<std::string> outputs;
     std::vector<Attr> attrs;  // By ascending name. Their text is borrowed.
     std::vector<TensorSpec> output_specs;
+    std::string scope;
   };
   struct Output {
     std::string name;

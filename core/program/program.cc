@@ -119,17 +119,28 @@ int Program::AddInput(const TensorSpec& spec) {
   return input_count++;
 }
 
-absl::Status Program::AddNode(NodeCall call, int backward_of) {
+absl::Status Program::AddNode(NodeCall call, Role role, int backward_of) {
   ASSIGN_OR_RETURN(const int op, InternOp(call));
-  Node node = {op, std::move(call.inputs), {}, backward_of};
+  Node node = {op, std::move(call.inputs), {}, role, backward_of};
+  int values = 0;
+  int weights = 0;
+  for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+    const int input = node.inputs[slot];
+    if (input == kNone || ops[op].signature.inputs[slot].shape_only) continue;
+    ++values;
+    weights += static_cast<int>(tensors[input].kind == TensorKind::kWeight);
+  }
+  const bool is_weight = weights > 0 && weights == values;
   for (const int type : ops[op].output_types) {
     const auto slot = static_cast<int>(node.outputs.size());
     node.outputs.push_back(type == kNone ? kNone
                                          : static_cast<int>(tensors.size()));
     if (type == kNone) continue;
-    tensors.push_back({.type = type,
-                       .producer = static_cast<int>(nodes.size()),
-                       .slot = slot});
+    tensors.push_back(
+        {.type = type,
+         .producer = static_cast<int>(nodes.size()),
+         .slot = slot,
+         .kind = is_weight ? TensorKind::kWeight : TensorKind::kActivation});
   }
   nodes.push_back(std::move(node));
   return absl::OkStatus();

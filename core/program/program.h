@@ -2,6 +2,7 @@
 #ifndef SHARDPLAN_CORE_PROGRAM_PROGRAM_H_
 #define SHARDPLAN_CORE_PROGRAM_PROGRAM_H_
 
+#include <cstdint>
 #include <deque>
 #include <optional>
 #include <string>
@@ -23,22 +24,32 @@ inline constexpr int kNone = -1;
 
 using Ids = absl::InlinedVector<int, 4>;
 
+// These two enums are numbered as on the wire, where each value is explained.
+enum class Role : uint8_t { kForward = 1, kSeed, kZeros, kGradient, kSum };
+
+// What a tensor of a gradient node is to its forward node.
+struct Tie {
+  enum class Kind { kInput = 1, kOutput, kOutputGradient, kInputGradient };
+  Kind kind;
+  int slot;
+};
+using Ties = absl::InlinedVector<Tie, 4>;
+
+// A weight is a parameter, or is computed from weights alone. A gradient here
+// is a weight's, and all else is an activation.
+enum class TensorKind : uint8_t { kActivation, kWeight, kGradient };
+
 // A rule applied to operands of certain types. Repeated layers share theirs.
 struct TypedOp {
-  // What an operand of a gradient kernel is to its forward kernel.
-  struct Tie {
-    enum class Kind { kInput, kOutput, kOutputGradient };
-    Kind kind;
-    int slot;
-  };
-
   const Rule* rule;
   std::vector<Attr> attrs;
   TensorSpecs inputs;  // Replicated.
   Signature signature;
   Ids input_types;
   Ids output_types;
-  absl::InlinedVector<Tie, 4> ties;  // By input, if it is a node's gradient.
+  // By slot, if it is the gradient of another.
+  Ties input_ties;
+  Ties output_ties;
 };
 
 // What a caller demands of a tensor as it is produced.
@@ -56,15 +67,17 @@ struct Tensor {
   int producer = kNone;  // A node. None for an input.
   int slot = 0;          // Among the producer's outputs.
   int pin = kNone;
+  TensorKind kind = TensorKind::kActivation;
   double state_bytes_per_element = 0;  // The optimizer's.
 };
 
 struct Node {
-  int op;
+  int op;       // Into Program::ops.
   Ids inputs;   // Tensors.
   Ids outputs;  // Tensors, one for each of the signature's.
+  Role role = Role::kForward;
   int backward_of = kNone;
-  int gradient = kNone;  // Of a forward node: the node that is tied to it.
+  int gradient = kNone;  // Of a forward node: its node of Role::kGradient.
 };
 
 // A tensor that is held to the end.
@@ -74,13 +87,13 @@ struct Output {
   int gradient_of = kNone;  // The parameter that it ends placed like.
 };
 
-// What a kernel is asked to do.
+// A node that is yet to be checked.
 struct NodeCall {
   const Rule* rule;
   Ids inputs;  // Tensors.
   std::vector<Attr> attrs;
   absl::Span<const TensorSpec> output_specs;
-  // Of a node's gradient: the node's kernel. Then `output_specs` also decide
+  // Of a node's gradient: the node's op. Then `output_specs` also decide
   // the results' dtypes, and leave out those that are not needed.
   int gradient_of = kNone;
 };
@@ -104,18 +117,16 @@ class Program {
     const bool pinned = tensor != kNone && tensors[tensor].pin != kNone;
     return pinned ? &pins[tensors[tensor].pin] : nullptr;
   }
-  // Whether the node is the gradient of the node that it is backward of.
-  bool IsTied(int node) const {
-    const int forward = nodes[node].backward_of;
-    return forward != kNone && forward < forward_nodes &&
-           nodes[forward].gradient == node;
+  bool IsGradient(int node) const {
+    return nodes[node].role == Role::kGradient;
   }
 
   // Returns the new tensor, which has no name.
   int AddInput(const TensorSpec& spec);
   // Adds a node and its results, which have no names. Errors are about the
   // fields of a node.
-  absl::Status AddNode(NodeCall call, int backward_of = kNone);
+  absl::Status AddNode(NodeCall call, Role role = Role::kForward,
+                       int backward_of = kNone);
 
   // Returns false if the name is taken.
   bool Name(int tensor, absl::string_view name);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
+
 namespace shardplan {
 namespace {
 
-// The results to reshard before the first node, then after each.
-std::vector<Ids> ResultsByTurn(const Program& program) {
+// The outputs to reshard before the first node, then after each.
+std::vector<Ids> OutputsByTurn(const Program& program) {
   std::vector<int> turn(program.tensors.size());
   for (int node = 0; node < std::ssize(program.nodes); ++node) {
     for (const Ids* named :
@@ -16,11 +18,11 @@ std::vector<Ids> ResultsByTurn(const Program& program) {
       }
     }
   }
-  std::vector<Ids> results(program.nodes.size() + 1);
+  std::vector<Ids> outputs(program.nodes.size() + 1);
   for (int i = 0; i < std::ssize(program.outputs); ++i) {
-    results[turn[program.outputs[i].tensor]].push_back(i);
+    outputs[turn[program.outputs[i].tensor]].push_back(i);
   }
-  return results;
+  return outputs;
 }
 
 }  // namespace
@@ -30,10 +32,10 @@ Timeline::Timeline(const Program& program) : reads_of_(program.tensors.size()) {
     reads_of_[tensor].push_back(static_cast<int>(reads_.size()));
     reads_.push_back({tensor, moments_, node, slot});
   };
-  const std::vector<Ids> results = ResultsByTurn(program);
-  for (int node = 0; node < std::ssize(results); ++node) {
-    for (const int result : results[node]) {
-      add(program.outputs[result].tensor, kNone, result);
+  const std::vector<Ids> outputs = OutputsByTurn(program);
+  for (int node = 0; node < std::ssize(outputs); ++node) {
+    for (const int output : outputs[node]) {
+      add(program.outputs[output].tensor, kNone, output);
       ++moments_;
     }
     if (node == std::ssize(program.nodes)) break;
@@ -50,6 +52,12 @@ Timeline::Timeline(const Program& program) : reads_of_(program.tensors.size()) {
   backward_begin_ = program.forward_nodes < std::ssize(program.nodes)
                         ? node_moments_[program.forward_nodes]
                         : moments_;
+}
+
+int Timeline::NodeAt(int moment) const {
+  return static_cast<int>(absl::c_upper_bound(node_moments_, moment) -
+                          node_moments_.begin()) -
+         1;
 }
 
 int ViewMadeBy(const Program& program, const Read& read) {

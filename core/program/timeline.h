@@ -1,5 +1,5 @@
 // The order in which a program reads its tensors. Each node has a *moment*, and
-// so has each result's reshard.
+// so has each output's reshard.
 #ifndef SHARDPLAN_CORE_PROGRAM_TIMELINE_H_
 #define SHARDPLAN_CORE_PROGRAM_TIMELINE_H_
 
@@ -10,16 +10,16 @@
 
 namespace shardplan {
 
-// For how long the readers of a tensor share a resharded copy. Making it again
-// takes time and saves memory.
+// Whether a reader takes a resharded copy that an earlier one made. Making it
+// again takes time and saves memory, as FSDP's reshard after forward does.
 enum class CopyReuse : uint8_t { kAlways, kWithinPass, kNever };
 
 // A use of a tensor's values. A shape-only operand is none.
 struct Read {
   int tensor;
   int moment;
-  int node;  // kNone for a result.
-  int slot;  // Among the node's inputs, or among the results.
+  int node;  // kNone for an output.
+  int slot;  // Among the node's inputs, or among the program's outputs.
 };
 
 class Timeline {
@@ -28,6 +28,8 @@ class Timeline {
 
   int moments() const { return moments_; }
   int MomentOf(int node) const { return node_moments_[node]; }
+  // The last node that has run by then, or kNone.
+  int NodeAt(int moment) const;
   // The first moment of the backward pass, or else moments().
   int backward_begin() const { return backward_begin_; }
 

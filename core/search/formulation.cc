@@ -66,7 +66,7 @@ int Formulation::AddVariable(int anchor, const std::vector<double>& costs) {
 void Formulation::AddMenuVariables() {
   for (int index = 0; index < std::ssize(program_.nodes); ++index) {
     const Node& node = program_.nodes[index];
-    if (program_.IsTied(index)) {
+    if (program_.IsGradient(index)) {
       node_variables_.push_back(node_variables_[node.backward_of]);
       continue;
     }

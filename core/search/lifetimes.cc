@@ -56,7 +56,7 @@ std::vector<Lifetime> FindLifetimes(const Program& program,
       }
     }
     // A gradient node has no variable of its own to carry the promise.
-    if (program.IsTied(program.tensors[tensor].producer)) {
+    if (program.IsGradient(program.tensors[tensor].producer)) {
       lifetime.lasting_from = kNone;
     }
   }

@@ -1,5 +1,6 @@
 #include "core/search/menus.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "absl/algorithm/container.h"
@@ -28,11 +29,10 @@ Cuts WithCutAt(Cuts cuts, int position, int mesh_dim) {
 // reads. Then that is reduced anyway, and reading it reduced costs no more.
 bool KeepsWhatGradientReads(const TypedOp& forward, const TypedOp& gradient,
                             const Strategy& strategy) {
-  for (size_t i = 0; i < gradient.ties.size(); ++i) {
-    const auto [kind, slot] = gradient.ties[i];
+  for (size_t i = 0; i < gradient.input_ties.size(); ++i) {
+    const auto [kind, slot] = gradient.input_ties[i];
     const Operand& read = gradient.signature.inputs[i];
-    if (kind != TypedOp::Tie::Kind::kInput || !read.present ||
-        read.shape_only) {
+    if (kind != Tie::Kind::kInput || !read.present || read.shape_only) {
       continue;
     }
     for (const Strategy::KeptPartial& kept : strategy.kept) {
@@ -103,6 +103,18 @@ absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
   for (const int mesh_dim :
        pin ? pin->open_mesh_dims& mesh_dims_ : mesh_dims_) {
     RETURN_IF_ERROR(AddCutsAlong(mesh_dim, type, labels));
+  }
+  if (context_.dtensor_compatible) {
+    // The first is the pin itself.
+    labels.erase(std::remove_if(labels.begin() + 1, labels.end(),
+                                [&](int label) {
+                                  const DistAttr& option =
+                                      placements_.all(type)[label];
+                                  return ForDTensor(context_.mesh,
+                                                    program_.types[type].shape,
+                                                    option) != option;
+                                }),
+                 labels.end());
   }
   Menu& made = menus_.emplace_back();
   made.seconds.resize(labels.size());

@@ -83,8 +83,9 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
     meter.Add(WorkMeter::kUnitsPerPoll);
     return meter.Check();
   });
-  const PlanContext context = {mesh,     pricing, program,
-                               timeline, meter,   counted_stop};
+  const PlanContext context = {
+      mesh,  pricing,     program, timeline, query.dtensor_compatible,
+      meter, counted_stop};
   return query.policy == Policy::kPropagate
              ? PlanByFollowing(context, query.graph)
              : PlanBySearch(context, query);

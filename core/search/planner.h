@@ -1,5 +1,5 @@
-// Plans a whole model. docs/planning.md describes the result, and
-// docs/search.md the way to it.
+// Plans a whole model. docs/guides/planning.md describes the result, and
+// docs/internals/search.md the way to it.
 #ifndef SHARDPLAN_CORE_SEARCH_PLANNER_H_
 #define SHARDPLAN_CORE_SEARCH_PLANNER_H_
 
@@ -18,6 +18,7 @@ struct GraphQuery {
   std::optional<Training> training;
   Policy policy = Policy::kCheapest;
   double relative_gap = 0.01;
+  bool dtensor_compatible = false;
 };
 
 // Each TensorSpec in the query is valid on its own, and all else is checked

@@ -48,7 +48,7 @@ absl::Status Space::Build() {
   }
   for (int node = 0; node < std::ssize(program.nodes); ++node) {
     const Menu* menu = nullptr;
-    if (program.IsTied(node)) {
+    if (program.IsGradient(node)) {
       menu = node_menus_[program.nodes[node].backward_of];
     } else {
       ASSIGN_OR_RETURN(menu, menus_.ForNode(node, ArrivingKinds(node)));
@@ -73,7 +73,7 @@ absl::Status Space::PriceReshards() {
   const std::vector<Read>& reads = context_.timeline.reads();
   double least_seconds = 0;
   for (int node = 0; node < std::ssize(program.nodes); ++node) {
-    if (program.IsTied(node)) continue;
+    if (program.IsGradient(node)) continue;
     least_seconds += *absl::c_min_element(OfNode(node).seconds);
   }
   const double share =

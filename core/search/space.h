@@ -1,4 +1,5 @@
-// The search space of the policy CHEAPEST, which docs/search.md states.
+// The search space of the policy CHEAPEST, which docs/internals/search.md
+// states.
 #ifndef SHARDPLAN_CORE_SEARCH_SPACE_H_
 #define SHARDPLAN_CORE_SEARCH_SPACE_H_
 
@@ -31,8 +32,8 @@ class Space {
   // A tied node is on its forward node's menu.
   const Menu& OfNode(int node) const { return *node_menus_[node]; }
   const Menu::Part& PartOf(int node) const {
-    return context_.program.IsTied(node) ? OfNode(node).gradient
-                                         : OfNode(node).own;
+    return context_.program.IsGradient(node) ? OfNode(node).gradient
+                                             : OfNode(node).own;
   }
   // A gradient's menu is its parameter's.
   const Menu& OfOutput(int result) const { return *output_menus_[result]; }

@@ -1,5 +1,5 @@
 // Minimises a Problem, and says how far from optimal the result can be.
-// docs/search.md explains the method.
+// docs/internals/search.md explains the method.
 #ifndef SHARDPLAN_CORE_SOLVER_SOLVER_H_
 #define SHARDPLAN_CORE_SOLVER_SOLVER_H_
 

@@ -144,6 +144,7 @@ class GraphDecoder {
 
   absl::Status Read(const v1::Graph::Node& message, Graph::Node& node) {
     node.op = message.op();
+    node.scope = message.scope();
     node.inputs.assign(message.inputs().begin(), message.inputs().end());
     node.outputs.assign(message.outputs().begin(), message.outputs().end());
     TensorSpecs specs;
@@ -230,6 +231,7 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
     }
   }
   if (message.has_relative_gap()) query.relative_gap = message.relative_gap();
+  query.dtensor_compatible = message.dtensor_compatible();
   return DecodeCustomRules(message.custom_rules(), request.rules);
 }
 

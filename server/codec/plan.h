@@ -8,8 +8,13 @@
 namespace shardplan::server {
 
 void Encode(const Graph::Input& input, v1::Graph::Input& message);
+// These two leave out `scope` and `after_node`, which a fingerprint ignores.
 void Encode(const Graph::Node& node, v1::Graph::Node& message);
 void Encode(const Plan::Output& output, v1::PlanGraphResponse::Output& message);
+void Encode(
+    const Ties& ties,
+    google::protobuf::RepeatedPtrField<v1::PlanGraphResponse::Tie>& messages);
+void Encode(const Summary& summary, v1::PlanSummary& message);
 
 }  // namespace shardplan::server
 

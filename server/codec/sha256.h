@@ -8,30 +8,36 @@
 #include <memory>
 #include <string>
 
-#include "absl/types/span.h"
+#include "absl/strings/string_view.h"
 
 namespace shardplan::server {
 
-// The digest of `pieces` put end to end.
-inline std::string Sha256(absl::Span<const std::string> pieces) {
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(
-      EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  EVP_DigestInit(context.get(), EVP_sha256());
-  for (const std::string& piece : pieces) {
-    EVP_DigestUpdate(context.get(), piece.data(), piece.size());
-  }
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
-  // Were the failure ignored, all requests would have one digest and one plan.
-  if (EVP_DigestFinal(context.get(),
-                      reinterpret_cast<unsigned char*>(digest.data()),
-                      nullptr) != 1) {
-    std::abort();
-  }
-  return digest;
-}
+// The digest of pieces put end to end.
+class Sha256Stream {
+ public:
+  Sha256Stream() { EVP_DigestInit(context_.get(), EVP_sha256()); }
 
-inline std::string Sha256(const std::string& bytes) {
-  return Sha256(absl::MakeConstSpan(&bytes, 1));
+  void Add(absl::string_view piece) {
+    EVP_DigestUpdate(context_.get(), piece.data(), piece.size());
+  }
+
+  std::string Finish() {
+    std::string digest(SHA256_DIGEST_LENGTH, '\0');
+    auto* const out = reinterpret_cast<unsigned char*>(digest.data());
+    // Were a failure ignored, all requests would have one digest and one plan.
+    if (EVP_DigestFinal(context_.get(), out, nullptr) != 1) std::abort();
+    return digest;
+  }
+
+ private:
+  std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_ = {
+      EVP_MD_CTX_new(), EVP_MD_CTX_free};
+};
+
+inline std::string Sha256(absl::string_view bytes) {
+  Sha256Stream stream;
+  stream.Add(bytes);
+  return stream.Finish();
 }
 
 }  // namespace shardplan::server

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -20,87 +21,116 @@ namespace {
 
 using Response = v1::PlanGraphResponse;
 
-// Writes a repeated field of the response, with one element in memory at a
-// time.
-template <typename Message, typename Item>
-absl::Status AppendEach(int number, const std::vector<Item>& items,
-                        ReplyWriter& writer) {
-  Message message;
+using Pieces = std::initializer_list<absl::string_view>;
+
+std::string Serialized(const google::protobuf::MessageLite& message) {
   std::string bytes;
-  for (const Item& item : items) {
-    message.Clear();
-    Encode(item, message);
-    bytes.clear();
-    Serialize(message, bytes);
-    RETURN_IF_ERROR(writer.AppendField(number, {bytes}));
-  }
-  return absl::OkStatus();
+  Serialize(message, bytes);
+  return bytes;
 }
 
-// Strategies are most of a plan's bytes, and nodes share them. So each is
-// serialized once, and copied between a node's other fields.
-absl::Status AppendNodes(const Plan& plan, const Stop& stop,
-                         ReplyWriter& writer) {
-  constexpr size_t kNodesPerPoll = 1024;
-  std::vector<std::string> strategies(plan.strategies.size());
-  Response::Node before;
-  Response::Node after;
-  std::string before_bytes;
-  std::string after_bytes;
-  for (size_t i = 0; i < plan.nodes.size(); ++i) {
-    if (i % kNodesPerPoll == 0) RETURN_IF_ERROR(stop.Check());
-    const Plan::Node& node = plan.nodes[i];
-    std::string& strategy = strategies[node.strategy];
-    if (strategy.empty()) {
-      Response::Node message;
-      Encode(plan.strategies[node.strategy], *message.mutable_strategy());
-      Serialize(message, strategy);
+// Writes a plan with one element in memory at a time. The fingerprint covers
+// each element as it would be sent without the fields that only describe it.
+class PlanWriter {
+ public:
+  PlanWriter(const Plan& plan, ReplyWriter& writer)
+      : plan_(plan), writer_(writer) {}
+
+  absl::Status Write(const v1::ProcessMesh& mesh, const Stop& stop) {
+    for (const Graph::Input& input : plan_.inputs) {
+      v1::Graph::Input message;
+      Encode(input, message);
+      RETURN_IF_ERROR(
+          Append(Response::kInputsFieldNumber, Serialized(message), ""));
     }
-    before.mutable_node()->Clear();
-    Encode(node.node, *before.mutable_node());
-    before_bytes.clear();
-    Serialize(before, before_bytes);
-    after_bytes.clear();
-    if (node.backward_of.has_value()) {
-      after.set_backward_of(*node.backward_of);
-      Serialize(after, after_bytes);
+    RETURN_IF_ERROR(AppendNodes(stop));
+    for (const Plan::Output& output : plan_.outputs) {
+      Response::Output decided, described;
+      Encode(output, decided);
+      if (output.after_node != kNone)
+        described.set_after_node(output.after_node);
+      RETURN_IF_ERROR(Append(Response::kOutputsFieldNumber, Serialized(decided),
+                             Serialized(described)));
     }
-    RETURN_IF_ERROR(writer.AppendField(Response::kNodesFieldNumber,
-                                       {before_bytes, strategy, after_bytes}));
+    Response totals;
+    Encode(plan_.cost, *totals.mutable_cost());
+    totals.set_peak_memory_bytes(plan_.peak_memory_bytes);
+    if (plan_.lower_bound_seconds.has_value()) {
+      totals.set_lower_bound_seconds(*plan_.lower_bound_seconds);
+    }
+    totals.set_fingerprint(Fingerprint(mesh));
+    Encode(plan_.summary, *totals.mutable_summary());
+    return writer_.Append(totals);
   }
-  return absl::OkStatus();
-}
 
-// Leaves out what only spells the mesh: its names, and ids that count from 0.
-std::string Fingerprint(v1::ProcessMesh mesh, const ReplyChunks& plan_bytes) {
-  mesh.clear_dim_names();
-  int counted = 0;
-  while (counted < mesh.process_ids_size() &&
-         mesh.process_ids(counted) == counted) {
-    ++counted;
+ private:
+  void Hash(int number, Pieces pieces) {
+    hash_.Add(FieldPrefix(number, pieces));
+    for (const absl::string_view piece : pieces) hash_.Add(piece);
   }
-  if (counted == mesh.process_ids_size()) mesh.clear_process_ids();
-  std::string bytes = Sha256(plan_bytes);
-  Serialize(mesh, bytes);
-  return absl::BytesToHexString(Sha256(bytes));
-}
 
-absl::Status AppendPlan(const Plan& plan, const v1::ProcessMesh& mesh,
-                        const Stop& stop, ReplyWriter& writer) {
-  RETURN_IF_ERROR(AppendEach<v1::Graph::Input>(Response::kInputsFieldNumber,
-                                               plan.inputs, writer));
-  RETURN_IF_ERROR(AppendNodes(plan, stop, writer));
-  RETURN_IF_ERROR(AppendEach<Response::Output>(Response::kOutputsFieldNumber,
-                                               plan.outputs, writer));
-  Response totals;
-  Encode(plan.cost, *totals.mutable_cost());
-  totals.set_peak_memory_bytes(plan.peak_memory_bytes);
-  if (plan.lower_bound_seconds.has_value()) {
-    totals.set_lower_bound_seconds(*plan.lower_bound_seconds);
+  absl::Status Append(int number, absl::string_view decided,
+                      absl::string_view described) {
+    Hash(number, {decided});
+    return writer_.AppendField(number, {decided, described});
   }
-  totals.set_fingerprint(Fingerprint(mesh, writer.written()));
-  return writer.Append(totals);
-}
+
+  // Strategies are most of a plan's bytes, and nodes share them. So each is
+  // serialized once, and copied between a node's other fields.
+  absl::Status AppendNodes(const Stop& stop) {
+    constexpr size_t kNodesPerPoll = 1024;
+    constexpr int kCall = Response::Node::kNodeFieldNumber;
+    std::vector<std::pair<std::string, std::string>> shared(
+        plan_.placed.size());
+    v1::Graph::Node message;
+    for (size_t i = 0; i < plan_.nodes.size(); ++i) {
+      if (i % kNodesPerPoll == 0) RETURN_IF_ERROR(stop.Check());
+      const Plan::Node& node = plan_.nodes[i];
+      auto& [strategy, ties] = shared[node.placed];
+      if (strategy.empty()) {
+        const Plan::Placed& placed = plan_.placed[node.placed];
+        Response::Node decided, described;
+        Encode(placed.strategy, *decided.mutable_strategy());
+        Encode(placed.input_ties, *described.mutable_input_ties());
+        Encode(placed.output_ties, *described.mutable_output_ties());
+        shared[node.placed] = {Serialized(decided), Serialized(described)};
+      }
+      Encode(node.node, message);
+      const std::string call = Serialized(message);
+      message.Clear();
+      message.set_scope(node.node.scope);
+      const std::string scope = Serialized(message);
+      message.Clear();
+      Response::Node decided, described;
+      if (node.backward_of != kNone) decided.set_backward_of(node.backward_of);
+      described.set_role(static_cast<Response::Role>(node.role));
+      const std::string backward_of = Serialized(decided);
+      Hash(Response::kNodesFieldNumber,
+           {FieldPrefix(kCall, {call}), call, strategy, backward_of});
+      RETURN_IF_ERROR(writer_.AppendField(
+          Response::kNodesFieldNumber,
+          {FieldPrefix(kCall, {call, scope}), call, scope, strategy,
+           backward_of, Serialized(described), ties}));
+    }
+    return absl::OkStatus();
+  }
+
+  // Leaves out what only spells the mesh: its names, and ids that count from 0.
+  std::string Fingerprint(v1::ProcessMesh mesh) {
+    mesh.clear_dim_names();
+    int counted = 0;
+    while (counted < mesh.process_ids_size() &&
+           mesh.process_ids(counted) == counted) {
+      ++counted;
+    }
+    if (counted == mesh.process_ids_size()) mesh.clear_process_ids();
+    return absl::BytesToHexString(Sha256(hash_.Finish() + Serialized(mesh)));
+  }
+
+  const Plan& plan_;
+  ReplyWriter& writer_;
+  Sha256Stream hash_;
+};
 
 // At most 1, so that a bound of 0 cannot make a metric infinite.
 std::optional<double> Gap(const Plan& plan) {
@@ -126,7 +156,7 @@ absl::StatusOr<Parts> HandlePlanGraph(const Environment& environment,
                                 decoded.query.graph.nodes.size(), Gap(plan));
   decoded.query.graph = {};  // Makes room for the reply.
   RETURN_IF_ERROR(
-      AppendPlan(plan, decoded.message.process_mesh(), stop, writer));
+      PlanWriter(plan, writer).Write(decoded.message.process_mesh(), stop));
   return Parts();
 }
 

@@ -27,7 +27,21 @@ void SerializeSized(const MessageLite& message, size_t size,
   message.SerializeWithCachedSizes(&stream);
 }
 
+size_t SizeOf(std::initializer_list<absl::string_view> pieces) {
+  size_t size = 0;
+  for (const absl::string_view piece : pieces) size += piece.size();
+  return size;
+}
+
 }  // namespace
+
+std::string FieldPrefix(int number,
+                        std::initializer_list<absl::string_view> pieces) {
+  uint8_t prefix[16];
+  uint8_t* const end = WireFormatLite::WriteTagToArray(
+      number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, prefix);
+  return {prefix, CodedOutputStream::WriteVarint64ToArray(SizeOf(pieces), end)};
+}
 
 void Serialize(const MessageLite& message, std::string& bytes) {
   SerializeSized(message, message.ByteSizeLong(), bytes);
@@ -42,15 +56,9 @@ absl::Status ReplyWriter::Append(const MessageLite& message) {
 
 absl::Status ReplyWriter::AppendField(
     int number, std::initializer_list<absl::string_view> pieces) {
-  size_t size = 0;
-  for (const absl::string_view piece : pieces) size += piece.size();
-  uint8_t prefix[16];
-  uint8_t* end = WireFormatLite::WriteTagToArray(
-      number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, prefix);
-  end = CodedOutputStream::WriteVarint64ToArray(size, end);
-  RETURN_IF_ERROR(Reserve(end - prefix + size));
-  std::string& chunk = chunks_.back();
-  chunk.append(prefix, end);
+  const std::string prefix = FieldPrefix(number, pieces);
+  RETURN_IF_ERROR(Reserve(prefix.size() + SizeOf(pieces)));
+  std::string& chunk = chunks_.back() += prefix;
   for (const absl::string_view piece : pieces) absl::StrAppend(&chunk, piece);
   return absl::OkStatus();
 }

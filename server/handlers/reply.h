@@ -26,6 +26,11 @@ namespace shardplan::server {
 void Serialize(const google::protobuf::MessageLite& message,
                std::string& bytes);
 
+// What comes before a field's value of message type, which is `pieces` put end
+// to end.
+std::string FieldPrefix(int number,
+                        std::initializer_list<absl::string_view> pieces);
+
 // Bytes put end to end. Growing one long string would take three times its
 // size.
 using ReplyChunks = absl::InlinedVector<std::string, 1>;
@@ -43,8 +48,6 @@ class ReplyWriter {
   // Appends a field of message type, whose value is `pieces` put end to end.
   absl::Status AppendField(int number,
                            std::initializer_list<absl::string_view> pieces);
-
-  const ReplyChunks& written() const { return chunks_; }
 
  private:
   // Makes the last chunk the one to take `size` more bytes.

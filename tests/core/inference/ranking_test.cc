@@ -208,7 +208,7 @@ std::string Explanation(absl::string_view call, Policy policy) {
   return PricedCall(call).Choose(policy).value().explanation;
 }
 
-// The one in docs/strategies.md.
+// The one in docs/reference/strategies.md.
 TEST(ExplainTest, SaysWhatStaysWhatMovesAndTheCost) {
   EXPECT_EQ(Explanation("matmul 4096x1024[dp,-] 1024x2048[dp,tp]",
                         Policy::kPropagate),

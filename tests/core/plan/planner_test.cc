@@ -18,11 +18,11 @@ using ::testing::SizeIs;
 using ::testing::StartsWith;
 
 const Reshard& ReshardOf(const Plan& plan, int node, int input) {
-  return plan.strategies[plan.nodes[node].strategy].reshards[input];
+  return plan.StrategyOf(node).reshards[input];
 }
 
 const DistAttr& Produced(const Plan& plan, int node) {
-  return plan.strategies[plan.nodes[node].strategy].answer.outputs[0].dist_attr;
+  return plan.StrategyOf(node).answer.outputs[0].dist_attr;
 }
 
 Model Linear() {

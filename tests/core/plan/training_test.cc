@@ -141,7 +141,7 @@ TEST(TrainingTest, UsesACustomGradientRuleIfThereIsOne) {
   model.custom_rules = {{.op = "mix", .signature = "i j -> i j"}};
   const auto gradient = [&] {
     const Plan plan = model.Try().value();
-    return plan.strategies[plan.nodes[4].strategy].answer.outputs[0].dist_attr;
+    return plan.StrategyOf(4).answer.outputs[0].dist_attr;
   };
   EXPECT_NE(gradient(), Placed({{}, {}}));
   model.custom_rules.push_back(
@@ -168,8 +168,7 @@ TEST(TrainingTest, GathersAStoredWeightAgainForTheBackwardPass) {
   model.cluster.memory_bytes = 13 * kWeightBytes;
   const Plan plan = model.Try().value();
   EXPECT_LE(plan.cost.seconds(), *plan.lower_bound_seconds * 1.02);
-  const PricedAnswer& first =
-      plan.strategies[plan.nodes[plan.nodes.size() - 2].strategy];
+  const PricedAnswer& first = plan.StrategyOf(plan.nodes.size() - 2);
   EXPECT_EQ(first.reshards[1].steps.at(0).kind, StepKind::kAllGather);
 }
 

@@ -1,5 +1,5 @@
-// The step rules and costs of docs/cost-model.md, written as plainly as can be:
-// every pair of placements is asked whether one step joins it.
+// The step rules and costs of docs/reference/cost-model.md, written as plainly
+// as can be: every pair of placements is asked whether one step joins it.
 #ifndef SHARDPLAN_TESTS_CORE_RESHARD_EXHAUSTIVE_RESHARD_H_
 #define SHARDPLAN_TESTS_CORE_RESHARD_EXHAUSTIVE_RESHARD_H_
 

@@ -87,7 +87,7 @@ TEST(PlanReshardTest, FindsTheSteps) {
   for (const auto& c : kCases) EXPECT_EQ(Steps(c.move), c.want) << c.why;
 }
 
-// The one in docs/cost-model.md.
+// The one in docs/reference/cost-model.md.
 TEST(PlanReshardTest, PricesTheWorkedExample) {
   const Move move = {{4, 8},
                      "bfloat16:8192x4096[-,-]sum(dp)sum(tp)",

@@ -5,7 +5,7 @@
 
 namespace shardplan {
 
-// The text of docs/ops.md, from the built-in rules.
+// The text of docs/reference/ops.md, from the built-in rules.
 std::string OpTable();
 
 }  // namespace shardplan

@@ -41,7 +41,7 @@ class Exhaustion {
   std::optional<Optima> Run(double most_plans) {
     for (int input = 0; input < program_.input_count; ++input) AddInput(input);
     for (int node = 0; node < std::ssize(program_.nodes); ++node) {
-      if (!program_.IsTied(node)) AddNode(node);
+      if (!program_.IsGradient(node)) AddNode(node);
     }
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       if (program_.outputs[i].gradient_of == kNone) AddOutput(i);
@@ -182,10 +182,10 @@ class Exhaustion {
       Option option = forward_option;
       const Answer answer = NoteNode(index, strategy, option);
       bool tied = true;
-      for (size_t i = 0; i < op.ties.size(); ++i) {
+      for (size_t i = 0; i < op.input_ties.size(); ++i) {
         if (answer.inputs[i].absent) continue;
-        const auto [kind, slot] = op.ties[i];
-        const bool is_input = kind == TypedOp::Tie::Kind::kInput;
+        const auto [kind, slot] = op.input_ties[i];
+        const bool is_input = kind == Tie::Kind::kInput;
         const DistAttr& used =
             (is_input ? forward.inputs : forward.outputs)[slot].dist_attr;
         tied &= answer.inputs[i].dist_attr.cuts == used.cuts;

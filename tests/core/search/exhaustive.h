@@ -1,5 +1,5 @@
-// Tries every plan in the search space that docs/search.md states. It shares no
-// code with the search, only the way to tally a finished plan.
+// Tries every plan in the search space that docs/internals/search.md states. It
+// shares no code with the search, only the way to tally a finished plan.
 #ifndef SHARDPLAN_TESTS_CORE_SEARCH_EXHAUSTIVE_H_
 #define SHARDPLAN_TESTS_CORE_SEARCH_EXHAUSTIVE_H_
 

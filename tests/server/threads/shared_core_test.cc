@@ -74,7 +74,7 @@ absl::StatusOr<std::string> PlanTraining(const Stop& stop, Policy policy,
   ASSIGN_OR_RETURN(const Plan plan, model.Try());
   std::string text = absl::StrCat(plan.peak_memory_bytes, "\n");
   for (const Plan::Node& node : plan.nodes) {
-    text += Describe(plan.strategies[node.strategy]);
+    text += Describe(plan.placed[node.placed].strategy);
   }
   return text;
 }

@@ -1,4 +1,4 @@
-#include "client/cli/folding.h"
+#include "core/base/folding.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
-namespace shardplan::cli {
+namespace shardplan {
 namespace {
 
 // Folding takes a pass per number, so any further ones stay part of the text.
@@ -19,6 +19,7 @@ using Stem = std::vector<absl::string_view>;
 // The names of one stem whose i-th number is any of numbers[i].
 struct Product {
   int kind;
+  int first;
   std::vector<std::vector<int64_t>> numbers;
 };
 
@@ -60,13 +61,13 @@ void JoinAt(size_t position, std::vector<Product>& products) {
 }
 
 Folded Write(const Stem& stem, const Product& product) {
-  Folded folded = {std::string{stem[0]}, product.kind, 1};
+  Folded folded = {std::string{stem[0]}, product.first, 1};
   for (size_t i = 0; i < product.numbers.size(); ++i) {
     const std::vector<int64_t>& numbers = product.numbers[i];
     const bool several = numbers.size() > 1;
     absl::StrAppend(&folded.pattern, several ? "{" : "", FoldNumbers(numbers),
                     several ? "}" : "", stem[i + 1]);
-    folded.count *= numbers.size();
+    folded.count *= static_cast<int>(numbers.size());
   }
   return folded;
 }
@@ -99,7 +100,7 @@ std::vector<Folded> FoldNames(absl::Span<const Named> names) {
   std::vector<std::pair<Stem, std::vector<Product>>> families;
   absl::flat_hash_map<Stem, size_t> found;
   for (const Named& named : names) {
-    Product product = {.kind = named.kind};
+    Product product = {named.kind, static_cast<int>(&named - names.data())};
     const Stem stem = TakeNumbers(named.name, product);
     const auto [entry, added] = found.try_emplace(stem, families.size());
     if (added) families.push_back({stem, {}});
@@ -114,4 +115,4 @@ std::vector<Folded> FoldNames(absl::Span<const Named> names) {
   return folded;
 }
 
-}  // namespace shardplan::cli
+}  // namespace shardplan

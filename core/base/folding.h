@@ -1,6 +1,6 @@
 // Writing many numbers, or many numbered names, in a few characters.
-#ifndef SHARDPLAN_CLIENT_CLI_FOLDING_H_
-#define SHARDPLAN_CLIENT_CLI_FOLDING_H_
+#ifndef SHARDPLAN_CORE_BASE_FOLDING_H_
+#define SHARDPLAN_CORE_BASE_FOLDING_H_
 
 #include <cstdint>
 #include <string>
@@ -8,7 +8,7 @@
 
 #include "absl/types/span.h"
 
-namespace shardplan::cli {
+namespace shardplan {
 
 // "0..3,7,16..40..8": as in a shell, a range includes its end and may have a
 // step. No number is negative.
@@ -21,8 +21,8 @@ struct Named {
 
 struct Folded {
   std::string pattern;  // "layer{0..31}.norm{1,2}"
-  int kind;
-  size_t count;
+  int first;            // The position of the first name that it covers.
+  int count;
 };
 
 // Joins names that differ only in their numbers. The patterns expand to exactly
@@ -30,6 +30,6 @@ struct Folded {
 // names, except that those differing only in their numbers stand together.
 std::vector<Folded> FoldNames(absl::Span<const Named> names);
 
-}  // namespace shardplan::cli
+}  // namespace shardplan
 
-#endif  // SHARDPLAN_CLIENT_CLI_FOLDING_H_
+#endif  // SHARDPLAN_CORE_BASE_FOLDING_H_

@@ -1,0 +1,203 @@
+#include "core/plan/sections.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "core/base/folding.h"
+
+namespace shardplan {
+namespace {
+
+constexpr absl::string_view kDigits = "0123456789";
+constexpr size_t kMostInName = 3;
+
+// "model.layers.3" of "model.layers.3.mlp.w1". A part that is a number counts,
+// and failing that the first that ends in one. Empty if there is neither.
+absl::string_view LayerOf(absl::string_view path) {
+  absl::string_view layer;
+  for (const absl::string_view part :
+       absl::StrSplit(path, '.', absl::SkipEmpty())) {
+    const absl::string_view start = path.substr(0, part.end() - path.begin());
+    const size_t last_letter = part.find_last_not_of(kDigits);
+    if (last_letter == part.npos) return start;
+    if (layer.empty() && last_letter + 1 < part.size()) layer = start;
+  }
+  return layer;
+}
+
+struct Draft {
+  Summary::Section section;
+  absl::string_view layer;
+  std::vector<absl::string_view> scopes;  // The first few distinct ones.
+  std::vector<int> nodes;                 // Backward ones too.
+};
+
+void AddIfNew(absl::string_view name, std::vector<absl::string_view>& names) {
+  if (name.empty() || names.size() > kMostInName) return;
+  if (!absl::c_linear_search(names, name)) names.push_back(name);
+}
+
+// The first has no nodes, and may have no inputs either.
+std::vector<Draft> FindSections(const Assembly& assembly) {
+  const auto& [program, timeline, placements, labeling, ledger, plan] =
+      assembly;
+  std::vector<Ids> first_read(program.forward_nodes);  // Inputs, by node.
+  for (int input = 0; input < program.input_count; ++input) {
+    const Ids& reads = timeline.ReadsOf(input);
+    const int node = reads.empty() ? kNone : timeline.reads()[reads[0]].node;
+    if (node != kNone && node < program.forward_nodes) {
+      first_read[node].push_back(input);
+    }
+  }
+  const bool scoped = absl::c_any_of(plan.nodes, [](const Plan::Node& node) {
+    return !node.node.scope.empty();
+  });
+
+  std::vector<Draft> drafts(1);
+  std::vector<int> of_input(program.input_count);
+  std::vector<int> of_node;
+  for (int node = 0; node < program.forward_nodes; ++node) {
+    std::optional<absl::string_view> scope;  // Unset: as for the node before.
+    if (scoped) scope = plan.nodes[node].node.scope;
+    for (const int input : first_read[node]) {
+      const absl::string_view name = plan.inputs[input].name;
+      if (scope || !plan.inputs[input].parameter) continue;
+      scope = name.substr(0, name.rfind('.'));
+    }
+    const absl::string_view layer = LayerOf(scope.value_or(""));
+    if (node == 0 || (scope && layer != drafts.back().layer)) {
+      drafts.push_back({{.first_node = node}, layer});
+    }
+    Draft& draft = drafts.back();
+    of_node.push_back(static_cast<int>(drafts.size()) - 1);
+    ++draft.section.node_count;
+    AddIfNew(scope.value_or(""), draft.scopes);
+    for (const int input : first_read[node]) {
+      const Graph::Input& given = plan.inputs[input];
+      if (given.parameter ||
+          (!draft.layer.empty() && LayerOf(given.name) == draft.layer)) {
+        of_input[input] = of_node[node];
+      }
+    }
+  }
+
+  for (int node = 0; node < std::ssize(plan.nodes); ++node) {
+    if (node >= program.forward_nodes) {
+      of_node.push_back(of_node[plan.nodes[node].backward_of]);
+    }
+    drafts[of_node[node]].nodes.push_back(node);
+    drafts[of_node[node]].section.cost += plan.StrategyOf(node).cost;
+  }
+  for (int input = 0; input < program.input_count; ++input) {
+    drafts[of_input[input]].section.inputs.push_back(input);
+  }
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    const int tensor = program.outputs[i].tensor;
+    const int producer = program.tensors[tensor].producer;
+    drafts[producer == kNone ? of_input[tensor] : of_node[producer]]
+        .section.cost += plan.outputs[i].reshard.cost;
+  }
+  return drafts;
+}
+
+// What is no layer goes by its first few scopes, or else by its ops.
+std::string NameOf(const Draft& draft, const Plan& plan) {
+  if (!draft.layer.empty()) return std::string(draft.layer);
+  std::vector<absl::string_view> names = draft.scopes;
+  for (int i = 0; draft.scopes.empty() && i < draft.section.node_count; ++i) {
+    AddIfNew(plan.nodes[draft.nodes[i]].node.op, names);
+  }
+  if (names.size() > kMostInName) names.back() = "...";
+  return absl::StrJoin(names, ", ");
+}
+
+std::string FoldedName(const Summary::SectionGroup& group) {
+  absl::flat_hash_set<absl::string_view> seen;  // A loop may repeat a layer.
+  std::vector<Named> names;
+  for (const Summary::Section& section : group.sections) {
+    if (seen.insert(section.name).second) names.push_back({section.name, 0});
+  }
+  return absl::StrJoin(FoldNames(names), ", ",
+                       [](std::string* out, const Folded& folded) {
+                         out->append(folded.pattern);
+                       });
+}
+
+// The largest group of a family of layers.
+struct Usual {
+  int group = 0;
+  size_t size = 1;
+  absl::flat_hash_set<int> likenesses;
+};
+
+}  // namespace
+
+std::vector<Summary::SectionGroup> GroupSections(const Assembly& assembly,
+                                                 const Likeness& likeness) {
+  std::vector<Summary::SectionGroup> groups;
+  std::vector<std::vector<int>> contents;  // By group: its likenesses.
+  std::vector<std::vector<std::vector<int>>> nodes;  // By group and section.
+  absl::flat_hash_map<std::pair<std::string, std::vector<int>>, size_t> found;
+  for (Draft& draft : FindSections(assembly)) {
+    Summary::Section& section = draft.section;
+    if (section.inputs.empty() && draft.nodes.empty()) continue;
+    section.name = NameOf(draft, assembly.plan);
+    std::optional<std::string> family;
+    if (!draft.layer.empty()) {
+      family =
+          section.name.substr(0, draft.layer.find_last_not_of(kDigits) + 1);
+    }
+    std::vector<int> content;
+    for (const int input : section.inputs)
+      content.push_back(likeness.inputs[input]);
+    for (const int node : draft.nodes) content.push_back(likeness.nodes[node]);
+    const auto [entry, is_new] = found.try_emplace(
+        {family ? *family + "0" : section.name, content}, groups.size());
+    if (is_new) {
+      groups.push_back({.family = std::move(family)});
+      contents.push_back(std::move(content));
+      nodes.emplace_back();
+    }
+    groups[entry->second].cost += section.cost;
+    groups[entry->second].sections.push_back(std::move(section));
+    nodes[entry->second].push_back(std::move(draft.nodes));
+  }
+
+  absl::flat_hash_map<std::string, Usual> usuals;
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    groups[i].name = FoldedName(groups[i]);
+    if (!groups[i].family) continue;
+    Usual& usual = usuals[*groups[i].family];
+    if (groups[i].sections.size() <= usual.size) continue;
+    usual = {
+        i, groups[i].sections.size(), {contents[i].begin(), contents[i].end()}};
+  }
+  for (int i = 0; i < std::ssize(groups); ++i) {
+    if (!groups[i].family) continue;
+    const Usual& usual = usuals[*groups[i].family];
+    if (usual.size == 1 || usual.group == i) continue;
+    groups[i].usual_group = usual.group;
+    for (size_t at = 0; at < nodes[i].size(); ++at) {
+      Summary::Section& section = groups[i].sections[at];
+      absl::c_copy_if(
+          section.inputs, std::back_inserter(section.unusual_inputs),
+          [&](int input) {
+            return !usual.likenesses.contains(likeness.inputs[input]);
+          });
+      absl::c_copy_if(nodes[i][at], std::back_inserter(section.unusual_nodes),
+                      [&](int node) {
+                        return !usual.likenesses.contains(likeness.nodes[node]);
+                      });
+    }
+  }
+  return groups;
+}
+
+}  // namespace shardplan
