@@ -20,6 +20,7 @@ class Builder:
         self.batch = batch or mesh[0] * max(1, math.prod(mesh[1:]) // 2)
         self.inputs: list[Json] = []
         self.nodes: list[Json] = []
+        self.scope = ""  # Of the nodes that are added next.
 
     def input(
         self,
@@ -42,7 +43,9 @@ class Builder:
 
     def node(self, op: str, inputs: list[str], results: list[str], **attrs: Any) -> list[str]:
         outputs = [result and f"{op}_{len(self.nodes)}.{result}" for result in results]
-        self.nodes.append({"op": op, "inputs": inputs, "outputs": outputs, "attrs": attrs})
+        self.nodes.append(
+            {"op": op, "inputs": inputs, "outputs": outputs, "attrs": attrs, "scope": self.scope}
+        )
         return outputs
 
     def op(self, op: str, *inputs: str, **attrs: Any) -> str:
@@ -102,16 +105,11 @@ class Builder:
         return self.linear(f"{name}.down", y, [ffn, hidden], "m.", bias)
 
     def mean_loss(self, x: str) -> None:
-        self.nodes.append(
-            {
-                "op": "mean",
-                "inputs": [x],
-                "outputs": ["loss"],
-                "attrs": {"axis": [], "keepdim": False},
-            }
-        )
+        self.op("mean", x, axis=[], keepdim=False)
+        self.nodes[-1]["outputs"] = ["loss"]
 
     def cross_entropy_loss(self, logits: str, leading: list[int]) -> None:
+        self.scope = "loss"
         labels = self.input("labels", [*leading, 1], "d", "int64")
         self.mean_loss(
             self.node(

@@ -10,20 +10,24 @@ def llama(g: Builder) -> None:
     seq, hidden, heads, kv_heads, ffn, vocab = (
         (12, 32, 8, 4, 56, 40) if g.tiny else (2048, 4096, 32, 8, 14336, 128256)
     )
+    g.scope = "embedding"
     x = g.embed(
         g.input("tokens", [g.batch, seq], "d", "int64"),
         g.weight("embedding", [vocab, hidden], "m."),
     )
     for at in (f"layer{i}" for i in range(g.layers)):
+        g.scope = f"{at}.attention"
         y = g.rms_norm(f"{at}.norm1", x, hidden)
         x = g.op(
             "add", x, g.attention(f"{at}.attention", y, y, hidden, heads, kv_heads, causal=True)
         )
+        g.scope = f"{at}.mlp"
         y = g.rms_norm(f"{at}.norm2", x, hidden)
         y = g.op(
             "swiglu", *(g.linear(f"{at}.{part}", y, [hidden, ffn], ".m") for part in ("gate", "up"))
         )
         x = g.op("add", x, g.linear(f"{at}.down", y, [ffn, hidden], "m."))
+    g.scope = "head"
     g.cross_entropy_loss(
         g.linear("head", g.rms_norm("norm", x, hidden), [hidden, vocab], ".m"), [g.batch, seq]
     )
@@ -34,9 +38,11 @@ def gpt(g: Builder) -> None:
     seq, hidden, heads, vocab = (12, 32, 4, 40) if g.tiny else (2048, 4096, 32, 50304)
     width = hidden // heads
     table, mask = g.weight("embedding", [vocab, hidden], "m."), g.input("mask", [seq, seq])
+    g.scope = "embedding"
     x = g.embed(g.input("tokens", [g.batch, seq], "d", "int64"), table)
     x = g.op("add", x, g.weight("positions", [seq, hidden]))
     for at in (f"layer{i}" for i in range(g.layers)):
+        g.scope = f"{at}.attention"
         y = g.linear(
             f"{at}.qkv",
             g.layer_norm(f"{at}.norm1", x, hidden),
@@ -52,11 +58,13 @@ def gpt(g: Builder) -> None:
         )
         y = g.op("reshape", g.op("transpose", y, perm=[0, 2, 1, 3]), shape=[0, 0, hidden])
         x = g.op("add", x, g.linear(f"{at}.o", y, [hidden, hidden], "m.", bias=True))
+        g.scope = f"{at}.mlp"
         x = g.op(
             "add",
             x,
             g.gelu_mlp(at, g.layer_norm(f"{at}.norm2", x, hidden), hidden, 4 * hidden, bias=True),
         )
+    g.scope = "head"
     g.cross_entropy_loss(
         g.matmul(g.layer_norm("norm", x, hidden), table, transpose_y=True), [g.batch, seq]
     )
@@ -98,13 +106,16 @@ def moe(g: Builder) -> None:
     seq, hidden, heads, ffn, experts, vocab = (
         (12, 32, 4, 56, 4, 40) if g.tiny else (2048, 2048, 16, 8192, 16, 32000)
     )
+    g.scope = "embedding"
     x = g.embed(
         g.input("tokens", [g.batch, seq], "d", "int64"),
         g.weight("embedding", [vocab, hidden], "m."),
     )
     for at in (f"layer{i}" for i in range(g.layers)):
+        g.scope = f"{at}.attention"
         y = g.rms_norm(f"{at}.norm1", x, hidden)
         x = g.op("add", x, g.attention(f"{at}.attention", y, y, hidden, heads, heads, causal=True))
+        g.scope = f"{at}.mlp"
         y = g.rms_norm(f"{at}.norm2", x, hidden)
         gates = g.op("softmax", g.linear(f"{at}.router", y, [hidden, experts], ".."), axis=-1)
         dispatch, combine = _route(g, gates, seq, experts, capacity=2 * seq // experts)
@@ -123,6 +134,7 @@ def moe(g: Builder) -> None:
             equation="egch,ehm->egcm",
         )
         x = g.op("add", x, g.op("einsum", combine, y, equation="gsec,egcm->gsm"))
+    g.scope = "head"
     g.cross_entropy_loss(
         g.linear("head", g.rms_norm("norm", x, hidden), [hidden, vocab], ".m"), [g.batch, seq]
     )
@@ -133,7 +145,9 @@ def mlp(g: Builder) -> None:
     rows, hidden = (6 * g.batch, 16) if g.tiny else (1024 * g.batch, 8192)
     x = g.input("x", [rows, hidden], "d")
     for i in range(g.layers):
-        x = g.gelu_mlp(f"layer{i}", x, hidden, 4 * hidden, bias=False)
+        g.scope = f"layer{i}"
+        x = g.gelu_mlp(g.scope, x, hidden, 4 * hidden, bias=False)
+    g.scope = "loss"
     error = g.op("subtract", x, g.input("target", [rows, hidden], "d"))
     g.mean_loss(g.op("multiply", error, error))
 
