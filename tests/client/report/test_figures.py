@@ -1,12 +1,16 @@
 """The page's figures are the plan's."""
 
 import collections
-import math
+import copy
+import gzip
 
 import pytest
 
 from shardplan import Graph, Mesh, Plan
+from shardplan.torch import load_plan
 from shardplan.v1.graph_pb2 import PlanGraphResponse
+from shardplan.v1.summary_pb2 import PlanSummary
+from tests.support.server_process import REPOSITORY_ROOT
 from tests.workloads import plan_request
 
 
@@ -55,11 +59,7 @@ def test_totals_are_the_plans(client, show, model, options):
         cost.communication_seconds,
     ]
     assert figures(page, "#gap") == [plan.lower_bound_seconds]
-    peak, budget, stored, other = figures(page, "#memory")
-    assert peak == stored + other == plan.peak_memory_bytes
-    assert budget == request["cluster"]["memory_bytes"]
-    shards = [client.locate_shards(plan.mesh, i.tensor, [0]) for i in plan.inputs if i.parameter]
-    assert stored == sum(2 * math.prod(layout.shards[0].shape) for layout in shards)
+    assert figures(page, "#memory") == [plan.peak_memory_bytes, request["cluster"]["memory_bytes"]]
 
     totals = [cost.collectives, cost.bytes_sent, cost.communication_seconds]
     assert figures(page, "#traffic .total") == pytest.approx(totals)
@@ -78,6 +78,75 @@ def test_totals_are_the_plans(client, show, model, options):
     assert sum(seconds) == pytest.approx(sum(r.cost.seconds for r in reshards_of(plan)))
 
 
+def kinds(page, card):
+    row = "[e.firstChild.textContent, Number(e.querySelector('data').value)]"
+    return dict(page.each(f"{card} li", row))
+
+
+def test_time_and_memory_by_kind_are_the_summarys(llama, show):
+    plan = Plan(llama.mesh, copy.deepcopy(llama.response))
+    summary = plan.response.summary
+    # Each kind gets a figure of its own, whatever this plan has of it.
+    for number, name in enumerate(["forward", "backward", "weights", "gradients", "activations"]):
+        getattr(summary.time, name).seconds = number + 1
+    summary.memory.MergeFrom(
+        PlanSummary.Memory(
+            weights_bytes=1,
+            gradients_bytes=2,
+            optimizer_state_bytes=3,
+            activations_bytes=4,
+            copies_bytes=5,
+        )
+    )
+    page = show(plan)
+    assert kinds(page, "#time-kinds") == {
+        "Forward kernels": 1,
+        "Backward kernels": 2,
+        "Resharding weights": 3,
+        "Resharding gradients": 4,
+        "Resharding activations": 5,
+    }
+    assert kinds(page, "#memory-kinds") == {
+        "Weights": 1,
+        "Gradients": 2,
+        "Optimizer state": 3,
+        "Activations": 4,
+        "Copies": 5,
+    }
+
+
+@pytest.mark.parametrize("before", [0, 2])
+def test_peak_leads_to_its_op(client, show, before):
+    graph = Graph()
+    x = graph.input("x", [8])
+    for _ in range(before):
+        x = graph.op("relu", [x], scope="h.0")
+    x = graph.op("concat", [x] * 4, name="h.1.wide", scope="h.1.mlp")
+    graph.output(x)
+    plan = client.plan_graph(graph.request(Mesh([2]), policy="propagate"))
+    page = show(plan)
+    assert page.each("#memory p:last-child") == ["Reached at concat in h.1, which makes wide."]
+    assert list(kinds(page, "#memory-kinds")) == ["Activations"]
+    page.click("#memory .link")
+    assert page.each("dialog h2") == ["h.1.wide"]
+    assert "In h.1.mlp" in page.each("dialog .note")
+
+
+def test_draws_a_plan_file_of_the_release(show, tmp_path):
+    stored = REPOSITORY_ROOT / "tests/client/bridge/release/transformer.json.gz"
+    (tmp_path / "plan.json").write_bytes(gzip.decompress(stored.read_bytes()))
+    plan = load_plan(tmp_path / "plan.json")
+    page = show(plan)
+    assert figures(page, "#memory")[0] == plan.peak_memory_bytes
+    assert page.each("#memory-kinds, #memory p:not(.value)") == []
+    assert sum(kinds(page, "#time-kinds").values()) == pytest.approx(plan.cost.seconds)
+    assert sum(figures(page, "#traffic .collective td:nth-child(2)")) == plan.cost.collectives > 0
+    assert sum(figures(page, ".group > summary")) == pytest.approx(plan.cost.seconds)
+    titles = page.each(".group h3")
+    assert len(titles) == len(plan.summary.section_groups)
+    assert all(titles)
+
+
 def test_repeated_reshard_has_one_row(client, show):
     graph = Graph()
     x = graph.input("x", [64, 64], ["dp", None])
@@ -86,8 +155,19 @@ def test_repeated_reshard_has_one_row(client, show):
     graph.output(x)
     page = show(client.plan_graph(graph.request(Mesh.named(dp=4), policy="propagate")))
     (row,) = page.each("#reshards tbody tr")
-    assert "fc{0..4} · for matmul" in row
+    assert "fc* · for matmul" in row  # Of two groups, since the last layer makes the output.
     assert "5 times" in row
+
+
+def test_reshard_that_only_some_layers_have_names_them(client, show):
+    graph = Graph()
+    x = graph.input("x", [64, 64], ["dp", None])
+    for i in range(6):
+        weight = graph.input(f"fc{i}.w", [64, 64], ["dp" if i > 1 else None, None], parameter=True)
+        x = graph.op("matmul", [x, weight])
+    graph.output(x)
+    page = show(client.plan_graph(graph.request(Mesh.named(dp=4), policy="propagate")))
+    assert page.each("#reshards .what small") == ["fc{2..4}, fc5 · for matmul"]
 
 
 def test_reshards_are_matched_by_name_where_a_layer_has_another_op(client, show):
@@ -95,14 +175,14 @@ def test_reshards_are_matched_by_name_where_a_layer_has_another_op(client, show)
     x = graph.input("x", [64, 64], ["dp", None])
     for layer in "h.0", "h.1", "h.2":
         if layer == "h.0":
-            x = graph.op("relu", [x], name="h.0.extra")
+            x = graph.op("relu", [x], scope=layer)
         for name in "gate", "up":
             weight = graph.input(f"{layer}.{name}", [64, 64], ["dp", None], parameter=True)
-            x = graph.op("matmul", [x, weight])
+            x = graph.op("matmul", [x, weight], scope=layer)
     graph.output(x)
     page = show(client.plan_graph(graph.request(Mesh.named(dp=4), policy="propagate")))
     assert page.each("#reshards .link") == ["gate", "up"]
-    assert page.each("#reshards .what small") == ["h.{0..2} · for matmul"] * 2
+    assert page.each("#reshards .what small") == ["h.* · for matmul"] * 2
 
 
 @pytest.mark.parametrize(
@@ -140,3 +220,4 @@ def test_graph_without_nodes_pays_for_its_output(client, show):
     page = show(plan)
     assert page.each("#reshards .step") == ["all-gather m0"]
     assert figures(page, ".group > summary") == [plan.cost.seconds] != [0]
+    assert page.each("#memory p:last-child") == ["Reached before the first op."]

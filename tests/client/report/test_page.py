@@ -41,6 +41,22 @@ def test_names_stay_text(client, show):
     assert page.each(".inputs .link") == [NAMES[2]]
 
 
+@pytest.mark.parametrize("suffix", ["", ".0"], ids=["no layer", "layer"])
+def test_scopes_stay_text(client, show, suffix):
+    graph = Graph()
+    x = graph.input("x", [4], [0])
+    scopes = [name + suffix for name in NAMES[:3]]
+    for scope in scopes:
+        x = graph.op("softmax", [x], scope=scope)
+    graph.output(x)
+    page = show(client.plan_graph(graph.request(Mesh([2]), policy="propagate")))
+
+    assert ", ".join(page.each(".group h3")[1:]) == ", ".join(scopes)
+    page.click(".nodes .link")
+    assert f"In {scopes[0]}" in page.each("dialog .note")
+    assert len(page.each("script, img")) == 2
+
+
 def test_attribute_may_be_infinite(client, show):
     graph = Graph()
     x = graph.op("clip", [graph.input("x", [4])], {"min": 0, "max": 1})

@@ -40,20 +40,3 @@ function formatGap(seconds, boundSeconds) {
 function counted(count, noun, plural = `${noun}s`) {
   return `${formatCount(count)} ${count === 1 ? noun : plural}`;
 }
-
-/** Strings of digits as ranges that include their ends: "0..7,9", or "0..30..2" with a step. */
-function formatRanges(numerals) {
-  const sorted = [...new Set(numerals)].sort((a, b) => a - b);
-  const ranges = [];
-  for (let first = 0; first < sorted.length; ) {
-    const step = sorted[first + 1] - sorted[first];
-    let last = first;
-    while (step > 0 && sorted[last + 1] - sorted[last] === step) last++;
-    // A shorter run is easier to read in full.
-    if (last - first < (step === 1 ? 2 : 4)) last = first;
-    ranges.push(last === first
-      ? sorted[first] : `${sorted[first]}..${sorted[last]}${step > 1 ? `..${step}` : ""}`);
-    first = last + 1;
-  }
-  return ranges.join(",");
-}

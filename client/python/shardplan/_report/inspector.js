@@ -117,6 +117,7 @@ function producerView(node, mesh) {
   const result = (value) => el("li", valueLink(value), placementView(value.tensor));
   return [
     el("h3", "Produced by ", nameView(node.op), " in ", secondsView(node.cost.compute)),
+    node.scope && el("p.note", "In ", nameView(node.scope)),
     attrs.length > 0 && el("p.note", separated(attrs, ", ")),
     node.obligations.map(({ kind, meshDims }) => el("p.note",
       meshDims.length > 0 ? ["Over ", meshDimsView(mesh, meshDims), ", the"] : "The",

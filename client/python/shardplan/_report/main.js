@@ -25,14 +25,13 @@ async function main() {
   const page = document.querySelector("main");
   try {
     const plan = readPlan(await readData());
-    const groups = foldLayers(plan);
     document.title = `${planTitle(plan)} · shardplan`;
     page.replaceChildren(
       headerView(plan),
       summaryView(plan),
       trafficView(plan),
       reshardsView(plan),
-      modelView(plan, groups),
+      modelView(plan),
     );
   } catch (error) {
     page.replaceChildren(el("p.empty", { role: "alert" }, `The plan cannot be shown: ${error}`));

@@ -3,18 +3,17 @@
 const FIRST_GROUPS = 40;
 const FIRST_ROWS = 16;
 const ROWS_WORTH_OPENING = 40;
-const MOST_LISTED = 8;
 
 /** At most a few views, and how many are left out: an op may have thousands of operands. */
-function firstFew(items, view) {
-  const rest = items.length - MOST_LISTED;
-  return [...items.slice(0, MOST_LISTED).map(view),
+function firstFew(items, view, most = 8) {
+  const rest = items.length - most;
+  return [...items.slice(0, most).map(view),
     rest > 0 && el("span.muted", `and ${formatCount(rest)} more`)];
 }
 
 function unusualTag(row) {
   const title = "No row of the largest group of these layers is planned like this one";
-  return isUnusual(row) && el("span.tag", { title }, "differs");
+  return row.unusual && el("span.tag", { title }, "differs");
 }
 
 /** The steps that a row pays for, in order. */
@@ -30,7 +29,7 @@ function inputsTable(inputs) {
     ["Per process", "number"]];
   return pagedTable("inputs", columns, inputs, (input) => {
     const read = placementsRead(input);
-    const role = input.parameter ? input.frozen && "frozen" : input.section.layer && "buffer";
+    const role = input.parameter ? input.frozen && "frozen" : isLayer(input.section) && "buffer";
     return [
       [valueLink(input), role && el("span.tag.quiet", role), unusualTag(input)],
       placementView(input.tensor),
@@ -83,7 +82,8 @@ function groupRows(mesh, members, matches) {
   if (members.length === 1) return rows;
   const change = ({ target }) =>
     rows.replaceWith((rows = sectionRows(mesh, members[target.selectedIndex], matches)));
-  const options = members.map((member, i) => el("option", member.layer?.numeral ?? `${i + 1}`));
+  const options = members.map((member, i) =>
+    el("option", isLayer(member) ? member.name.slice(member.group.family.length) : `${i + 1}`));
   return [
     el("label.member", `These ${formatCount(members.length)} are planned alike. ` +
       "Names and times below are those of number ", el("select", { change }, options)),
@@ -93,7 +93,7 @@ function groupRows(mesh, members, matches) {
 
 /** Marks the members among all the layers of their family. */
 function layerStrip(members) {
-  const { size } = members[0].family;
+  const size = members[0].among;
   const width = size > 64 ? 1 : 0.7;
   const ticks = (ordinals) => ordinals.map((at) => `M${at} 0h${width}v1h-${width}z`).join("");
   return svg("svg.strip",
@@ -104,31 +104,33 @@ function layerStrip(members) {
 }
 
 /** Why a section is not in the largest group of its family. */
-function differenceView(section) {
-  const usual = section.family?.usual?.members;
-  if (usual === undefined) return false;
+function differenceView(section, usual) {
   const rows = rowsOf(section);
-  const unusual = rows.filter(isUnusual).length;
-  const fewer = rowsOf(usual[0]).length - rows.length;
+  const unusual = rows.filter((row) => row.unusual).length;
+  const fewer = rowsOf(usual.sections[0]).length - rows.length;
   const words = unusual > 0 ? `${formatCount(unusual)} of ${counted(rows.length, "row")} unlike`
     : fewer !== 0 && `${counted(Math.abs(fewer), "row")} ${fewer > 0 ? "fewer" : "more"} than`;
-  return words && [`${words} `, nameView(sectionsTitle(usual))];
+  return words && [`${words} `, nameView(usual.title)];
 }
 
+/** A search may leave only some `members` of a group. If that is one layer, it is the heading. */
 function groupView(plan, members, matches, open) {
   const [first] = members;
-  const cost = totalCost(members);
+  const { usual } = first.group;
+  const { title, sections, cost } = members.length === 1 && isLayer(first)
+    ? { title: first.name, sections: members, cost: first.cost } : first.group;
   const ops = first.forward.length + first.backward.length;
   const about = separated([
     ops > 0 ? counted(ops, "op") : counted(first.inputs.length, "tensor"),
-    members.length > 1 && `${formatSeconds(first.cost.seconds)} each`,
-    differenceView(first),
+    sections.length > 1 && `${formatSeconds(first.cost.seconds)} each`,
+    usual !== undefined && differenceView(first, plan.groups[usual]),
+    members.length < sections.length && `matches in ${formatCount(members.length)} of them`,
   ], " · ");
   const summary = [
-    el("span.title", el("h3", nameView(sectionsTitle(members))),
-      members.length > 1 && el("span.tag.count", `× ${formatCount(members.length)}`),
+    el("span.title", el("h3", nameView(title)),
+      sections.length > 1 && el("span.tag.count", `× ${formatCount(sections.length)}`),
       el("small", about)),
-    el("span.layers", first.family?.size > 1 && layerStrip(members)),
+    el("span.layers", first.among > 1 && layerStrip(members)),
     cost.seconds > 0 &&
       el("span.gauge", costBar(cost, plan.cost.seconds), el("span", secondsView(cost.seconds))),
   ];
@@ -142,6 +144,7 @@ function searchText(row) {
     `${tensor.shape.join("x")} ${tensor.dtype} ${tensor.cutsText} ${tensor.partialsText}`;
   row.searchText ??= [
     row.op ?? "",
+    row.scope ? `${row.scope}.` : "", // So that "layers.3." finds that layer's own ops too.
     ...[...values, ...(row.operands ?? []).map((read) => read.value)].map(({ name }) => name),
     ...values.map((value) => (value.tensor.searchText ??= placement(value))),
     ...stepsOf(row).map(({ kind }) => `${kind} ${kind.replaceAll("-", "_")}`),
@@ -164,7 +167,8 @@ function search(groups, query) {
   };
 }
 
-function modelView(plan, allGroups) {
+function modelView(plan) {
+  const allGroups = plan.groups.map((group) => group.sections);
   if (allGroups.length === 0) {
     return sectionView("model", "Model", "", el("p.card.empty", "The graph is empty."));
   }

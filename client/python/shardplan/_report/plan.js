@@ -1,10 +1,12 @@
 // Reads a PlanGraphResponse from Protobuf's JSON, which leaves out what is zero or empty and
 // writes 64-bit integers as strings, into linked objects:
 //
-//   value  a named tensor: its `tensor` as stored or produced, its `producer`, the operands that
-//          are its `reads`, and the `endings` that bring it to an output's placement
-//   move   a value on its way to the placement `tensor`, by `steps`. An operand is a move too
-//   node   a kernel, with its `operands` and `results`
+//   value    a named tensor: its `tensor` as stored or produced, its `producer`, the operands that
+//            are its `reads`, and the `endings` that bring it to an output's placement
+//   move     a value on its way to the placement `tensor`, by `steps`. An operand is a move too
+//   node     a kernel, with its `operands` and `results`
+//   section  its `inputs`, and its `forward` and `backward` nodes. These are its rows on the page
+//   group    `sections` that are planned alike, as the plan's summary states them
 
 function readPlan({ process_mesh, memory_budget_bytes, plan }) {
   const mesh = new Mesh(process_mesh);
@@ -18,10 +20,12 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
   const inputs = (plan.inputs ?? []).map(({ name, tensor, parameter = false, frozen = false }) =>
     define(name, tensor, { parameter, frozen }));
 
-  const nodes = (plan.nodes ?? []).map(({ node: call, strategy, backward_of: backwardOf }) => {
+  const nodes = (plan.nodes ?? []).map(({ node: call, strategy, backward_of: backwardOf }, i) => {
     const node = {
+      index: i,
       op: call.op,
       attrs: call.attrs ?? {},
+      scope: plan.nodes[backwardOf]?.node.scope ?? call.scope,
       backwardOf,
       cost: readCost(strategy.cost),
       obligations: (strategy.obligations ?? []).map(({ kind, mesh_dims: meshDims = [], cost }) =>
@@ -45,11 +49,17 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
     return ending;
   });
 
+  const { traffic = [], time = {}, memory, section_groups: groups = [] } = plan.summary ?? {};
   return {
     mesh,
     inputs,
     nodes,
-    moves: [...nodes.flatMap((node) => node.operands), ...endings].filter(hasSteps),
+    moves: [...nodes.flatMap((node) => node.operands), ...endings].filter(isCollective),
+    groups: readGroups(groups, inputs, nodes),
+    traffic: traffic.map(({ kind, op, mesh_dims: meshDims = [], cost }) =>
+      ({ kind: collectiveName(kind, op), meshDims, cost: readCost(cost) })),
+    time,
+    memory, // A plan that was saved by release 0.1 has none.
     training: nodes.some(isBackward),
     cost: readCost(plan.cost),
     boundSeconds: plan.lower_bound_seconds,
@@ -57,6 +67,36 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
     budgetBytes: Number(memory_budget_bytes),
     fingerprint: plan.fingerprint ?? "",
   };
+}
+
+/** Also gives each row its `section`, and says whether it is `unusual` for its family. */
+function readGroups(stated, inputs, nodes) {
+  const pick = (rows, indices = []) => indices.map((index) => rows[index]);
+  const readSection = (group, given) => {
+    const { name = "", first_node: first = 0, node_count: count = 0 } = given;
+    const section = {
+      group, name, first, cost: readCost(given.cost),
+      inputs: pick(inputs, given.inputs), forward: nodes.slice(first, first + count), backward: [],
+    };
+    for (const row of rowsOf(section)) row.section = section;
+    for (const input of pick(inputs, given.unusual_inputs)) input.unusual = true;
+    for (const node of pick(nodes, given.unusual_nodes)) node.unusual = true;
+    return section;
+  };
+  const groups = stated.map(({ name, family, cost, usual_group: usual, sections }) => {
+    const title = name || (sections[0].node_count ? "Other ops" : "Inputs");
+    const group = { title, family, usual, cost: readCost(cost) };
+    return Object.assign(group, { sections: sections.map((given) => readSection(group, given)) });
+  });
+  for (const node of nodes.filter(isBackward)) {
+    node.section = nodes[node.backwardOf].section;
+    node.section.backward.push(node);
+  }
+  const layers = groups.flatMap((group) => group.sections).filter(isLayer);
+  for (const family of groupBy(layers.sort((a, b) => a.first - b.first), (s) => s.group.family)) {
+    family.forEach((layer, ordinal) => Object.assign(layer, { ordinal, among: family.length }));
+  }
+  return groups;
 }
 
 /** `reader` is the node that needs the value, and undefined for an output. */
@@ -70,7 +110,7 @@ function readMove(value, spec, reshard = {}, reader = undefined) {
     shapeOnly: reshard.shape_only ?? false,
     cost: readCost(reshard.cost),
     steps: (reshard.steps ?? []).map((step) => ({
-      kind: step.kind.toLowerCase().replaceAll("_", "-"),
+      kind: collectiveName(step.kind),
       meshDims: step.mesh_dims ?? [],
       tensor: mesh.tensor({ ...spec, dist_attr: step.result }),
       cost: readCost(step.cost),
@@ -96,14 +136,23 @@ function totalCost(items) {
 }
 
 const isBackward = (node) => node.backwardOf !== undefined;
-const hasSteps = (move) => move.steps.length > 0;
+const isLayer = (section) => section.group.family !== undefined;
 const isCollective = ({ cost }) => cost.calls > 0;
 const endingsOf = (node) => node.results.flatMap((result) => result.endings);
+const rowsOf = ({ inputs, forward, backward }) => [...inputs, ...forward, ...backward];
+const collectiveName = (kind, op) =>
+  (op ? `inside ${op}` : kind.toLowerCase().replaceAll("_", "-"));
+
+/** A value's name, without that of the layer if it starts with it. */
+function nameWithin(section, { name }) {
+  const prefix = section && isLayer(section) && `${section.name}.`;
+  return prefix && name.startsWith(prefix) && name !== prefix ? name.slice(prefix.length) : name;
+}
 
 /** The collectives that a kernel runs itself, in the form of a move's steps. */
 function kernelCollectives(node) {
   return node.obligations.filter(isCollective)
-    .map(({ meshDims, cost }) => ({ kind: `inside ${node.op}`, meshDims, cost }));
+    .map(({ meshDims, cost }) => ({ kind: collectiveName(undefined, node.op), meshDims, cost }));
 }
 
 /** The placements in which kernels read a value. */

@@ -9,15 +9,10 @@ function slowestFirst(items, key) {
 }
 
 function trafficView(plan) {
-  const collectives = [
-    ...plan.moves.flatMap((move) => move.steps).filter(isCollective),
-    ...plan.nodes.flatMap(kernelCollectives),
-  ];
-  if (collectives.length === 0) {
+  if (plan.traffic.length === 0) {
     return sectionView("traffic", "Traffic", "", el("p.card.empty", "No process sends anything."));
   }
-  const total = totalCost(collectives);
-  const ascending = ({ meshDims }) => [...meshDims].sort((a, b) => a - b);
+  const total = { ...plan.cost, seconds: plan.cost.communication };
   const row = (kind, label, cost) => el(`tr.${kind}`,
     el("th", { scope: "row" }, label),
     [countView(cost.calls), bytesView(cost.bytes), secondsView(cost.seconds)]
@@ -25,11 +20,10 @@ function trafficView(plan) {
     el("td.share", kind !== "total" && el("span.gauge",
       bar([["communication", cost.seconds]], total.seconds),
       el("span", formatShare(cost.seconds, total.seconds)))));
-  const byDims = slowestFirst(collectives, (step) => ascending(step).join()).map((dims) =>
+  const byDims = slowestFirst(plan.traffic, (entry) => entry.meshDims.join()).map((dims) =>
     el("tbody",
-      row("dims", ["Over ", meshDimsView(plan.mesh, ascending(dims.items[0]))], dims.cost),
-      slowestFirst(dims.items, (step) => step.kind)
-        .map(({ items, cost }) => row("collective", nameView(items[0].kind), cost))));
+      row("dims", ["Over ", meshDimsView(plan.mesh, dims.items[0].meshDims)], dims.cost),
+      dims.items.map(({ kind, cost }) => row("collective", nameView(kind), cost))));
   return sectionView("traffic", "Traffic", "", el("div.card", el("table.traffic",
     tableHead([["Mesh dim and collective", "what"], ["Calls", "number"], ["Sent", "number"],
       ["Time", "number"], ["Share of communication", "share"]]),
@@ -53,28 +47,42 @@ function movePurpose({ reader, value }) {
   return value.gradientOf ? "gradient" : "output";
 }
 
-/** Equal for the same reshard at the same spot of sibling layers, and else unique. */
+/** Equal for the same reshard at the same spot in groups of one family, and else unique. */
 function repeatKey(move) {
-  const { section, position, op, operands, results } = rowOfMove(move);
-  if (!section.layer || !op) return move;
+  const { section, op, operands, results, index, backwardOf } = rowOfMove(move);
+  if (!isLayer(section) || !op) return move;
   const slot = move.reader ? operands.indexOf(move) : results.indexOf(move.value);
   // A name within the layer still tells the spot where one layer has more ops than the others.
   const name = nameWithin(section, move.value);
-  const spot = name === move.value.name ? [position, section.forward.length] : name;
-  return JSON.stringify([section.layer.prefix, spot, op, slot, moveSignature(move)]);
+  const spot = name !== move.value.name
+    ? name : [(backwardOf ?? index) - section.first, section.forward.length];
+  return JSON.stringify(
+    [section.group.family, spot, op, slot, move.value.tensor.id, move.tensor.id]);
+}
+
+/** The groups that hold these moves, or "layers.*" if they are a whole family. */
+function layersView(moves) {
+  const sections = distinct(moves.map((move) => rowOfMove(move).section));
+  const [{ group, among }] = sections.sort((a, b) => a.first - b.first);
+  return sections.length > 1 && moves.length === among
+    ? nameView(`${group.family}*`)
+    : separated(firstFew(sections, (section) => nameView(section.group.title), 3), ", ");
 }
 
 function reshardsView(plan) {
-  const repeats = slowestFirst(plan.moves.filter(isCollective), repeatKey);
+  // The first section of a group stands for each of them.
+  const moves = plan.moves.flatMap((move) => {
+    const { section } = rowOfMove(move);
+    return section === section.group.sections[0] ? section.group.sections.map(() => move) : [];
+  });
+  const repeats = slowestFirst(moves, repeatKey);
   const cells = ({ items, cost }) => {
     const [move] = items;
     const { value, tensor } = move;
-    const sections = items.map((item) => rowOfMove(item).section);
+    const { section } = rowOfMove(move);
     return [
-      [valueLink(value, { shown: tensor, within: sections[0] }),
-        el("small", separated([
-          sections[0].layer && nameView(sectionsTitle(sections)), nameView(movePurpose(move)),
-        ], " · "))],
+      [valueLink(value, { shown: tensor, within: section }),
+        el("small", isLayer(section) && [layersView(items), " · "], nameView(movePurpose(move)))],
       el("span.change", placementView(value.tensor), el("span.arrow", "→"),
         placementView(tensor, { shape: false })),
       move.steps.map((step) => stepView(plan.mesh, step)),
