@@ -40,6 +40,8 @@ class Node(NamedTuple):
     names: list[str]
     answer: Answer
     backward_of: int | None
+    # Without its reshards.
+    kernel_cost: Cost
 
     @property
     def op(self) -> str:
@@ -58,10 +60,23 @@ class Plan(NamedTuple):
     def reads(self) -> list[Read]:
         return [read for node in self.nodes for read in node.reads if read] + self.outputs
 
+    def last_nodes(self) -> dict[str, int]:
+        """By tensor, the last node that names it."""
+        last = {}
+        for position, node in enumerate(self.nodes):
+            names = [read.name for read in node.reads if read] + node.names
+            last.update(dict.fromkeys(names, position))
+        return last
+
     def gradients(self) -> dict[str, Read]:
         """By parameter."""
         pairs = zip(self.response.outputs, self.outputs, strict=True)
         return {output.gradient_of: read for output, read in pairs if output.gradient_of}
+
+
+def expect(holds: bool, fault: str) -> None:
+    if not holds:
+        raise WrongAnswerError(fault)
 
 
 @contextlib.contextmanager
@@ -124,7 +139,7 @@ class _Reader:
         moves = total(read.cost for read in reads if read)
         self.costs.append(check_strategy_cost(strategy, kernel, moves))
         backward_of = message.backward_of if message.HasField("backward_of") else None
-        return Node(target, attrs, reads, names, answer, backward_of)
+        return Node(target, attrs, reads, names, answer, backward_of, kernel)
 
 
 def read_plan(request: Request, response: Response, rules: Mapping[str, Rule]) -> Plan:

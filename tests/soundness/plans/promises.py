@@ -1,18 +1,15 @@
-"""What a plan owes its request: the same graph, its pins, its budget and its bound."""
+"""What a plan owes its request: the same graph, its pins, its budget, its bound and its sums."""
 
 from collections.abc import Sequence
 
 from shardplan.v1 import inference_pb2, placement_pb2
-from tests.soundness.plans.memory import peak_memory_bytes
-from tests.soundness.plans.plan import Plan
+from tests.soundness.plans.memory import memory_at_peak
+from tests.soundness.plans.plan import Plan, expect
+from tests.soundness.plans.roles import check_roles, tensor_kinds
+from tests.soundness.plans.summary import check_summary
 from tests.soundness.simulator.answer import Placed, decode_placement
 from tests.soundness.simulator.costs import at_most
-from tests.soundness.simulator.layout import Placement, WrongAnswerError
-
-
-def _expect(holds: bool, fault: str) -> None:
-    if not holds:
-        raise WrongAnswerError(fault)
+from tests.soundness.simulator.layout import Placement
 
 
 def _meets(
@@ -25,53 +22,54 @@ def _meets(
 
 def _check_inputs(plan: Plan) -> None:
     asked, given = plan.request.graph.inputs, plan.response.inputs
-    _expect([i.name for i in asked] == [i.name for i in given], "the inputs are not the graph's")
+    expect([i.name for i in asked] == [i.name for i in given], "the inputs are not the graph's")
     has_pin = {pin.tensor for pin in plan.request.graph.pins}
     for mine, theirs in zip(asked, given, strict=True):
         name, spec, tensor = mine.name, mine.tensor, plan.tensors[mine.name]
-        _expect(
+        expect(
             (tensor.shape, tensor.dtype, theirs.parameter, theirs.frozen)
             == (tuple(spec.shape), spec.dtype or "float32", mine.parameter, mine.frozen),
             f"input {name!r} is not the graph's",
         )
         if spec.HasField("dist_attr"):
-            _expect(tensor.placement == decode_placement(spec), f"input {name!r} misses its pin")
+            expect(tensor.placement == decode_placement(spec), f"input {name!r} misses its pin")
         elif name not in has_pin:
-            _expect(not tensor.placement.partial, f"the unpinned input {name!r} is partial")
+            expect(not tensor.placement.partial, f"the unpinned input {name!r} is partial")
             is_replicated = tensor.placement == Placement.replicated(len(tensor.shape))
             searches = plan.request.policy != inference_pb2.PROPAGATE
-            _expect(searches or is_replicated, f"PROPAGATE cuts the unpinned input {name!r}")
+            expect(searches or is_replicated, f"PROPAGATE cuts the unpinned input {name!r}")
 
 
 def _check_nodes(plan: Plan) -> None:
     asked = plan.request.graph.nodes
-    _expect(len(plan.nodes) >= len(asked), "nodes are missing")
+    expect(len(plan.nodes) >= len(asked), "nodes are missing")
     for position, (mine, theirs) in enumerate(zip(asked, plan.response.nodes, strict=False)):
         node, names = theirs.node, plan.nodes[position].names
-        _expect(
-            (node.op, node.inputs, node.attrs) == (mine.op, mine.inputs, mine.attrs)
+        expect(
+            (node.op, node.inputs, node.attrs, node.scope)
+            == (mine.op, mine.inputs, mine.attrs, mine.scope)
             and all(name in ("", new) for name, new in zip(mine.outputs, names, strict=False))
             and not theirs.HasField("backward_of"),
             f"nodes[{position}] is not the graph's",
         )
     for node in plan.nodes[len(asked) :]:
-        _expect(plan.request.HasField("training"), f"{node.op} was added without training")
-        _expect(node.backward_of in range(len(asked)), f"{node.op} serves no forward node")
+        expect(plan.request.HasField("training"), f"{node.op} was added without training")
+        expect(node.backward_of in range(len(asked)), f"{node.op} serves no forward node")
 
 
 def _check_outputs(plan: Plan) -> None:
     asked, gradients = plan.request.graph.outputs, plan.gradients()
-    _expect(len(plan.outputs) == len(asked) + len(gradients), "the outputs are not the graph's")
+    expect(len(plan.outputs) == len(asked) + len(gradients), "the outputs are not the graph's")
     for mine, read in zip(asked, plan.outputs, strict=False):
-        _expect(mine.name == read.name and not read.shape_only, f"output {mine.name!r} is missing")
+        expect(mine.name == read.name and not read.shape_only, f"output {mine.name!r} is missing")
         if mine.HasField("dist_attr"):
-            _expect(_meets(plan, read.needed, mine.dist_attr), f"{mine.name!r} misses its pin")
+            expect(_meets(plan, read.needed, mine.dist_attr), f"{mine.name!r} misses its pin")
         else:
-            _expect(not read.needed.placement.partial, f"output {mine.name!r} is partial")
+            expect(not read.needed.placement.partial, f"output {mine.name!r} is partial")
     trained = {i.name for i in plan.request.graph.inputs if i.parameter and not i.frozen}
     for name, read in gradients.items():
-        _expect(name in trained, f"{name!r} has a gradient, but is not trained")
-        _expect(read.needed == plan.tensors[name], f"{name!r} and its gradient are placed apart")
+        expect(name in trained, f"{name!r} has a gradient, but is not trained")
+        expect(read.needed == plan.tensors[name], f"{name!r} and its gradient are placed apart")
 
 
 def check_promises(plan: Plan) -> None:
@@ -82,11 +80,14 @@ def check_promises(plan: Plan) -> None:
     _check_outputs(plan)
     for pin in request.graph.pins:
         meets = _meets(plan, plan.tensors[pin.tensor], pin.dist_attr, pin.open_mesh_dims)
-        _expect(meets, f"{pin.tensor!r} misses its pin")
+        expect(meets, f"{pin.tensor!r} misses its pin")
 
-    stated, peak = response.peak_memory_bytes, peak_memory_bytes(plan)
-    _expect(stated == peak, f"peak_memory_bytes is {stated}, expected {peak}")
-    _expect(peak <= (request.cluster.memory_bytes or peak), f"{peak} bytes exceed the budget")
+    kinds = tensor_kinds(plan, check_roles(plan))
+    memory = memory_at_peak(plan, kinds)
+    stated, peak = response.peak_memory_bytes, sum(memory.bytes.values())
+    expect(stated == peak, f"peak_memory_bytes is {stated}, expected {peak}")
+    expect(peak <= (request.cluster.memory_bytes or peak), f"{peak} bytes exceed the budget")
     searches = request.policy != inference_pb2.PROPAGATE
-    _expect(response.HasField("lower_bound_seconds") == searches, "only CHEAPEST has a bound")
-    _expect(at_most(response.lower_bound_seconds, response.cost.seconds), "it beats its bound")
+    expect(response.HasField("lower_bound_seconds") == searches, "only CHEAPEST has a bound")
+    expect(at_most(response.lower_bound_seconds, response.cost.seconds), "it beats its bound")
+    check_summary(plan, kinds, memory)

@@ -1,5 +1,6 @@
 """The checks reject wrong plans. Each is a right plan with one thing changed."""
 
+import copy
 import random
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 from shardplan.v1 import inference_pb2
 from tests.soundness.plans.execution import execute
 from tests.soundness.plans.graph import Graph
-from tests.soundness.plans.plan import read_plan
-from tests.soundness.plans.planning import checked_plan
+from tests.soundness.plans.plan import Response, read_plan
+from tests.soundness.plans.planning import checked_plan, workload
 from tests.soundness.plans.promises import check_promises
 from tests.soundness.simulator.layout import WrongAnswerError
 from tests.soundness.simulator.requests import changed
@@ -68,6 +69,21 @@ def ignore_a_pin(request, response):
         (lambda _, r: node(r, "scale_grad").node.attrs.Clear(), "values differ"),
         (lambda _, r: node(r, "full_like").node.attrs.update({"value": 2}), "values differ"),
         (drop_a_summand, "values differ"),
+    ],
+)
+def test_execution_rejects(server, plan, corrupt, fault):
+    execute(plan, server.rules)
+    request, response = changed(plan.request), changed(plan.response)
+    corrupt(request, response)
+    wrong = read_plan(request, response, server.rules)
+    with pytest.raises(WrongAnswerError, match=fault):
+        execute(wrong, server.rules)
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "fault"),
+    [
+        (drop_a_summand, "no SUM of the shares"),
         (reuse_what_was_never_made, "no reshard has put it there"),
         (hide_values_that_are_read, "not how the kernel reads"),
         (skip_a_reduction, "the steps end at"),
@@ -78,10 +94,89 @@ def ignore_a_pin(request, response):
     ],
 )
 def test_rejects(server, plan, corrupt, fault):
-    execute(plan, server.rules)
     request, response = changed(plan.request), changed(plan.response)
     corrupt(request, response)
     with pytest.raises(WrongAnswerError, match=fault):
-        wrong = read_plan(request, response, server.rules)
-        check_promises(wrong)
-        execute(wrong, server.rules)
+        check_promises(read_plan(request, response, server.rules))
+
+
+@pytest.fixture(scope="module")
+def layered(server):
+    """Its first layer differs from the three others, since it passes no gradient on."""
+    request = workload("mlp", layers=4, tiny=True, training=True, pins="fsdp")
+    return checked_plan(server, changed(request, policy=inference_pb2.PROPAGATE))
+
+
+def group(response, name):
+    return next(group for group in response.summary.section_groups if group.name == name)
+
+
+def add(message, field, amount=1):
+    setattr(message, field, getattr(message, field) + amount)
+
+
+def swap(message, one, other):
+    first, second = copy.copy(getattr(message, one)), copy.copy(getattr(message, other))
+    message.ClearField(one)
+    message.ClearField(other)
+    message.MergeFrom(type(message)(**{one: second, other: first}))
+
+
+def swap_gradients(response):
+    first, _, third = response.outputs[1:4]
+    first.gradient_of, third.gradient_of = third.gradient_of, first.gradient_of
+
+
+def fold_an_unlike_layer(response):
+    group(response, "layer{1..3}").sections.append(group(response, "layer0").sections.pop())
+    response.summary.section_groups.remove(group(response, "layer0"))
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "fault"),
+    [
+        (lambda r: node(r, "gelu").ClearField("role"), "only the graph's nodes are FORWARD"),
+        (lambda r: setattr(node(r, "full_like"), "role", Response.ZEROS), "has another role"),
+        (lambda r: setattr(node(r, "gelu_grad"), "role", Response.SUM), "only a GRADIENT has"),
+        (lambda r: add(node(r, "add_n"), "backward_of"), "does not serve"),
+        (lambda r: node(r, "gelu").node.ClearField("scope"), "is not the graph's"),
+        (lambda r: node(r, "gelu_grad").input_ties.pop(), "not every tensor has one tie"),
+        (lambda r: add(node(r, "matmul_grad").input_ties[0], "index"), "not what its tie says"),
+        (lambda r: add(node(r, "gelu_grad").input_ties[1], "kind", -1), "not what its tie says"),
+        (lambda r: add(node(r, "matmul_grad").output_ties[0], "index"), "to distinct inputs"),
+        (lambda r: node(r, "matmul_grad").output_ties.reverse(), "is of another type"),
+        (swap_gradients, "the ties do not lead from"),
+        (lambda r: add(r.outputs[1], "after_node"), "has after_node"),
+        (lambda r: r.summary.traffic.pop(), "the traffic has the rows"),
+        (lambda r: add(r.summary.traffic[0].cost, "bytes_sent"), "the traffic .* cost.bytes_sent"),
+        (lambda r: r.summary.traffic.reverse(), "the slowest traffic is not first"),
+        (lambda r: swap(r.summary.time, "forward", "backward"), "time.forward has"),
+        (lambda r: swap(r.summary.time, "weights", "activations"), "time.weights has"),
+        (lambda r: swap(r.summary.memory, "activations_bytes", "copies_bytes"), "memory.activ"),
+        (lambda r: add(r.summary.memory, "node"), "memory.node is"),
+        (lambda r: r.summary.input_groups.pop(), "not every input is in one input group"),
+        (lambda r: add(r.summary.input_groups[0], "count"), "is miscounted"),
+        (lambda r: r.summary.input_groups[1].read_as.add(), "has read_as"),
+        (lambda r: add(group(r, "layer0").sections[0], "node_count"), "not every node is in one"),
+        (lambda r: group(r, "layer0").sections[0].inputs.pop(), "not every input is in one sec"),
+        (lambda r: add(group(r, "layer0").sections[0].cost, "seconds"), "section 'layer0' has"),
+        (lambda r: add(group(r, "layer0").cost, "seconds"), "section group 'layer0' has"),
+        (lambda r: group(r, "layer0").sections[0].unusual_nodes.pop(), "unusual, expected"),
+        (fold_an_unlike_layer, "section group .* is not planned alike"),
+    ],
+)
+def test_rejects_a_wrong_description(server, layered, corrupt, fault):
+    response = changed(layered.response)
+    corrupt(response)
+    with pytest.raises(WrongAnswerError, match=fault):
+        check_promises(read_plan(layered.request, response, server.rules))
+
+
+def test_rejects_a_group_of_unlike_inputs(server, layered):
+    request = changed(layered.request)
+    request.graph.inputs[1].frozen = True
+    response = checked_plan(server, request).response
+    response.summary.ClearField("input_groups")
+    response.summary.input_groups.extend(layered.response.summary.input_groups)
+    with pytest.raises(WrongAnswerError, match=r"input group .* is not planned alike"):
+        check_promises(read_plan(request, response, server.rules))
