@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 
 namespace shardplan {
+
 Ids LabelsRead(const Assembly& assembly, int tensor) {
   Ids labels;
   for (const int read : assembly.timeline.ReadsOf(tensor)) {

@@ -8,8 +8,8 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "core/base/folding.h"
 
 namespace shardplan {
@@ -18,16 +18,20 @@ namespace {
 constexpr absl::string_view kDigits = "0123456789";
 constexpr size_t kMostInName = 3;
 
-// "model.layers.3" of "model.layers.3.mlp.w1". A part that is a number counts,
-// and failing that the first that ends in one. Empty if there is neither.
+// "model.layers.3" of "model.layers.3.mlp.w1". A dotted part that is a number
+// counts, and failing that the first number that no letter follows. Empty if
+// there is neither.
 absl::string_view LayerOf(absl::string_view path) {
   absl::string_view layer;
-  for (const absl::string_view part :
-       absl::StrSplit(path, '.', absl::SkipEmpty())) {
-    const absl::string_view start = path.substr(0, part.end() - path.begin());
-    const size_t last_letter = part.find_last_not_of(kDigits);
-    if (last_letter == part.npos) return start;
-    if (layer.empty() && last_letter + 1 < part.size()) layer = start;
+  size_t end = 0;
+  for (size_t start = 0;
+       (start = path.find_first_of(kDigits, end)) != path.npos;) {
+    end = std::min(path.find_first_not_of(kDigits, start), path.size());
+    const char before = start == 0 ? '.' : path[start - 1];
+    const char after = end == path.size() ? '.' : path[end];
+    if (before == '.' && after == '.') return path.substr(0, end);
+    if (layer.empty() && !absl::ascii_isalpha(after))
+      layer = path.substr(0, end);
   }
   return layer;
 }
@@ -44,6 +48,33 @@ void AddIfNew(absl::string_view name, std::vector<absl::string_view>& names) {
   if (!absl::c_linear_search(names, name)) names.push_back(name);
 }
 
+// By forward node. Unset: as for the node before. A graph without scopes has
+// only its parameters' names to go by. Data that is first read after the last
+// of them, as labels are, ends the last layer.
+std::vector<std::optional<absl::string_view>> FindScopes(
+    const Plan& plan, const std::vector<Ids>& first_read) {
+  const bool given = absl::c_any_of(plan.nodes, [](const Plan::Node& node) {
+    return !node.node.scope.empty();
+  });
+  std::vector<std::optional<absl::string_view>> scopes(first_read.size());
+  bool parameters_follow = false;
+  for (auto node = std::ssize(scopes) - 1; node >= 0; --node) {
+    const Ids& inputs = first_read[node];
+    const auto* const parameter = absl::c_find_if(
+        inputs, [&](int input) { return plan.inputs[input].parameter; });
+    if (given) {
+      scopes[node] = plan.nodes[node].node.scope;
+    } else if (parameter != inputs.end()) {
+      const absl::string_view name = plan.inputs[*parameter].name;
+      scopes[node] = name.substr(0, name.rfind('.'));
+      parameters_follow = true;
+    } else if (!inputs.empty() && !parameters_follow) {
+      scopes[node] = "";
+    }
+  }
+  return scopes;
+}
+
 // The first has no nodes, and may have no inputs either.
 std::vector<Draft> FindSections(const Assembly& assembly) {
   const auto& [program, timeline, placements, labeling, ledger, plan] =
@@ -56,21 +87,13 @@ std::vector<Draft> FindSections(const Assembly& assembly) {
       first_read[node].push_back(input);
     }
   }
-  const bool scoped = absl::c_any_of(plan.nodes, [](const Plan::Node& node) {
-    return !node.node.scope.empty();
-  });
+  const auto scopes = FindScopes(plan, first_read);
 
   std::vector<Draft> drafts(1);
   std::vector<int> of_input(program.input_count);
   std::vector<int> of_node;
   for (int node = 0; node < program.forward_nodes; ++node) {
-    std::optional<absl::string_view> scope;  // Unset: as for the node before.
-    if (scoped) scope = plan.nodes[node].node.scope;
-    for (const int input : first_read[node]) {
-      const absl::string_view name = plan.inputs[input].name;
-      if (scope || !plan.inputs[input].parameter) continue;
-      scope = name.substr(0, name.rfind('.'));
-    }
+    const std::optional<absl::string_view> scope = scopes[node];
     const absl::string_view layer = LayerOf(scope.value_or(""));
     if (node == 0 || (scope && layer != drafts.back().layer)) {
       drafts.push_back({{.first_node = node}, layer});

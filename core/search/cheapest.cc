@@ -34,7 +34,7 @@ class Searcher {
   absl::StatusOr<SearchResult> Run(double gap) {
     RETURN_IF_ERROR(space_.Build());
     // Memory makes the problem larger, so first see whether it matters.
-    Formulation::Options options;
+    CostOptions options;
     bool memory_matters = LeastStoredBytes() > budget_;
     const bool budgeted = budget_ != solver::kForbidden;
     for (const double first_gap :
@@ -85,7 +85,7 @@ class Searcher {
   // Keeps what it finds, unless an earlier plan fits and is no worse. So if
   // none fits, the one left is from the search for the least peak, which a
   // caller can repeat. Returns whether it fits.
-  absl::StatusOr<bool> Try(Formulation::Options options, double gap) {
+  absl::StatusOr<bool> Try(CostOptions options, double gap) {
     RETURN_IF_ERROR(context_.pricing.stop.Expect(
         kFormulationBytesPerNode * std::ssize(context_.program.nodes)));
     Formulation formulation(context_, space_, options);

@@ -105,6 +105,7 @@ class TensorTerm::Minimizer {
         use_(term.use_),
         messages_(messages),
         least_(least),
+        lasting_least_(term.LabelsOf(target).Lasting(least)),
         target_(target),
         size_(use_.bytes.size()),
         readers_(static_cast<int>(use_.readers.size())),
@@ -124,11 +125,12 @@ class TensorTerm::Minimizer {
     product_ = NewRow();
     for (int port = 0; port <= readers_; ++port) {
       either_[port] = messages[port];
-      if (term.ports()[port].label_count == static_cast<int>(size_)) continue;
+      const LastingIndex labels = term.LabelsOf(port);
+      if (!labels.may_last()) continue;
+      const double* const plain = messages[port];
+      const double* const lasting = labels.Lasting(plain);
       double* const row = NewRow();
-      Set(row, [&](size_t i) {
-        return std::min(messages[port][i], messages[port][size_ + i]);
-      });
+      Set(row, [=](size_t i) { return std::min(plain[i], lasting[i]); });
       either_[port] = row;
     }
   }
@@ -137,8 +139,8 @@ class TensorTerm::Minimizer {
     std::fill_n(least_, term_.ports()[target_].label_count, kForbidden);
     Set(served_[0], [](size_t) { return 0.0; });
     for (int reuse = 0; reuse < std::ssize(use_.reuses); ++reuse) {
-      const bool sent = use_.reuses.size() > 1;
-      const double message = sent ? messages_[readers_ + 1][reuse] : 0;
+      const bool chosen = use_.reuses.size() > 1;
+      const double message = chosen ? messages_[readers_ + 1][reuse] : 0;
       if (message == kForbidden) continue;
       sharings_ = &term_.sharings_[static_cast<size_t>(reuse) * groups_];
       for (int group = 1; group < groups_; ++group) {
@@ -244,12 +246,12 @@ class TensorTerm::Minimizer {
     if (target_ == 0) {
       if (!horizon.lasting) LowerToSum(least_, base, served_[others_]);
       if (use_.lasting_from != kNone) {
-        LowerToSum(least_ + size_, base, served_[others_]);
+        LowerToSum(lasting_least_, base, served_[others_]);
       }
       return;
     }
     const double* const source =
-        horizon.lasting ? messages_[0] + size_ : either_[0];
+        horizon.lasting ? term_.LabelsOf(0).Lasting(messages_[0]) : either_[0];
     Set(base, [=](size_t i) { return base[i] + source[i]; });
     if (reuse_is_target) {
       for (size_t i = 0; i < size_; ++i) {
@@ -263,7 +265,7 @@ class TensorTerm::Minimizer {
     }
     if (reader.lasting_until != kNone &&
         horizon.until >= reader.lasting_until) {
-      LowerToSum(least_ + size_, base, served_[others_]);
+      LowerToSum(lasting_least_, base, served_[others_]);
     }
     for (int group = 1; group < groups_; ++group) {
       if ((group & target_bit_) != 0 &&
@@ -283,7 +285,7 @@ class TensorTerm::Minimizer {
         rest_[group], use_.weight * sharings_[group].copies, both, product_);
     LowerToSum(least_, product_, sum_);
     if (use_.readers[target_ - 1].lasting_until != kNone) {
-      LowerToSum(least_ + size_, product_, base_);
+      LowerToSum(lasting_least_, product_, base_);
     }
   }
 
@@ -291,6 +293,7 @@ class TensorTerm::Minimizer {
   const TensorUse& use_;
   const Messages messages_;
   double* const least_;
+  double* const lasting_least_;
   const int target_;
   const size_t size_;
   const int readers_;

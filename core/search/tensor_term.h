@@ -8,14 +8,13 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/program/timeline.h"
+#include "core/search/lasting_index.h"
 #include "core/solver/matrix.h"
 #include "core/solver/problem.h"
 
 namespace shardplan {
 
-// A view's buffer belongs to the tensor that it views, whose term must know for
-// how long the view is read. So a view may have twice its labels: the second
-// half, the *lasting* ones, promise the buffer until a late moment.
+// How one tensor is read. Its labels may be lasting: see LastingIndex.
 struct TensorUse {
   // Reads that are always in one placement: a node's and its gradient's.
   struct Reader {
@@ -41,9 +40,31 @@ struct TensorUse {
   absl::InlinedVector<int, 2> first_reads;
 };
 
-// Its ports are the source, each reader and then any choice of reuse. Each
-// group of readers that agree on a placement pays for one copy, so it tries
-// every way to group them.
+// Its ports are the source, each reader and then any choice of reuse. A reader
+// takes the source in place, or joins a *group* of readers with its placement,
+// which pays for one copy in each span of the reuse. The term tries every way
+// to group them, and every *horizon* h until which the source may live.
+//
+// With m[i] reader i's message, s the source's label and r a copy's:
+//
+//   copied[G](s) = min over r of  copies(G) * seconds(s, r)
+//                     + price(G) * bytes(r) + the sum of m[i](r) over i in G
+//   served[{}](s) = 0
+//   served[S](s)  = the least of these, with i the first reader in S:
+//                     m[i](s) + served[S - i](s),       if i is done by h
+//                     copied[G](s) + served[S - G](s),  for each G in S that
+//                                       has i and makes its last copy by h
+//   least(s)      = min over h of  price(h) * bytes(s) + served[all](s)
+//
+// A price is the sum of the multipliers while that buffer is held. `least` is
+// the answer for the source. For a reader, `served` leaves it out, and it then
+// joins the source or each group in turn. So n readers with L labels take 2^n
+// products of L x L, and not the L^n of trying all their labels.
+//
+// For example, a weight is stored sharded or whole, and gathering takes 3.
+// Memory is free. Readers a and b send (5, 0) and (2, 0) for (sharded, whole).
+// From sharded, both in place cost 5 + 2, and a copy for a alone costs 3 + 2,
+// but a copy for both costs only 3. So `least` is (3, 0).
 class TensorTerm : public solver::Term {
  public:
   static constexpr int kMaxReaders = 4;
@@ -74,6 +95,11 @@ class TensorTerm : public solver::Term {
 
   Sharing Share(CopyReuse reuse, int group,
                 const solver::Multipliers& multipliers) const;
+
+  LastingIndex LabelsOf(int port) const {
+    const auto count = static_cast<int>(use_.bytes.size());
+    return {count, ports()[port].label_count > count};
+  }
 
   TensorUse use_;
   const Timeline& timeline_;

@@ -236,8 +236,8 @@ void BranchAndBound::Recombine(const std::vector<SamplePtr>& mixture) {
   }
 }
 
-void BranchAndBound::Split(Region region,
-                           const std::vector<SamplePtr>& mixture) {
+void BranchAndBound::Branch(Region region,
+                            const std::vector<SamplePtr>& mixture) {
   region.is_root = false;
   region.domains = relaxation_.domains();
   effort_.Add(8 * std::ssize(region.domains));
@@ -270,7 +270,7 @@ void BranchAndBound::Iterate() {
   if (!WithinGap(region.bound, 0) &&
       DropOverloads(relaxation_, limit, region.domains)) {
     const std::vector<SamplePtr> mixture = Explore(region);
-    if (!WithinGap(region.bound, 0)) Split(std::move(region), mixture);
+    if (!WithinGap(region.bound, 0)) Branch(std::move(region), mixture);
   }
   work_left_ -= effort_.spent() - iteration_began_;
 }

@@ -66,7 +66,7 @@ class BranchAndBound {
   std::optional<Proposal> NextProposal(double reached,
                                        std::vector<SamplePtr>& mixture);
   void Recombine(const std::vector<SamplePtr>& mixture);
-  void Split(Region region, const std::vector<SamplePtr>& mixture);
+  void Branch(Region region, const std::vector<SamplePtr>& mixture);
 
   const Problem& problem_;
   const Objective objective_;

@@ -1,5 +1,21 @@
-// Finds the multipliers of usage that give the best bound: Lagrange
-// multipliers, by cutting planes.
+// Finds the Lagrange multipliers that give the best bound, by cutting planes.
+//
+// For any multipliers w >= 0, with one for each moment t, no choice x that fits
+// costs less than
+//
+//   L(w) = min over x of  cost(x) + sum over t of w[t] * (usage(x, t) - limit)
+//
+// Each *sample* x that has been evaluated is a plane above L. A linear program
+// finds the highest point under all the planes, which is the next w to try. The
+// cheapest choice there is the next sample. The rounds end when that highest
+// point is no higher than what was reached. The program's duals weigh the
+// samples into a *mixture*, which fits on average.
+//
+// For example, take one moment and a limit of 6. A sample of cost 10 and usage
+// 8 is the plane 10 + 2w, and one of cost 16 and usage 2 is 16 - 4w. They meet
+// at w = 1, where the value is 12, with a mixture of 2/3 and 1/3. If no choice
+// has cost + usage below 18, then L(1) = 12 is the best bound that multipliers
+// give. Only branching can close the rest of the gap to 16.
 #ifndef SHARDPLAN_CORE_SOLVER_MULTIPLIER_SEARCH_H_
 #define SHARDPLAN_CORE_SOLVER_MULTIPLIER_SEARCH_H_
 

@@ -37,7 +37,7 @@ struct Interval {
   int end;
 };
 
-// What one unit of usage is charged at each moment.
+// Lagrange multipliers: what one unit of usage is charged at each moment.
 class Multipliers {
  public:
   Multipliers() = default;  // Nothing is charged.
@@ -88,6 +88,10 @@ class Term {
   virtual ~Term() = default;
 
   const Ports& ports() const { return ports_; }
+  // For those who order the variables last. `positions` is by old number.
+  void Renumber(absl::Span<const int> positions) {
+    for (Port& port : ports_) port.variable = positions[port.variable];
+  }
 
   // From now on the term's cost includes its usage at these multipliers.
   virtual void SetMultipliers(const Multipliers& /*multipliers*/) {}
@@ -118,7 +122,8 @@ struct Problem {
   // No allowed choice costs more. It sets the scale for trading cost for usage.
   double most_cost = 0;
   // What a choice really comes to. Variables and terms guide the search and
-  // bound it: they may state less cost or usage than this, but never more.
+  // bound it, so they may state less cost or usage than this. They state more
+  // only of a choice that has an equal twin of which they do not.
   std::function<Outcome(const Values&)> evaluate;
 };
 

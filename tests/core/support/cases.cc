@@ -21,12 +21,12 @@ namespace {
 using Words = std::vector<absl::string_view>;
 
 constexpr absl::string_view kMeshDims[] = {"dp", "tp", "cp", "ep", "pp"};
-constexpr absl::string_view kDuties[] = {"",
-                                         "mask_lookup",
-                                         "distinct_seeds",
-                                         "kernel_communicates",
-                                         "global_count",
-                                         "local_shape"};
+constexpr absl::string_view kObligations[] = {"",
+                                              "mask_lookup",
+                                              "distinct_seeds",
+                                              "kernel_communicates",
+                                              "global_count",
+                                              "local_shape"};
 
 Words Split(absl::string_view text, absl::string_view separators) {
   return absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipEmpty());
@@ -131,8 +131,8 @@ std::string Format(const Answer& answer) {
     words.push_back(Format(output, /*with_shape=*/true));
   }
   for (const auto& [kind, mesh_dims] : answer.obligations) {
-    words.push_back(absl::StrCat("owes ", kDuties[static_cast<int>(kind)], "(",
-                                 FormatMeshDims(mesh_dims), ")"));
+    words.push_back(absl::StrCat("owes ", kObligations[static_cast<int>(kind)],
+                                 "(", FormatMeshDims(mesh_dims), ")"));
   }
   return absl::StrJoin(words, " ");
 }

@@ -1,0 +1,112 @@
+#include "core/search/problem_builder.h"
+
+#include <functional>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/solver/table_term.h"
+
+namespace shardplan {
+
+absl::Span<const double> ProblemBuilder::Intern(std::vector<double> table) {
+  return *number_tables_.insert(std::move(table)).first;
+}
+
+absl::Span<const int> ProblemBuilder::Intern(std::vector<int> table) {
+  return *label_tables_.insert(std::move(table)).first;
+}
+
+int ProblemBuilder::AddVariable(int anchor, absl::Span<const double> costs) {
+  variables_.push_back(
+      {anchor, {static_cast<int>(costs.size()), false}, {costs}});
+  return static_cast<int>(variables_.size()) - 1;
+}
+
+int ProblemBuilder::AddFreeVariable(int anchor, int options,
+                                    std::vector<double> footprints) {
+  const int variable =
+      AddVariable(anchor, Intern(std::vector<double>(options)));
+  variables_[variable].footprints = std::move(footprints);
+  return variable;
+}
+
+void ProblemBuilder::AllowLasting(int variable) {
+  Draft& draft = variables_[variable];
+  absl::Span<const double>& costs = draft.variable.costs;
+  draft.values = {draft.values.count(), /*may_last=*/true};
+  costs = Intern(draft.values.Widen({costs.begin(), costs.end()}));
+}
+
+void ProblemBuilder::AddLoad(int variable, solver::Interval interval,
+                             std::vector<double> bytes_by_option) {
+  Draft& draft = variables_[variable];
+  const absl::Span<const double> usage =
+      Intern(draft.values.Widen(std::move(bytes_by_option)));
+  draft.footprints.resize(usage.size());
+  absl::c_transform(usage, draft.footprints, draft.footprints.begin(),
+                    std::plus<>());
+  draft.variable.loads.push_back({interval, usage});
+}
+
+solver::Port ProblemBuilder::PortOf(Handle handle, LastingIndex labels) {
+  const LastingIndex values = variables_[handle.variable].values;
+  if (!values.may_last())
+    return {handle.variable, *handle.labels, labels.count()};
+  std::vector<int> table = *handle.labels;
+  for (const int label : *handle.labels) table.push_back(labels.Lasting(label));
+  return {handle.variable, Intern(std::move(table)), labels.size()};
+}
+
+solver::Port ProblemBuilder::PortOf(int variable) {
+  const int count = variables_[variable].values.count();
+  std::vector<int> labels(count);
+  absl::c_iota(labels, 0);
+  return {variable, Intern(std::move(labels)), count};
+}
+
+solver::Port ProblemBuilder::ProxyFor(Handle handle, int label_count) {
+  if (!equalities_.contains(label_count)) {
+    const size_t size = label_count;
+    std::vector<double> entries(size * size, solver::kForbidden);
+    for (size_t i = 0; i < size; ++i) entries[i * size + i] = 0;
+    equalities_.try_emplace(label_count, label_count, label_count,
+                            std::move(entries));
+  }
+  const solver::Port proxy =
+      PortOf(AddFreeVariable(AnchorOf(handle.variable), label_count));
+  variables_[proxy.variable].is_proxy = true;
+  AddTable(PortOf(handle, {label_count, /*may_last=*/false}), proxy,
+           equalities_.at(label_count));
+  return proxy;
+}
+
+void ProblemBuilder::AddTerm(std::unique_ptr<solver::Term> term) {
+  terms_.push_back(std::move(term));
+}
+
+void ProblemBuilder::AddTable(solver::Port rows, solver::Port columns,
+                              const solver::Matrix& costs) {
+  AddTerm(std::make_unique<solver::TableTerm>(rows, columns, costs));
+}
+
+void ProblemBuilder::Build(solver::Problem& problem) {
+  std::vector<int> order(variables_.size());
+  absl::c_iota(order, 0);
+  absl::c_stable_sort(order,
+                      [&](int a, int b) { return AnchorOf(a) < AnchorOf(b); });
+  positions_.resize(order.size());
+  for (const int variable : order) {
+    Draft& draft = variables_[variable];
+    positions_[variable] = static_cast<int>(problem.variables.size());
+    option_counts_.push_back(draft.is_proxy ? 1 : draft.values.count());
+    draft.variable.footprints = Intern(std::move(draft.footprints));
+    problem.variables.push_back(draft.variable);
+  }
+  for (const Draft& draft : std::exchange(variables_, {})) {
+    problem.most_cost += solver::MaxAllowed(draft.variable.costs);
+  }
+  for (const auto& term : terms_) term->Renumber(positions_);
+  problem.terms = std::move(terms_);
+}
+
+}  // namespace shardplan

@@ -1,0 +1,149 @@
+// The lower bound is true only if the problem's variables and terms never state
+// more than a plan really costs. Exhaustive search shows that on tiny graphs,
+// and this on a whole model.
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/substitute.h"
+#include "core/search/formulation.h"
+#include "core/solver/beam.h"
+#include "core/solver/relaxation.h"
+#include "core/solver/solver.h"
+#include "gtest/gtest.h"
+#include "tests/core/support/transformer.h"
+
+namespace shardplan {
+namespace {
+
+using solver::kForbidden;
+
+double TermAt(const solver::Term& term, const solver::Values& values) {
+  std::vector<std::vector<double>> messages;
+  std::vector<const double*> rows;
+  for (const auto& [variable, labels, count] : term.ports()) {
+    messages.emplace_back(count, kForbidden)[labels[values[variable]]] = 0;
+    rows.push_back(messages.back().data());
+  }
+  std::vector<double> least(messages[0].size()), scratch;
+  term.Minimize(0, rows, least.data(), scratch);
+  const solver::Port& first = term.ports()[0];
+  return least[first.labels[values[first.variable]]];
+}
+
+// The terms already have these multipliers.
+double Stated(const solver::Problem& problem, const solver::Values& values,
+              const solver::Multipliers& multipliers) {
+  double sum = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    sum += problem.variables[i].costs[values[i]];
+    for (const auto& [interval, usage] : problem.variables[i].loads) {
+      sum += multipliers.Over(interval) * usage[values[i]];
+    }
+  }
+  for (const auto& term : problem.terms) sum += TermAt(*term, values);
+  return sum;
+}
+
+// Of the values that stand for the same plan, those with the promises and
+// proxies that suit it. The solver only suggests them: the test adds them up.
+solver::Values BestTwin(Formulation& formulation, const solver::Values& values,
+                        const solver::Multipliers& multipliers) {
+  solver::Effort effort(nullptr);
+  solver::Relaxation relaxation(formulation.problem(), effort);
+  solver::Domains twins;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int options = formulation.builder().option_counts()[i];
+    for (int value = 0;
+         value < std::ssize(formulation.problem().variables[i].costs);
+         ++value) {
+      twins.push_back(value % options == values[i] % options);
+    }
+  }
+  relaxation.Restrict(twins);
+  relaxation.SetMultipliers(multipliers);
+  relaxation.Sweep(kForbidden);
+  return solver::BeamSearch(relaxation, /*width=*/4, /*cost_scale=*/0, effort)
+      .values;
+}
+
+void ExpectBounded(const Model& model, bool counts_memory) {
+  const ProcessMesh mesh = model.Mesh();
+  const Pricing pricing = {Cluster::Create(mesh, model.cluster).value()};
+  const Program program = model.Check();
+  const Timeline timeline(program);
+  WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
+  const PlanContext context = {mesh,  pricing, program,     timeline,
+                               false, meter,   pricing.stop};
+  Space space(context, meter);
+  ASSERT_EQ(space.Build(), absl::OkStatus());
+  Formulation formulation(context, space, {.counts_memory = counts_memory});
+  ASSERT_TRUE(formulation.has_split_tensors());
+  solver::Problem& problem = formulation.problem();
+  // Wholly random values share hardly any copy, so most start from a good plan.
+  const solver::Values good = solver::Solve(problem, {}).value().values;
+
+  for (int seed = 0; seed < 16; ++seed) {
+    SCOPED_TRACE(absl::StrCat("seed ", seed));
+    std::mt19937 random(seed);
+    solver::Values values = good;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const size_t count = problem.variables[i].costs.size();
+      // The variables with few values choose how long copies are held.
+      if (random() % (1 << (2 * (seed % 4))) == 0 || count <= 3) {
+        values[i] = static_cast<int>(random() % count);
+      }
+    }
+    const solver::Outcome outcome = problem.evaluate(values);
+
+    // Memory weighs about as much as time, at many moments or at a few.
+    std::vector<double> by_moment(problem.moments);
+    const int charged = seed < 8 ? problem.moments : 3;
+    double real = outcome.cost;
+    for (int i = 0; counts_memory && i < charged; ++i) {
+      const size_t at = random() % by_moment.size();
+      const double multiplier = outcome.cost / outcome.usage[at] / charged;
+      by_moment[at] += multiplier;
+      real += multiplier * outcome.usage[at];
+    }
+    const solver::Multipliers multipliers(by_moment);
+
+    const solver::Values twin = BestTwin(formulation, values, multipliers);
+    ASSERT_EQ(problem.evaluate(twin).cost, outcome.cost);
+    ASSERT_EQ(problem.evaluate(twin).usage, outcome.usage);
+    const double stated = Stated(problem, twin, multipliers);
+    EXPECT_LE(stated, real * (1 + solver::kRounding));
+    // Terms that stated far less would be true, and of no use.
+    EXPECT_GE(stated, real * 0.98);
+  }
+}
+
+TEST(BoundTest, TermsNeverStateMoreTime) {
+  ExpectBounded(Transformer(32), /*counts_memory=*/false);
+}
+
+TEST(BoundTest, TermsNeverStateMoreTimeAndMemory) {
+  ExpectBounded(Transformer(32), /*counts_memory=*/true);
+}
+
+TEST(BoundTest, HoldsForViewsOfViewsAndRepeatedOperands) {
+  Model model = {.mesh = {2, 4}, .cluster = {}};
+  model.Input("x0", {4096, 4096}).Parameter("w", {4096, 4096});
+  for (int i = 0; i < 100; ++i) {
+    const auto node = [&](absl::string_view line,
+                          std::vector<Attr> attrs = {}) {
+      model.Node(absl::Substitute(line, i, i + 1), std::move(attrs));
+    };
+    node("t$0 = transpose(x$0)", {{"perm", IntList{1, 0}}});
+    node("u$0 = transpose(t$0)", {{"perm", IntList{1, 0}}});
+    node("a$0 = matmul(u$0, u$0)");
+    node("b$0 = matmul(a$0, w)");
+    node("c$0 = add(b$0, t$0)");
+    node("x$1 = multiply(c$0, x$0)");
+  }
+  ExpectBounded(model.TrainOn("x100"), /*counts_memory=*/true);
+}
+
+}  // namespace
+}  // namespace shardplan
