@@ -74,15 +74,7 @@ def parallelize(
         _check_expressible(plan, refs)
     put_in_order(grid)
     forward = PlannedForward(grid, model, plan, refs)
-    distribute(
-        grid,
-        model,
-        refs,
-        shardings,
-        checkpoint=checkpoint,
-        checkpoint_key=checkpoint_key,
-        init=init,
-    )
+    distribute(grid, model, refs, shardings, checkpoint, checkpoint_key, init)
     forward.install()
     return model
 

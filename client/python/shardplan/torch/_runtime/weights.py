@@ -28,7 +28,6 @@ def distribute(
     model: nn.Module,
     refs: Mapping[str, StateRef],
     shardings: Mapping[str, Sharding],
-    *,
     checkpoint: Source | None,
     checkpoint_key: str | None,
     init: Init | None,
