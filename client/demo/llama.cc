@@ -7,7 +7,7 @@
 namespace shardplan::demo {
 namespace {
 
-// Collects steps. Methods return the name of the tensor that they add.
+// Collects operations. Methods return the name of the tensor that they add.
 class Model {
  public:
   std::string Embed() {
@@ -50,16 +50,16 @@ class Model {
     const std::string losses =
         Op("losses", "cross_entropy_with_softmax",
            {logits, Data("labels", "int64:16x2048x1[dp,-,-]")}, "{}", 2);
-    steps_.back().named_result = 1;  // The softmax comes first.
+    operations_.back().named_result = 1;  // The softmax comes first.
     Op("loss", "mean", {losses});
   }
 
-  std::vector<Step> TakeSteps() { return std::move(steps_); }
+  std::vector<Operation> TakeOperations() { return std::move(operations_); }
 
  private:
-  std::string Add(Step step) {
-    step.name.insert(0, prefix_);
-    return steps_.emplace_back(std::move(step)).name;
+  std::string Add(Operation operation) {
+    operation.name.insert(0, prefix_);
+    return operations_.emplace_back(std::move(operation)).name;
   }
 
   std::string Data(const std::string& name, const std::string& tensor) {
@@ -93,25 +93,25 @@ class Model {
   }
 
   std::string prefix_;
-  std::vector<Step> steps_;
+  std::vector<Operation> operations_;
 };
 
 }  // namespace
 
-std::vector<Step> LlamaLayer() {
+std::vector<Operation> LlamaLayer() {
   Model model;
   model.Layer("", model.Embed());
-  return model.TakeSteps();
+  return model.TakeOperations();
 }
 
-std::vector<Step> Llama() {
+std::vector<Operation> Llama() {
   Model model;
   std::string x = model.Embed();
   for (int layer = 0; layer < kLlamaLayers; ++layer) {
     x = model.Layer(absl::StrCat("layer", layer, "."), x);
   }
   model.Loss(x);
-  return model.TakeSteps();
+  return model.TakeOperations();
 }
 
 }  // namespace shardplan::demo

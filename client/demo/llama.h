@@ -9,7 +9,7 @@
 namespace shardplan::demo {
 
 // One line of a model. It defines the tensor `name`.
-struct Step {
+struct Operation {
   std::string name;
   // A weight or input, in the CLI's notation, as Megatron places it on dp,tp...
   std::string given;
@@ -25,10 +25,10 @@ struct Step {
 inline constexpr int kLlamaLayers = 32;
 
 // The embedding and one decoder layer.
-std::vector<Step> LlamaLayer();
+std::vector<Operation> LlamaLayer();
 
 // The whole model, ending in its loss.
-std::vector<Step> Llama();
+std::vector<Operation> Llama();
 
 }  // namespace shardplan::demo
 

@@ -44,9 +44,9 @@ constexpr char kCluster[] = R"({
 
 absl::Status TraceLayer(const Client& client, const v1::ProcessMesh& mesh) {
   Tracer tracer(client, mesh);
-  for (const Step& step : LlamaLayer()) {
-    const absl::Status status = tracer.Run(step);
-    if (!status.ok()) return cli::At(step.name, status);
+  for (const Operation& operation : LlamaLayer()) {
+    const absl::Status status = tracer.Run(operation);
+    if (!status.ok()) return cli::At(operation.name, status);
   }
   std::cout
       << "Llama-3-8B in bfloat16: the embedding and one decoder layer, on "
@@ -55,25 +55,26 @@ absl::Status TraceLayer(const Client& client, const v1::ProcessMesh& mesh) {
 }
 
 // Drops a given tensor's placement, which leaves it to the planner.
-absl::Status AddToGraph(const Step& step, const v1::ProcessMesh& mesh,
+absl::Status AddToGraph(const Operation& operation, const v1::ProcessMesh& mesh,
                         v1::Graph& graph) {
-  if (step.op.empty()) {
+  if (operation.op.empty()) {
     v1::Graph::Input& input = *graph.add_inputs();
-    input.set_name(step.name);
-    input.set_parameter(step.is_weight);
+    input.set_name(operation.name);
+    input.set_parameter(operation.is_weight);
     ASSIGN_OR_RETURN(*input.mutable_tensor(),
-                     cli::ParseTensor(step.given, mesh));
+                     cli::ParseTensor(operation.given, mesh));
     input.mutable_tensor()->clear_dist_attr();
     return absl::OkStatus();
   }
   v1::Graph::Node& node = *graph.add_nodes();
-  node.set_op(step.op);
-  node.mutable_inputs()->Assign(step.inputs.begin(), step.inputs.end());
-  for (int i = 0; i < step.results; ++i) {
-    node.add_outputs(i == step.named_result ? step.name : "");
+  node.set_op(operation.op);
+  node.mutable_inputs()->Assign(operation.inputs.begin(),
+                                operation.inputs.end());
+  for (int i = 0; i < operation.results; ++i) {
+    node.add_outputs(i == operation.named_result ? operation.name : "");
   }
   return cli::ParseJson(
-      step.attrs_json, [&](size_t) { return step.name; },
+      operation.attrs_json, [&](size_t) { return operation.name; },
       *node.mutable_attrs());
 }
 
@@ -82,9 +83,9 @@ absl::Status PlanTraining(const Client& client, const v1::ProcessMesh& mesh) {
   *request.mutable_process_mesh() = mesh;
   RETURN_IF_ERROR(cli::ParseJson(
       kCluster, [](size_t) { return "cluster"; }, *request.mutable_cluster()));
-  const std::vector<Step> model = Llama();
-  for (const Step& step : model) {
-    RETURN_IF_ERROR(AddToGraph(step, mesh, *request.mutable_graph()));
+  const std::vector<Operation> model = Llama();
+  for (const Operation& operation : model) {
+    RETURN_IF_ERROR(AddToGraph(operation, mesh, *request.mutable_graph()));
   }
   request.mutable_graph()->add_outputs()->set_name(model.back().name);
   request.mutable_training()->set_loss(model.back().name);

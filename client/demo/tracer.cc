@@ -26,22 +26,22 @@ std::string NameMove(v1::TensorSpec from, const v1::TensorSpec& to,
 
 }  // namespace
 
-absl::Status Tracer::Run(const Step& step) {
-  if (!step.op.empty()) return Apply(step);
+absl::Status Tracer::Run(const Operation& operation) {
+  if (!operation.op.empty()) return Apply(operation);
   ASSIGN_OR_RETURN(const v1::TensorSpec tensor,
-                   cli::ParseTensor(step.given, mesh_));
-  return Record(step.name, tensor, "given");
+                   cli::ParseTensor(operation.given, mesh_));
+  return Record(operation.name, tensor, "given");
 }
 
-absl::Status Tracer::Apply(const Step& step) {
+absl::Status Tracer::Apply(const Operation& operation) {
   v1::InferSpmdRequest request;
-  request.set_op(step.op);
+  request.set_op(operation.op);
   *request.mutable_process_mesh() = mesh_;
-  for (const std::string& input : step.inputs) {
+  for (const std::string& input : operation.inputs) {
     *request.add_inputs() = tensors_.at(input);
   }
   RETURN_IF_ERROR(cli::ParseJson(
-      step.attrs_json, [](size_t) { return "attrs"; },
+      operation.attrs_json, [](size_t) { return "attrs"; },
       *request.mutable_attrs()));
   ASSIGN_OR_RETURN(const v1::InferSpmdResponse answer,
                    client_.InferSpmd(request));
@@ -55,16 +55,17 @@ absl::Status Tracer::Apply(const Step& step) {
       continue;
     }
     const std::string move = NameMove(held, needed, mesh_);
-    moves_[move].push_back(step.inputs[i]);
-    RETURN_IF_ERROR(
-        Record(step.inputs[i], needed, absl::StrCat(move, ", for ", step.op)));
+    moves_[move].push_back(operation.inputs[i]);
+    RETURN_IF_ERROR(Record(operation.inputs[i], needed,
+                           absl::StrCat(move, ", for ", operation.op)));
   }
   for (const v1::Obligation& obligation : answer.obligations()) {
-    obligations_[cli::FormatObligation(obligation, mesh_)].push_back(step.name);
+    obligations_[cli::FormatObligation(obligation, mesh_)].push_back(
+        operation.name);
   }
-  return Record(
-      step.name, answer.outputs(step.named_result),
-      absl::StrCat(step.op, "(", absl::StrJoin(step.inputs, ", "), ")"));
+  return Record(operation.name, answer.outputs(operation.named_result),
+                absl::StrCat(operation.op, "(",
+                             absl::StrJoin(operation.inputs, ", "), ")"));
 }
 
 absl::Status Tracer::Record(const std::string& name,

@@ -19,13 +19,13 @@ class Tracer {
   Tracer(Client client, v1::ProcessMesh mesh)
       : client_(std::move(client)), mesh_(std::move(mesh)) {}
 
-  absl::Status Run(const Step& step);
+  absl::Status Run(const Operation& operation);
 
   // A row per tensor and per move, then a summary of obligations and moves.
   std::string Report() const;
 
  private:
-  absl::Status Apply(const Step& step);
+  absl::Status Apply(const Operation& operation);
 
   // Makes `tensor` the current placement of `name`, and adds its row.
   absl::Status Record(const std::string& name, const v1::TensorSpec& tensor,

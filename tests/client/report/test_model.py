@@ -25,11 +25,7 @@ def chain(client, weights, cuts=lambda name: [None]):
     [
         ("model.layers.{}.mlp.up_proj.weight", "model.layers.{1..11}"),
         ("gpt2.h.{}.ln_1.weight", "gpt2.h.{1..11}"),
-        pytest.param(
-            "block{:02}_fc2.weight",
-            "block{01..11}",
-            marks=pytest.mark.xfail(strict=True, reason="the server takes the 2 for the layer"),
-        ),
+        ("block{:02}_fc2.weight", "block{01..11}"),
     ],
 )
 def test_layers_fold_by_the_number_in_their_names(client, show, pattern, title):

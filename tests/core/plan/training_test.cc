@@ -22,7 +22,7 @@ Model Square() { return Model().Input("x", {4, 4}).Parameter("w", {4, 4}); }
 std::vector<int> Served(const Plan& plan) {
   std::vector<int> served;
   for (const Plan::Node& node : plan.nodes) {
-    if (node.backward_of) served.push_back(node.backward_of);
+    if (node.role != Role::kForward) served.push_back(node.backward_of);
   }
   return served;
 }

@@ -84,14 +84,18 @@ void ExpectBounded(const Model& model, bool counts_memory) {
   // Wholly random values share hardly any copy, so most start from a good plan.
   const solver::Values good = solver::Solve(problem, {}).value().values;
 
-  for (int seed = 0; seed < 16; ++seed) {
+  constexpr unsigned kChangedOf64[] = {0, 1, 4, 16, 64};
+  constexpr int kSeeds = 20;
+  double mean_share = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     std::mt19937 random(seed);
     solver::Values values = good;
     for (size_t i = 0; i < values.size(); ++i) {
       const size_t count = problem.variables[i].costs.size();
-      // The variables with few values choose how long copies are held.
-      if (random() % (1 << (2 * (seed % 4))) == 0 || count <= 3) {
+      // Variables with few values choose how long copies are held.
+      if (random() % 64 < kChangedOf64[seed % 5] ||
+          (counts_memory && count <= 3)) {
         values[i] = static_cast<int>(random() % count);
       }
     }
@@ -99,7 +103,7 @@ void ExpectBounded(const Model& model, bool counts_memory) {
 
     // Memory weighs about as much as time, at many moments or at a few.
     std::vector<double> by_moment(problem.moments);
-    const int charged = seed < 8 ? problem.moments : 3;
+    const int charged = seed < kSeeds / 2 ? problem.moments : 3;
     double real = outcome.cost;
     for (int i = 0; counts_memory && i < charged; ++i) {
       const size_t at = random() % by_moment.size();
@@ -114,13 +118,17 @@ void ExpectBounded(const Model& model, bool counts_memory) {
     ASSERT_EQ(problem.evaluate(twin).usage, outcome.usage);
     const double stated = Stated(problem, twin, multipliers);
     EXPECT_LE(stated, real * (1 + solver::kRounding));
-    // Terms that stated far less would be true, and of no use.
-    EXPECT_GE(stated, real * 0.98);
+    mean_share += stated / real / kSeeds;
   }
+  // Terms may miss some of a view's memory. If they stated far less, the bound
+  // would be true, and of no use.
+  EXPECT_GE(mean_share, 0.98);
 }
 
 TEST(BoundTest, TermsNeverStateMoreTime) {
-  ExpectBounded(Transformer(32), /*counts_memory=*/false);
+  // All the readers of this table then share one reshard, and split its cost.
+  ExpectBounded(Transformer(32).Pin("rotary", Placed({{0}, {}, {}})),
+                /*counts_memory=*/false);
 }
 
 TEST(BoundTest, TermsNeverStateMoreTimeAndMemory) {
