@@ -16,12 +16,12 @@
 #include "absl/time/clock.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "server/constants/version.h"
 #include "server/log/log.h"
-#include "server/options.h"
+#include "server/options/options.h"
 #include "server/process/monitor.h"
 #include "server/transport/grpc_endpoint.h"
 #include "server/transport/metrics_endpoint.h"
-#include "server/version.h"
 
 namespace shardplan::server {
 namespace {
@@ -83,7 +83,7 @@ void Announce(const Options& options, const GrpcEndpoint& grpc,
   const std::string listen = grpc.address().ToString();
   const std::string metrics = http.address().ToString();
   const std::string health =
-      grpc.health() == nullptr ? "" : grpc.health()->address().ToString();
+      grpc.health_address() ? grpc.health_address()->ToString() : "";
   const char* security = "plaintext";
   if (options.tls.has_value()) {
     security = options.tls->authorities.empty() ? "tls" : "mutual_tls";
@@ -117,7 +117,7 @@ absl::Status Serve() {
   const Environment environment = {BuiltinRules(), metrics};
   Capacity capacity(options.capacity);
   ReportCapacity(capacity, metrics);
-  const std::jthread heap_watcher = WatchHeap(capacity, metrics);
+  const std::jthread housekeeping = StartHousekeeping(capacity);
   ASSIGN_OR_RETURN(const MetricsEndpoint http,
                    MetricsEndpoint::Start(options.metrics_listen, metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,
@@ -146,7 +146,7 @@ int main(int argc, char** argv) {
       "serves tensor placements over gRPC, until SIGTERM or SIGINT");
   absl::FlagsUsageConfig usage;
   usage.contains_help_flags = [](absl::string_view file) {
-    return absl::EndsWith(file, "server/options.cc");
+    return absl::EndsWith(file, "options/options.cc");
   };
   usage.version_string = [] {
     return absl::StrCat("shardplan-server ", shardplan::server::kVersion, "\n");

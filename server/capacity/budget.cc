@@ -24,14 +24,14 @@ void Budget::Add(int64_t bytes) {
   if (parent_ != nullptr) parent_->Add(bytes);
 }
 
-Ticket& Ticket::operator=(Ticket&& other) noexcept {
+Reservation& Reservation::operator=(Reservation&& other) noexcept {
   Resize(0);
   budget_ = other.budget_;
   bytes_ = std::exchange(other.bytes_, 0);
   return *this;
 }
 
-bool Ticket::TryResize(int64_t bytes) {
+bool Reservation::TryResize(int64_t bytes) {
   if (bytes <= bytes_) {
     Resize(bytes);
     return true;
@@ -41,7 +41,7 @@ bool Ticket::TryResize(int64_t bytes) {
   return true;
 }
 
-void Ticket::Resize(int64_t bytes) {
+void Reservation::Resize(int64_t bytes) {
   budget_->Add(bytes - bytes_);
   bytes_ = bytes;
 }

@@ -1,4 +1,4 @@
-// Bytes that calls share, and the tickets that hold them.
+// Bytes that calls share, and the reservations that hold them.
 #ifndef SHARDPLAN_SERVER_CAPACITY_BUDGET_H_
 #define SHARDPLAN_SERVER_CAPACITY_BUDGET_H_
 
@@ -11,7 +11,7 @@
 
 namespace shardplan::server {
 
-// Thread-safe. Must outlive its tickets.
+// Thread-safe. Must outlive its reservations.
 class Budget {
  public:
   // `name` completes "the memory for". With a `parent`, this is a share of it:
@@ -26,7 +26,7 @@ class Budget {
   absl::Status Full() const;
 
  private:
-  friend class Ticket;
+  friend class Reservation;
 
   bool TryAdd(int64_t bytes);
   void Add(int64_t bytes);
@@ -39,13 +39,13 @@ class Budget {
 
 // Holds bytes of a budget, at first none, until it is destroyed. Resizing
 // allocates nothing.
-class Ticket {
+class Reservation {
  public:
-  explicit Ticket(Budget& budget) : budget_(&budget) {}
-  Ticket(Ticket&& other) noexcept
+  explicit Reservation(Budget& budget) : budget_(&budget) {}
+  Reservation(Reservation&& other) noexcept
       : budget_(other.budget_), bytes_(std::exchange(other.bytes_, 0)) {}
-  Ticket& operator=(Ticket&& other) noexcept;
-  ~Ticket() { Resize(0); }
+  Reservation& operator=(Reservation&& other) noexcept;
+  ~Reservation() { Resize(0); }
 
   const Budget& budget() const { return *budget_; }
   int64_t bytes() const { return bytes_; }

@@ -5,15 +5,13 @@
 namespace shardplan::server {
 namespace {
 
-constexpr int kUploadTurns = 3;
-constexpr UploadGate::Options kUploads = {
-    .turns_per_lane = kUploadTurns,
-    .max_waiting_per_lane = 4096,
-    .patience = std::chrono::milliseconds(100),
-    .longest_turn = std::chrono::seconds(10),
-    .max_buffered_bytes =
-        kUploadTurns * (kMaxPlanBytes.value + kMaxBatchBytes.value) +
-        16 * kMiB};
+constexpr UploadQueue::Options kUploads = {
+    .slots = 3,
+    .max_waiting = 4096,
+    .patience = std::chrono::milliseconds(500)};
+// The other half is for the requests that wait, and those of quick methods.
+static_assert(kUploads.slots * (kMaxPlanBytes.value + kMaxBatchBytes.value) <=
+              kMaxBufferedBytes / 2);
 
 }  // namespace
 
@@ -25,7 +23,8 @@ Capacity::Capacity(const Options& options)
       most_bytes_per_call(memory.limit_bytes() / 32 * 30),
       plan_cache_memory("cached plans", options.plan_cache_bytes),
       plan_searches(plan_cache_memory),
-      uploads(kUploads),
+      plan_uploads(kUploads),
+      other_uploads(kUploads),
       turns({"turns", options.workers, options.max_queued_calls}),
       searches({"searches", options.workers, options.max_queued_calls}),
       plans({"plans", options.plan_workers, options.max_queued_plans}) {}

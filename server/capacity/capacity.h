@@ -6,14 +6,19 @@
 
 #include "server/capacity/budget.h"
 #include "server/capacity/shared_searches.h"
-#include "server/capacity/upload_gate.h"
+#include "server/capacity/upload_queue.h"
 #include "server/capacity/worker_pool.h"
-#include "server/limits.h"
+#include "server/constants/limits.h"
 
 namespace shardplan::server {
 
 // With less, the longest legal request would never find room.
 inline constexpr int64_t kLeastWorkMemoryBytes = 4 * kMaxPlanBytes.value;
+
+// About what gRPC and the server keep for an open call.
+inline constexpr int64_t kBytesPerCall = 32 * kKiB;
+// What gRPC may buffer, for all connections together.
+inline constexpr int64_t kMaxBufferedBytes = 512 * kMiB;
 
 struct Capacity {
   struct Options {
@@ -42,7 +47,9 @@ struct Capacity {
 
   Budget plan_cache_memory;
   SharedSearches plan_searches;
-  UploadGate uploads;
+  // Apart, so that plans hold up no other call.
+  UploadQueue plan_uploads;
+  UploadQueue other_uploads;
 
   // Work waits only behind work of its own scale. The pools come last, as their
   // tasks use the rest.

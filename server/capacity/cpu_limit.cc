@@ -20,24 +20,24 @@ using Path = std::filesystem::path;
 
 constexpr double kUnlimited = std::numeric_limits<double>::infinity();
 
-// In cores. A group without a quota says "max" in v2, and -1 in v1.
-double Quota(const Path& group, bool is_v2) {
+// In cores. A cgroup without a quota says "max" in v2, and -1 in v1.
+double Quota(const Path& cgroup, bool is_v2) {
   double quota = 0;
   double period = 0;
   if (is_v2) {
-    std::ifstream(group / "cpu.max") >> quota >> period;
+    std::ifstream(cgroup / "cpu.max") >> quota >> period;
   } else {
-    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu.cfs_period_us") >> period;
+    std::ifstream(cgroup / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(cgroup / "cpu.cfs_period_us") >> period;
   }
   return quota > 0 && period > 0 ? quota / period : kUnlimited;
 }
 
 // Every ancestor's quota applies. Starting at the mount also serves a container
-// that has its own group mounted there, but is told the path on the host.
-double LeastQuota(Path mount, const Path& group, bool is_v2) {
+// that has its own cgroup mounted there, but is told the path on the host.
+double LeastQuota(Path mount, const Path& cgroup, bool is_v2) {
   double least = Quota(mount, is_v2);
-  for (const Path& name : group.relative_path()) {
+  for (const Path& name : cgroup.relative_path()) {
     least = std::min(least, Quota(mount /= name, is_v2));
   }
   return least;

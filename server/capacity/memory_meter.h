@@ -24,18 +24,15 @@ class MemoryMeter {
   MemoryMeter(Budget& budget, int64_t allowance_bytes);
   MemoryMeter(const MemoryMeter&) = delete;
   MemoryMeter& operator=(const MemoryMeter&) = delete;
-  ~MemoryMeter();
+  ~MemoryMeter() { current_ = nullptr; }
 
   // This thread's, if it has one. The allocator reports to it.
   static MemoryMeter* Current() { return current_; }
 
-  // What all meters hold of their budgets without having allocated it.
-  static int64_t UnspentBytes();
-
   // Negative for memory that is freed.
   void Count(int64_t bytes) {
     net_bytes_ += bytes;
-    if (std::abs(net_bytes_ - settled_bytes_) > kStepBytes) Settle();
+    if (std::abs(net_bytes_ - settled_bytes_) > kGranularityBytes) Settle();
   }
 
   // Takes room for `bytes` more ahead of time, so that they are no overdraft.
@@ -45,29 +42,28 @@ class MemoryMeter {
   absl::Status status() const;
 
   // Moves the charge for what is still allocated to `keeper`.
-  void HandOver(Ticket& keeper);
+  void HandOver(Reservation& keeper);
 
  private:
   enum class State { kFits, kNoRoom, kTooLarge };
 
   // The budget is consulted once in this many bytes.
-  static constexpr int64_t kStepBytes = 256 << 10;
+  static constexpr int64_t kGranularityBytes = 256 << 10;
 
   void Settle();
   State Take(int64_t bytes);
-  void SetUnspent(int64_t bytes);
 
   static inline thread_local MemoryMeter* current_ = nullptr;
 
-  // Declared first, so that the next in line finds the ticket's bytes free.
+  // Declared first, so that the next in line finds the reservation's bytes
+  // free.
   std::unique_lock<std::timed_mutex> overdraft_;
-  Ticket ticket_;
+  Reservation reservation_;
   const int64_t allowance_bytes_;
   State state_ = State::kFits;
   int64_t net_bytes_ = 0;
   int64_t settled_bytes_ = 0;
   int64_t expected_bytes_ = 0;
-  int64_t unspent_bytes_ = 0;
 };
 
 }  // namespace shardplan::server

@@ -15,7 +15,7 @@ void ReplyCache::Offer(const std::string& key,
   constexpr int64_t kEntryBytes = 512;
   const int64_t bytes = reply->memory.bytes() + kEntryBytes;
   if (bytes > budget_.limit_bytes() || by_key_.contains(key)) return;
-  Ticket memory(budget_);
+  Reservation memory(budget_);
   while (!memory.TryResize(bytes)) {
     // The rest is held by evicted replies that are still being sent.
     if (entries_.empty()) return;

@@ -16,7 +16,7 @@ namespace shardplan::server {
 // which is charged for until the last of them lets go.
 struct Reply {
   std::vector<std::string> chunks;
-  Ticket memory;
+  Reservation memory;
 };
 
 // Keeps the replies that were used last. Not thread-safe.

@@ -12,7 +12,7 @@
 #include "server/codec/inference.h"
 #include "server/codec/placement.h"
 #include "server/codec/wire.h"
-#include "server/limits.h"
+#include "server/constants/limits.h"
 
 namespace shardplan::server {
 namespace {

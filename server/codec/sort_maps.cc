@@ -18,7 +18,7 @@ constexpr size_t kMostEntries = 4096;
 constexpr int kKeyFieldNumber = 1;
 
 // Visits the values of one length-delimited field, up to the first malformed
-// byte. Reporting that is the decoder's job.
+// byte. The decoder reports that.
 template <typename Visit>
 void ForEach(absl::string_view message, int number, Visit visit) {
   ForEachField<Request>(message, [&](const WireField& field) {

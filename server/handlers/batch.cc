@@ -5,9 +5,9 @@
 
 #include "core/base/status_macros.h"
 #include "server/codec/wire.h"
+#include "server/constants/limits.h"
 #include "server/handlers/handlers.h"
 #include "server/handlers/inference.h"
-#include "server/limits.h"
 
 namespace shardplan::server {
 namespace {

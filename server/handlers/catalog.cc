@@ -3,9 +3,9 @@
 #include "core/base/status_macros.h"
 #include "server/codec/attrs.h"
 #include "server/codec/wire.h"
+#include "server/constants/limits.h"
+#include "server/constants/version.h"
 #include "server/handlers/handlers.h"
-#include "server/limits.h"
-#include "server/version.h"
 #include "shardplan/v1/catalog.pb.h"
 
 namespace shardplan::server {

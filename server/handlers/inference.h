@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "server/constants/limits.h"
 #include "server/handlers/handlers.h"
-#include "server/limits.h"
 #include "shardplan/v1/inference.pb.h"
 
 namespace shardplan::server {
@@ -20,7 +20,7 @@ class Inferrer {
  public:
   explicit Inferrer(const Environment& environment)
       : environment_(environment), arena_(first_block_, sizeof(first_block_)) {
-    // The parser would grow it in steps, from room for one.
+    // The parser would grow it gradually, from room for one.
     request_.mutable_inputs()->Reserve(kUsualInputs);
   }
 

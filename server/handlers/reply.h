@@ -14,7 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "core/base/stop.h"
-#include "server/limits.h"
+#include "server/constants/limits.h"
 
 namespace google::protobuf {
 class MessageLite;

@@ -8,8 +8,8 @@
 #include "server/codec/cost.h"
 #include "server/codec/placement.h"
 #include "server/codec/wire.h"
+#include "server/constants/limits.h"
 #include "server/handlers/handlers.h"
-#include "server/limits.h"
 
 namespace shardplan::server {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "server/capacity/refusal.h"
-#include "server/version.h"
+#include "server/constants/version.h"
 
 namespace shardplan::server {
 namespace {

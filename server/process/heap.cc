@@ -6,28 +6,17 @@
 #include <new>
 
 #include "server/capacity/memory_meter.h"
-#include "server/limits.h"
+#include "server/constants/limits.h"
 
 #ifdef SHARDPLAN_TCMALLOC
 // From tcmalloc's C interface, whose header Debian packages with a profiler.
 extern "C" int MallocExtension_GetNumericProperty(const char* property,
                                                   size_t* value);
 extern "C" void MallocExtension_ReleaseToSystem(size_t bytes);
-#else
-static int MallocExtension_GetNumericProperty(const char*, size_t*) {
-  return 0;
-}
-static void MallocExtension_ReleaseToSystem(size_t) {}
 #endif
 
 namespace shardplan::server {
 namespace {
-
-int64_t Property(const char* name) {
-  size_t value = 0;
-  MallocExtension_GetNumericProperty(name, &value);
-  return static_cast<int64_t>(value);
-}
 
 // Out of line, so that threads without a meter pay only for one test.
 [[gnu::noinline]] void Report(void* block, int64_t sign) {
@@ -55,16 +44,15 @@ void Free(void* block) noexcept {
 
 }  // namespace
 
-int64_t HeapBytes() { return Property("generic.current_allocated_bytes"); }
-
 void TrimHeap() {
-  // Keeping some saves page faults, and a small step holds the heap's lock for
-  // only a moment.
-  constexpr int64_t kKeptBytes = 64 * kMiB;
-  constexpr size_t kStepBytes = 32 * kMiB;
-  if (Property("tcmalloc.pageheap_free_bytes") > kKeptBytes) {
-    MallocExtension_ReleaseToSystem(kStepBytes);
-  }
+#ifdef SHARDPLAN_TCMALLOC
+  // Keeping some saves page faults, and releasing a little at a time holds the
+  // heap's lock for only a moment.
+  size_t free_bytes = 0;
+  MallocExtension_GetNumericProperty("tcmalloc.pageheap_free_bytes",
+                                     &free_bytes);
+  if (free_bytes > 64 * kMiB) MallocExtension_ReleaseToSystem(32 * kMiB);
+#endif
 }
 
 }  // namespace shardplan::server

@@ -3,15 +3,10 @@
 #ifndef SHARDPLAN_SERVER_PROCESS_HEAP_H_
 #define SHARDPLAN_SERVER_PROCESS_HEAP_H_
 
-#include <cstdint>
-
 namespace shardplan::server {
 
-// These ask tcmalloc. Under a sanitizer, they give 0 and do nothing.
-
-// Allocated and not freed, by any means.
-int64_t HeapBytes();
-// Returns some freed memory to the system, if much has piled up.
+// Returns some freed memory to the system, if much has piled up. It asks
+// tcmalloc, so under a sanitizer it does nothing.
 void TrimHeap();
 
 }  // namespace shardplan::server

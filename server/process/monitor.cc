@@ -7,8 +7,6 @@
 #include <fstream>
 #include <string>
 
-#include "server/capacity/memory_meter.h"
-#include "server/process/breaker.h"
 #include "server/process/heap.h"
 
 namespace shardplan::server {
@@ -49,12 +47,6 @@ double CpuSeconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
 }
 
-// What no budget accounts for. Beside a small constant, that is gRPC's.
-int64_t BufferedBytes(const Capacity& capacity) {
-  return HeapBytes() - capacity.memory.used_bytes() -
-         capacity.plan_cache_memory.used_bytes() + MemoryMeter::UnspentBytes();
-}
-
 }  // namespace
 
 void ReportCapacity(const Capacity& capacity, Metrics& metrics) {
@@ -75,20 +67,13 @@ void ReportCapacity(const Capacity& capacity, Metrics& metrics) {
                      prometheus::MetricType::Counter, {}, CpuSeconds);
 }
 
-std::jthread WatchHeap(Capacity& capacity, const Metrics& metrics) {
-  // In this time, even loopback delivers only some tens of megabytes.
-  static constexpr std::chrono::milliseconds kInterval(20);
-  return std::jthread([&capacity, &metrics](const std::stop_token& stop) {
-    Breaker breaker(metrics);
+std::jthread StartHousekeeping(Capacity& capacity) {
+  return std::jthread([&capacity](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      const int64_t buffered_bytes = BufferedBytes(capacity);
-      // With no call to protect, gRPC's own reset is better: it is not retried.
-      const int64_t most_sent = breaker.Review(
-          buffered_bytes, /*may_close=*/capacity.memory.used_bytes() > 0);
-      capacity.uploads.Review(UploadGate::Clock::now(), buffered_bytes,
-                              most_sent > kMaxPlanBytes.value);
+      capacity.plan_uploads.PassStalled(UploadQueue::Clock::now());
+      capacity.other_uploads.PassStalled(UploadQueue::Clock::now());
       TrimHeap();
-      std::this_thread::sleep_for(kInterval);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   });
 }

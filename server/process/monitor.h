@@ -12,9 +12,9 @@ namespace shardplan::server {
 // every scrape.
 void ReportCapacity(const Capacity& capacity, Metrics& metrics);
 
-// Until the thread is destroyed, it keeps what gRPC has buffered within
-// bounds, and returns freed memory to the system.
-std::jthread WatchHeap(Capacity& capacity, const Metrics& metrics);
+// Until the thread is destroyed, it lets uploads pass those that have stalled,
+// and returns freed memory to the system.
+std::jthread StartHousekeeping(Capacity& capacity);
 
 }  // namespace shardplan::server
 

@@ -2,22 +2,20 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
 
 #include <algorithm>
 #include <chrono>
 #include <future>
 #include <limits>
+#include <vector>
 
 #include "absl/time/clock.h"
 #include "core/base/status_macros.h"
-#include "server/process/breaker.h"
-#include "server/transport/keepalive.h"
-#include "server/transport/planner_service.h"
-#include "server/transport/uploads.h"
+#include "server/calls/planner_service.h"
 
 namespace shardplan::server {
 namespace {
@@ -35,23 +33,35 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(
   return grpc::SslServerCredentials(ssl);
 }
 
-// For gRPC, the largest int means never.
-int Milliseconds(absl::Duration time) {
-  return static_cast<int>(std::min<int64_t>(absl::ToInt64Milliseconds(time),
-                                            std::numeric_limits<int>::max()));
+// For gRPC, the largest int means no limit.
+int Saturate(int64_t number) {
+  return static_cast<int>(
+      std::min<int64_t>(number, std::numeric_limits<int>::max()));
 }
 
-void SetConnectionLifetime(absl::Duration max_age,
-                           grpc::ServerBuilder& builder) {
+void SetConnectionAge(absl::Duration max_age, grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
-                             Milliseconds(max_age));
+                             Saturate(absl::ToInt64Milliseconds(max_age)));
   // A plan may take any time, and would start again if it were cut.
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS,
-                             Milliseconds(absl::InfiniteDuration()));
-  KeepAlive(builder);
+                             std::numeric_limits<int>::max());
 }
 
-void BoundBuffers(grpc::ServerBuilder& builder) {
+// Lets each end of a connection find out by pings that the other is gone.
+void KeepAlive(grpc::ServerBuilder& builder) {
+  // Clients ping during a long call. By default gRPC hangs up on those that do
+  // so more often than every 5 minutes.
+  builder.AddChannelArgument(
+      GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+  // A hung client would hold its replies' memory for good, and an idle one that
+  // has vanished would hold a file.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+}
+
+void BoundBuffers(const Capacity& capacity, grpc::ServerBuilder& builder) {
   // gRPC applies its size limit only after buffering and inflating a message.
   // So a quota bounds the buffers, compression is off, and each method applies
   // its own limit, with an error that names it. gRPC's limit is for health and
@@ -60,68 +70,103 @@ void BoundBuffers(grpc::ServerBuilder& builder) {
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedBytes));
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  // A request that waits at the gate gets no further than its first window, of
+  // A request that waits unread gets no further than its first window, of
   // 64 KiB. Probing the bandwidth would widen that to many megabytes.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  // A client holds back whatever passes this limit, health checks included. So
+  // it leaves streams to spare beside all the calls that memory can keep open.
+  constexpr int kSpareStreams = 1024;
+  builder.AddChannelArgument(
+      GRPC_ARG_MAX_CONCURRENT_STREAMS,
+      Saturate(capacity.memory.limit_bytes() / kBytesPerCall + kSpareStreams));
+}
+
+// Reflection adds itself to every server of the process, as a plugin.
+class NoPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>*
+                         plugins) override {
+    plugins->clear();
+  }
+};
+
+// Starts a server that reports SERVING, and notes the port that it has bound.
+absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
+    absl::string_view flag, const std::optional<tls::Pems>& pems,
+    grpc::ServerBuilder& builder, Address& address) {
+  const absl::Status failure = CannotListen(flag, address);
+  builder.AddListeningPort(address.ToString(), Credentials(pems),
+                           &address.port);
+  KeepAlive(builder);
+  // Otherwise two servers silently share a port.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Each costs time on every call. Calls check their own deadlines.
+  for (const char* unused :
+       {GRPC_ARG_ENABLE_CHANNELZ, GRPC_ARG_ENABLE_DEADLINE_CHECKS,
+        GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
+        GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION}) {
+    builder.AddChannelArgument(unused, 0);
+  }
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) return failure;
+  server->GetHealthCheckService()->SetServingStatus(kPlannerServiceName, true);
+  return server;
 }
 
 }  // namespace
 
 GrpcEndpoint::GrpcEndpoint() = default;
-GrpcEndpoint::~GrpcEndpoint() = default;
+
+GrpcEndpoint::~GrpcEndpoint() {
+  // Without a deadline, this would wait for watchers.
+  if (health_server_)
+    health_server_->Shutdown(std::chrono::system_clock::now());
+}
 
 absl::StatusOr<std::unique_ptr<GrpcEndpoint>> GrpcEndpoint::Start(
     const Options& options, const Environment& environment, Capacity& capacity,
     Log& log) {
   std::unique_ptr<GrpcEndpoint> endpoint(new GrpcEndpoint);
   endpoint->address_ = options.listen;
-  endpoint->service_ =
-      MakePlannerService(environment, capacity, log, endpoint->open_calls_);
+  endpoint->health_address_ = options.health_listen;
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  builder.RegisterService(endpoint->service_.get());
-  builder.AddListeningPort(options.listen.ToString(), Credentials(options.tls),
-                           &endpoint->address_.port);
-  SetConnectionLifetime(options.max_connection_age, builder);
-  // Otherwise two servers silently share a port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  BoundBuffers(builder);
-  // Each costs time on every call. Calls check their own deadlines.
-  for (const char* unused : {GRPC_ARG_ENABLE_DEADLINE_CHECKS,
-                             GRPC_ARG_ENABLE_PER_MESSAGE_COMPRESSION,
-                             GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION}) {
-    builder.AddChannelArgument(unused, 0);
-  }
-
-  endpoint->server_ = builder.BuildAndStart();
-  if (endpoint->server_ == nullptr)
-    return CannotListen("--listen", options.listen);
-  endpoint->server_->GetHealthCheckService()->SetServingStatus(
-      kPlannerServiceName, true);
-  if (options.health_listen.has_value()) {
-    ASSIGN_OR_RETURN(
-        endpoint->health_,
-        HealthEndpoint::Start(*options.health_listen, kPlannerServiceName));
-  }
+  endpoint->service_ = AddPlannerService(environment, capacity, log,
+                                         endpoint->open_calls_, builder);
+  SetConnectionAge(options.max_connection_age, builder);
+  BoundBuffers(capacity, builder);
+  ASSIGN_OR_RETURN(endpoint->server_, Listen("--listen", options.tls, builder,
+                                             endpoint->address_));
+  if (options.health_listen) RETURN_IF_ERROR(endpoint->StartHealthPort());
   return endpoint;
+}
+
+absl::Status GrpcEndpoint::StartHealthPort() {
+  grpc::ServerBuilder builder;
+  builder.SetOption(std::make_unique<NoPlugins>());
+  // gRPC starts no server without a service besides health.
+  unimplemented_ = std::make_unique<grpc::CallbackGenericService>();
+  builder.RegisterCallbackGenericService(unimplemented_.get());
+  // Anyone may call here, so nobody gets to take much memory.
+  builder.SetMaxReceiveMessageSize(kKiB);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(32 * kMiB));
+  ASSIGN_OR_RETURN(health_server_, Listen("--health_listen", std::nullopt,
+                                          builder, *health_address_));
+  return absl::OkStatus();
 }
 
 void GrpcEndpoint::Drain(absl::Duration delay, absl::Duration grace) {
   constexpr std::chrono::milliseconds kPollInterval(10);
   server_->GetHealthCheckService()->Shutdown();
-  if (health_ != nullptr) health_->ReportNotServing();
+  if (health_server_) health_server_->GetHealthCheckService()->Shutdown();
   absl::SleepFor(delay);
 
-  // Shutdown cancels a call whose request is still arriving, so it waits for a
-  // moment without one. The second half of the grace is kept for answering.
-  const absl::Time start = absl::Now();
-  while (absl::Now() < start + grace / 2 && AnyRequestIsArriving()) {
-    absl::SleepFor(absl::FromChrono(kPollInterval));
-  }
+  // This cancels a quick call whose request is still arriving, as no handler
+  // knows of it yet. Clients repeat it on another replica.
   const std::future<void> shutdown = std::async(std::launch::async, [&] {
-    server_->Shutdown(absl::ToChronoTime(start + grace));
+    server_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
   });
   // Shutdown also waits for health watchers, and for idle clients to answer its
   // goodbye, which they may not even read. So once the last reply has had time

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/metrics/metrics.h"
-#include "server/transport/address.h"
+#include "server/options/address.h"
 
 struct mg_context;
 

@@ -15,6 +15,6 @@ shardplan_add_test(server_test
   LIBRARIES shardplan_server_test_support shardplan_health)
 target_compile_definitions(server_test PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 
-shardplan_add_test(log_test SOURCES log_test.cc LIBRARIES shardplan_handlers)
+shardplan_add_test(log_test SOURCES log_test.cc LIBRARIES shardplan_log protobuf::libprotobuf)
 
 add_subdirectory(threads)

@@ -172,21 +172,73 @@ def test_stalled_uploads_hold_up_nobody_and_may_still_finish():
         assert {call.result() for call in stalled} == {reply}
 
 
-@pytest.mark.parametrize(
-    ("method", "code"),
-    [("PlanGraph", StatusCode.RESOURCE_EXHAUSTED), ("InferSpmd", StatusCode.UNAVAILABLE)],
-)
-def test_a_giant_upload_is_cut_short_and_fails_no_other_call(method, code):
+@pytest.mark.parametrize("method", ["PlanGraph", "InferSpmd"])
+def test_a_giant_upload_is_cut_short_at_grpcs_quota(method):
     giant = bytes(600 * MIB)
     with capped_server() as rig:
-        bystander = rig.send("PlanGraph", slow_plan())
+        busy = rig.send("PlanGraph", slow_plan())
         rig.wait_for("plan_searches_total", 1)
-        call = rig.send(method, giant, channel=rig.connect())
-        assert call.code() == code
-        if code == StatusCode.UNAVAILABLE:
-            rig.wait_until('refusals_total{reason="upload"}', lambda refused: refused > 0)
+        assert (
+            rig.send(method, giant, channel=rig.connect()).code() == StatusCode.RESOURCE_EXHAUSTED
+        )
+        assert rig.peak_bytes() < 700 * MIB
         assert_serves(rig)
-        assert not bystander.done()
+        busy.cancel()
+        rig.wait_for("work_memory_bytes", 0)
+
+
+def test_twice_the_quota_in_legal_plans_fails_no_call():
+    request = padded(llama(2), 60)
+    with capped_server() as rig:
+        calls = [rig.send("PlanGraph", request, channel=rig.connect(), read=len) for _ in range(16)]
+        assert codes(calls) == {StatusCode.OK: 16}
+
+
+def test_health_checks_and_refusals_pass_on_a_connection_that_is_full_of_plans():
+    """A client would hold them back if its calls had reached the limit on streams."""
+    request = perceptron(20)
+    with capped_server(LEAST_MEMORY) as rig:
+        rig.send("PlanGraph", request).result()
+        # A call stays open while its reply is unread and longer than the window.
+        narrow = rig.connect(("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
+        plan = narrow.unary_stream(path_of("PlanGraph"))
+        answered = 'calls_total{code="OK",method="PlanGraph"}'
+        refused = 'refusals_total{reason="memory"}'
+        unread = []
+
+        def code(method, request):
+            return rig.send(method, request, channel=narrow, timeout=5).code()
+
+        while rig.metric(refused) == 0:
+            unread.extend(plan(request) for _ in range(1000))
+            rig.wait_until(answered, lambda ok: ok + rig.metric(refused) > len(unread))
+            # In every round, since the client reads its socket only while it awaits a reply.
+            assert code(HEALTH_CHECK, b"") == code("InferSpmd", RELU) == StatusCode.OK
+        assert rig.metric("work_memory_bytes") > 240 * MIB
+        assert code("PlanGraph", request) == StatusCode.UNAVAILABLE
+        for call in unread:
+            call.cancel()
+        rig.wait_for("work_memory_bytes", 0)
+
+
+def test_a_caller_who_waits_to_upload_can_leave():
+    resumed = threading.Event()
+
+    def stall():
+        resumed.wait()
+        yield b""
+
+    with capped_server() as rig:
+        upload = rig.channel.stream_unary(path_of("PlanGraph"))
+        calls = [upload.future(stall()) for _ in range(30)]
+        try:
+            rig.wait_for('calls_in_flight{method="PlanGraph"}', len(calls))
+            for call in reversed(calls):
+                call.cancel()
+            rig.wait_for('calls_total{code="CANCELLED",method="PlanGraph"}', len(calls))
+            rig.wait_for("work_memory_bytes", 0)
+        finally:
+            resumed.set()
 
 
 @pytest.mark.parametrize(

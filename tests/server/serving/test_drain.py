@@ -9,7 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
+from shardplan import Client, Mesh, Tensor
+from shardplan.v1.inference_pb2 import (
+    BatchInferSpmdRequest,
+    BatchInferSpmdResponse,
+    InferSpmdRequest,
+    InferSpmdResponse,
+)
 from tests.server.serving.tools import (
     NOT_SERVING,
     PATIENCE_SECONDS,
@@ -25,25 +31,37 @@ from tests.server.serving.tools import (
 from tests.support.server_process import started_server
 
 HEALTH_PORT = "--health_listen=127.0.0.1:0"
+LONG_NAME = "x" * 2**20
 LARGE_REQUEST = InferSpmdRequest(
-    op="relu", process_mesh={"shape": [2], "dim_names": ["x" * 2**20]}, inputs=[{"shape": [4]}]
-).SerializeToString()
+    op="relu", process_mesh={"shape": [2], "dim_names": [LONG_NAME]}, inputs=[{"shape": [4]}]
+)
 # An HTTP/2 WINDOW_UPDATE for the first stream: the server has begun to read the call.
 ASKS_FOR_MORE = bytes.fromhex("000004 08 00 00000001")
 
 
-class StalledUpload:
-    """Sends LARGE_REQUEST through a relay that holds back all but its start until `finish`."""
+def infer_once(address):
+    reply = raw_call(address, f"/{PLANNER}/InferSpmd", LARGE_REQUEST.SerializeToString())
+    return InferSpmdResponse.FromString(reply)
 
-    def __init__(self, address, stack):
+
+def infer_once_in_batch(address):
+    batch = BatchInferSpmdRequest(requests=[LARGE_REQUEST])
+    reply = raw_call(address, f"/{PLANNER}/BatchInferSpmd", batch.SerializeToString())
+    return BatchInferSpmdResponse.FromString(reply).results[0].response
+
+
+class StalledUpload:
+    """Has `call` dial a relay that holds back all but the request's start until `finish`."""
+
+    def __init__(self, address, stack, call):
         self._resumed, self._heard = threading.Event(), bytearray()
         threads = stack.enter_context(ThreadPoolExecutor(3))
         stack.callback(self._resumed.set)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self._call = threads.submit(
-            raw_call, address_of(listener), f"/{PLANNER}/InferSpmd", LARGE_REQUEST
-        )
+        self._call = threads.submit(call, address_of(listener))
         client = stack.enter_context(listener.accept()[0])
+        self.address = address_of(listener)
+        listener.close()
         server = stack.enter_context(socket.create_connection(host_and_port(address)))
         stack.callback(self._hang_up, client)
         stack.callback(self._hang_up, server)
@@ -53,7 +71,7 @@ class StalledUpload:
 
     def finish(self):
         self._resumed.set()
-        return InferSpmdResponse.FromString(self._call.result())
+        return self._call.result()
 
     def _relay(self, source, sink, sent, stall_after_bytes):
         with contextlib.suppress(OSError):
@@ -95,9 +113,9 @@ def test_delay_reports_not_serving_on_both_ports_and_still_answers():
     assert (after.returncode, after.stdout) == (1, '{"status":"NOT_SERVING"}\n')
 
 
-def test_call_that_is_still_uploading_is_answered(stack):
+def test_long_call_that_is_still_uploading_is_answered(stack):
     server = stack.enter_context(started_server(HEALTH_PORT, "--drain_timeout=1h"))
-    upload = StalledUpload(server.address, stack)
+    upload = StalledUpload(server.address, stack, infer_once_in_batch)
     server.process.terminate()
     wait_until(lambda: health(server.health_address) == NOT_SERVING)
     time.sleep(1.5)  # Idle connections are closed after one second.
@@ -105,15 +123,30 @@ def test_call_that_is_still_uploading_is_answered(stack):
     assert server.process.wait(PATIENCE_SECONDS) == 0
 
 
-def test_upload_that_never_ends_does_not_outlast_the_timeout(stack):
+def infer_with_client(address):
+    with Client(address) as client:
+        return client.infer("relu", Mesh([2], [LONG_NAME]), [Tensor([4])])
+
+
+def test_quick_call_that_is_still_uploading_is_repeated_on_the_next_server(stack):
+    server = stack.enter_context(started_server(HEALTH_PORT, "--drain_timeout=1h"))
+    upload = StalledUpload(server.address, stack, infer_with_client)
+    stack.enter_context(started_server(listen=upload.address))
+    server.process.terminate()
+    assert server.process.wait(PATIENCE_SECONDS) == 0
+    assert upload.finish().outputs == (Tensor([4]),)
+
+
+@pytest.mark.parametrize("call", [infer_once, infer_once_in_batch])
+def test_upload_that_never_ends_does_not_outlast_the_timeout(stack, call):
     server = stack.enter_context(started_server("--drain_timeout=200ms"))
-    StalledUpload(server.address, stack)
+    StalledUpload(server.address, stack, call)
     server.process.terminate()
     assert server.process.wait(PATIENCE_SECONDS) == 0
 
 
 def test_call_outlives_its_connections_age(stack):
     server = stack.enter_context(started_server("--max_connection_age=1s"))
-    upload = StalledUpload(server.address, stack)
+    upload = StalledUpload(server.address, stack, infer_once)
     time.sleep(2)
     assert upload.finish().outputs[0].shape == [4]

@@ -16,7 +16,7 @@
 #include "server/capacity/memory_meter.h"
 #include "server/capacity/refusal.h"
 #include "server/capacity/worker_pool.h"
-#include "server/limits.h"
+#include "server/constants/limits.h"
 
 namespace shardplan::server {
 namespace {
@@ -25,7 +25,7 @@ TEST(BudgetTest, AShareCountsAgainstBothLimits) {
   Budget all("all", 100);
   Budget share("some", 60, &all);
   {
-    Ticket inside(share), outside(all);
+    Reservation inside(share), outside(all);
     EXPECT_FALSE(inside.TryResize(61));
     EXPECT_TRUE(outside.TryResize(50));
     EXPECT_FALSE(inside.TryResize(51));
@@ -48,8 +48,8 @@ TEST(BudgetTest, ThreadsNeverHoldMoreThanTheLimit) {
   for (size_t i = 0; i < threads.size(); ++i) {
     threads[i] = std::jthread([&, i] {
       for (int round = 0; round < 500; ++round) {
-        Ticket ticket(i % 2 == 0 ? all : share);
-        if (!ticket.TryResize(1)) continue;
+        Reservation reservation(i % 2 == 0 ? all : share);
+        if (!reservation.TryResize(1)) continue;
         EXPECT_LE(++holders, 3);
         std::this_thread::yield();
         --holders;
@@ -62,7 +62,7 @@ TEST(BudgetTest, ThreadsNeverHoldMoreThanTheLimit) {
 
 TEST(MemoryMeterTest, ChargesWhatIsAllocatedOrExpected) {
   Budget budget("calls", 100 * kMiB);
-  Ticket kept(budget);
+  Reservation kept(budget);
   {
     MemoryMeter meter(budget, 90 * kMiB);
     EXPECT_EQ(MemoryMeter::Current(), &meter);
@@ -72,17 +72,15 @@ TEST(MemoryMeterTest, ChargesWhatIsAllocatedOrExpected) {
     EXPECT_EQ(meter.Expect(50 * kMiB), absl::OkStatus());
     meter.Count(5 * kMiB);
     EXPECT_EQ(budget.used_bytes(), 70 * kMiB);
-    EXPECT_EQ(MemoryMeter::UnspentBytes(), 45 * kMiB);
     meter.HandOver(kept);
   }
   EXPECT_EQ(MemoryMeter::Current(), nullptr);
-  EXPECT_EQ(MemoryMeter::UnspentBytes(), 0);
   EXPECT_EQ(budget.used_bytes(), 25 * kMiB);
 }
 
 TEST(MemoryMeterTest, TellsAFullServerFromWorkThatCanNeverFit) {
   Budget budget("calls", 100 * kMiB);
-  Ticket others(budget);
+  Reservation others(budget);
   others.Resize(50 * kMiB);
   EXPECT_EQ(ReasonOf(MemoryMeter(budget, 90 * kMiB).Expect(60 * kMiB)),
             kMemoryFull);

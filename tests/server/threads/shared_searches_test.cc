@@ -21,7 +21,7 @@ class SharedSearchesTest : public testing::Test {
 
   std::shared_ptr<Reply> ReplyOf(const std::string& text,
                                  int64_t bytes = kReplyBytes) {
-    auto reply = std::make_shared<Reply>(Reply{{text}, Ticket(work_)});
+    auto reply = std::make_shared<Reply>(Reply{{text}, Reservation(work_)});
     reply->memory.Resize(bytes);
     return reply;
   }

@@ -1,4 +1,4 @@
-#include "server/transport/address.h"
+#include "server/options/address.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Bounds on calls, beside the core's on their content. Past one of these, a
 // call is RESOURCE_EXHAUSTED.
-#ifndef SHARDPLAN_SERVER_LIMITS_H_
-#define SHARDPLAN_SERVER_LIMITS_H_
+#ifndef SHARDPLAN_SERVER_CONSTANTS_LIMITS_H_
+#define SHARDPLAN_SERVER_CONSTANTS_LIMITS_H_
 
 #include "core/base/limits.h"
 
@@ -51,4 +51,4 @@ inline constexpr Limit kServerLimits[] = {
 
 }  // namespace shardplan::server
 
-#endif  // SHARDPLAN_SERVER_LIMITS_H_
+#endif  // SHARDPLAN_SERVER_CONSTANTS_LIMITS_H_

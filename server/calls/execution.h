@@ -1,7 +1,7 @@
 // Runs a handler, and then the parts of its reply, on the worker pools and
 // within the memory budget. It knows nothing of gRPC.
-#ifndef SHARDPLAN_SERVER_TRANSPORT_JOB_H_
-#define SHARDPLAN_SERVER_TRANSPORT_JOB_H_
+#ifndef SHARDPLAN_SERVER_CALLS_EXECUTION_H_
+#define SHARDPLAN_SERVER_CALLS_EXECUTION_H_
 
 #include <functional>
 #include <memory>
@@ -15,38 +15,39 @@
 
 namespace shardplan::server {
 
-// What a method's jobs have in common.
-struct Work {
-  Handler* handler;
+// A handler, with all that it runs on.
+struct BoundHandler {
+  Handler* function;
   Limit max_reply_bytes;
   const Environment& environment;
   Capacity& capacity;
   Budget& memory;
+  // In `capacity.turns`, a search gets no further than its first poll: it is
+  // then begun again in `capacity.searches`.
+  WorkerPool& first_pool;
 };
 
 struct Request {
   std::string bytes;
-  Ticket memory;
+  Reservation memory;
 };
 
-// Whoever waits for a job: a call, or a search that calls share.
-struct JobOwner {
+// Whoever waits for the reply: a call, or a search that calls share.
+struct Requester {
   WorkerPool::Owner id;  // For Capacity::Flush, once it no longer waits.
   std::function<absl::Status()> check_wanted;
-  // Called once, perhaps before StartJob returns.
+  // Called once, perhaps before Execute returns.
   std::function<void(const absl::StatusOr<std::shared_ptr<Reply>>&)> finish;
 };
 
-// In `capacity.turns`, a search gets no further than its first poll: it is then
-// begun again in `capacity.searches`.
-void StartJob(const Work& work, WorkerPool& first_pool, Request request,
-              JobOwner owner);
+void Execute(const BoundHandler& handler, Request request, Requester requester);
 
-// Returns the outcome of `step`, or nothing if it gets as far as a poll.
-inline std::optional<absl::Status> RunIfShort(
-    absl::FunctionRef<absl::Status(const Stop&)> step) {
+using Computation = absl::FunctionRef<absl::Status(const Stop&)>;
+
+// Returns the outcome of `compute`, or nothing if it gets as far as a poll.
+inline std::optional<absl::Status> RunIfShort(Computation compute) {
   bool too_long = false;
-  absl::Status status = step(Stop([&too_long] {
+  absl::Status status = compute(Stop([&too_long] {
     too_long = true;
     return absl::AbortedError("");
   }));
@@ -56,4 +57,4 @@ inline std::optional<absl::Status> RunIfShort(
 
 }  // namespace shardplan::server
 
-#endif  // SHARDPLAN_SERVER_TRANSPORT_JOB_H_
+#endif  // SHARDPLAN_SERVER_CALLS_EXECUTION_H_

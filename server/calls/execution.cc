@@ -1,4 +1,4 @@
-#include "server/transport/job.h"
+#include "server/calls/execution.h"
 
 #include <algorithm>
 #include <atomic>
@@ -13,25 +13,25 @@ namespace shardplan::server {
 namespace {
 
 // Its queued tasks keep it alive.
-class Job : public std::enable_shared_from_this<Job> {
+class Execution : public std::enable_shared_from_this<Execution> {
  public:
-  Job(const Work& work, Request request, JobOwner owner)
-      : work_(work), owner_(std::move(owner)), request_(std::move(request)) {}
+  Execution(const BoundHandler& handler, Request request, Requester requester)
+      : handler_(handler),
+        requester_(std::move(requester)),
+        request_(std::move(request)) {}
 
   void Queue(WorkerPool& pool) {
     const absl::Status queued =
-        pool.TryPost(owner_.id, [job = shared_from_this(), &pool] {
-          job->RunHandler(/*may_search=*/&pool != &job->capacity_.turns);
+        pool.TryPost(requester_.id, [self = shared_from_this(), &pool] {
+          self->RunHandler(/*may_search=*/&pool != &self->capacity_.turns);
         });
     if (!queued.ok()) Finish(queued);
   }
 
  private:
-  using Step = absl::FunctionRef<absl::Status(const Stop&)>;
-
   absl::Status CheckWanted() const {
     // Another part has failed, and its error is the one that counts.
-    return failed_ ? absl::AbortedError("") : owner_.check_wanted();
+    return failed_ ? absl::AbortedError("") : requester_.check_wanted();
   }
 
   int64_t Allowance() {
@@ -40,11 +40,11 @@ class Job : public std::enable_shared_from_this<Job> {
            held_.bytes();
   }
 
-  // Returns the outcome of `step`, or nothing if it has to go on in the search
-  // pool.
-  std::optional<absl::Status> Attempt(bool may_search, Step step) {
+  // Returns the outcome of `compute`, or nothing if it has to go on in the
+  // search pool.
+  std::optional<absl::Status> Attempt(bool may_search, Computation compute) {
     RETURN_IF_ERROR(CheckWanted());
-    MemoryMeter meter(work_.memory, Allowance());
+    MemoryMeter meter(handler_.memory, Allowance());
     const Stop stop(
         [&] {
           RETURN_IF_ERROR(meter.status());
@@ -52,8 +52,8 @@ class Job : public std::enable_shared_from_this<Job> {
         },
         [&meter](int64_t bytes) { return meter.Expect(bytes); });
     std::optional<absl::Status> status =
-        may_search ? step(stop) : RunIfShort(step);
-    // Also in place of the step's error, which would blame some field.
+        may_search ? compute(stop) : RunIfShort(compute);
+    // Also in place of its own error, which would blame some field.
     RETURN_IF_ERROR(meter.status());
     const std::lock_guard lock(mutex_);
     meter.HandOver(held_);
@@ -63,15 +63,16 @@ class Job : public std::enable_shared_from_this<Job> {
   void RunHandler(bool may_search) {
     const std::optional<absl::Status> status =
         Attempt(may_search, [this](const Stop& stop) {
-          ReplyWriter writer(stretches_[0], reply_bytes_,
-                             work_.max_reply_bytes);
-          ASSIGN_OR_RETURN(parts_, work_.handler(work_.environment,
-                                                 request_.bytes, stop, writer));
+          ReplyWriter writer(sections_[0], reply_bytes_,
+                             handler_.max_reply_bytes);
+          ASSIGN_OR_RETURN(
+              parts_, handler_.function(handler_.environment, request_.bytes,
+                                        stop, writer));
           return absl::OkStatus();
         });
     if (!status.has_value()) return Queue(capacity_.searches);
     if (!status->ok() || parts_.count == 0) return Finish(*status);
-    stretches_.resize(1 + parts_.count);
+    sections_.resize(1 + parts_.count);
     const int runners =
         std::min(parts_.count, capacity_.turns.options().threads);
     runners_ = runners;
@@ -80,24 +81,24 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // After one part, a runner queues again behind every other call's.
   void QueueRunner() {
-    capacity_.turns.Post(owner_.id, [job = shared_from_this()] {
-      const int part = job->next_part_++;
-      if (part >= job->parts_.count) return job->EndRunner();
-      job->RunPart(part, /*may_search=*/false);
+    capacity_.turns.Post(requester_.id, [self = shared_from_this()] {
+      const int part = self->next_part_++;
+      if (part >= self->parts_.count) return self->EndRunner();
+      self->RunPart(part, /*may_search=*/false);
     });
   }
 
   void RunPart(int part, bool may_search) {
     std::optional<absl::Status> status =
         Attempt(may_search, [&](const Stop& stop) {
-          ReplyWriter writer(stretches_[1 + part], reply_bytes_,
-                             work_.max_reply_bytes);
+          ReplyWriter writer(sections_[1 + part], reply_bytes_,
+                             handler_.max_reply_bytes);
           return parts_.write(part, stop, writer);
         });
     if (!status.has_value()) {
       status = capacity_.searches.TryPost(
-          owner_.id, [job = shared_from_this(), part] {
-            job->RunPart(part, /*may_search=*/true);
+          requester_.id, [self = shared_from_this(), part] {
+            self->RunPart(part, /*may_search=*/true);
           });
       if (status->ok()) return;
     }
@@ -116,28 +117,28 @@ class Job : public std::enable_shared_from_this<Job> {
     request_.memory.Resize(0);
     auto reply = std::make_shared<Reply>(Reply{.memory = std::move(held_)});
     int64_t bytes = 0;
-    for (ReplyChunks& stretch : stretches_) {
-      for (std::string& chunk : stretch) {
+    for (ReplyChunks& section : sections_) {
+      for (std::string& chunk : section) {
         bytes += static_cast<int64_t>(chunk.capacity());
         reply->chunks.push_back(std::move(chunk));
       }
     }
     reply->memory.Resize(bytes);
-    if (status.ok()) return owner_.finish(std::move(reply));
+    if (status.ok()) return requester_.finish(std::move(reply));
     reply.reset();
-    owner_.finish(status);
+    requester_.finish(status);
   }
 
-  const Work work_;
-  Capacity& capacity_ = work_.capacity;
-  const JobOwner owner_;
+  const BoundHandler handler_;
+  Capacity& capacity_ = handler_.capacity;
+  const Requester requester_;
   Request request_;
 
   Parts parts_;
-  std::vector<ReplyChunks> stretches_{1};  // The handler's, then each part's.
+  std::vector<ReplyChunks> sections_{1};  // The handler's, then each part's.
   std::atomic<int64_t> reply_bytes_ = 0;
   std::mutex mutex_;
-  Ticket held_{work_.memory};  // What the steps so far have left allocated.
+  Reservation held_{handler_.memory};  // What attempts have left allocated.
 
   std::atomic<int> next_part_ = 0;
   std::atomic<int> runners_ = 0;
@@ -147,10 +148,10 @@ class Job : public std::enable_shared_from_this<Job> {
 
 }  // namespace
 
-void StartJob(const Work& work, WorkerPool& first_pool, Request request,
-              JobOwner owner) {
-  std::make_shared<Job>(work, std::move(request), std::move(owner))
-      ->Queue(first_pool);
+void Execute(const BoundHandler& handler, Request request,
+             Requester requester) {
+  std::make_shared<Execution>(handler, std::move(request), std::move(requester))
+      ->Queue(handler.first_pool);
 }
 
 }  // namespace shardplan::server

@@ -1,5 +1,5 @@
-#ifndef SHARDPLAN_SERVER_TRANSPORT_ADDRESS_H_
-#define SHARDPLAN_SERVER_TRANSPORT_ADDRESS_H_
+#ifndef SHARDPLAN_SERVER_OPTIONS_ADDRESS_H_
+#define SHARDPLAN_SERVER_OPTIONS_ADDRESS_H_
 
 #include <string>
 
@@ -28,4 +28,4 @@ absl::Status CannotListen(absl::string_view flag, const Address& address);
 
 }  // namespace shardplan::server
 
-#endif  // SHARDPLAN_SERVER_TRANSPORT_ADDRESS_H_
+#endif  // SHARDPLAN_SERVER_OPTIONS_ADDRESS_H_

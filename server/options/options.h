@@ -1,6 +1,6 @@
 // What the server's flags ask for.
-#ifndef SHARDPLAN_SERVER_OPTIONS_H_
-#define SHARDPLAN_SERVER_OPTIONS_H_
+#ifndef SHARDPLAN_SERVER_OPTIONS_OPTIONS_H_
+#define SHARDPLAN_SERVER_OPTIONS_OPTIONS_H_
 
 #include <optional>
 
@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "client/tls/pem_files.h"
 #include "server/capacity/capacity.h"
-#include "server/transport/address.h"
+#include "server/options/address.h"
 
 namespace shardplan::server {
 
@@ -32,4 +32,4 @@ absl::StatusOr<Options> OptionsFromFlags();
 
 }  // namespace shardplan::server
 
-#endif  // SHARDPLAN_SERVER_OPTIONS_H_
+#endif  // SHARDPLAN_SERVER_OPTIONS_OPTIONS_H_
