@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/cpp/proxy.h"
@@ -144,6 +145,11 @@ absl::Status CallOnce(const std::shared_ptr<grpc::Channel>& channel,
 
 // A server that is stopping cancels the calls that it will not finish.
 bool IsRetried(const absl::Status& status) {
+  if (absl::IsResourceExhausted(status)) {
+    // How gRPC reports a call that the server reset because its buffers were
+    // full. That says nothing of the request.
+    return absl::StrContains(status.message(), "RST_STREAM with error code 11");
+  }
   return absl::IsUnavailable(status) || absl::IsCancelled(status);
 }
 

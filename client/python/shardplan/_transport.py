@@ -42,6 +42,9 @@ _CHANNEL_OPTIONS = (
 
 # A server that is stopping cancels the calls that it will not finish.
 _RETRIED_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+# How gRPC reports a call that the server reset because its buffers were full. Its code is
+# RESOURCE_EXHAUSTED, but it says nothing of the request.
+_BUFFERS_FULL = "RST_STREAM with error code 11"
 _FIRST_BACKOFF_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 5.0
 # Ranks often seed `random` alike, and would then all retry at the same moments.
@@ -133,7 +136,7 @@ class Connection:
             else:
                 self._has_reached_server = True
                 return response
-            if error.code not in _RETRIED_CODES or self._closed.is_set():
+            if not _is_retried(error) or self._closed.is_set():
                 raise error
             if not wait_for_ready:
                 self._wait_for_server(deadline, error)
@@ -169,6 +172,12 @@ class Connection:
                     f"and was not back within {patience:g} s"
                 ) from None
         self._has_reached_server = True
+
+
+def _is_retried(error: ShardplanError) -> bool:
+    if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return _BUFFERS_FULL in error.message
+    return error.code in _RETRIED_CODES
 
 
 def _channel_opener(address: str, tls: Tls | None) -> Callable[[], grpc.Channel]:
