@@ -30,8 +30,8 @@ absl::string_view LayerOf(absl::string_view path) {
     const char before = start == 0 ? '.' : path[start - 1];
     const char after = end == path.size() ? '.' : path[end];
     if (before == '.' && after == '.') return path.substr(0, end);
-    if (layer.empty() && !absl::ascii_isalpha(after))
-      layer = path.substr(0, end);
+    if (!layer.empty() || absl::ascii_isalpha(after)) continue;
+    layer = path.substr(0, end);
   }
   return layer;
 }
@@ -178,8 +178,9 @@ std::vector<Summary::SectionGroup> GroupSections(const Assembly& assembly,
           section.name.substr(0, draft.layer.find_last_not_of(kDigits) + 1);
     }
     std::vector<int> content;
-    for (const int input : section.inputs)
+    for (const int input : section.inputs) {
       content.push_back(likeness.inputs[input]);
+    }
     for (const int node : draft.nodes) content.push_back(likeness.nodes[node]);
     const auto [entry, is_new] = found.try_emplace(
         {family ? *family + "0" : section.name, content}, groups.size());

@@ -40,6 +40,11 @@ TEST_F(PlanTest, AnswersInFull) {
         outputs { name: "y" dist_attr {} } })"));
   EXPECT_THAT(plan.fingerprint(), testing::MatchesRegex("[0-9a-f]{64}"));
   plan.clear_fingerprint();
+  const v1::PlanSummary summary = plan.summary();
+  plan.clear_summary();
+  constexpr char kTotal[] =
+      "cost { seconds: 1.5 communication_seconds: 0.5 compute_seconds: 1 "
+      "bytes_sent: 8 collectives: 1 }";
   constexpr char kCut[] =
       "{ shape: 4 dtype: 'float32' dist_attr { dims_mapping: 0 } }";
   constexpr char kGather[] =
@@ -53,15 +58,26 @@ TEST_F(PlanTest, AnswersInFull) {
       nodes { node { op: "relu" inputs: "w" outputs: "y" }
               strategy { reshards { cost {} } cost { seconds: 1 compute_seconds: 1 }
                          inputs )",
-                   kCut, " outputs ", kCut, R"(} }
-      outputs { name: "y"
+                   kCut, " outputs ", kCut, R"(} role: FORWARD }
+      outputs { name: "y" after_node: 0
                 tensor { shape: 4 dtype: "float32" dist_attr { dims_mapping: -1 } }
                 reshard { steps { kind: ALL_GATHER mesh_dims: 0 gathered_dim: 0
                                   result { dims_mapping: -1 } )",
                    kGather, "}", kGather, R"(} }
-      cost { seconds: 1.5 communication_seconds: 0.5 compute_seconds: 1
-             bytes_sent: 8 collectives: 1 }
-      peak_memory_bytes: 32)"));
+      peak_memory_bytes: 32 )",
+                   kTotal));
+  ExpectMessage(
+      summary,
+      absl::StrCat(
+          "traffic { kind: ALL_GATHER mesh_dims: 0 ", kGather, "}",
+          R"(time { forward { seconds: 1 compute_seconds: 1 } backward {} gradients {} activations {}
+                weights { seconds: 0.5 communication_seconds: 0.5 bytes_sent: 8 collectives: 1 } }
+         memory { weights_bytes: 8 copies_bytes: 24 node: 0 }
+         input_groups { names: "w" count: 1 }
+         section_groups { name: "w" )",
+          kTotal, R"(
+                          sections { name: "w" node_count: 1 inputs: 0 )",
+          kTotal, "} }"));
 }
 
 TEST_F(PlanTest, RepeatsEachNodeAsItWasGiven) {
@@ -75,7 +91,7 @@ TEST_F(PlanTest, RepeatsEachNodeAsItWasGiven) {
       R"(op: "elu" inputs: "b" outputs: "c" attrs {
            fields { key: "alpha" value { number_value: 0.25 } } })",
       R"(op: "swiglu" inputs: ["x", ""] outputs: "")",
-      R"(op: "mine" inputs: "c" outputs: "d")",
+      R"(op: "mine" inputs: "c" outputs: "d" scope: "layers.3")",
       R"(op: "replicated" inputs: "d" outputs: "e"
          output_specs { shape: 3 dtype: "int8" dist_attr { dims_mapping: -1 } })"};
   const v1::PlanGraphResponse plan = Plan(PlanBytes(
