@@ -15,8 +15,8 @@ LIBRARIES = [folder for folder in ROWS if folder.startswith(("core/", "server/")
 
 
 def folders_in(parent):
-    paths = (ROOT / parent).iterdir()
-    return {f"{parent}/{p.name}" for p in paths if p.is_dir() and p.name != "__pycache__"}
+    files = (file for file in (ROOT / parent).glob("*/*") if file.is_file())
+    return {f"{parent}/{file.parent.name}" for file in files if file.suffix != ".pyc"}
 
 
 def allowed(folder):

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 
 namespace shardplan {
 namespace {
@@ -74,7 +75,7 @@ Folded Write(const Stem& stem, const Product& product) {
 
 }  // namespace
 
-std::string FoldNumbers(absl::Span<const int64_t> numbers) {
+std::string FoldNumbers(absl::Span<const int64_t> numbers, int width) {
   std::string text;
   while (!numbers.empty()) {
     const int64_t step = numbers.size() > 1 ? numbers[1] - numbers[0] : 0;
@@ -83,12 +84,13 @@ std::string FoldNumbers(absl::Span<const int64_t> numbers) {
            numbers[run] - numbers[run - 1] == step) {
       ++run;
     }
-    absl::StrAppend(&text, text.empty() ? "" : ",", numbers[0]);
+    absl::StrAppendFormat(&text, "%s%0*d", text.empty() ? "" : ",", width,
+                          numbers[0]);
     // A shorter run is easier to read in full.
     if (run < (step == 1 ? 3 : 5)) {
       run = 1;
     } else {
-      absl::StrAppend(&text, "..", numbers[run - 1]);
+      absl::StrAppendFormat(&text, "..%0*d", width, numbers[run - 1]);
       if (step > 1) absl::StrAppend(&text, "..", step);
     }
     numbers.remove_prefix(run);

@@ -11,8 +11,8 @@
 namespace shardplan {
 
 // "0..3,7,16..40..8": as in a shell, a range includes its end and may have a
-// step. No number is negative.
-std::string FoldNumbers(absl::Span<const int64_t> numbers);
+// step. No number is negative. Zeros pad each to `width` digits.
+std::string FoldNumbers(absl::Span<const int64_t> numbers, int width = 0);
 
 struct Named {
   std::string name;

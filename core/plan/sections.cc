@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -16,6 +17,7 @@ namespace shardplan {
 namespace {
 
 constexpr absl::string_view kDigits = "0123456789";
+constexpr size_t kMostDigits = 9;
 constexpr size_t kMostInName = 3;
 
 // "model.layers.3" of "model.layers.3.mlp.w1". A dotted part that is a number
@@ -27,6 +29,7 @@ absl::string_view LayerOf(absl::string_view path) {
   for (size_t start = 0;
        (start = path.find_first_of(kDigits, end)) != path.npos;) {
     end = std::min(path.find_first_not_of(kDigits, start), path.size());
+    if (end - start > kMostDigits) continue;
     const char before = start == 0 ? '.' : path[start - 1];
     const char after = end == path.size() ? '.' : path[end];
     if (before == '.' && after == '.') return path.substr(0, end);
@@ -142,15 +145,17 @@ std::string NameOf(const Draft& draft, const Plan& plan) {
 }
 
 std::string FoldedName(const Summary::SectionGroup& group) {
-  absl::flat_hash_set<absl::string_view> seen;  // A loop may repeat a layer.
-  std::vector<Named> names;
+  if (!group.family) return group.sections[0].name;
+  std::set<int64_t> numbers;  // A loop may repeat a layer.
+  size_t width = kMostDigits;
   for (const Summary::Section& section : group.sections) {
-    if (seen.insert(section.name).second) names.push_back({section.name, 0});
+    const std::string digits = section.name.substr(group.family->size());
+    numbers.insert(std::stoll(digits));
+    width = std::min(width, digits.size());
   }
-  return absl::StrJoin(FoldNames(names), ", ",
-                       [](std::string* out, const Folded& folded) {
-                         out->append(folded.pattern);
-                       });
+  const std::string folded = FoldNumbers(
+      std::vector(numbers.begin(), numbers.end()), static_cast<int>(width));
+  return *group.family + (numbers.size() > 1 ? "{" + folded + "}" : folded);
 }
 
 // The largest group of a family of layers.
