@@ -98,9 +98,3 @@ def _pairs(field: str, values: Any) -> list[Any]:
         if all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             return pairs
     raise mismatch(field, values, "a mapping")
-
-
-def set_fields(frozen: object, **fields: object) -> None:
-    """Fills a frozen dataclass from its own __init__."""
-    for name, value in fields.items():
-        object.__setattr__(frozen, name, value)

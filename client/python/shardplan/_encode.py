@@ -1,8 +1,8 @@
 """Value types to requests."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import SupportsIndex, get_args
+from collections.abc import Mapping
+from typing import get_args
 
 from shardplan import _checks
 from shardplan._attrs import encode_attrs
@@ -13,10 +13,9 @@ from shardplan.inference import CustomRule, Policy, Query
 from shardplan.placement import Mesh, Tensor
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 from shardplan.v1.inference_pb2 import CustomRule as CustomRuleMessage
-from shardplan.v1.inference_pb2 import InferSpmdRequest, ListStrategiesRequest
+from shardplan.v1.inference_pb2 import InferSpmdRequest
 from shardplan.v1.placement_pb2 import ProcessMesh, TensorDistAttr, TensorSpec
 from shardplan.v1.reshard_pb2 import PlanReshardRequest
-from shardplan.v1.shards_pb2 import LocateShardsRequest
 
 
 def infer_request(query: Query) -> InferSpmdRequest:
@@ -24,7 +23,7 @@ def infer_request(query: Query) -> InferSpmdRequest:
     chosen_by = policy(query.policy)
 
     def operand(field: str, tensor: object) -> TensorSpec:
-        return TensorSpec(absent=True) if tensor is None else _tensor(field, tensor, query.mesh)
+        return TensorSpec(absent=True) if tensor is None else tensor_spec(field, tensor, query.mesh)
 
     def output(field: str, tensor: object) -> TensorSpec:
         if isinstance(tensor, Tensor) and (any(tensor.cuts) or tensor.partial) and not reverse:
@@ -49,29 +48,13 @@ def infer_request(query: Query) -> InferSpmdRequest:
     )
 
 
-def strategies_request(query: Query, limit: SupportsIndex) -> ListStrategiesRequest:
-    return ListStrategiesRequest(
-        request=infer_request(query), limit=_checks.integer("limit", limit, 32)
-    )
-
-
-def locate_request(
-    mesh: Mesh, tensor: Tensor, process_ids: Iterable[SupportsIndex]
-) -> LocateShardsRequest:
-    return LocateShardsRequest(
-        process_mesh=process_mesh(mesh),
-        tensor=_tensor("tensor", tensor, mesh),
-        process_ids=_checks.each("process_ids", process_ids, _checks.integer),
-    )
-
-
 def reshard_request(
     mesh: Mesh, tensor: Tensor, target: Tensor, given_cluster: object
 ) -> PlanReshardRequest:
     request = PlanReshardRequest(
         process_mesh=process_mesh(mesh),
-        tensor=_tensor("tensor", tensor, mesh),
-        target=_tensor("target", target, mesh).dist_attr,
+        tensor=tensor_spec("tensor", tensor, mesh),
+        target=tensor_spec("target", target, mesh).dist_attr,
         cluster=cluster(given_cluster),
     )
     # Only the target's placement is sent, so the server cannot see this mistake.
@@ -129,7 +112,7 @@ def custom_rule(field: str, value: object) -> CustomRuleMessage:
     )
 
 
-def _tensor(field: str, value: object, mesh: Mesh) -> TensorSpec:
+def tensor_spec(field: str, value: object, mesh: Mesh) -> TensorSpec:
     tensor = _checks.instance(field, value, Tensor)
     placed = dist_attr(field, tensor, mesh)
     return TensorSpec(shape=tensor.shape, dist_attr=placed, dtype=tensor.dtype)

@@ -19,7 +19,8 @@ from shardplan.shards import ShardLayout
 from shardplan.tls import Tls
 from shardplan.v1.catalog_pb2 import GetServerInfoRequest, ListRulesRequest
 from shardplan.v1.graph_pb2 import PlanGraphRequest
-from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse
+from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse, ListStrategiesRequest
+from shardplan.v1.shards_pb2 import LocateShardsRequest
 
 
 class Client:
@@ -194,7 +195,9 @@ class Client:
             custom_rules=custom_rules,
             cluster=cluster,
         )
-        request = _encode.strategies_request(query, limit)
+        request = ListStrategiesRequest(
+            request=_encode.infer_request(query), limit=_checks.integer("limit", limit, 32)
+        )
         return _decode.strategy_list(
             self._connection.call("ListStrategies", request, deadline), mesh
         )
@@ -243,7 +246,11 @@ class Client:
     ) -> ShardLayout:
         """Says which block of the tensor each listed process holds. None listed means all."""
         deadline = self._deadline(timeout_seconds)
-        request = _encode.locate_request(mesh, tensor, process_ids)
+        request = LocateShardsRequest(
+            process_mesh=_encode.process_mesh(mesh),
+            tensor=_encode.tensor_spec("tensor", tensor, mesh),
+            process_ids=_checks.each("process_ids", process_ids, _checks.integer),
+        )
         return _decode.shard_layout(self._connection.call("LocateShards", request, deadline))
 
     def list_rules(self, *, timeout_seconds: float | None = None) -> dict[str, Rule]:

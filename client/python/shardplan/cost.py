@@ -18,8 +18,7 @@ class Link:
     def __init__(
         self, bytes_per_second: SupportsFloat = 0, latency_seconds: SupportsFloat = 0
     ) -> None:
-        _checks.set_fields(
-            self,
+        vars(self).update(
             bytes_per_second=_checks.real("bytes_per_second", bytes_per_second),
             latency_seconds=_checks.real("latency_seconds", latency_seconds),
         )
@@ -51,8 +50,7 @@ class Cluster:
     ) -> None:
         if isinstance(memory_bytes, float) and memory_bytes.is_integer():
             memory_bytes = int(memory_bytes)  # As in 80e9.
-        _checks.set_fields(
-            self,
+        vars(self).update(
             links=_checks.each("links", links, lambda at, link: _checks.instance(at, link, Link)),
             flops_per_second=_checks.real("flops_per_second", flops_per_second),
             memory_bytes_per_second=_checks.real(

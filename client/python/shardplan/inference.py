@@ -45,8 +45,7 @@ class CustomRule:
         whole: Iterable[str] = (),
         summed: Iterable[str] = (),
     ) -> None:
-        _checks.set_fields(
-            self,
+        vars(self).update(
             op=_checks.text("op", op),
             signature=_checks.text("signature", signature),
             sizes=_checks.entries("sizes", sizes, _checks.text, _checks.integer),

@@ -34,8 +34,7 @@ class Mesh:
         dim_names: Iterable[str] = (),
         process_ids: Iterable[SupportsIndex] = (),
     ) -> None:
-        _checks.set_fields(
-            self,
+        vars(self).update(
             shape=_checks.each("shape", shape, _checks.integer),
             dim_names=_checks.each("dim_names", dim_names, _checks.text),
             process_ids=_checks.each("process_ids", process_ids, _checks.integer),
@@ -90,8 +89,7 @@ class Tensor:
         dim_cuts = ((),) * len(sizes) if cuts is None else _checks.each("cuts", cuts, _dim_cuts)
         if len(dim_cuts) != len(sizes):
             raise _checks.mismatch("cuts", cuts, f"{len(sizes)} entries, one per tensor dim")
-        _checks.set_fields(
-            self,
+        vars(self).update(
             shape=sizes,
             cuts=dim_cuts,
             partial=_checks.entries("partial", partial, checked_mesh_dim, _reduce),

@@ -18,21 +18,18 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Value
 
+from shardplan import _encode
 from shardplan.placement import Mesh
 from shardplan.v1.graph_pb2 import PlanGraphResponse
-from shardplan.v1.placement_pb2 import ProcessMesh
 
 
 def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str:
     """The whole page."""
-    process_mesh = ProcessMesh(
-        shape=mesh.shape, dim_names=mesh.dim_names, process_ids=mesh.process_ids
-    )
     plan = copy.deepcopy(plan)
     for planned in plan.nodes:
         _spell_out_non_finite(planned.node.attrs.fields.values())
     data = {
-        "process_mesh": _fields(process_mesh),
+        "process_mesh": _fields(_encode.process_mesh(mesh)),
         "memory_budget_bytes": memory_budget_bytes,
         "plan": _fields(plan),
     }

@@ -12,6 +12,7 @@ from shardplan import _checks, _encode
 from shardplan.errors import InvalidArgumentError
 from shardplan.placement import Cuts, Mesh, Tensor
 from shardplan.torch._sharding import Sharding
+from shardplan.torch._tracing.stand_ins import first_names
 from shardplan.v1.graph_pb2 import Graph
 
 Pins = Mapping[str, Cuts | Sequence[Placement] | None]
@@ -23,11 +24,8 @@ def resolve(
 ) -> dict[str, Tensor]:
     """By graph input. A glob covers parameters, and a plain name overrides it."""
     shapes = {entry.name: tuple(entry.tensor.shape) for entry in inputs}
-    first: dict[int, str] = {}
-    parameters = {
-        alias: first.setdefault(id(parameter), alias)
-        for alias, parameter in model.named_parameters(remove_duplicate=False)
-    }
+    first = first_names(model)
+    parameters = {name: first[name] for name, _ in model.named_parameters(remove_duplicate=False)}
     known = {name: name for name in shapes} | parameters
     named: dict[str, tuple[str, Tensor]] = {}
     matched: dict[str, tuple[str, Tensor]] = {}

@@ -24,13 +24,6 @@ def shard_from_first(grid: Grid, sharding: Sharding, whole: torch.Tensor) -> tor
     return own_copy(shard_of(grid.from_first(whole), sharding.block(grid.coordinate)))
 
 
-def children_first(model: nn.Module) -> list[nn.Module]:
-    """In the order of `Module.apply`."""
-    modules: list[nn.Module] = []
-    model.apply(modules.append)
-    return modules
-
-
 def own_inits(model: nn.Module, inherited: Init | None = None) -> Iterator[tuple[nn.Module, Init]]:
     """How a model initialises its modules itself: as Hugging Face's do, or else as PyTorch's."""
     init = getattr(model, "_init_weights", inherited)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from shardplan.torch._tracing.stand_ins import bindings, first_names
+
 
 @dataclass
 class StateRef:
@@ -39,16 +41,14 @@ class StateRef:
 def state_refs(model: nn.Module) -> dict[str, StateRef]:
     """By first name, as in a trace."""
     refs: dict[str, StateRef] = {}
-    first_names: dict[int, str] = {}
-    for named in (model.named_parameters, model.named_buffers):
-        for name, tensor in named(remove_duplicate=False):
-            first = first_names.setdefault(id(tensor), name)
-            ref = refs.setdefault(first, StateRef(isinstance(tensor, nn.Parameter)))
-            path, _, attribute = name.rpartition(".")
-            module = model.get_submodule(path)
-            ref.places.append((module, attribute))
-            if attribute not in module._non_persistent_buffers_set:
-                ref.saved_names.append(name)
+    first = first_names(model)
+    for name, tensor in bindings(model).items():
+        ref = refs.setdefault(first[name], StateRef(isinstance(tensor, nn.Parameter)))
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        ref.places.append((module, attribute))
+        if attribute not in module._non_persistent_buffers_set:
+            ref.saved_names.append(name)
     return refs
 
 

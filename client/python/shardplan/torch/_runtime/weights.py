@@ -9,13 +9,7 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.checkpoint import Source, read_shards
 from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.initialize import (
-    Init,
-    Initializer,
-    children_first,
-    own_inits,
-    shard_from_first,
-)
+from shardplan.torch._runtime.initialize import Init, Initializer, own_inits, shard_from_first
 from shardplan.torch._runtime.optimizers import note_replaced
 from shardplan.torch._runtime.state import StateRef, on_meta
 from shardplan.torch._sharding import Sharding
@@ -50,8 +44,7 @@ def distribute(
     with on_meta(refs):
         if init is not None:
             initializer = Initializer(grid, refs, shardings, refs.keys() - shards.keys())
-            for module in children_first(model):
-                initializer.run(init, module)
+            model.apply(lambda module: initializer.run(init, module))
             shards |= initializer.shards
         # No checkpoint has these, but a model usually knows how to work them out.
         derived = [name for name in refs if name not in shards and not refs[name].saved_names]

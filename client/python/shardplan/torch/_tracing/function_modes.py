@@ -1,6 +1,6 @@
 """Intercepts the calls of a traced model that export would lose or refuse."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,15 +22,7 @@ def backward_hook_error() -> InvalidArgumentError:
     )
 
 
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.intercept(func, args, kwargs or {})
-
-    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        raise NotImplementedError
-
-
-class ExplicitDetach(_Mode):
+class ExplicitDetach(TorchFunctionMode):
     """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too.
 
     Both decide the model's gradients, and export keeps neither.
@@ -47,7 +39,8 @@ class ExplicitDetach(_Mode):
         self.wants_gradients = True
         self._detached: dict[int, torch.UntypedStorage] = {}
 
-    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is torch._C._set_grad_enabled:
             self.wants_gradients = args[0]
         if func == _REQUIRES_GRAD.__get__ and id(args[0]) in self._frozen:
@@ -93,11 +86,11 @@ class ExplicitDetach(_Mode):
         )
 
 
-class OnCpu(_Mode):
+class OnCpu(TorchFunctionMode):
     """Lets a model name its device, by putting every tensor where the stand-ins claim to be."""
 
-    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = _moved(list(args)), {k: _moved(x) for k, x in kwargs.items()}
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _moved(list(args)), {k: _moved(x) for k, x in (kwargs or {}).items()}
         if func in _MOVES:
             return args[0]
         if kwargs.get("device") is not None:
@@ -119,7 +112,7 @@ def _moved(argument: Any) -> Any:
     return argument
 
 
-class NeverBelowZero(_Mode):
+class NeverBelowZero(TorchFunctionMode):
     """Knows that `if torch.rand([]) < 0.0` is never taken, which export cannot tell.
 
     That is LayerDrop at its default rate in BART, OPT and Whisper.
@@ -130,13 +123,13 @@ class NeverBelowZero(_Mode):
         self._draw: torch.Tensor | None = None
         self._impossible: torch.Tensor | None = None
 
-    def intercept(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Only the very next call counts, so nothing can have changed either tensor in place.
         draw, impossible = self._draw, self._impossible
         self._draw = self._impossible = None
         if func is torch.Tensor.__bool__ and args[0] is impossible:
             return False
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs or {})
         if func is torch.rand and result.numel() == 1:
             self._draw = result
         elif func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is draw:

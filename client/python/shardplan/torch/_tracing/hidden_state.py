@@ -20,7 +20,6 @@ class HiddenState:
     """Is made while the model still has its own tensors."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
         self._attributes = _tensor_attributes(model)
         state = (*model.parameters(), *model.buffers())
         self._storages = {_storage(x) for x in state}

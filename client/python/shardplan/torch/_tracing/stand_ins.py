@@ -92,6 +92,12 @@ def bindings(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict((*parameters, *model.named_buffers(remove_duplicate=False)))
 
 
+def first_names(model: torch.nn.Module) -> dict[str, str]:
+    """From every name of a parameter or buffer to its first, which is the one that it goes by."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(x), name) for name, x in bindings(model).items()}
+
+
 def undo_rebinding(
     model: torch.nn.Module, before: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
