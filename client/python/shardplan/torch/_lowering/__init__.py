@@ -12,7 +12,6 @@ from shardplan.torch._lowering import (  # noqa: F401
     matmul,
     norms,
     pointwise,
-    pointwise_losses,
     reductions,
     rms_norm,
     rotary,

@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.kernel import Local
-from shardplan.torch._lowering.layers import emit_layer
 from shardplan.torch._lowering.masks import MaskKind, kind_of_mask
 from shardplan.torch._lowering.patterns import arguments_of, example_of
 from shardplan.torch._lowering.registry import fusion, lowers
@@ -96,8 +95,7 @@ def _attention(
             q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped
         )
 
-    out = emit_layer(
-        b,
+    out = b.emit(
         "scaled_dot_product_attention",
         [q, k, v, mask],
         compute,

@@ -12,9 +12,17 @@ from torch.utils import _pytree as pytree
 
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, tracing
-from shardplan.torch._lowering.kernel import Kernel
+from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
 from shardplan.torch._lowering.registry import AMENDED_PARTS, ANY_POINTWISE_OP, LOWERINGS, Target
-from shardplan.torch._lowering.values import Call, Node, Spec, Unsupported, Value, is_inexact
+from shardplan.torch._lowering.values import (
+    Call,
+    Node,
+    Spec,
+    Unsupported,
+    Value,
+    dtype_name,
+    is_inexact,
+)
 
 __all__ = ["STOP_GRADIENT", "Builder", "Unsupported"]
 
@@ -64,6 +72,11 @@ class Builder:
         return self._frames[-1].call
 
     @property
+    def kernel(self) -> Kernel:
+        """Makes that very call on shards."""
+        return self.arguments.kernel(self.target)
+
+    @property
     def results(self) -> Sequence[Spec | None]:
         """Its results."""
         return self._frames[-1].results
@@ -77,17 +90,37 @@ class Builder:
 
     def emit(
         self,
-        op: str,
+        op: str | CustomRule,
         inputs: Sequence[Value | None],
         kernel: Kernel,
         attrs: Mapping[str, object] | None = None,
         *,
         result: Spec | None = None,
+        saved: Sequence[Spec] = (),
     ) -> Value:
-        """Adds a node with one result, by default like that of the op that is being lowered."""
-        (value,) = self.emit_many(op, inputs, kernel, attrs, [result or self.result])
+        """Adds a node, and returns the one result that its kernel gives.
+
+        Args:
+            result: By default like that of the op that is being lowered.
+            saved: The rule's other results, which only its gradient reads. They make the plan count
+                what autograd keeps, so placeholders stand in for them.
+        """
+
+        def with_saved(local: Local, *shards: torch.Tensor | None) -> Sequence[Any]:
+            others = (placeholder(local, slot, spec.dtype) for slot, spec in enumerate(saved, 1))
+            return [kernel(local, *shards), *others]
+
+        results = [result or self.result, *saved]
+        value, *_ = self.emit_many(op, inputs, with_saved if saved else kernel, attrs, results)
         assert value is not None
         return value
+
+    def emit_elementwise(
+        self, inputs: Sequence[Value], kernel: Kernel, result: Spec | None = None, **attrs: object
+    ) -> Value:
+        """Adds a node of a pointwise op that the server does not know by name."""
+        attrs["dtype"] = dtype_name((result or self.result).dtype)
+        return self.emit("elementwise", inputs, kernel, attrs, result=result)
 
     def emit_many(
         self,
@@ -142,6 +175,10 @@ class Builder:
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
         result: Value = x if x.shape == tuple(shape) else self.call(aten.expand.default, x, shape)
         return result
+
+    def per_channel(self, weights: Value, x: Value) -> Value:
+        """One weight per channel, shaped to broadcast against `x`: [batch, channels, ...]."""
+        return self.reshape(weights, weights.shape + (1,) * (x.ndim - 2))
 
     def needs_gradient(self, *operands: Value) -> bool:
         """Whether the op that is being lowered must give any of these its gradient."""

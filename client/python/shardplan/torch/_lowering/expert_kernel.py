@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardplan.torch._lowering.layers import WIDE
+from shardplan.torch._lowering.kernel import widened
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -38,7 +38,7 @@ def _affine(rows: Tensor, matrices: Tensor, biases: Tensor | None, expert: int) 
 
 
 def _accumulator(x: Tensor) -> Tensor:
-    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, WIDE))
+    return torch.zeros_like(x, dtype=widened(x.dtype))
 
 
 class _Experts(torch.autograd.Function):

@@ -4,11 +4,10 @@ Their own code sorts all tokens by expert, which would keep the tokens whole. So
 exported, those modules call one op instead.
 """
 
-import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -20,8 +19,7 @@ from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.expert_kernel import Activation, run_experts
 from shardplan.torch._lowering.kernel import Local
-from shardplan.torch._lowering.layers import emit_layer
-from shardplan.torch._lowering.registry import export_context, lowers
+from shardplan.torch._lowering.registry import Patches, export_patches, lowers
 from shardplan.torch._lowering.values import Spec, Value
 
 # What transformers gives each module whose experts can run in more than one way.
@@ -40,20 +38,17 @@ _EXPERTS = torch.ops.shardplan.experts.default
 torch.library.register_fake(_EXPERTS, lambda x, *_: x.new_empty(x.shape), lib=_LIBRARY)
 
 
-@export_context
-@contextlib.contextmanager
-def _experts_as_one_op(model: torch.nn.Module) -> Iterator[None]:
+@export_patches
+def _experts_as_one_op(model: torch.nn.Module) -> Patches:
     blocks = [m for m in model.modules() if all(hasattr(m, name) for name in _INTERFACE)]
-    with contextlib.ExitStack() as patches:
-        for block in blocks:
-            if code := _register_activation(block):
-                patches.enter_context(mock.patch.object(block, _CODE, code, create=True))
-        if blocks:
-            # Only the choice among equivalent implementations changes, so a subclass still runs.
-            choices = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
-            choose = functools.partial(_choose, choices.get_interface)
-            patches.enter_context(mock.patch.object(choices, "get_interface", choose))
-        yield
+    for block in blocks:
+        if code := _register_activation(block):
+            yield mock.patch.object(block, _CODE, code, create=True)
+    if blocks:
+        # Only the choice among equivalent implementations changes, so a subclass still runs.
+        choices = importlib.import_module("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
+        choose = functools.partial(_choose, choices.get_interface)
+        yield mock.patch.object(choices, "get_interface", choose)
 
 
 def _choose(otherwise: Callable[..., Any], *preference: Any) -> Callable[..., Any]:
@@ -102,14 +97,11 @@ def _experts(b: Builder, *arguments: Any) -> Value:
     def compute(
         local: Local, x: Tensor, up: Tensor, down: Tensor, ids: Tensor, *rest: Any
     ) -> Tensor:
-        block = local.inputs[1]
-        assert block is not None
+        first = local.inputs[1].offset[0]
         matrices = (up.mT, down.mT) if out_first else (up, down)
-        return run_experts(_ACTIVATIONS[activation], ids - block.offset[0], x, *matrices, *rest)
+        return run_experts(_ACTIVATIONS[activation], ids - first, x, *matrices, *rest)
 
     (tokens, choices), experts = expert_ids.shape, up.shape[0]
     share = math.ceil(choices * up.shape[1 if out_first else 2] / experts)
     saved = [Spec((experts, tokens, share), x.dtype)]
-    return emit_layer(
-        b, "moe_experts", operands, compute, {"transpose_weight": out_first}, saved=saved
-    )
+    return b.emit("moe_experts", operands, compute, {"transpose_weight": out_first}, saved=saved)

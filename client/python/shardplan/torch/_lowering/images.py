@@ -7,7 +7,6 @@ import torch
 
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.kernel import Local
-from shardplan.torch._lowering.layers import per_channel
 from shardplan.torch._lowering.registry import Target, lowers
 from shardplan.torch._lowering.values import Spec, Value
 
@@ -79,7 +78,7 @@ def _convolution(
     attrs = {"groups": groups, **{name: _per_dim(given, dims) for name, given in sizes.items()}}
     op = f"conv{dims}d_transpose" if transposed else f"conv{dims}d"
     y = b.emit(op, [x, weight], kernel, attrs)
-    return y if bias is None else b.call(aten.add.Tensor, y, per_channel(b, bias, y))
+    return y if bias is None else b.call(aten.add.Tensor, y, b.per_channel(bias, y))
 
 
 def _windows(
@@ -133,6 +132,5 @@ def _resample(b: Builder, op: str, x: Value, dims: int, attrs: Mapping[str, obje
     """A node that makes the call being lowered, on images that need not have come in a batch."""
     batch = (1,) * (dims + 2 - x.ndim)
     specs = [Spec(batch + spec.shape, spec.dtype) for spec in b.results if spec is not None]
-    kernel = b.arguments.kernel(b.target)
-    results = b.emit_many(op, [b.reshape(x, batch + x.shape)], kernel, attrs, specs)
+    results = b.emit_many(op, [b.reshape(x, batch + x.shape)], b.kernel, attrs, specs)
     return [b.reshape(result, b.result.shape) for result in results if result is not None]

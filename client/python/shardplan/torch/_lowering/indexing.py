@@ -25,7 +25,6 @@ def _embedding(
 
     def kernel(local: Local, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         block = local.inputs[1]
-        assert block is not None
         first, count = block.offset[0], block.shape[0]
         padding = padding_idx - first if 0 <= padding_idx - first < count else -1
         if count == block.global_shape[0]:
@@ -54,7 +53,7 @@ def _index_select(b: Builder, x: Value, dim: int, index: Value) -> Value:
     if x.ndim == 0:
         return x
     index = b.reshape(index, index.shape or (1,))
-    return b.emit("index_select", [x, index], b.arguments.kernel(b.target), {"axis": dim})
+    return b.emit("index_select", [x, index], b.kernel, {"axis": dim})
 
 
 @lowers(aten.gather.default)
@@ -87,7 +86,7 @@ def _scatter(
         values = narrow(b, values, axis, 0, size)
     mode = "assign" if b.target is aten.scatter.src else {"sum": "add", "prod": "mul"}.get(reduce)
     attrs = {"axis": dim, "reduce": mode or reduce, "include_self": include_self}
-    return b.emit("put_along_axis", [x, index, values], b.arguments.kernel(b.target), attrs)
+    return b.emit("put_along_axis", [x, index, values], b.kernel, attrs)
 
 
 def _given(indices: Indices) -> tuple[list[int], list[Value]]:

@@ -1,8 +1,7 @@
-"""Losses over classes. A mean is over the counted labels of the whole batch, however it is cut."""
+"""Losses. A mean is over the counted labels of the whole batch, however it is cut."""
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -10,15 +9,32 @@ import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder
-from shardplan.torch._lowering.kernel import Local
-from shardplan.torch._lowering.layers import WIDE, placeholder
-from shardplan.torch._lowering.registry import export_context, lowers
-from shardplan.torch._lowering.values import Spec, Value
+from shardplan.torch._lowering.kernel import Local, placeholder, widened
+from shardplan.torch._lowering.registry import Patches, export_patches, lowers
+from shardplan.torch._lowering.values import Call, Spec, Value, broadcast_shape
 
 aten = torch.ops.aten
 
 # ATen's reductions.
-_NONE, _MEAN = 0, 1
+_NONE, _MEAN, _SUM = 0, 1, 2
+_REDUCTIONS = {_MEAN: aten.mean.default, _SUM: aten.sum.default}
+
+
+@lowers(
+    *(aten.binary_cross_entropy.default, aten.binary_cross_entropy_with_logits.default),
+    *(aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default),
+    aten.soft_margin_loss.default,
+)
+def _pointwise_loss(b: Builder, *arguments: Any) -> Any:
+    """Decompositions have other gradients at the edges: NaN, for a probability that rounds to 1."""
+    target: Any = b.target
+    args = list(arguments)
+    position = [argument.name for argument in target._schema.arguments].index("reduction")
+    reduction, args[position] = args[position], _NONE
+    call = Call(args, {})
+    result = Spec(broadcast_shape(call.operands), b.result.dtype)
+    terms = b.emit_elementwise(call.operands, call.kernel(target), result)
+    return terms if reduction == _NONE else b.call(_REDUCTIONS[reduction], terms)
 
 
 @lowers(aten.cross_entropy_loss.default)
@@ -31,7 +47,7 @@ def _cross_entropy(
     ignored: int,
     smoothing: float,
 ) -> Value:
-    logits = b.cast(logits, torch.promote_types(logits.dtype, WIDE))
+    logits = b.cast(logits, widened(logits.dtype))
     if target.shape == logits.shape:
         loss = b.inline(_soft_loss, logits, target, weight, reduction, smoothing)
     elif smoothing:
@@ -50,15 +66,15 @@ def _negative_log_likelihood(
 ) -> Value:
     labels = b.cast(target, torch.int64)
     picked = b.inline(_picked_losses, scores, labels, ignored)
-    losses = b.cast(picked, torch.promote_types(scores.dtype, WIDE))
+    losses = b.cast(picked, widened(scores.dtype))
     loss = b.inline(_weighted_loss, losses, labels, weight, reduction, ignored)
     return b.cast(loss, b.result.dtype)
 
 
-@export_context
-def _with_own_margin_loss(_: torch.nn.Module) -> AbstractContextManager[Any]:
+@export_patches
+def _with_own_margin_loss(_: torch.nn.Module) -> Patches:
     """PyTorch's decomposition gives a lone row a batch dim, and in 2.10 it counts the padding."""
-    return mock.patch.object(torch._C._nn, "multilabel_margin_loss", _multilabel_margin_loss)
+    yield mock.patch.object(torch._C._nn, "multilabel_margin_loss", _multilabel_margin_loss)
 
 
 def _class_axis(scores: Value | torch.Tensor) -> int:
@@ -99,7 +115,6 @@ class _OverCutClasses(torch.autograd.Function):
         ctx: Any, local: Local, logits: torch.Tensor, labels: torch.Tensor, axis: int, ignored: int
     ) -> torch.Tensor:
         block = local.inputs[0]
-        assert block is not None
         counted, classes = labels != ignored, block.global_shape[axis]
         # No shard would claim such a label, and its loss would be wrong without an error.
         is_valid = ~counted | (labels >= 0) & (labels < classes)

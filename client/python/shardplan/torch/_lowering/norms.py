@@ -1,9 +1,8 @@
 """Layer, group, instance and batch norms."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,10 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.builder import Builder
-from shardplan.torch._lowering.kernel import Kernel, Local
-from shardplan.torch._lowering.layers import WIDE, emit_layer, per_channel, recomputed
-from shardplan.torch._lowering.registry import export_context, lowers
-from shardplan.torch._lowering.values import Spec, Value, dtype_name
+from shardplan.torch._lowering.kernel import WIDE, Kernel, Local, recomputed, widened
+from shardplan.torch._lowering.registry import Patches, export_patches, lowers
+from shardplan.torch._lowering.values import Spec, Value
 
 aten = torch.ops.aten
 
@@ -26,13 +24,13 @@ Weights = Value | None
 def _in_one_dtype(norm: Callable[..., torch.Tensor]) -> Kernel:
     """Only the CPU's kernels take 16-bit input with float32 weights, as autocast leaves them."""
 
-    def widened(x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
+    def in_wide(x: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
         return norm(x.to(WIDE), *weights).to(x.dtype)
 
     def kernel(local: Local, x: torch.Tensor, *weights: torch.Tensor | None) -> Any:
         if all(weight is None or weight.dtype == x.dtype for weight in weights):
             return norm(x, *weights)
-        return recomputed(widened)(local, x, *weights)  # The plan counts no wide copy of x.
+        return recomputed(in_wide)(local, x, *weights)  # The plan counts no wide copy of x.
 
     return kernel
 
@@ -42,8 +40,7 @@ def _layer_norm(
     b: Builder, x: Value, shape: Sequence[int], weight: Weights, bias: Weights, eps: float, *_: Any
 ) -> Value:
     axis = x.ndim - len(shape)
-    return emit_layer(
-        b,
+    return b.emit(
         "layer_norm",
         [x, weight, bias],
         _in_one_dtype(lambda x, weight, bias: functional.layer_norm(x, shape, weight, bias, eps)),
@@ -64,7 +61,7 @@ def _group_norm(
 
     attrs = {"epsilon": eps, "groups": groups}
     saved = [Spec((x.shape[0], groups), WIDE)] * 2
-    return emit_layer(b, "group_norm", [x, weight, bias], compute, attrs, saved=saved)
+    return b.emit("group_norm", [x, weight, bias], compute, attrs, saved=saved)
 
 
 @lowers(aten.instance_norm.default)
@@ -91,16 +88,13 @@ def _instance_norm(
     return _normalize(b, x, running_mean, running_variance, weight, bias, eps)
 
 
-@export_context
-@contextlib.contextmanager
-def _without_own_collectives(model: torch.nn.Module) -> Iterator[None]:
+@export_patches
+def _without_own_collectives(model: torch.nn.Module) -> Patches:
     """A planned batch norm sees the whole batch, which is all that SyncBatchNorm adds."""
-    with contextlib.ExitStack() as patches:
-        for module in model.modules():
-            if type(module) is torch.nn.SyncBatchNorm:
-                forward = functools.partial(_BatchNorm.forward, module)
-                patches.enter_context(mock.patch.object(module, "forward", forward))
-        yield
+    for module in model.modules():
+        if type(module) is torch.nn.SyncBatchNorm:
+            forward = functools.partial(_BatchNorm.forward, module)
+            yield mock.patch.object(module, "forward", forward)
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default)
@@ -145,7 +139,9 @@ def _batch_norm(
             return (old * (1 - momentum) + new * (momentum * correction)).to(old.dtype)
 
         operands = [running, b.call(aten.detach.default, statistic)]
-        return _fused(b, "running_average", update, operands, running.spec)
+        return b.emit_elementwise(
+            operands, recomputed(update), running.spec, name="running_average"
+        )
 
     mean, variance = _batch_statistics(b, x)
     count = math.prod(x.shape) // x.shape[1]
@@ -166,10 +162,10 @@ def _batch_statistics(b: Builder, x: Value) -> tuple[Value, Value]:
     The server's batch_norm keeps the batch whole. These are sums, so it may be cut, and the plan
     says where they are reduced.
     """
-    axes, dtype = [0, *range(2, x.ndim)], torch.promote_types(x.dtype, WIDE)
+    axes, dtype = [0, *range(2, x.ndim)], widened(x.dtype)
     mean = b.call(aten.mean.dim, x, axes, dtype=dtype)
-    operands = [x, per_channel(b, mean, x)]
-    squares = _fused(b, "squared_difference", _squared_difference, operands, Spec(x.shape, dtype))
+    operands, kernel = [x, b.per_channel(mean, x)], recomputed(_squared_difference)
+    squares = b.emit_elementwise(operands, kernel, Spec(x.shape, dtype), name="squared_difference")
     return mean, b.call(aten.mean.dim, squares, axes)
 
 
@@ -180,13 +176,13 @@ def _squared_difference(x: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
 def _normalize(
     b: Builder, x: Value, mean: Value, variance: Value, weight: Weights, bias: Weights, eps: float
 ) -> Value:
-    dtype = torch.promote_types(x.dtype, WIDE)
+    dtype = widened(x.dtype)
     scale = b.call(aten.rsqrt.default, b.call(aten.add.Tensor, b.cast(variance, dtype), eps))
     if weight is not None:
         scale = b.call(aten.mul.Tensor, scale, weight)
     columns = [b.cast(mean, dtype), scale, *([] if bias is None else [bias])]
-    operands = [x, *(per_channel(b, column, x) for column in columns)]
-    return _fused(b, "normalize", _shift_and_scale, operands, x.spec)
+    operands = [x, *(b.per_channel(column, x) for column in columns)]
+    return b.emit_elementwise(operands, recomputed(_shift_and_scale), x.spec, name="normalize")
 
 
 def _shift_and_scale(
@@ -194,14 +190,3 @@ def _shift_and_scale(
 ) -> torch.Tensor:
     centered = x - mean
     return (centered * scale if bias is None else bias.addcmul(centered, scale)).to(x.dtype)
-
-
-def _fused(
-    b: Builder,
-    name: str,
-    function: Callable[..., torch.Tensor],
-    operands: Sequence[Value],
-    result: Spec,
-) -> Value:
-    attrs = {"name": name, "dtype": dtype_name(result.dtype)}
-    return b.emit("elementwise", operands, recomputed(function), attrs, result=result)

@@ -7,7 +7,31 @@ import torch
 from torch.fx import Node
 
 from shardplan.torch._lowering import operators
-from shardplan.torch._lowering.registry import Target
+from shardplan.torch._lowering.registry import FUSIONS, Target
+
+aten = torch.ops.aten
+
+_COPIES = (aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default)
+
+
+def simplify(graph: torch.fx.Graph) -> None:
+    """Drops what changes no value, since fusions match only that plain form, then runs them."""
+    operators.drop_unread(graph)
+    for node in graph.nodes:
+        if node.target is aten._unsafe_view.default:
+            node.target = aten.view.default
+        elif _changes_nothing(node):
+            node.replace_all_uses_with(node.args[0])
+    operators.drop_unread(graph)
+    for fuse in FUSIONS:
+        fuse(graph)
+        operators.drop_unread(graph)
+
+
+def _changes_nothing(node: Node) -> bool:
+    if node.target is aten._to_copy.default:
+        return bool(node.all_input_nodes[0].meta["val"].dtype == node.meta["val"].dtype)
+    return node.target in _COPIES
 
 
 def arguments_of(node: object, *targets: Target) -> Sequence[Any]:

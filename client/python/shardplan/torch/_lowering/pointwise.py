@@ -31,10 +31,10 @@ _NAMED: dict[Target, str] = {
 @lowers(ANY_POINTWISE_OP)
 def elementwise(b: Builder) -> Value:
     """Any pointwise op. Its kernel promotes dtypes on shards just as on whole tensors."""
-    operands, kernel = b.arguments.operands, b.arguments.kernel(b.target)
+    operands = b.arguments.operands
     if b.target in _NAMED and all(x.dtype == b.result.dtype for x in operands):
-        return b.emit(_NAMED[b.target], operands, kernel)
-    return b.emit("elementwise", operands, kernel, {"dtype": dtype_name(b.result.dtype)})
+        return b.emit(_NAMED[b.target], operands, b.kernel)
+    return b.emit_elementwise(operands, b.kernel)
 
 
 def _as_named(b: Builder, op: str, **attrs: object) -> Value:
@@ -42,7 +42,7 @@ def _as_named(b: Builder, op: str, **attrs: object) -> Value:
     operands = b.arguments.operands
     if operands[0].dtype != b.result.dtype:
         return elementwise(b)
-    return b.emit(op, operands, b.arguments.kernel(b.target), attrs)
+    return b.emit(op, operands, b.kernel, attrs)
 
 
 @lowers(aten.gelu.default)
@@ -65,7 +65,7 @@ def _masked_fill(b: Builder, x: Value, mask: Value, value: Number) -> Value:
 @lowers(aten.where.self)
 def _where(b: Builder, condition: Value, x: Value, y: Value) -> Value:
     operands = [condition, b.cast(x, b.result.dtype), b.cast(y, b.result.dtype)]
-    return b.emit("where", operands, b.arguments.kernel(b.target))
+    return b.emit("where", operands, b.kernel)
 
 
 def _is_plain(number: object) -> bool:
@@ -79,7 +79,7 @@ def _arithmetic(b: Builder, op: str, attrs: dict[str, float] | None = None) -> V
     narrows = any(torch.promote_types(x.dtype, dtype) != dtype for x in operands)
     if narrows or dtype == torch.bool:
         return elementwise(b)
-    return b.emit(op, [b.cast(x, dtype) for x in operands], b.arguments.kernel(b.target), attrs)
+    return b.emit(op, [b.cast(x, dtype) for x in operands], b.kernel, attrs)
 
 
 def _affine(b: Builder, x: Value, scale: Any, bias: Any) -> Value:
@@ -138,7 +138,7 @@ def _cast(b: Builder, x: Value, **_: Any) -> Value:
 @lowers(torch.ops.prims.convert_element_type.default)
 def _convert(b: Builder, x: Value, dtype: torch.dtype) -> Value:
     """Decompositions cast with this, but it has no autograd formula."""
-    return b.emit("elementwise", [x], lambda _, x: x.to(dtype), {"dtype": dtype_name(dtype)})
+    return b.emit_elementwise([x], lambda _, x: x.to(dtype))
 
 
 @lowers(aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default, aten.positive.default)

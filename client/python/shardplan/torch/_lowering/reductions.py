@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
-from shardplan.torch._lowering.kernel import Local
+from shardplan.torch._lowering.kernel import Local, widened
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.values import Spec, Value, dtype_name
-from shardplan.torch._lowering.views import result_shape
 
 aten = torch.ops.aten
 
@@ -25,10 +24,6 @@ def _axes(x: Value, dims: Dims) -> list[int]:
 
 def _count(x: Value, dims: Dims) -> int:
     return math.prod(x.shape[axis] for axis in _axes(x, dims))
-
-
-def _accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList)
@@ -47,16 +42,14 @@ def _sum(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, **_: An
 @lowers(aten.mean.default, aten.mean.dim)
 def _mean(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     """As a sum, which may be cut unevenly, and whose gradient needs no global count."""
-    total = b.call(
-        aten.sum.dim_IntList, x, _axes(x, dims), keepdim, dtype=_accumulator(b.result.dtype)
-    )
+    total = b.call(aten.sum.dim_IntList, x, _axes(x, dims), keepdim, dtype=widened(b.result.dtype))
     return b.cast(b.call(aten.div.Tensor, total, _count(x, dims)), b.result.dtype)
 
 
 @lowers(aten.prod.default, aten.prod.dim_int)
 def _product(b: Builder, x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     attrs = {"axis": _axes(x, dim), "keepdim": keepdim, "reduce_all": False}
-    return b.emit("prod", [b.cast(x, b.result.dtype)], b.arguments.kernel(b.target), attrs)
+    return b.emit("prod", [b.cast(x, b.result.dtype)], b.kernel, attrs)
 
 
 @lowers(
@@ -69,7 +62,7 @@ def _truth(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Va
     if x.ndim and dims != []:  # To these ops alone, an empty list means no dims.
         attrs = {"axis": _axes(x, dims), "keepdim": keepdim}
         result = Spec(b.result.shape, torch.bool)
-        truth = b.emit(op, [truth], b.arguments.kernel(b.target), attrs, result=result)
+        truth = b.emit(op, [truth], b.kernel, attrs, result=result)
     return b.cast(truth, b.result.dtype)
 
 
@@ -88,7 +81,7 @@ def _extreme(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> 
 
     def kernel(local: Local, x: torch.Tensor) -> torch.Tensor:
         if any(x.shape[axis] == 0 for axis in axes):
-            return x.new_full(result_shape(local), neutral)
+            return x.new_full(local.outputs[0].shape, neutral)
         return x.amax(axes, keepdim) if largest else x.amin(axes, keepdim)
 
     # Unlike max_grad, amax_grad keeps the axes whole, as the local formula needs them.
@@ -114,13 +107,13 @@ def _extreme_and_index(b: Builder, x: Value, dim: int, keepdim: bool) -> Sequenc
 def _index_of_extreme(b: Builder, x: Value, dim: int | None, keepdim: bool) -> Value:
     op = "argmax" if b.target is aten.argmax.default else "argmin"
     attrs = {"axis": dim or 0, "keepdims": keepdim, "flatten": dim is None}
-    return b.emit(op, [x], b.arguments.kernel(b.target), attrs)
+    return b.emit(op, [x], b.kernel, attrs)
 
 
 @lowers(aten.logsumexp.default)
 def _logsumexp(b: Builder, x: Value, dims: Dims, keepdim: bool) -> Value:
     attrs = {"axis": _axes(x, dims), "keepdim": keepdim}
-    return b.emit("logsumexp", [b.cast(x, b.result.dtype)], b.arguments.kernel(b.target), attrs)
+    return b.emit("logsumexp", [b.cast(x, b.result.dtype)], b.kernel, attrs)
 
 
 @lowers(aten.linalg_vector_norm.default)
@@ -152,7 +145,7 @@ def _old_norm(
 def _spread(b: Builder, x: Value, dims: Dims, *, correction: float | None, keepdim: bool) -> Any:
     if x.dtype.is_complex:
         raise Unsupported("of complex numbers")
-    axes, wide = _axes(x, dims), b.cast(x, _accumulator(x.dtype))
+    axes, wide = _axes(x, dims), b.cast(x, widened(x.dtype))
     freedom = max(_count(x, dims) - (1 if correction is None else correction), 0)
     mean = b.call(aten.mean.dim, wide, axes, True)
     deviation = b.call(aten.sub.Tensor, wide, mean)

@@ -1,6 +1,6 @@
 """What the modules of this package offer to tracing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -11,7 +11,8 @@ Target = Callable[..., Any]
 
 Lowering = Callable[..., Any]
 Fusion = Callable[[torch.fx.Graph], None]
-ExportContext = Callable[[torch.nn.Module], AbstractContextManager[Any]]
+Patches = Iterator[AbstractContextManager[Any]]
+Patcher = Callable[[torch.nn.Module], Patches]
 
 ANY_POINTWISE_OP = "pointwise"
 """Stands for every pointwise op without a lowering of its own."""
@@ -21,10 +22,9 @@ AMENDED_PARTS: dict[tuple[str, Target], Target] = {}
 """By an op's name and a part of its decomposition, what runs instead to give the op's gradient."""
 
 FUSIONS: list[Fusion] = []
-EXPORT_CONTEXTS: list[ExportContext] = []
+EXPORT_PATCHERS: list[Patcher] = []
 
 _L = TypeVar("_L", bound=Lowering)
-_C = TypeVar("_C", bound=ExportContext)
 
 
 def lowers(*targets: Target | str) -> Callable[[_L], _L]:
@@ -53,7 +53,7 @@ def fusion(rewrite: Fusion) -> Fusion:
     return rewrite
 
 
-def export_context(context: _C) -> _C:
-    """Registers a context that is entered, given the model, while that is exported."""
-    EXPORT_CONTEXTS.append(context)
-    return context
+def export_patches(patcher: Patcher) -> Patcher:
+    """Registers a function of the model. What it yields is entered while that is exported."""
+    EXPORT_PATCHERS.append(patcher)
+    return patcher

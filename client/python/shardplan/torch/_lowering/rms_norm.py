@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from shardplan.torch._lowering.builder import Builder
-from shardplan.torch._lowering.layers import WIDE, emit_layer, recomputed
+from shardplan.torch._lowering.kernel import WIDE, recomputed
 from shardplan.torch._lowering.patterns import (
     arguments_of,
     either_order,
@@ -102,7 +102,7 @@ def _spelled(
 ) -> Value:
     kernel = recomputed(lambda x, weight: spelled_rms_norm(x, weight, eps, wide, rounded))
     saved = [Spec(x.shape[:-1], WIDE)]
-    return emit_layer(b, "rms_norm", [x, weight], kernel, {"epsilon": eps}, saved=saved)
+    return b.emit("rms_norm", [x, weight], kernel, {"epsilon": eps}, saved=saved)
 
 
 @lowers(aten.rms_norm.default)
@@ -112,5 +112,5 @@ def _rms_norm(
     kernel = recomputed(lambda x, weight: torch.rms_norm(x, shape, weight, eps).to(x.dtype))
     attrs = {"normalized_shape": list(shape)} | ({} if eps is None else {"epsilon": eps})
     saved = [Spec(x.shape[: -len(shape)], WIDE)]
-    y = emit_layer(b, "rms_norm", [x, weight], kernel, attrs, result=x.spec, saved=saved)
+    y = b.emit("rms_norm", [x, weight], kernel, attrs, result=x.spec, saved=saved)
     return b.cast(y, b.result.dtype)

@@ -67,4 +67,4 @@ def _rotary(b: Builder, x: Value, cos: Value, sin: Value) -> Any:
     # The rule's gradient is only that of x, which then need not be saved.
     if cos.trained or sin.trained:
         return b.inline(rotary_embedding, x, cos, sin)
-    return b.emit("rotary_embedding", [x, cos, sin], b.arguments.kernel(rotary_embedding))
+    return b.emit("rotary_embedding", [x, cos, sin], b.kernel)

@@ -9,7 +9,7 @@ from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.factories import filled
 from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.registry import lowers
-from shardplan.torch._lowering.values import Spec, Value, dtype_name
+from shardplan.torch._lowering.values import Spec, Value
 
 aten = torch.ops.aten
 
@@ -32,8 +32,7 @@ def _dropout(b: Builder, x: Value, p: float, train: bool | None) -> Sequence[Val
 def _sample(b: Builder, operands: Sequence[Value], kernel: Kernel, generator: object) -> Value:
     if generator is not None:
         raise Unsupported("with a generator of its own")
-    attrs = {"dtype": dtype_name(b.result.dtype), "random": True}
-    return b.emit("elementwise", operands, kernel, attrs)
+    return b.emit_elementwise(operands, kernel, random=True)
 
 
 @lowers(aten.rand.default, aten.rand_like.default)
@@ -68,4 +67,4 @@ def _overwrite(b: Builder, _shaped_like: Value, *args: Any, generator: object) -
 @lowers(aten.bernoulli.default, aten.poisson.default)
 def _draw_at_rates(b: Builder, rates: Value, generator: object) -> Value:
     rates = b.call(aten.detach.default, rates)
-    return _sample(b, [rates], b.arguments.kernel(b.target), generator)
+    return _sample(b, [rates], b.kernel, generator)

@@ -14,17 +14,10 @@ from shardplan.torch._lowering.values import Value
 aten = torch.ops.aten
 
 
-@lowers(aten.softmax.int, aten._softmax.default)
+@lowers(aten.softmax.int, aten._softmax.default, aten.log_softmax.int, aten._log_softmax.default)
 def _softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
-    return b.emit(
-        "softmax", [b.cast(x, b.result.dtype)], lambda _, x: x.softmax(dim), {"axis": dim}
-    )
-
-
-@lowers(aten.log_softmax.int, aten._log_softmax.default)
-def _log_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
-    x = b.cast(x, b.result.dtype)
-    return b.emit("log_softmax", [x], lambda _, x: x.log_softmax(dim), {"axis": dim})
+    op, x = short_name_of(b.target), b.cast(x, b.result.dtype)
+    return b.emit(op, [x], lambda _, x: getattr(x, op)(dim), {"axis": dim})
 
 
 @lowers(aten.cumsum.default)
@@ -43,14 +36,12 @@ def _scan(b: Builder, x: Value, dim: int, **_: Any) -> Any:
     dims = " ".join(["...", "scanned", *(f"d{i}" for i in range(following))])
     name = f"{short_name_of(b.target)}[{-1 - following}]"
     rule = CustomRule(name, f"{dims} -> {dims}", whole=["scanned"])
-    kernel = b.arguments.kernel(b.target)
-    return b.emit_many(rule, [b.cast(x, b.result.dtype)], kernel, None, b.results)[0]
+    return b.emit(rule, [b.cast(x, b.result.dtype)], b.kernel)
 
 
 @lowers(aten.cummax.default, aten.cummin.default)
 def _running_extreme(b: Builder, x: Value, dim: int) -> Sequence[Value | None]:
-    kernel = b.arguments.kernel(b.target)
-    return b.emit_many(short_name_of(b.target), [x], kernel, {"axis": dim}, b.results)
+    return b.emit_many(short_name_of(b.target), [x], b.kernel, {"axis": dim}, b.results)
 
 
 @lowers(aten.sort.default, aten.sort.stable)

@@ -24,10 +24,9 @@ def _slice(b: Builder, x: Value, dim: int, start: int | None, end: int | None, s
         return x
     first, last, _ = slice(start, end, step).indices(x.shape[dim])
     attrs = {"axes": [dim], "starts": [first], "ends": [last]}
-    kernel = b.arguments.kernel(b.target)
     if step == 1:
-        return b.emit("slice", [x], kernel, attrs)
-    return b.emit("strided_slice", [x], kernel, attrs | {"strides": [min(step, x.shape[dim])]})
+        return b.emit("slice", [x], b.kernel, attrs)
+    return b.emit("strided_slice", [x], b.kernel, attrs | {"strides": [min(step, x.shape[dim])]})
 
 
 @lowers(aten.select.int)
@@ -36,7 +35,7 @@ def _select(b: Builder, x: Value, dim: int, index: int) -> Value:
         return b.reshape(x, b.result.shape)
     index %= x.shape[dim]
     attrs = {"axes": [dim], "starts": [index], "ends": [index + 1], "decrease_axis": [dim]}
-    return b.emit("slice", [x], b.arguments.kernel(b.target), attrs)
+    return b.emit("slice", [x], b.kernel, attrs)
 
 
 @lowers(aten.slice_scatter.default)
@@ -91,7 +90,7 @@ def _split(b: Builder, x: Value, _sizes: object, dim: int) -> Sequence[Value | N
 def _unbind(b: Builder, x: Value, dim: int) -> Sequence[Value | None]:
     if x.shape[dim] == 1:
         return [b.reshape(x, b.result.shape)]
-    return b.emit_many("unbind", [x], b.arguments.kernel(b.target), {"axis": dim}, b.results)
+    return b.emit_many("unbind", [x], b.kernel, {"axis": dim}, b.results)
 
 
 def _widths(x: Value, pad: Sequence[int]) -> list[tuple[int, int]]:
@@ -144,7 +143,7 @@ def _pad(b: Builder, x: Value, pad: Sequence[int], mode: str, value: float | Non
 
 @lowers(aten.roll.default)
 def _roll(b: Builder, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
-    return b.emit("roll", [x], b.arguments.kernel(b.target), {"shifts": shifts, "axis": dims})
+    return b.emit("roll", [x], b.kernel, {"shifts": shifts, "axis": dims})
 
 
 @lowers(aten.flip.default)
@@ -160,7 +159,7 @@ def _flip(b: Builder, x: Value, dims: Sequence[int]) -> Value:
 @lowers(aten.tril.default, aten.triu.default)
 def _triangle(b: Builder, x: Value, diagonal: int) -> Value:
     attrs = {"diagonal": diagonal, "lower": b.target is aten.tril.default}
-    return b.emit("tril_triu", [x], b.arguments.kernel(b.target), attrs)
+    return b.emit("tril_triu", [x], b.kernel, attrs)
 
 
 @lowers(aten.diagonal.default)

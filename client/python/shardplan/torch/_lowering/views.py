@@ -7,18 +7,10 @@ import torch
 
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering.builder import Builder, Unsupported
-from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.registry import lowers
-from shardplan.torch._lowering.values import Value, dtype_name
+from shardplan.torch._lowering.values import Value
 
 aten = torch.ops.aten
-
-
-def result_shape(local: Local) -> tuple[int, ...]:
-    """The shape of the shard that a kernel is to give."""
-    block = local.outputs[0]
-    assert block is not None
-    return block.shape
 
 
 @lowers(aten.view.default)
@@ -29,7 +21,9 @@ def _view(b: Builder, x: Value, shape: Sequence[int]) -> Value:
         return b.reshape(earlier[0], b.result.shape)
     if -1 in shape:  # So that equal calls merge, however they are spelled.
         return b.reshape(x, b.result.shape)
-    return b.emit("reshape", [x], lambda local, x: x.reshape(result_shape(local)), {"shape": shape})
+    return b.emit(
+        "reshape", [x], lambda local, x: x.reshape(local.outputs[0].shape), {"shape": shape}
+    )
 
 
 @lowers(
@@ -66,7 +60,9 @@ def _expand(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
         return x
     if earlier := x.made_by("expand"):
         return b.expand(earlier[0], shape)
-    return b.emit("expand", [x], lambda local, x: x.expand(result_shape(local)), {"shape": shape})
+    return b.emit(
+        "expand", [x], lambda local, x: x.expand(local.outputs[0].shape), {"shape": shape}
+    )
 
 
 @lowers(aten.repeat.default)
@@ -81,7 +77,7 @@ def _repeat(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
 
 @lowers(aten.tile.default)
 def _tile(b: Builder, x: Value, repeats: Sequence[int]) -> Value:
-    return b.emit("tile", [x], b.arguments.kernel(b.target), {"repeat_times": repeats})
+    return b.emit("tile", [x], b.kernel, {"repeat_times": repeats})
 
 
 @lowers(aten.view.dtype)
@@ -89,18 +85,16 @@ def _reinterpret(b: Builder, x: Value, dtype: torch.dtype) -> Value:
     if dtype.itemsize != x.dtype.itemsize:
         raise Unsupported("to a dtype of another size")
     x = b.call(aten.detach.default, x)
-    return b.emit("elementwise", [x], lambda _, x: x.view(dtype), {"dtype": dtype_name(dtype)})
+    return b.emit_elementwise([x], lambda _, x: x.view(dtype))
 
 
 @lowers(aten.view_as_complex.default)
-def _as_complex(b: Builder, pairs: Value) -> Value | None:
+def _as_complex(b: Builder, pairs: Value) -> Value:
     rule = CustomRule("view_as_complex", "... pair -> ...")
-    return b.emit_many(rule, [pairs], lambda _, x: torch.complex(*x.unbind(-1)), None, b.results)[0]
+    return b.emit(rule, [pairs], lambda _, x: torch.complex(*x.unbind(-1)))
 
 
 @lowers(aten.view_as_real.default)
-def _as_pairs(b: Builder, x: Value) -> Value | None:
+def _as_pairs(b: Builder, x: Value) -> Value:
     rule = CustomRule("view_as_real", "... -> ... pair", sizes={"pair": 2})
-    return b.emit_many(
-        rule, [x], lambda _, x: torch.view_as_real(x.resolve_conj()), None, b.results
-    )[0]
+    return b.emit(rule, [x], lambda _, x: torch.view_as_real(x.resolve_conj()))

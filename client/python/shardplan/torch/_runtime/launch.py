@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh
 from shardplan.plan import PlannedNode
-from shardplan.torch._lowering.kernel import Kernel
+from shardplan.torch._lowering.kernel import Block, Kernel
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.tape import Shards
 from shardplan.torch._sharding import Sharding
@@ -32,13 +32,11 @@ class Launch:
 
         No rule knows that a custom or replicated op `may_draw`. Its streams differ where it is cut.
         """
-        blocks = [
-            None if sharding is None else sharding.block(grid.coordinate) for sharding in shardings
-        ]
-        self.device = grid.device
-        self.inputs, self.outputs = blocks[: len(node.inputs)], blocks[len(node.inputs) :]
         self._node, self._kernel = node, kernel
         self._results = shardings[len(node.inputs) :]
+        self.device = grid.device
+        self.inputs = _blocks(grid, shardings[: len(node.inputs)])
+        self.outputs = _blocks(grid, self._results)
         owed = {
             obligation.kind: [mesh.dim_index(dim) for dim in obligation.mesh_dims]
             for obligation in node.strategy.obligations
@@ -51,7 +49,7 @@ class Launch:
         self._stream = node.outputs, [grid.coordinate[d] for d in owed.get("distinct_seeds", ())]
         # Many of PyTorch's kernels refuse empty tensors.
         self._is_idle = self._group.handle is None and all(
-            block is None or 0 in block.shape for block in self.outputs
+            0 in block.shape for block in self.outputs.values()
         )
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
@@ -61,10 +59,10 @@ class Launch:
         """One result for each of the strategy's. `seed` is the same on every process."""
         if self._is_idle:
             return [
-                torch.empty(block.shape, dtype=sharding.dtype, device=self.device)
-                if sharding and block
+                torch.empty(self.outputs[slot].shape, dtype=sharding.dtype, device=self.device)
+                if sharding
                 else None
-                for sharding, block in zip(self._results, self.outputs, strict=True)
+                for slot, sharding in enumerate(self._results)
             ]
         if self.is_random:
             with _seeded(self.device, repr((seed, self._stream))):
@@ -72,19 +70,23 @@ class Launch:
         else:
             returned = self._kernel(self, *operands)
         results = [returned] if isinstance(returned, torch.Tensor) else list(returned)
-        return results + [None] * (len(self.outputs) - len(results))
+        return results + [None] * (len(self._results) - len(results))
 
     def check(self, results: Shards, slots: Sequence[int]) -> None:
         """A custom rule may misdescribe its op, and a collective would then misread the bytes."""
         for slot in slots:
             result, block, sharding = results[slot], self.outputs[slot], self._results[slot]
-            assert block is not None and sharding is not None
+            assert sharding is not None
             got = None if result is None else (result.dtype, tuple(result.shape))
             if got != (sharding.dtype, block.shape):
                 raise FailedPreconditionError(
                     f"{self._node.outputs[slot]}: the kernel of {self._node.op} gave {got}, "
                     f"but by its rule this process's shard is {(sharding.dtype, block.shape)}"
                 )
+
+
+def _blocks(grid: Grid, shardings: Sequence[Sharding | None]) -> Mapping[int, Block]:
+    return {slot: x.block(grid.coordinate) for slot, x in enumerate(shardings) if x}
 
 
 @contextlib.contextmanager

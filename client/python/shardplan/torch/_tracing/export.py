@@ -26,7 +26,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._lowering.registry import EXPORT_CONTEXTS
+from shardplan.torch._lowering.registry import EXPORT_PATCHERS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing import stand_ins
 from shardplan.torch._tracing.autograd_functions import AutogradFunctions
@@ -138,9 +138,10 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
             model.train(training)
         call.frozen = stand_ins.unfreeze(model)
         state = dict((*model.named_parameters(), *model.named_buffers()))
-        first_names = _first_names(model)
-        for context in EXPORT_CONTEXTS:
-            stack.enter_context(context(model))
+        first_names = {_PREFIX + name: x for name, x in stand_ins.first_names(model).items()}
+        for patcher in EXPORT_PATCHERS:
+            for patch in patcher(model):
+                stack.enter_context(patch)
         stack.enter_context(functions.recording())
         exported = _functional_export(_Root(call, earlier), tensors)
     functions.restore(exported.graph)
@@ -210,13 +211,6 @@ def module_of(node: torch.fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or {}
     paths = [path for path, _ in stack.values() if path.startswith(_PREFIX)]
     return paths[-1].removeprefix(_PREFIX) if paths else ""
-
-
-def _first_names(model: torch.nn.Module) -> dict[str, str]:
-    """From every name of a parameter or buffer in the export to its first in the model."""
-    first: dict[int, str] = {}
-    named = stand_ins.bindings(model).items()
-    return {_PREFIX + name: first.setdefault(id(x), name) for name, x in named}
 
 
 def _argument_names(

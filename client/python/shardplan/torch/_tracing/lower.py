@@ -14,9 +14,8 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, unsupported
 from shardplan.torch._lowering.builder import Builder, Unsupported
-from shardplan.torch._lowering.cleanup import simplify
-from shardplan.torch._lowering.kernel import Kernel, Local
-from shardplan.torch._lowering.layers import placeholder
+from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
+from shardplan.torch._lowering.patterns import simplify
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
 from shardplan.torch._tracing.export import Export, module_of
 
