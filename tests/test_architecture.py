@@ -15,8 +15,8 @@ LIBRARIES = [folder for folder in ROWS if folder.startswith(("core/", "server/")
 
 
 def folders_in(parent):
-    files = (file for file in (ROOT / parent).glob("*/*") if file.is_file())
-    return {f"{parent}/{file.parent.name}" for file in files if file.suffix != ".pyc"}
+    files = (file for file in (ROOT / parent).glob("*/**/*") if file.is_file())
+    return {"/".join(file.relative_to(ROOT).parts[:2]) for file in files if file.suffix != ".pyc"}
 
 
 def allowed(folder):

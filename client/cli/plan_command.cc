@@ -69,6 +69,10 @@ absl::Status Plan(const Invocation& call) {
   RETURN_IF_ERROR(flags.ApplyTo(request));
   const auto plan = call.client.PlanGraph(request);
   if (!plan.ok()) return blame(plan.status());
+  if (!plan->has_summary()) {
+    return absl::FailedPreconditionError(
+        "the server is older than this client; upgrade it");
+  }
   if (html == "-") {
     std::cout << FormatPlanHtml(request, *plan);
     return absl::OkStatus();

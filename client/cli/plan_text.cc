@@ -84,8 +84,12 @@ std::string FormatMemory(const Plan& plan) {
   }
   std::string title = "Memory at its peak";
   if (memory.has_node()) {
-    absl::StrAppend(&title, ", in node ", memory.node(), ", ",
-                    plan.nodes(memory.node()).node().op());
+    const Plan::Node& node = plan.nodes(memory.node());
+    const Plan::Node& served =
+        node.has_backward_of() ? plan.nodes(node.backward_of()) : node;
+    absl::StrAppend(&title, ", at node ", memory.node(), ": ", node.node().op(),
+                    served.node().scope().empty() ? "" : " in ",
+                    served.node().scope());
   }
   return absl::StrCat("\n", FormatTable({{title}}),
                       FormatTable(std::move(rows), "  "));
@@ -111,12 +115,13 @@ std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh) {
 }
 
 std::string FormatLayers(const Plan& plan) {
-  Table rows = {{"scope", "count", "sent", "time"}};
+  Table rows = {{"scope", "count", "sent by each", "time of each"}};
   for (const auto& group : plan.summary().section_groups()) {
     if (group.name().empty()) continue;
+    const v1::Cost& each = group.sections(0).cost();
     rows.push_back({group.name(), absl::StrCat(group.sections_size()),
-                    FormatBytes(group.cost().bytes_sent()),
-                    FormatSeconds(group.cost().seconds())});
+                    FormatBytes(each.bytes_sent()),
+                    FormatSeconds(each.seconds())});
   }
   return rows.size() <= 2 ? ""
                           : "\nLayers\n" + FormatTable(std::move(rows), "  ");

@@ -35,7 +35,7 @@ int32_t DistanceBound::FindUses(PackedPlacement placement, Uses& uses) const {
   }
   int32_t all_pieces = 1;
   for (const int mesh_dim : cutting) {
-    const Role role = uses[mesh_dim].role;
+    const MeshRole role = uses[mesh_dim].role;
     const auto size = static_cast<int32_t>(graph_.mesh().size(mesh_dim));
     all_pieces *= size;
     for (const int other : cutting) {
@@ -65,7 +65,7 @@ Outline DistanceBound::OutlineOf(const Uses& uses) const {
   for (const int mesh_dim : graph_.mesh_dims()) {
     const Use& use = uses[mesh_dim];
     const Use& wanted = target_[mesh_dim];
-    if (use.role == Role()) continue;
+    if (use.role == MeshRole()) continue;
     (use.role.is_cut() ? outline.cutting : outline.partial).insert(mesh_dim);
     if (use.role.dim() == wanted.role.dim() &&
         use.role.partial() == wanted.role.partial() &&
@@ -117,7 +117,7 @@ Distance DistanceBound::ByTraffic(const Uses& uses, int32_t all_pieces) const {
         continue;
       }
       crossing_bytes /= size;
-    } else if (use.role == Role() || use.role == wanted.role) {
+    } else if (use.role == MeshRole() || use.role == wanted.role) {
       continue;
     } else {
       // The reduction, and then gathering what it scattered.

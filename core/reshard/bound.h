@@ -29,7 +29,7 @@ class DistanceBound {
   // A mesh dim's role, and if it cuts, the pieces that its tensor dim has
   // outside that cut and in all.
   struct Use {
-    Role role;
+    MeshRole role;
     int32_t outer_pieces;
     int32_t pieces;
   };

@@ -86,8 +86,8 @@ class StepGraph::Expansion {
     AllReduce(from_, {}, partial);
     for (const int dim : open_dims_) {
       const int depth = placed_.cuts[dim].size();
-      Scatter(StepKind::kSlice, from_, Role::Cut(dim, depth), {}, copying);
-      Scatter(StepKind::kReduceScatter, from_, Role::Cut(dim, depth), {},
+      Scatter(StepKind::kSlice, from_, MeshRole::Cut(dim, depth), {}, copying);
+      Scatter(StepKind::kReduceScatter, from_, MeshRole::Cut(dim, depth), {},
               partial);
       for (int kept = 0; kept < depth; ++kept) {
         RemoveCuts(dim, placed_.cuts[dim].From(kept));
@@ -124,7 +124,7 @@ class StepGraph::Expansion {
 
   void AllReduce(PackedPlacement at, MeshDimSet taken, MeshDimSet rest) {
     for (const int mesh_dim : MeshDimSet(rest)) {
-      const PackedPlacement to = at.With(mesh_dim, Role());
+      const PackedPlacement to = at.With(mesh_dim, MeshRole());
       const MeshDimSet one = {mesh_dim};
       rest = rest - one;
       if (!Emit(to, StepKind::kAllReduce, taken | one)) return;
@@ -132,15 +132,15 @@ class StepGraph::Expansion {
     }
   }
 
-  void Scatter(StepKind kind, PackedPlacement at, Role next, MeshDimSet taken,
-               MeshDimSet rest) {
+  void Scatter(StepKind kind, PackedPlacement at, MeshRole next,
+               MeshDimSet taken, MeshDimSet rest) {
     for (const int mesh_dim : rest) {
       const PackedPlacement to = at.With(mesh_dim, next);
       const MeshDimSet one = {mesh_dim};
       if (!Emit(to, kind, taken | one)) return;
       if (kind == StepKind::kSlice && !wanted_.wide_local_steps) continue;
-      Scatter(kind, to, Role::Cut(next.dim(), next.depth() + 1), taken | one,
-              rest - one);
+      Scatter(kind, to, MeshRole::Cut(next.dim(), next.depth() + 1),
+              taken | one, rest - one);
     }
   }
 
@@ -158,7 +158,7 @@ class StepGraph::Expansion {
         kinds.insert(placed_.partials[*placed_.partials.mesh_dims().begin()]);
       }
       for (const Reduce kind : kinds) {
-        const PackedPlacement to = at.With(mesh_dim, Role::Partial(kind));
+        const PackedPlacement to = at.With(mesh_dim, MeshRole::Partial(kind));
         if (!Emit(to, StepKind::kMakePartial, {})) return;
         if (!wanted_.wide_local_steps) continue;
         Partials more = pending;
@@ -172,13 +172,13 @@ class StepGraph::Expansion {
   void RemoveCuts(int dim, Cuts inner) {
     const MeshDimSet mesh_dims = inner.ToSet();
     PackedPlacement to = from_;
-    for (const int mesh_dim : inner) to = to.With(mesh_dim, Role());
+    for (const int mesh_dim : inner) to = to.With(mesh_dim, MeshRole());
     Emit(to, StepKind::kAllGather, mesh_dims);
     for (const int other : open_dims_) {
       if (other == dim) continue;
       int depth = placed_.cuts[other].size();
       for (const int mesh_dim : inner) {
-        to = to.With(mesh_dim, Role::Cut(other, depth++));
+        to = to.With(mesh_dim, MeshRole::Cut(other, depth++));
       }
       Emit(to, StepKind::kAllToAll, mesh_dims);
     }
@@ -196,7 +196,8 @@ class StepGraph::Expansion {
       Recut(dim, Cuts(), 1, mesh_.Pieces(placed_.cuts[dim]), at, rest, changed);
       return;
     }
-    for (const int mesh_dim : rest& cutting_) at = at.With(mesh_dim, Role());
+    for (const int mesh_dim : rest& cutting_)
+      at = at.With(mesh_dim, MeshRole());
     if (at != from_) Emit(at, StepKind::kPermute, changed | (rest & cutting_));
   }
 
@@ -224,7 +225,7 @@ class StepGraph::Expansion {
       Cuts more = cuts;
       more.push_back(mesh_dim);
       Recut(dim, more, more_pieces, needed,
-            at.With(mesh_dim, Role::Cut(dim, cuts.size())), rest - one,
+            at.With(mesh_dim, MeshRole::Cut(dim, cuts.size())), rest - one,
             stays ? changed : changed | one);
     }
   }
@@ -280,11 +281,12 @@ PackedPlacement StepGraph::Pack(const DistAttr& dist_attr) const {
     int depth = 0;
     for (const int mesh_dim : dist_attr.cuts[dim]) {
       if (!mesh_dims_.contains(mesh_dim)) continue;
-      packed = packed.With(mesh_dim, Role::Cut(dim, depth++));
+      packed = packed.With(mesh_dim, MeshRole::Cut(dim, depth++));
     }
   }
   for (const int mesh_dim : dist_attr.partials.mesh_dims() & mesh_dims_) {
-    packed = packed.With(mesh_dim, Role::Partial(dist_attr.partials[mesh_dim]));
+    packed =
+        packed.With(mesh_dim, MeshRole::Partial(dist_attr.partials[mesh_dim]));
   }
   return packed;
 }
@@ -295,7 +297,7 @@ DistAttr StepGraph::Unpack(PackedPlacement placement) const {
   MeshDimSet rest = mesh_dims_;
   for (int depth = 0; !rest.empty(); ++depth) {
     for (const int mesh_dim : MeshDimSet(rest)) {
-      const Role role = placement[mesh_dim];
+      const MeshRole role = placement[mesh_dim];
       if (!role.is_cut()) {
         dist_attr.partials.Add(mesh_dim, role.partial());
       } else if (role.depth() == depth) {

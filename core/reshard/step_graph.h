@@ -20,22 +20,26 @@
 namespace shardplan {
 
 // What one mesh dim does in a placement. By default, it holds copies.
-class Role {
+class MeshRole {
  public:
   static constexpr int kBits = 10;
 
-  Role() = default;
-  explicit Role(unsigned code) : code_(code) {}
-  static Role Partial(Reduce kind) { return Role(static_cast<unsigned>(kind)); }
+  MeshRole() = default;
+  explicit MeshRole(unsigned code) : code_(code) {}
+  static MeshRole Partial(Reduce kind) {
+    return MeshRole(static_cast<unsigned>(kind));
+  }
   // `depth` cuts of `dim` lie outside this one.
-  static Role Cut(int dim, int depth) { return Role((dim + 1) * kRow + depth); }
+  static MeshRole Cut(int dim, int depth) {
+    return MeshRole((dim + 1) * kRow + depth);
+  }
 
   bool is_cut() const { return code_ >= kRow; }
   int dim() const { return static_cast<int>(code_ / kRow) - 1; }  // Or -1.
   int depth() const { return static_cast<int>(code_ % kRow); }
   Reduce partial() const { return static_cast<Reduce>(is_cut() ? 0 : code_); }
   unsigned code() const { return code_; }
-  bool operator==(const Role&) const = default;
+  bool operator==(const MeshRole&) const = default;
 
  private:
   static constexpr unsigned kRow = 16;
@@ -48,13 +52,14 @@ class Role {
 // A placement packed into a role per mesh dim.
 class PackedPlacement {
  public:
-  Role operator[](int mesh_dim) const {
-    return Role(static_cast<unsigned>(bits_ >> Role::kBits * mesh_dim) & kMask);
+  MeshRole operator[](int mesh_dim) const {
+    return MeshRole(static_cast<unsigned>(bits_ >> MeshRole::kBits * mesh_dim) &
+                    kMask);
   }
-  PackedPlacement With(int mesh_dim, Role role) const {
+  PackedPlacement With(int mesh_dim, MeshRole role) const {
     PackedPlacement other = *this;
     other.bits_ ^= absl::uint128((*this)[mesh_dim].code() ^ role.code())
-                   << Role::kBits * mesh_dim;
+                   << MeshRole::kBits * mesh_dim;
     return other;
   }
 
@@ -65,8 +70,8 @@ class PackedPlacement {
   }
 
  private:
-  static constexpr unsigned kMask = (1 << Role::kBits) - 1;
-  static_assert(kMaxMeshRank.value * Role::kBits <= 128);
+  static constexpr unsigned kMask = (1 << MeshRole::kBits) - 1;
+  static_assert(kMaxMeshRank.value * MeshRole::kBits <= 128);
 
   absl::uint128 bits_ = 0;
 };

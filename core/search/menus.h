@@ -81,7 +81,7 @@ class Menus {
   absl::node_hash_set<std::vector<int>> labels_;
   std::deque<Menu> menus_;
   absl::flat_hash_map<std::pair<int, PinKey>, const Menu*> stored_;
-  // By kernel, gradient kernel, kinds to keep and the results' pins.
+  // By op, gradient op, kinds to keep and the results' pins.
   absl::flat_hash_map<std::tuple<int, int, uint8_t, std::vector<PinKey>>,
                       const Menu*>
       nodes_;

@@ -56,12 +56,12 @@ TensorTerm::Sharing TensorTerm::Share(
                    multipliers.Over({until + 1, uses[i].lasting_until + 1}));
     }
     ++sharing.copies;
-    sharing.price += use_.weight * multipliers.Over({made, until + 1});
+    sharing.rent += use_.weight * multipliers.Over({made, until + 1});
     // A reader that this term does not see may have made the copy earlier.
     const bool unsure = !use_.first_reads.empty() && reuse != CopyReuse::kNever;
     sharing.source_until = unsure ? use_.first_reads[span] : made;
   }
-  sharing.lasting_price = sharing.price + use_.weight * least_extension;
+  sharing.lasting_rent = sharing.rent + use_.weight * least_extension;
   return sharing;
 }
 
@@ -82,13 +82,13 @@ void TensorTerm::SetMultipliers(const solver::Multipliers& multipliers) {
   horizons_.clear();
   for (const int until : moments) {
     if (until < use_.source_paid_until) continue;
-    const double price =
+    const double rent =
         multipliers.Over({use_.source_paid_until + 1, until + 1});
     const Horizon horizon = {
-        until, use_.owns_source ? use_.weight * price : 0,
+        until, use_.owns_source ? use_.weight * rent : 0,
         use_.lasting_from != kNone && until >= use_.lasting_from};
     // Living longer for nothing is always the better choice.
-    if (!horizons_.empty() && horizons_.back().price == horizon.price &&
+    if (!horizons_.empty() && horizons_.back().rent == horizon.rent &&
         horizons_.back().lasting == horizon.lasting) {
       horizons_.pop_back();
     }
@@ -180,9 +180,9 @@ class TensorTerm::Minimizer {
   // Sets `row` to what the copies' memory and the other readers add.
   void SumMessages(int group, bool lasting, double* row) {
     const Sharing& sharing = sharings_[group];
-    const double price = lasting ? sharing.lasting_price : sharing.price;
+    const double rent = lasting ? sharing.lasting_rent : sharing.rent;
     const double* const bytes = use_.bytes.data();
-    Set(row, [=](size_t i) { return price * bytes[i]; });
+    Set(row, [=](size_t i) { return rent * bytes[i]; });
     for (int reader = 0; reader < readers_; ++reader) {
       if (!Has(group & others_, reader)) continue;
       const double* const message =
@@ -195,7 +195,7 @@ class TensorTerm::Minimizer {
   // one.
   void SumEitherWay(int group) {
     SumMessages(group, /*lasting=*/false, sum_);
-    if (sharings_[group].lasting_price == kForbidden) return;
+    if (sharings_[group].lasting_rent == kForbidden) return;
     SumMessages(group, /*lasting=*/true, base_);
     LowerToSum(sum_, base_, served_[0]);
   }
@@ -238,11 +238,11 @@ class TensorTerm::Minimizer {
   // `rest_`.
   void Conclude(const Horizon& horizon, int reuse, double reuse_message) {
     const double* const bytes = use_.bytes.data();
-    const double price = horizon.price;
+    const double rent = horizon.rent;
     const bool reuse_is_target = target_ > readers_;
     const double offset = reuse_is_target ? 0 : reuse_message;
     double* const base = base_;
-    Set(base, [=](size_t i) { return offset + price * bytes[i]; });
+    Set(base, [=](size_t i) { return offset + rent * bytes[i]; });
     if (target_ == 0) {
       if (!horizon.lasting) LowerToSum(least_, base, served_[others_]);
       if (use_.lasting_from != kNone) {

@@ -48,15 +48,15 @@ struct TensorUse {
 // With m[i] reader i's message, s the source's label and r a copy's:
 //
 //   copied[G](s) = min over r of  copies(G) * seconds(s, r)
-//                     + price(G) * bytes(r) + the sum of m[i](r) over i in G
+//                     + rent(G) * bytes(r) + the sum of m[i](r) over i in G
 //   served[{}](s) = 0
 //   served[S](s)  = the least of these, with i the first reader in S:
 //                     m[i](s) + served[S - i](s),       if i is done by h
 //                     copied[G](s) + served[S - G](s),  for each G in S that
 //                                       has i and makes its last copy by h
-//   least(s)      = min over h of  price(h) * bytes(s) + served[all](s)
+//   least(s)      = min over h of  rent(h) * bytes(s) + served[all](s)
 //
-// A price is the sum of the multipliers while that buffer is held. `least` is
+// A buffer's rent is the sum of the multipliers while it is held. `least` is
 // the answer for the source. For a reader, `served` leaves it out, and it then
 // joins the source or each group in turn. So n readers with L labels take 2^n
 // products of L x L, and not the L^n of trying all their labels.
@@ -82,14 +82,14 @@ class TensorTerm : public solver::Term {
   // The copies that a group of readers share, under one reuse.
   struct Sharing {
     int copies = 0;
-    int source_until = 0;      // When the last of them is made.
-    double price = 0;          // Per byte of one.
-    double lasting_price = 0;  // If some reader has a lasting label.
+    int source_until = 0;     // When the last of them is made.
+    double rent = 0;          // Per byte of one.
+    double lasting_rent = 0;  // If some reader has a lasting label.
   };
   // A moment until which the source may live.
   struct Horizon {
     int until;
-    double price;
+    double rent;
     bool lasting;
   };
 

@@ -63,7 +63,7 @@ class Execution : public std::enable_shared_from_this<Execution> {
   void RunHandler(bool may_search) {
     const std::optional<absl::Status> status =
         Attempt(may_search, [this](const Stop& stop) {
-          ReplyWriter writer(sections_[0], reply_bytes_,
+          ReplyWriter writer(stretches_[0], reply_bytes_,
                              handler_.max_reply_bytes);
           ASSIGN_OR_RETURN(
               parts_, handler_.function(handler_.environment, request_.bytes,
@@ -72,7 +72,7 @@ class Execution : public std::enable_shared_from_this<Execution> {
         });
     if (!status.has_value()) return Queue(capacity_.searches);
     if (!status->ok() || parts_.count == 0) return Finish(*status);
-    sections_.resize(1 + parts_.count);
+    stretches_.resize(1 + parts_.count);
     const int runners =
         std::min(parts_.count, capacity_.turns.options().threads);
     runners_ = runners;
@@ -91,7 +91,7 @@ class Execution : public std::enable_shared_from_this<Execution> {
   void RunPart(int part, bool may_search) {
     std::optional<absl::Status> status =
         Attempt(may_search, [&](const Stop& stop) {
-          ReplyWriter writer(sections_[1 + part], reply_bytes_,
+          ReplyWriter writer(stretches_[1 + part], reply_bytes_,
                              handler_.max_reply_bytes);
           return parts_.write(part, stop, writer);
         });
@@ -117,8 +117,8 @@ class Execution : public std::enable_shared_from_this<Execution> {
     request_.memory.Resize(0);
     auto reply = std::make_shared<Reply>(Reply{.memory = std::move(held_)});
     int64_t bytes = 0;
-    for (ReplyChunks& section : sections_) {
-      for (std::string& chunk : section) {
+    for (ReplyChunks& stretch : stretches_) {
+      for (std::string& chunk : stretch) {
         bytes += static_cast<int64_t>(chunk.capacity());
         reply->chunks.push_back(std::move(chunk));
       }
@@ -135,7 +135,7 @@ class Execution : public std::enable_shared_from_this<Execution> {
   Request request_;
 
   Parts parts_;
-  std::vector<ReplyChunks> sections_{1};  // The handler's, then each part's.
+  std::vector<ReplyChunks> stretches_{1};  // The handler's, then each part's.
   std::atomic<int64_t> reply_bytes_ = 0;
   std::mutex mutex_;
   Reservation held_{handler_.memory};  // What attempts have left allocated.

@@ -9,7 +9,9 @@ constexpr UploadQueue::Options kUploads = {
     .slots = 3,
     .max_waiting = 4096,
     .patience = std::chrono::milliseconds(500)};
-// The other half is for the requests that wait, and those of quick methods.
+// The other half is for those of quick methods, and for the first 64 KiB of
+// each request that waits. Past that, gRPC resets calls and the clients repeat
+// them.
 static_assert(kUploads.slots * (kMaxPlanBytes.value + kMaxBatchBytes.value) <=
               kMaxBufferedBytes / 2);
 

@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import tarfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -161,6 +162,19 @@ def test_a_plan_trains_however_the_tracer_names_and_orders(plans, pool, name, lo
     assert_same_training(runs, train(model, case))
     assert_close(losses, [loss_of(model.eval(), case).item()] * 4)
     assert list(seeds) == (SEEDS if name == "transformer" else [None] * 4)
+
+
+def warnings_of(name, plan):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        parallelize(models.CASES[name].model(), plan, device_mesh((2, 2)))
+    return [str(x.message) for x in caught if "0.1.0" in str(x.message)]
+
+
+def test_only_custom_calls_that_cannot_be_checked_are_warned_of(plans, pool):
+    assert pool.run(warnings_of, "transformer", plans["transformer"]) == [[]] * 4
+    for messages in pool.run(warnings_of, "custom", plans["custom"]):
+        assert "plan again" in messages[0]
 
 
 def figures(costs):

@@ -227,6 +227,12 @@ TEST_F(CliCostTest, SumsUpAPlan) {
        "Inputs\n name count stored as\n x0 1 1000x1000[dp,-]\n\n"
        "Parameters\n name count stored as used as\n"
        " layer{0..2,4} 4 1000x1000[-,-]\n layer3 1 1000x1000[-,dp] [-,-]\n"},
+      {"time by kind", propagate, chain,
+       " resharding weights 2.00 MB 2.00 s\n"},
+      {"memory by kind", propagate, chain,
+       "Memory at its peak, at node 3: matmul\n weights 18.0 MB\n"},
+      {"the time of one layer, not of its group", propagate, chain,
+       " layer{0..2} 3 0 1.00 s\n layer3 1 2.00 MB 3.00 s\n"},
       {"gradients",
        {"plan", "-", "--policy=propagate"},
        Chain({whole, whole}, R"("training": {"loss": "loss"},)"),

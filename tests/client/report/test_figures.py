@@ -125,7 +125,7 @@ def test_peak_leads_to_its_op(client, show, before):
     graph.output(x)
     plan = client.plan_graph(graph.request(Mesh([2]), policy="propagate"))
     page = show(plan)
-    assert page.each("#memory p:last-child") == ["Reached at concat in h.1, which makes wide."]
+    assert page.each("#memory p:last-child") == ["Reached at concat in h.1.mlp, which makes wide."]
     assert list(kinds(page, "#memory-kinds")) == ["Activations"]
     page.click("#memory .link")
     assert page.each("dialog h2") == ["h.1.wide"]

@@ -71,8 +71,9 @@ function gapCard({ cost: { seconds }, boundSeconds }) {
 
 function peakView(node) {
   if (node === undefined) return el("p", "Reached before the first op.");
-  const { op, section, results: [result] } = node;
-  return el("p", "Reached at ", nameView(op), isLayer(section) && [" in ", nameView(section.name)],
+  const { op, scope, section, results: [result] } = node;
+  const place = scope || (isLayer(section) && section.name);
+  return el("p", "Reached at ", nameView(op), place && [" in ", nameView(place)],
     result?.name && [", which makes ", valueLink(result, { within: section })], ".");
 }
 

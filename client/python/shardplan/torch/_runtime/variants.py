@@ -142,7 +142,13 @@ class Variants:
                 raise difference from None
         # The user stated each rule for the calls that were planned, and it may not fit others.
         for call in traced.custom_calls:
-            if plan.custom_calls is not None and call not in plan.custom_calls:
+            if plan.custom_calls is None:
+                warnings.warn(
+                    f"plan: was saved by 0.1.0, so it cannot show that its custom rule was given "
+                    f"for {call}. If those arguments have changed, results may be wrong; plan again",
+                    stacklevel=2,
+                )
+            elif call not in plan.custom_calls:
                 raise Mismatch(f"it calls {call}, for which the custom rule was not given")
         return matched
 
