@@ -183,6 +183,7 @@ std::vector<Summary::SectionGroup> GroupSections(const Assembly& assembly,
           section.name.substr(0, draft.layer.find_last_not_of(kDigits) + 1);
     }
     std::vector<int> content;
+    content.reserve(section.inputs.size() + draft.nodes.size());
     for (const int input : section.inputs) {
       content.push_back(likeness.inputs[input]);
     }

@@ -87,6 +87,7 @@ Summary::Memory MemoryAtPeak(const Assembly& assembly) {
 std::vector<Summary::InputGroup> GroupInputs(const Assembly& assembly,
                                              const Likeness& likeness) {
   std::vector<Named> names;
+  names.reserve(assembly.plan.inputs.size());
   for (int input = 0; input < assembly.program.input_count; ++input) {
     names.push_back({assembly.plan.inputs[input].name, likeness.inputs[input]});
   }

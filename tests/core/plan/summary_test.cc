@@ -15,6 +15,7 @@ using ::testing::ElementsAreArray;
 std::vector<std::string> GroupNames(const Model& model) {
   const Plan plan = model.Try().value();
   std::vector<std::string> names;
+  names.reserve(plan.summary.section_groups.size());
   for (const auto& group : plan.summary.section_groups)
     names.push_back(group.name);
   return names;

@@ -145,7 +145,7 @@ class Variants:
             if plan.custom_calls is None:
                 warnings.warn(
                     f"plan: was saved by 0.1.0, so it cannot show that its custom rule was given "
-                    f"for {call}. If those arguments have changed, results may be wrong; plan again",
+                    f"for {call}. If those arguments changed, results may be wrong; plan again",
                     stacklevel=2,
                 )
             elif call not in plan.custom_calls:
