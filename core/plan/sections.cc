@@ -9,7 +9,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/folding.h"
 
@@ -21,7 +21,7 @@ constexpr size_t kMostDigits = 9;
 constexpr size_t kMostInName = 3;
 
 // "model.layers.3" of "model.layers.3.mlp.w1". A dotted part that is a number
-// counts, and failing that the first number that no letter follows. Empty if
+// counts, and failing that the first number that ends a word. Empty if
 // there is neither.
 absl::string_view LayerOf(absl::string_view path) {
   absl::string_view layer;
@@ -33,7 +33,7 @@ absl::string_view LayerOf(absl::string_view path) {
     const char before = start == 0 ? '.' : path[start - 1];
     const char after = end == path.size() ? '.' : path[end];
     if (before == '.' && after == '.') return path.substr(0, end);
-    if (!layer.empty() || absl::ascii_isalpha(after)) continue;
+    if (!layer.empty() || !absl::StrContains("._-/", after)) continue;
     layer = path.substr(0, end);
   }
   return layer;

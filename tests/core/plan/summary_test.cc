@@ -35,6 +35,7 @@ TEST(SummaryTest, FindsLayersInScopes) {
       {"or the first of several",
        {"block00_fc2", "block01_fc2"},
        {"block{00,01}"}},
+      {"a number within a word is none", {"f(1)", "conv2d"}, {"f(1), conv2d"}},
       {"a long number is no layer",
        {"l.12345678901234567890"},
        {"l.12345678901234567890"}},
