@@ -109,13 +109,25 @@ absl::Status CheckPriceable(const Signature& signature,
   return absl::OkStatus();
 }
 
+double ScratchBytes(const Signature& signature, const FactorCuts& cuts,
+                    const ProcessMesh& mesh) {
+  const LocalSizes local(signature, cuts, mesh);
+  double bytes = 0;
+  for (const Operand& buffer : signature.scratch) bytes += local.Bytes(buffer);
+  return bytes;
+}
+
 Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
                 const ProcessMesh& mesh, const Cluster& cluster) {
   if (signature.is_view) return {};
   const LocalSizes local(signature, cuts, mesh);
   double bytes = 0;
-  for (const Operand& input : signature.inputs) bytes += local.Bytes(input);
-  for (const Operand& output : signature.outputs) bytes += local.Bytes(output);
+  for (const Operand& input : signature.inputs) {
+    bytes += input.passes * local.Bytes(input);
+  }
+  for (const Operand& output : signature.outputs) {
+    bytes += output.passes * local.Bytes(output);
+  }
   const double flops =
       FlopsPerPoint(signature) * local.Elements(signature.points);
   Cost cost = ExchangeCost(signature, cuts, mesh, cluster);

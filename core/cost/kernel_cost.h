@@ -21,6 +21,10 @@ absl::Status CheckPriceable(const Signature& signature,
 Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
                 const ProcessMesh& mesh, const Cluster& cluster);
 
+// What the kernel holds while it runs, beside its operands and results.
+double ScratchBytes(const Signature& signature, const FactorCuts& cuts,
+                    const ProcessMesh& mesh);
+
 // The cost of KERNEL_COMMUNICATES. For each result that lacks the cut factors,
 // the kernel exchanges a maximum, a sum and a picked value. Its gradient has
 // all that it needs from the forward op.

@@ -25,7 +25,16 @@ inline constexpr int kNone = -1;
 using Ids = absl::InlinedVector<int, 4>;
 
 // These two enums are numbered as on the wire, where each value is explained.
-enum class Role : uint8_t { kForward = 1, kSeed, kZeros, kGradient, kSum };
+enum class Role : uint8_t {
+  kForward = 1,
+  kSeed,
+  kZeros,
+  kGradient,
+  kSum,
+  kReplay,
+  kAccumulate,
+  kGiven,
+};
 
 // What a tensor of a gradient node is to its forward node.
 struct Tie {

@@ -4,6 +4,7 @@
 #define SHARDPLAN_CORE_RULES_SIGNATURE_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
@@ -52,6 +53,9 @@ struct Operand {
   Dims dims;
   DType dtype = DType::kFloat32;
   bool present = false;
+  // How often its bytes cross the memory bus: never within a fused chain, and
+  // twice for an accumulator.
+  uint8_t passes = 1;
 
   // Of inputs.
   bool follows = false;     // Its placement does not lead the others'.
@@ -94,7 +98,8 @@ struct Signature {
   // shape-only.
   bool is_view = false;
   Arithmetic arithmetic = Arithmetic::kNone;
-  Dims points;  // What that arithmetic loops over.
+  Dims points;                   // What that arithmetic loops over.
+  std::vector<Operand> scratch;  // What the kernel holds only while it runs.
 
   int64_t SizeOf(Dim dim) const { return dims[static_cast<int>(dim)].size; }
 

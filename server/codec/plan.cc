@@ -11,7 +11,7 @@ namespace {
 
 using Response = v1::PlanGraphResponse;
 static_assert(static_cast<int>(Role::kForward) == Response::FORWARD &&
-              static_cast<int>(Role::kSum) == Response::Role_MAX &&
+              static_cast<int>(Role::kGiven) == Response::Role_MAX &&
               static_cast<int>(Tie::Kind::kInput) == Response::Tie::INPUT &&
               static_cast<int>(Tie::Kind::kInputGradient) ==
                   Response::Tie::Kind_MAX);

@@ -13,17 +13,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17shardplan/v1/cost.proto\x12\x0cshardplan.v1\"\xc0\x01\n\x07\x43luster\x12)\n\x05links\x18\x01 \x03(\x0b\x32\x1a.shardplan.v1.Cluster.Link\x12\x18\n\x10\x66lops_per_second\x18\x02 \x01(\x01\x12\x1f\n\x17memory_bytes_per_second\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x1a\x39\n\x04Link\x12\x18\n\x10\x62ytes_per_second\x18\x01 \x01(\x01\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\"x\n\x04\x43ost\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x12\n\nbytes_sent\x18\x02 \x01(\x01\x12\x13\n\x0b\x63ollectives\x18\x03 \x01(\x05\x12\x1d\n\x15\x63ommunication_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x05 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17shardplan/v1/cost.proto\x12\x0cshardplan.v1\"\x83\x03\n\x08Hardware\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x01(\x03\x12\x1d\n\x10\x64\x65vices_per_node\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12$\n\x17memory_bytes_per_second\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x1d\n\x10\x66lops_per_second\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\"\n\x15node_bytes_per_second\x18\x07 \x01(\x01H\x04\x88\x01\x01\x12%\n\x18network_bytes_per_second\x18\x08 \x01(\x01H\x05\x88\x01\x01\x42\x13\n\x11_devices_per_nodeB\x0f\n\r_memory_bytesB\x1a\n\x18_memory_bytes_per_secondB\x13\n\x11_flops_per_secondB\x18\n\x16_node_bytes_per_secondB\x1b\n\x19_network_bytes_per_second\"\xea\x01\n\x07\x43luster\x12)\n\x05links\x18\x01 \x03(\x0b\x32\x1a.shardplan.v1.Cluster.Link\x12\x18\n\x10\x66lops_per_second\x18\x02 \x01(\x01\x12\x1f\n\x17memory_bytes_per_second\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12(\n\x08hardware\x18\x05 \x01(\x0b\x32\x16.shardplan.v1.Hardware\x1a\x39\n\x04Link\x12\x18\n\x10\x62ytes_per_second\x18\x01 \x01(\x01\x12\x17\n\x0flatency_seconds\x18\x02 \x01(\x01\"\xa6\x01\n\x04\x43ost\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x12\n\nbytes_sent\x18\x02 \x01(\x01\x12\x13\n\x0b\x63ollectives\x18\x03 \x01(\x05\x12\x1d\n\x15\x63ommunication_seconds\x18\x04 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\x05 \x01(\x01\x12\x16\n\x0ehidden_seconds\x18\x06 \x01(\x01\x12\x14\n\x0cidle_seconds\x18\x07 \x01(\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.cost_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _CLUSTER._serialized_start=42
-  _CLUSTER._serialized_end=234
-  _CLUSTER_LINK._serialized_start=177
-  _CLUSTER_LINK._serialized_end=234
-  _COST._serialized_start=236
-  _COST._serialized_end=356
+  _HARDWARE._serialized_start=42
+  _HARDWARE._serialized_end=429
+  _CLUSTER._serialized_start=432
+  _CLUSTER._serialized_end=666
+  _CLUSTER_LINK._serialized_start=609
+  _CLUSTER_LINK._serialized_end=666
+  _COST._serialized_start=669
+  _COST._serialized_end=835
 # @@protoc_insertion_point(module_scope)

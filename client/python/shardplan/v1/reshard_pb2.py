@@ -15,7 +15,7 @@ from shardplan.v1 import cost_pb2 as shardplan_dot_v1_dot_cost__pb2
 from shardplan.v1 import placement_pb2 as shardplan_dot_v1_dot_placement__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/reshard.proto\x12\x0cshardplan.v1\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\"\xfc\x03\n\x07Reshard\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.shardplan.v1.Reshard.Step\x12 \n\x04\x63ost\x18\x02 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x0e\n\x06reused\x18\x03 \x01(\x08\x12\x12\n\nshape_only\x18\x04 \x01(\x08\x1a\xff\x02\n\x04Step\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.shardplan.v1.Reshard.Step.Kind\x12\x11\n\tmesh_dims\x18\x02 \x03(\x05\x12,\n\x06result\x18\x03 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x0cgathered_dim\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rscattered_dim\x18\x06 \x01(\x05H\x01\x88\x01\x01\"\x8a\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nALL_REDUCE\x10\x01\x12\x0e\n\nALL_GATHER\x10\x02\x12\x12\n\x0eREDUCE_SCATTER\x10\x03\x12\x0e\n\nALL_TO_ALL\x10\x04\x12\x0b\n\x07PERMUTE\x10\x05\x12\t\n\x05SLICE\x10\x06\x12\x10\n\x0cMAKE_PARTIAL\x10\x07\x42\x0f\n\r_gathered_dimB\x10\n\x0e_scattered_dim\"\xc5\x01\n\x12PlanReshardRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12,\n\x06target\x18\x03 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12&\n\x07\x63luster\x18\x04 \x01(\x0b\x32\x15.shardplan.v1.Cluster\"=\n\x13PlanReshardResponse\x12&\n\x07reshard\x18\x01 \x01(\x0b\x32\x15.shardplan.v1.Reshardb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/reshard.proto\x12\x0cshardplan.v1\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\"\x9e\x04\n\x07Reshard\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.shardplan.v1.Reshard.Step\x12 \n\x04\x63ost\x18\x02 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x0e\n\x06reused\x18\x03 \x01(\x08\x12\x12\n\nshape_only\x18\x04 \x01(\x08\x12\x0c\n\x04once\x18\x05 \x01(\x08\x12\x12\n\noverlapped\x18\x06 \x01(\x08\x1a\xff\x02\n\x04Step\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.shardplan.v1.Reshard.Step.Kind\x12\x11\n\tmesh_dims\x18\x02 \x03(\x05\x12,\n\x06result\x18\x03 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x0cgathered_dim\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rscattered_dim\x18\x06 \x01(\x05H\x01\x88\x01\x01\"\x8a\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nALL_REDUCE\x10\x01\x12\x0e\n\nALL_GATHER\x10\x02\x12\x12\n\x0eREDUCE_SCATTER\x10\x03\x12\x0e\n\nALL_TO_ALL\x10\x04\x12\x0b\n\x07PERMUTE\x10\x05\x12\t\n\x05SLICE\x10\x06\x12\x10\n\x0cMAKE_PARTIAL\x10\x07\x42\x0f\n\r_gathered_dimB\x10\n\x0e_scattered_dim\"\xc5\x01\n\x12PlanReshardRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12,\n\x06target\x18\x03 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12&\n\x07\x63luster\x18\x04 \x01(\x0b\x32\x15.shardplan.v1.Cluster\"=\n\x13PlanReshardResponse\x12&\n\x07reshard\x18\x01 \x01(\x0b\x32\x15.shardplan.v1.Reshardb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.reshard_pb2', globals())
@@ -23,13 +23,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _RESHARD._serialized_start=100
-  _RESHARD._serialized_end=608
-  _RESHARD_STEP._serialized_start=225
-  _RESHARD_STEP._serialized_end=608
-  _RESHARD_STEP_KIND._serialized_start=435
-  _RESHARD_STEP_KIND._serialized_end=573
-  _PLANRESHARDREQUEST._serialized_start=611
-  _PLANRESHARDREQUEST._serialized_end=808
-  _PLANRESHARDRESPONSE._serialized_start=810
-  _PLANRESHARDRESPONSE._serialized_end=871
+  _RESHARD._serialized_end=642
+  _RESHARD_STEP._serialized_start=259
+  _RESHARD_STEP._serialized_end=642
+  _RESHARD_STEP_KIND._serialized_start=469
+  _RESHARD_STEP_KIND._serialized_end=607
+  _PLANRESHARDREQUEST._serialized_start=645
+  _PLANRESHARDREQUEST._serialized_end=842
+  _PLANRESHARDRESPONSE._serialized_start=844
+  _PLANRESHARDRESPONSE._serialized_end=905
 # @@protoc_insertion_point(module_scope)

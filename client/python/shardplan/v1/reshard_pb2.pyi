@@ -27,7 +27,7 @@ class PlanReshardResponse(_message.Message):
     def __init__(self, reshard: _Optional[_Union[Reshard, _Mapping]] = ...) -> None: ...
 
 class Reshard(_message.Message):
-    __slots__ = ["cost", "reused", "shape_only", "steps"]
+    __slots__ = ["cost", "once", "overlapped", "reused", "shape_only", "steps"]
     class Step(_message.Message):
         __slots__ = ["cost", "gathered_dim", "kind", "mesh_dims", "result", "scattered_dim"]
         class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -54,11 +54,15 @@ class Reshard(_message.Message):
         scattered_dim: int
         def __init__(self, kind: _Optional[_Union[Reshard.Step.Kind, str]] = ..., mesh_dims: _Optional[_Iterable[int]] = ..., result: _Optional[_Union[_placement_pb2.TensorDistAttr, _Mapping]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., gathered_dim: _Optional[int] = ..., scattered_dim: _Optional[int] = ...) -> None: ...
     COST_FIELD_NUMBER: _ClassVar[int]
+    ONCE_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPPED_FIELD_NUMBER: _ClassVar[int]
     REUSED_FIELD_NUMBER: _ClassVar[int]
     SHAPE_ONLY_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     cost: _cost_pb2.Cost
+    once: bool
+    overlapped: bool
     reused: bool
     shape_only: bool
     steps: _containers.RepeatedCompositeFieldContainer[Reshard.Step]
-    def __init__(self, steps: _Optional[_Iterable[_Union[Reshard.Step, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., reused: bool = ..., shape_only: bool = ...) -> None: ...
+    def __init__(self, steps: _Optional[_Iterable[_Union[Reshard.Step, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., reused: bool = ..., shape_only: bool = ..., once: bool = ..., overlapped: bool = ...) -> None: ...
