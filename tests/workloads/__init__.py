@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from tests.workloads.builder import Builder, Json
+from tests.workloads.jobs import JOBS, job_request
 from tests.workloads.models import MODELS
 from tests.workloads.pins import PINS
 
-__all__ = ["MODELS", "PINS", "plan_request"]
+__all__ = ["JOBS", "MODELS", "PINS", "job_request", "plan_request"]
 
 _NVLINK = {"bytes_per_second": 450e9, "latency_seconds": 5e-6}
 _NETWORK = {"bytes_per_second": 50e9, "latency_seconds": 20e-6}

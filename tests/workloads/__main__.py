@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 
-from tests.workloads import MODELS, PINS, plan_request
+from tests.workloads import JOBS, MODELS, PINS, job_request, plan_request
 
 
 def _count(text: str) -> int:
@@ -21,18 +21,23 @@ def _mesh(text: str) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.workloads", description=__doc__)
-    parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--layers", type=_count, default=2)
+    parser.add_argument("model", choices=[*MODELS, *JOBS], help="a model, or a whole job")
+    parser.add_argument("--layers", type=_count, help="default: 2, or all of a job's")
     parser.add_argument("--tiny", action="store_true", help="small enough to execute; no budget")
-    parser.add_argument("--mesh", type=_mesh, help="default: 4x8, or 2x2 with --tiny")
-    parser.add_argument("--training", action="store_true")
+    parser.add_argument("--mesh", type=_mesh, help="default: 4x8, 2x2 with --tiny, or a job's own")
+    parser.add_argument("--training", action="store_true", help="a job always is")
     parser.add_argument(
         "--pins",
         choices=PINS,
         default="none",
         help="; ".join(f"{name}: {meaning}" for name, meaning in PINS.items()),
     )
-    print(json.dumps(plan_request(**vars(parser.parse_args()))))
+    options = {key: value for key, value in vars(parser.parse_args()).items() if value is not None}
+    if options["model"] in JOBS:
+        del options["training"]
+        print(json.dumps(job_request(options.pop("model"), **options)))
+    else:
+        print(json.dumps(plan_request(**options)))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class Builder:
         self.inputs: list[Json] = []
         self.nodes: list[Json] = []
         self.scope = ""  # Of the nodes that are added next.
+        self.weight_dtype = "bfloat16"
 
     def input(
         self,
@@ -39,7 +40,7 @@ class Builder:
         return name
 
     def weight(self, name: str, shape: list[int], cuts: str = "") -> str:
-        return self.input(name, shape, cuts, parameter=True)
+        return self.input(name, shape, cuts, self.weight_dtype, parameter=True)
 
     def node(self, op: str, inputs: list[str], results: list[str], **attrs: Any) -> list[str]:
         outputs = [result and f"{op}_{len(self.nodes)}.{result}" for result in results]
@@ -73,9 +74,20 @@ class Builder:
         )[0]
 
     def attention(
-        self, name: str, x: str, source: str, hidden: int, heads: int, kv_heads: int, causal: bool
+        self,
+        name: str,
+        x: str,
+        source: str,
+        hidden: int,
+        heads: int,
+        kv_heads: int,
+        causal: bool,
+        angles: Sequence[str] = (),
     ) -> str:
-        """Fused attention with queries from `x`, keys and values from `source`."""
+        """Fused attention with queries from `x`, keys and values from `source`.
+
+        `angles` are the cosines and sines of a rotary embedding.
+        """
         width = hidden // heads
         qkv = [
             self.op(
@@ -85,6 +97,8 @@ class Builder:
             )
             for part, t, n in (("q", x, heads), ("k", source, kv_heads), ("v", source, kv_heads))
         ]
+        if angles:
+            qkv[:2] = [self.op("rotary_embedding", t, *angles) for t in qkv[:2]]
         y = self.node(
             "flash_attn",
             [*qkv, "", ""],

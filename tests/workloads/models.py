@@ -1,15 +1,28 @@
 """The models. Each ends in one scalar, "loss". Tiny sizes divide over mesh dims of 2 or 4."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tests.workloads.builder import Builder
 
 
+class LlamaSizes(NamedTuple):
+    seq: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocab: int = 128256
+
+
 def llama(g: Builder) -> None:
     """Llama-3-8B, less the rotary embedding."""
-    seq, hidden, heads, kv_heads, ffn, vocab = (
-        (12, 32, 8, 4, 56, 40) if g.tiny else (2048, 4096, 32, 8, 14336, 128256)
-    )
+    sized_llama(g, LlamaSizes(2048, 4096, 32, 8, 14336), rotary=False)
+
+
+def sized_llama(g: Builder, sizes: LlamaSizes, rotary: bool) -> None:
+    seq, hidden, heads, kv_heads, ffn, vocab = (12, 32, 8, 4, 56, 40) if g.tiny else sizes
+    angles = [g.input(name, [seq, 1, hidden // heads]) for name in ("cos", "sin") if rotary]
     g.scope = "embedding"
     x = g.embed(
         g.input("tokens", [g.batch, seq], "d", "int64"),
@@ -18,9 +31,10 @@ def llama(g: Builder) -> None:
     for at in (f"layer{i}" for i in range(g.layers)):
         g.scope = f"{at}.attention"
         y = g.rms_norm(f"{at}.norm1", x, hidden)
-        x = g.op(
-            "add", x, g.attention(f"{at}.attention", y, y, hidden, heads, kv_heads, causal=True)
+        y = g.attention(
+            f"{at}.attention", y, y, hidden, heads, kv_heads, causal=True, angles=angles
         )
+        x = g.op("add", x, y)
         g.scope = f"{at}.mlp"
         y = g.rms_norm(f"{at}.norm2", x, hidden)
         y = g.op(
