@@ -4,8 +4,11 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/str_join.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/cost/efficiency.h"
+#include "core/cost/nodes.h"
 
 namespace shardplan {
 namespace {
@@ -13,6 +16,11 @@ namespace {
 // Far beyond any machine, yet no sum of costs within them overflows.
 constexpr double kLeastRate = 1e-100;
 constexpr double kMostLatencySeconds = 1e100;
+constexpr double kMostDeviceRate = 1e100;
+
+// A plan leaves one part in so many of a device's memory to the driver, the
+// communication library and the allocator's fragments.
+constexpr int64_t kReserveParts = 10;
 
 // Errors are about `field`.
 absl::Status SettleRate(absl::string_view field, double fallback,
@@ -34,6 +42,95 @@ absl::Status SettleLink(Link& link) {
                  ", but a latency is from 0 to ", kMostLatencySeconds);
 }
 
+absl::Status Override(absl::string_view field, std::optional<double> given,
+                      double& rate) {
+  rate = given.value_or(rate);
+  if (rate >= kLeastRate && rate <= kMostDeviceRate) return absl::OkStatus();
+  return Invalid(field, ": got ", rate, ", but a rate is from ", kLeastRate,
+                 " to ", kMostDeviceRate, ", or unset for the preset's");
+}
+
+absl::Status Override(absl::string_view field, std::optional<int64_t> given,
+                      int64_t& count) {
+  count = given.value_or(count);
+  if (count > 0) return absl::OkStatus();
+  return Invalid(field, ": got ", count,
+                 ", but it is 1 or more, or unset for the preset's");
+}
+
+absl::StatusOr<Device> FindPreset(absl::string_view name) {
+  for (const Device& preset : DevicePresets()) {
+    if (preset.name == name) return preset;
+  }
+  const auto append_name = [](std::string* text, const Device& preset) {
+    absl::StrAppend(text, preset.name);
+  };
+  return Invalid("device: got ", Quote(name), ", but the presets are ",
+                 absl::StrJoin(DevicePresets(), ", ", append_name));
+}
+
+// A mesh with ids of its own may use only some of the devices.
+absl::Status CheckDeviceCount(const ProcessMesh& mesh, int64_t devices) {
+  if (devices == 0) return absl::OkStatus();
+  const int64_t processes = mesh.process_count();
+  if (devices < processes || (devices > processes && mesh.has_default_ids())) {
+    return Invalid("devices: got ", devices, ", but the mesh has ", processes,
+                   processes == 1 ? " process" : " processes");
+  }
+  for (int64_t i = 0; i < processes && !mesh.has_default_ids(); ++i) {
+    if (mesh.ProcessId(i) < devices) continue;
+    return Invalid("devices: got ", devices,
+                   ", but the mesh has the process id ", mesh.ProcessId(i));
+  }
+  return absl::OkStatus();
+}
+
+// Errors are about the fields of `hardware`.
+absl::StatusOr<Device> SettleDevice(const ProcessMesh& mesh,
+                                    const Hardware& hardware) {
+  ASSIGN_OR_RETURN(Device device, FindPreset(hardware.device));
+  RETURN_IF_ERROR(CheckDeviceCount(mesh, hardware.devices));
+  RETURN_IF_ERROR(Override("devices_per_node", hardware.devices_per_node,
+                           device.devices_per_node));
+  RETURN_IF_ERROR(
+      Override("memory_bytes", hardware.memory_bytes, device.memory_bytes));
+  RETURN_IF_ERROR(Override("memory_bytes_per_second",
+                           hardware.memory_bytes_per_second,
+                           device.memory_bytes_per_second));
+  RETURN_IF_ERROR(Override("flops_per_second", hardware.flops_per_second,
+                           device.flops_per_second));
+  RETURN_IF_ERROR(Override("node_bytes_per_second",
+                           hardware.node_bytes_per_second,
+                           device.node_bytes_per_second));
+  RETURN_IF_ERROR(Override("network_bytes_per_second",
+                           hardware.network_bytes_per_second,
+                           device.network_bytes_per_second));
+  return device;
+}
+
+absl::Status CheckNoRawRates(const ClusterSpec& spec) {
+  const auto refuse = [](absl::string_view field, auto got,
+                         absl::string_view instead) {
+    return Invalid("cluster.", field, ": got ", got,
+                   ", but cluster.hardware takes its place; leave it out, or "
+                   "set cluster.hardware.",
+                   instead);
+  };
+  if (!spec.links.empty()) {
+    return refuse("links", spec.links.size(),
+                  "node_bytes_per_second and network_bytes_per_second");
+  }
+  if (spec.flops_per_second != 0) {
+    return refuse("flops_per_second", spec.flops_per_second,
+                  "flops_per_second");
+  }
+  if (spec.memory_bytes_per_second != 0) {
+    return refuse("memory_bytes_per_second", spec.memory_bytes_per_second,
+                  "memory_bytes_per_second");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::string_view StepKindName(StepKind kind) {
@@ -45,6 +142,11 @@ absl::string_view StepKindName(StepKind kind) {
 
 absl::StatusOr<Cluster> Cluster::Create(const ProcessMesh& mesh,
                                         ClusterSpec spec) {
+  if (spec.memory_bytes < 0) {
+    return Invalid("cluster.memory_bytes: got ", spec.memory_bytes,
+                   ", but a budget is positive, or 0 for none");
+  }
+  if (spec.hardware) return OfHardware(mesh, spec);
   if (spec.links.empty()) spec.links.assign(mesh.rank(), kDefaultLink);
   if (std::ssize(spec.links) != mesh.rank()) {
     return Invalid("cluster.links: got ", spec.links.size(),
@@ -60,23 +162,55 @@ absl::StatusOr<Cluster> Cluster::Create(const ProcessMesh& mesh,
   RETURN_IF_ERROR(SettleRate("cluster.memory_bytes_per_second",
                              kDefaultMemoryBytesPerSecond,
                              spec.memory_bytes_per_second));
-  if (spec.memory_bytes < 0) {
-    return Invalid("cluster.memory_bytes: got ", spec.memory_bytes,
-                   ", but a budget is positive, or 0 for none");
-  }
   return Cluster(std::move(spec));
+}
+
+absl::StatusOr<Cluster> Cluster::OfHardware(const ProcessMesh& mesh,
+                                            const ClusterSpec& spec) {
+  RETURN_IF_ERROR(CheckNoRawRates(spec));
+  const absl::StatusOr<Device> device = SettleDevice(mesh, *spec.hardware);
+  if (!device.ok()) return Within("cluster.hardware", device.status());
+  const int64_t usable_bytes =
+      device->memory_bytes - device->memory_bytes / kReserveParts;
+  Cluster cluster({.flops_per_second = device->flops_per_second,
+                   .memory_bytes_per_second =
+                       kStreamingShare * device->memory_bytes_per_second,
+                   .memory_bytes = spec.memory_bytes > 0 ? spec.memory_bytes
+                                                         : usable_bytes});
+  cluster.device_ = *device;
+  double most_per_node = 1;
+  for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
+    cluster.ranks_per_node_.push_back(
+        RanksPerNode(mesh, mesh_dim, device->devices_per_node));
+    most_per_node *= static_cast<double>(cluster.ranks_per_node_.back());
+  }
+  for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
+    const bool crosses =
+        cluster.ranks_per_node_[mesh_dim] < mesh.size(mesh_dim);
+    cluster.spec_.links.push_back(BestLinkOn(*device, crosses, most_per_node));
+  }
+  return cluster;
 }
 
 ProcessGroup Cluster::GroupOf(const ProcessMesh& mesh,
                               MeshDimSet mesh_dims) const {
-  ProcessGroup group = {.link = {std::numeric_limits<double>::infinity(), 0}};
+  double processes = 1;
   for (const int mesh_dim : mesh_dims) {
-    group.processes *= static_cast<double>(mesh.size(mesh_dim));
-    group.link = {
-        std::min(group.link.bytes_per_second, link(mesh_dim).bytes_per_second),
-        std::max(group.link.latency_seconds, link(mesh_dim).latency_seconds)};
+    processes *= static_cast<double>(mesh.size(mesh_dim));
   }
-  return group;
+  if (device_) {
+    int64_t per_node = 1;
+    for (const int mesh_dim : mesh_dims) {
+      per_node *= std::min(ranks_per_node_[mesh_dim], mesh.size(mesh_dim));
+    }
+    return GroupOn(*device_, processes, static_cast<double>(per_node));
+  }
+  Link worst = {std::numeric_limits<double>::infinity(), 0};
+  for (const int mesh_dim : mesh_dims) {
+    worst = {std::min(worst.bytes_per_second, link(mesh_dim).bytes_per_second),
+             std::max(worst.latency_seconds, link(mesh_dim).latency_seconds)};
+  }
+  return ProcessGroup::Plain(processes, worst);
 }
 
 }  // namespace shardplan

@@ -1,14 +1,25 @@
 // What communication and kernels cost. docs/reference/cost-model.md states the
-// model.
+// model. The searches prune by this contract, which cost_test.cc checks:
+// 1. Stated rates are the best case. The model only adds to them.
+// 2. No cost falls as a shard grows.
+// 3. A kernel with 1/n of the work takes at least 1/n of the time.
+// 4. No collective along a mesh dim beats Cluster::link of that mesh dim.
+// 5. A PERMUTE has the least bandwidth and the most latency that a PERMUTE
+//    along any one of its mesh dims has.
 #ifndef SHARDPLAN_CORE_COST_CLUSTER_H_
 #define SHARDPLAN_CORE_COST_CLUSTER_H_
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "core/cost/devices.h"
 #include "core/placement/mesh.h"
 
 namespace shardplan {
@@ -51,12 +62,25 @@ struct Link {
   double latency_seconds = 0;
 };
 
+// A preset, and what a request overrides of its Device.
+struct Hardware {
+  std::string device;
+  int64_t devices = 0;  // 0: as many as the mesh needs.
+  std::optional<int64_t> devices_per_node;
+  std::optional<int64_t> memory_bytes;
+  std::optional<double> memory_bytes_per_second;
+  std::optional<double> flops_per_second;
+  std::optional<double> node_bytes_per_second;
+  std::optional<double> network_bytes_per_second;
+};
+
 // A cluster as a request states it. A rate of 0 takes its default.
 struct ClusterSpec {
   absl::InlinedVector<Link, 4> links;  // Per mesh dim. Empty: kDefaultLink.
   double flops_per_second = 0;
   double memory_bytes_per_second = 0;
   int64_t memory_bytes = 0;
+  std::optional<Hardware> hardware;  // In place of the links and both rates.
 };
 
 inline constexpr Link kDefaultLink = {.bytes_per_second = 50e9,
@@ -67,7 +91,13 @@ inline constexpr double kDefaultMemoryBytesPerSecond = 2e12;
 // Processes that run a collective together.
 struct ProcessGroup {
   double processes = 1;
-  Link link;  // The least bandwidth and the most latency of its mesh dims.
+  std::array<Link, 5> links;  // For each collective, in StepKind's order.
+  double ramp_seconds = 0;  // The most that is lost by starting at half speed.
+
+  // One whose collectives all run on `link`, at its full rate.
+  static ProcessGroup Plain(double processes, Link link) {
+    return {processes, {link, link, link, link, link}};
+  }
 
   // Of a step before which the first process holds `local_bytes`.
   Cost StepCost(StepKind kind, double local_bytes) const {
@@ -78,8 +108,10 @@ struct ProcessGroup {
       bytes /= processes;
     }
     if (kind == StepKind::kAllReduce) bytes *= 2;
-    return {.communication_seconds =
-                link.latency_seconds + bytes / link.bytes_per_second,
+    const Link& link = links[static_cast<int>(kind) - 1];
+    const double sending = bytes / link.bytes_per_second;
+    return {.communication_seconds = link.latency_seconds + sending +
+                                     std::min(sending, ramp_seconds),
             .bytes_sent = bytes,
             .collectives = 1};
   }
@@ -92,20 +124,31 @@ class Cluster {
   static absl::StatusOr<Cluster> Create(const ProcessMesh& mesh,
                                         ClusterSpec spec = {});
 
+  // The preset with its overrides. Null with raw rates.
+  const Device* device() const { return device_ ? &*device_ : nullptr; }
+  // The most bandwidth and the least latency of any collective that spans
+  // `mesh_dim`, alone or with others.
   const Link& link(int mesh_dim) const { return spec_.links[mesh_dim]; }
   double flops_per_second() const { return spec_.flops_per_second; }
+  // What a kernel reaches that only reads and writes.
   double memory_bytes_per_second() const {
     return spec_.memory_bytes_per_second;
   }
-  // The budget per process. 0: none.
+  // The budget per process, be it given or the device's default. 0: none.
   int64_t memory_bytes() const { return spec_.memory_bytes; }
 
+  // `mesh` is the cluster's, in which some sizes may have been set to 1.
   ProcessGroup GroupOf(const ProcessMesh& mesh, MeshDimSet mesh_dims) const;
 
  private:
   explicit Cluster(ClusterSpec spec) : spec_(std::move(spec)) {}
 
-  ClusterSpec spec_;
+  static absl::StatusOr<Cluster> OfHardware(const ProcessMesh& mesh,
+                                            const ClusterSpec& spec);
+
+  ClusterSpec spec_;  // Of raw rates, even where there is a device.
+  std::optional<Device> device_;
+  absl::InlinedVector<int64_t, 4> ranks_per_node_;  // By mesh dim.
 };
 
 }  // namespace shardplan

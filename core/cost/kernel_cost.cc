@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/errors.h"
+#include "core/cost/efficiency.h"
 #include "core/placement/local.h"
 
 namespace shardplan {
@@ -131,8 +132,7 @@ Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
   const double flops =
       FlopsPerPoint(signature) * local.Elements(signature.points);
   Cost cost = ExchangeCost(signature, cuts, mesh, cluster);
-  cost.compute_seconds = std::max(flops / cluster.flops_per_second(),
-                                  bytes / cluster.memory_bytes_per_second());
+  cost.compute_seconds = KernelSeconds(signature, flops, bytes, cluster);
   return cost;
 }
 

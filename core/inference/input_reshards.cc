@@ -112,7 +112,8 @@ double InputReshards::LeastSeconds(size_t input, MeshDimSet mesh_dims) const {
   double seconds = 0;
   for (const int mesh_dim : mesh_dims) {
     // No collective over it is cheaper.
-    const Cost cost = cluster_.GroupOf(mesh_, {mesh_dim})
+    const auto processes = static_cast<double>(mesh_.size(mesh_dim));
+    const Cost cost = ProcessGroup::Plain(processes, cluster_.link(mesh_dim))
                           .StepCost(StepKind::kAllToAll, finest_bytes);
     seconds = std::max(seconds, cost.seconds());
   }

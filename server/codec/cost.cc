@@ -12,6 +12,34 @@ using Step = v1::Reshard::Step;
 static_assert(static_cast<int>(StepKind::kAllReduce) == Step::ALL_REDUCE &&
               static_cast<int>(StepKind::kMakePartial) == Step::Kind_MAX);
 
+namespace {
+
+Hardware DecodeHardware(const v1::Hardware& message) {
+  Hardware hardware = {.device = message.device(),
+                       .devices = message.devices()};
+  if (message.has_devices_per_node()) {
+    hardware.devices_per_node = message.devices_per_node();
+  }
+  if (message.has_memory_bytes()) {
+    hardware.memory_bytes = message.memory_bytes();
+  }
+  if (message.has_memory_bytes_per_second()) {
+    hardware.memory_bytes_per_second = message.memory_bytes_per_second();
+  }
+  if (message.has_flops_per_second()) {
+    hardware.flops_per_second = message.flops_per_second();
+  }
+  if (message.has_node_bytes_per_second()) {
+    hardware.node_bytes_per_second = message.node_bytes_per_second();
+  }
+  if (message.has_network_bytes_per_second()) {
+    hardware.network_bytes_per_second = message.network_bytes_per_second();
+  }
+  return hardware;
+}
+
+}  // namespace
+
 absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
                                       const ProcessMesh& mesh) {
   if (const absl::Status known = CheckKnownFields(message); !known.ok()) {
@@ -26,6 +54,11 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
       return Within(Indexed("cluster.links", spec.links.size()), known);
     }
     spec.links.push_back({link.bytes_per_second(), link.latency_seconds()});
+  }
+  if (message.has_hardware()) {
+    const absl::Status known = CheckKnownFields(message.hardware());
+    if (!known.ok()) return Within("cluster.hardware", known);
+    spec.hardware = DecodeHardware(message.hardware());
   }
   return Cluster::Create(mesh, std::move(spec));
 }
