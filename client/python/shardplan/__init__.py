@@ -23,8 +23,18 @@ from shardplan.inference import (
     Strategy,
     StrategyList,
 )
+from shardplan.pipeline import Chunk, Pipeline, Transfer
 from shardplan.placement import Mesh, MeshDim, Reduce, Tensor
-from shardplan.plan import Plan, PlannedInput, PlannedNode, PlannedOutput, Role, Tie
+from shardplan.plan import (
+    Plan,
+    PlannedInput,
+    PlannedNode,
+    PlannedOutput,
+    PlannedPipeline,
+    Role,
+    Stage,
+    Tie,
+)
 from shardplan.reshard import Reshard, Step, StepKind
 from shardplan.shards import Shard, ShardLayout
 from shardplan.tls import Tls
@@ -34,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "Attr",
+    "Chunk",
     "Client",
     "Cluster",
     "Cost",
@@ -49,10 +60,12 @@ __all__ = [
     "Obligation",
     "ObligationKind",
     "Operand",
+    "Pipeline",
     "Plan",
     "PlannedInput",
     "PlannedNode",
     "PlannedOutput",
+    "PlannedPipeline",
     "Policy",
     "Query",
     "Reduce",
@@ -64,6 +77,7 @@ __all__ = [
     "Shard",
     "ShardLayout",
     "ShardplanError",
+    "Stage",
     "Step",
     "StepKind",
     "Strategy",
@@ -71,5 +85,6 @@ __all__ = [
     "Tensor",
     "Tie",
     "Tls",
+    "Transfer",
     "UnavailableError",
 ]

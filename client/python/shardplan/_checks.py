@@ -38,6 +38,14 @@ def integer(field: str, value: Any, bits: int = 64) -> int:
     raise mismatch(field, value, f"a {bits}-bit integer")
 
 
+def count(field: str, value: Any) -> int:
+    """The schema takes a count of 0 for one that is not given, which would hide a mistake."""
+    number = integer(field, value, 32)
+    if number < 1:
+        raise mismatch(field, value, "1 or more")
+    return number
+
+
 def real(field: str, value: object) -> float:
     if isinstance(value, SupportsFloat) and not isinstance(value, bool):
         # An array of several numbers has the method too, and a huge integer overflows.

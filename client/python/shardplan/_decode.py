@@ -56,7 +56,14 @@ def reshard(message: ReshardMessage, moved: TensorSpec, mesh: Mesh) -> Reshard:
         )
         for step in message.steps
     )
-    return Reshard(steps, cost(message.cost), message.reused, message.shape_only)
+    return Reshard(
+        steps,
+        cost(message.cost),
+        message.reused,
+        message.shape_only,
+        message.once,
+        message.overlapped,
+    )
 
 
 def cost(message: CostMessage) -> Cost:
@@ -66,6 +73,8 @@ def cost(message: CostMessage) -> Cost:
         collectives=message.collectives,
         communication_seconds=message.communication_seconds,
         compute_seconds=message.compute_seconds,
+        hidden_seconds=message.hidden_seconds,
+        idle_seconds=message.idle_seconds,
     )
 
 

@@ -234,7 +234,9 @@ class Client:
         message = read_message("request", request, PlanGraphRequest)
         response = self._connection.call("PlanGraph", message, deadline)
         mesh = _decode.mesh_of(message.process_mesh)
-        return Plan(mesh, response, memory_budget_bytes=message.cluster.memory_bytes)
+        # An older server does not state the budget.
+        budget_bytes = response.memory_budget_bytes or message.cluster.memory_bytes
+        return Plan(mesh, response, memory_budget_bytes=budget_bytes)
 
     def locate_shards(
         self,

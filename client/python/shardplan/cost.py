@@ -66,10 +66,16 @@ ClusterLike = Cluster | Mapping[str, Any] | ClusterMessage
 
 @dataclass(frozen=True)
 class Cost:
-    """The price on the busiest process. `seconds` is the sum of its two parts: nothing overlaps."""
+    """The price on the busiest process.
+
+    `seconds` is communication, compute and idle time, less what is hidden. Only a whole plan hides
+    any, by overlap, and only a whole pipeline has any idle time.
+    """
 
     seconds: float
     bytes_sent: float
     collectives: int
     communication_seconds: float
     compute_seconds: float
+    hidden_seconds: float = 0.0
+    idle_seconds: float = 0.0

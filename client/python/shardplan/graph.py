@@ -8,6 +8,7 @@ from shardplan._attrs import encode_attrs
 from shardplan.cost import ClusterLike
 from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule, Policy
+from shardplan.pipeline import Pipeline
 from shardplan.placement import Cuts, Mesh, MeshDim, Partials, Tensor, checked_mesh_dim
 from shardplan.v1.graph_pb2 import Graph as GraphMessage
 from shardplan.v1.graph_pb2 import PlanGraphRequest
@@ -39,14 +40,19 @@ class Graph:
         *,
         parameter: bool = False,
         frozen: bool = False,
+        needs_gradient: bool = False,
     ) -> str:
-        """Adds data, or a parameter, and returns its name. A frozen parameter gets no gradient."""
+        """Adds data, or a parameter, and returns its name.
+
+        A frozen parameter gets no gradient. Data gets one only if it `needs_gradient`.
+        """
         tensor = Tensor(shape, cuts, partial, dtype)
         self._message.inputs.add(
             name=_checks.text("name", name),
             tensor=TensorSpec(shape=tensor.shape, dtype=tensor.dtype),
             parameter=_checks.instance("parameter", parameter, bool),
             frozen=_checks.instance("frozen", frozen, bool),
+            needs_gradient=_checks.instance("needs_gradient", needs_gradient, bool),
         )
         if cuts is not None or tensor.partial:
             self._pinned_inputs[len(self._message.inputs) - 1] = tensor
@@ -60,11 +66,12 @@ class Graph:
         *,
         name: str | None = None,
         scope: str = "",
+        recompute: bool | None = None,
     ) -> str:
         """Adds a node with one result, and returns its name: by default, as in "matmul#3"."""
         if name is None:
             name = f"{op}#{len(self._message.nodes)}"
-        self.node(op, inputs, [_checks.text("name", name)], attrs, scope=scope)
+        self.node(op, inputs, [_checks.text("name", name)], attrs, scope=scope, recompute=recompute)
         return name
 
     def node(
@@ -76,6 +83,7 @@ class Graph:
         *,
         output_specs: Sequence[Tensor | None] = (),
         scope: str = "",
+        recompute: bool | None = None,
     ) -> None:
         """Adds a node with any number of results.
 
@@ -85,7 +93,8 @@ class Graph:
             outputs: Names for the results, with None for those that nothing reads.
             attrs: The operator's attributes by name.
             output_specs: The results' shapes and dtypes, for rules that cannot infer them.
-            scope: The path of the node's module, as in "layers.3.mlp", for the plan's summary.
+            scope: The path of the node's module, as in "layers.3.mlp". Scopes mark the layers.
+            recompute: Pins whether training runs the node again, in place of keeping its results.
         """
         self._message.nodes.add(
             op=_checks.text("op", op),
@@ -94,6 +103,7 @@ class Graph:
             attrs=encode_attrs({} if attrs is None else attrs),
             output_specs=_checks.each("output_specs", output_specs, _output_spec),
             scope=_checks.text("scope", scope),
+            recompute=_recompute_pin(recompute),
         )
 
     def output(self, name: str, cuts: Cuts | None = None, partial: Partials = ()) -> None:
@@ -126,6 +136,17 @@ class Graph:
         relative_gap: SupportsFloat | None = None,
         custom_rules: Sequence[CustomRule] = (),
         dtensor_compatible: bool = False,
+        output_gradients: Sequence[str] = (),
+        master_dtype: str | None = None,
+        compute_dtype: str | None = None,
+        reduce_dtype: str | None = None,
+        microbatches: SupportsIndex = 1,
+        recompute: bool = False,
+        overlap: bool = False,
+        pipeline: Pipeline | None = None,
+        fused: bool = False,
+        context_parallel: bool = False,
+        expert_parallel: bool = False,
     ) -> PlanGraphRequest:
         """What `Client.plan_graph` takes. Later changes to the graph do not reach it.
 
@@ -133,11 +154,24 @@ class Graph:
             mesh: The mesh that every tensor lives on.
             cluster: Prices the plan, and holds its memory budget.
             loss: A scalar's name, to plan a whole training step.
-            optimizer_bytes_per_element: State per trained element; by default 12, as for Adam.
+            optimizer_bytes_per_element: State per trained element, beside any master weights that
+                the dtypes call for; by default 12, or 8 with a master or compute dtype.
             policy: "cheapest" searches; "propagate" follows the pins through the nodes in order.
             relative_gap: How near to its lower bound the search may stop; by default 0.01.
             custom_rules: Rules for ops that are not built in.
             dtensor_compatible: Whether to place inputs and outputs only as a DTensor can hold them.
+            output_gradients: Outputs whose gradients the caller hands back. They make the plan a
+                training step, with a loss or without.
+            master_dtype: In which the optimizer keeps parameters; by default each one's own.
+            compute_dtype: In which parameters are gathered and read; by default each one's own.
+            reduce_dtype: In which their gradients are summed; by default the master weights'.
+            microbatches: How many times a step runs the graph.
+            recompute: Whether the planner may recompute nodes to meet the budget.
+            overlap: Whether weights and their gradients are resharded while kernels run.
+            pipeline: Divides the model among stages.
+            fused: Whether chains of pointwise ops run as one kernel, as under a compiler.
+            context_parallel: Whether causal attention may be cut along the sequence.
+            expert_parallel: Whether tokens may reach cut experts by all-to-all.
         """
         request = PlanGraphRequest(
             process_mesh=_encode.process_mesh(mesh),
@@ -146,18 +180,33 @@ class Graph:
             policy=_encode.policy(policy),
             custom_rules=_checks.each("custom_rules", custom_rules, _encode.custom_rule),
             dtensor_compatible=_checks.instance("dtensor_compatible", dtensor_compatible, bool),
+            fused=_checks.instance("fused", fused, bool),
+            context_parallel=_checks.instance("context_parallel", context_parallel, bool),
+            expert_parallel=_checks.instance("expert_parallel", expert_parallel, bool),
         )
         self._write_pins(mesh, request.graph)
         if relative_gap is not None:
             request.relative_gap = _checks.real("relative_gap", relative_gap)
-        if loss is not None:
-            request.training.loss = _checks.text("loss", loss)
+        count = _checks.count("microbatches", microbatches)
+        training = PlanGraphRequest.Training(
+            loss=_optional_name("loss", loss),
+            output_gradients=_checks.each("output_gradients", output_gradients, _checks.text),
+            master_dtype=_optional_name("master_dtype", master_dtype),
+            compute_dtype=_optional_name("compute_dtype", compute_dtype),
+            reduce_dtype=_optional_name("reduce_dtype", reduce_dtype),
+            microbatches=count if count > 1 else None,  # An older server refuses the field.
+            recompute=_checks.instance("recompute", recompute, bool),
+            overlap=_checks.instance("overlap", overlap, bool),
+            pipeline=None if pipeline is None else _pipeline(pipeline, mesh),
+        )
         if optimizer_bytes_per_element is not None:
-            if loss is None:
-                raise InvalidArgumentError("optimizer_bytes_per_element: needs a loss")
-            request.training.optimizer_bytes_per_element = _checks.real(
+            training.optimizer_bytes_per_element = _checks.real(
                 "optimizer_bytes_per_element", optimizer_bytes_per_element
             )
+        if loss is not None or training.output_gradients:
+            request.training.CopyFrom(training)
+        elif given := training.ListFields():
+            raise InvalidArgumentError(f"{given[0][0].name}: needs a loss, or output_gradients")
         return request
 
     def _write_pins(self, mesh: Mesh, graph: GraphMessage) -> None:
@@ -181,6 +230,21 @@ def _placement(cuts: Cuts | None, partial: Partials) -> Tensor:
     """A Tensor of unknown sizes. Without cuts it has no dims, which is sent as "all whole"."""
     dim_cuts = () if cuts is None else _checks.each("cuts", cuts, lambda _, dims: dims)
     return Tensor([None] * len(dim_cuts), dim_cuts, partial)
+
+
+def _pipeline(value: object, mesh: Mesh) -> PlanGraphRequest.Pipeline:
+    pipeline = _checks.instance("pipeline", value, Pipeline)
+    return PlanGraphRequest.Pipeline(
+        mesh_dim=mesh.dim_index(pipeline.mesh_dim, "pipeline.mesh_dim"),
+        virtual_stages=pipeline.virtual_stages,
+        chunk_segments=pipeline.chunk_segments,
+    )
+
+
+def _recompute_pin(value: object) -> str | None:
+    if value is None:
+        return None
+    return "ALWAYS" if _checks.instance("recompute", value, bool) else "NEVER"
 
 
 def _optional_name(field: str, name: object) -> str:

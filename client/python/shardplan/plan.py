@@ -12,14 +12,16 @@ from shardplan import _decode, _report
 from shardplan._attrs import decode_attrs
 from shardplan.cost import Cost
 from shardplan.inference import Strategy
-from shardplan.placement import Mesh, Tensor
+from shardplan.pipeline import Chunk, Transfer
+from shardplan.placement import Mesh, MeshDim, Tensor
 from shardplan.reshard import Reshard
 from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
 from shardplan.v1.summary_pb2 import PlanSummary
 
 _T = TypeVar("_T")
 
-Role = Literal["forward", "seed", "zeros", "gradient", "sum"]
+Role = Literal["forward", "seed", "zeros", "gradient", "sum", "replay", "accumulate", "given"]
+"""What a node does in the step. proto/shardplan/v1/graph.proto defines each."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class PlannedInput:
     tensor: Tensor
     parameter: bool
     frozen: bool
+    needs_gradient: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ class PlannedNode:
 
     An absent input, or an output that nothing reads, has None for its name. In the backward pass,
     `backward_of` is the index of the forward node that this one serves. A node whose role is
-    "gradient" has a tie for each of its inputs and outputs.
+    "gradient" has a tie for each of its inputs and outputs. One whose role is "given" runs no
+    kernel, and stands for the gradient of the output at the index `given_for`. `segment` is the
+    one in whose pass the node runs, and its kernel holds `scratch_bytes` while it does.
     """
 
     op: str
@@ -59,13 +64,18 @@ class PlannedNode:
     role: Role
     input_ties: tuple[Tie, ...]
     output_ties: tuple[Tie, ...]
+    segment: int = 0
+    scratch_bytes: int = 0
+    given_for: int | None = None
 
 
 @dataclass(frozen=True)
 class PlannedOutput:
-    """A tensor as it is held at the end. `gradient_of` is a parameter's name, if it is a gradient.
+    """A tensor as it is held at the end. `gradient_of` is an input's name, if it is a gradient.
 
     Its reshard runs straight after the node `after_node`, or before any node if that is None.
+    `optimizer_seconds` is the time of the optimizer's step on a parameter's gradient. In a stage,
+    `send` is the cost of sending the tensor on, or of summing a tied parameter's gradient.
     """
 
     name: str
@@ -73,6 +83,41 @@ class PlannedOutput:
     reshard: Reshard
     gradient_of: str | None
     after_node: int | None
+    optimizer_seconds: float = 0.0
+    send: Cost | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the processes at one index of a pipeline's mesh dim run.
+
+    Attributes:
+        plan: Its inputs include what the stage receives, and its outputs what it sends.
+        warmup: How many forward passes run before they start to alternate with backward passes.
+        aliases: The graph's name for each input that has another one in this stage.
+    """
+
+    plan: "Plan"
+    warmup: int
+    aliases: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class PlannedPipeline:
+    """How the stages work together.
+
+    Attributes:
+        chunks: In the model's order.
+        tied_parameters: For each trained parameter that several chunks store, those chunks.
+        bubble: The share of the step in which the busiest stage is idle.
+    """
+
+    mesh_dim: MeshDim
+    stages: tuple[Stage, ...]
+    chunks: tuple[Chunk, ...]
+    transfers: tuple[Transfer, ...]
+    tied_parameters: Mapping[str, tuple[int, ...]]
+    bubble: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +125,9 @@ class Plan:
     """The server's response for a mesh, which must be left as it is.
 
     A large plan would take gigabytes as Python objects, so an input, node or output is decoded
-    each time that it is read. `memory_budget_bytes` is the request's, and 0 for none.
+    each time that it is read. `memory_budget_bytes` is what it was held to, and 0 for none.
+
+    With a pipeline, the inputs, nodes, outputs and summary are empty here: each stage has its own.
     """
 
     mesh: Mesh
@@ -99,12 +146,35 @@ class Plan:
 
     @property
     def outputs(self) -> Sequence[PlannedOutput]:
-        """The graph's outputs, then any parameter gradients."""
+        """The graph's outputs, then any inputs' gradients."""
         return _Decoded(self.response.outputs, self._output)
 
     @property
+    def microbatches(self) -> int:
+        """How many times a step runs the nodes."""
+        return self.response.microbatches or 1
+
+    @functools.cached_property
+    def pipeline(self) -> PlannedPipeline | None:
+        """None if every process runs every node."""
+        if not self.response.HasField("pipeline"):
+            return None
+        given = self.response.pipeline
+        return PlannedPipeline(
+            mesh_dim=self.mesh.dim_label(given.mesh_dim),
+            stages=tuple(map(self._stage, given.stages)),
+            chunks=tuple(map(_chunk, given.chunks)),
+            transfers=tuple(
+                Transfer(sent.from_chunk, sent.to_chunk, sent.output, sent.name)
+                for sent in given.transfers
+            ),
+            tied_parameters={tied.name: tuple(tied.chunks) for tied in given.tied_parameters},
+            bubble=given.bubble,
+        )
+
+    @property
     def cost(self) -> Cost:
-        """Of one step."""
+        """Of one step, with all its microbatches and the optimizer."""
         return _decode.cost(self.response.cost)
 
     @property
@@ -134,6 +204,11 @@ class Plan:
         return seconds / bound - 1 if bound > 0 else math.inf
 
     @property
+    def gap_missed(self) -> bool:
+        """Whether the search ended with a larger gap than the request asked for."""
+        return self.response.gap_missed
+
+    @property
     def fingerprint(self) -> str:
         """Equal for equal plans, so ranks can check that they agree."""
         return self.response.fingerprint
@@ -157,23 +232,33 @@ class Plan:
         return {f.name: getattr(self, f.name) for f in fields(self)}  # Without the index of names.
 
     def __repr__(self) -> str:
+        size = (
+            f"{len(self.pipeline.stages)} stages" if self.pipeline else f"{len(self.nodes)} nodes"
+        )
         return (
-            f"<Plan of {len(self.nodes)} nodes: {self.cost.seconds:.3g} seconds, "
+            f"<Plan of {size}: {self.cost.seconds:.3g} seconds, "
             f"{self.peak_memory_bytes} bytes, fingerprint {self.fingerprint!r}>"
         )
 
     @functools.cached_property
     def _specs(self) -> dict[str, Any]:
-        specs = {entry.name: entry.tensor for entry in self.response.inputs}
-        for planned in self.response.nodes:
+        plans = [stage.plan for stage in self.response.pipeline.stages] or [self.response]
+        specs = {entry.name: entry.tensor for plan in plans for entry in plan.inputs}
+        nodes = [planned for plan in plans for planned in plan.nodes]
+        # What one stage is given, another produces, and that is what counts.
+        for planned in sorted(nodes, key=lambda node: node.role != PlanGraphResponse.GIVEN):
             # A node may leave its last results unnamed.
             results = zip(planned.node.outputs, planned.strategy.outputs, strict=False)
             specs.update((name, spec) for name, spec in results if name and not spec.absent)
         return specs
 
+    def _stage(self, stage: PlanGraphResponse.Pipeline.Stage) -> Stage:
+        plan = Plan(self.mesh, stage.plan, memory_budget_bytes=self.memory_budget_bytes)
+        return Stage(plan, stage.warmup, {alias.name: alias.of for alias in stage.aliases})
+
     def _input(self, entry: Graph.Input) -> PlannedInput:
         tensor = _decode.tensor(entry.tensor, self.mesh)
-        return PlannedInput(entry.name, tensor, entry.parameter, entry.frozen)
+        return PlannedInput(entry.name, tensor, entry.parameter, entry.frozen, entry.needs_gradient)
 
     def _node(self, planned: PlanGraphResponse.Node) -> PlannedNode:
         return PlannedNode(
@@ -187,6 +272,9 @@ class Plan:
             role=_decode.enum_name(planned, "role"),
             input_ties=tuple(map(_tie, planned.input_ties)),
             output_ties=tuple(map(_tie, planned.output_ties)),
+            segment=planned.segment,
+            scratch_bytes=planned.scratch_bytes,
+            given_for=_decode.optional(planned, "given_for"),
         )
 
     def _output(self, output: PlanGraphResponse.Output) -> PlannedOutput:
@@ -196,7 +284,14 @@ class Plan:
             reshard=_decode.reshard(output.reshard, output.tensor, self.mesh),
             gradient_of=output.gradient_of or None,
             after_node=_decode.optional(output, "after_node"),
+            optimizer_seconds=output.optimizer_seconds,
+            send=_decode.cost(output.send) if output.HasField("send") else None,
         )
+
+
+def _chunk(chunk: PlanGraphResponse.Pipeline.Chunk) -> Chunk:
+    segments = range(chunk.first_segment, chunk.first_segment + chunk.segment_count)
+    return Chunk(chunk.stage, segments, chunk.forward_seconds, chunk.backward_seconds)
 
 
 def _tie(tie: PlanGraphResponse.Tie) -> Tie:

@@ -35,9 +35,14 @@ class Reshard:
     Only in a plan, there are two other reasons to have none. `reused`: the latest earlier reshard
     of this tensor to this placement is still held. `shape_only`: the kernel reads only the
     operand's local shape.
+
+    A plan also says when steps run. `once`: not in each microbatch, but once in a step.
+    `overlapped`: beside the kernels of the segment before, for a weight, or after, for a gradient.
     """
 
     steps: tuple[Step, ...]
     cost: Cost
     reused: bool
     shape_only: bool
+    once: bool = False
+    overlapped: bool = False
