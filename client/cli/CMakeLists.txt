@@ -7,6 +7,7 @@ add_library(shardplan_cli_text STATIC
   notation_format.cc
   notation_parse.cc
   one_line_request.cc
+  pipeline_text.cc
   plan_text.cc
   quantity.cc
   request_file.cc
@@ -37,6 +38,7 @@ add_executable(shardplan
   request_flags.cc
   reshard_command.cc
   rules_command.cc
+  step_flags.cc
   strategies_command.cc)
 target_compile_definitions(shardplan PRIVATE SHARDPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardplan PRIVATE

@@ -1,6 +1,8 @@
 // The shardplan command: checks the command line and runs one Command.
+#include <algorithm>
 #include <iostream>
 #include <iterator>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,7 +13,9 @@
 #include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "client/cli/command.h"
 #include "client/cli/connect.h"
 #include "client/cli/flags.h"
@@ -105,12 +109,34 @@ absl::Status CheckFlags(const Commands& commands, const Command& command) {
   return absl::OkStatus();
 }
 
+// A flag as abseil wants it: with underscores for the dashes in its name, and
+// with a value if it is a switch that can also be left unset.
+std::string Respelled(const std::string& word) {
+  if (!absl::StartsWith(word, "--")) return word;
+  const size_t end = std::min(word.find('='), word.size());
+  const std::string name =
+      absl::StrReplaceAll(word.substr(2, end - 2), {{"-", "_"}});
+  const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
+  if (flag == nullptr) return word;
+  const bool is_bare_switch =
+      end == word.size() && flag->IsOfType<std::optional<bool>>();
+  return absl::StrCat("--", name, is_bare_switch ? "=true" : word.substr(end));
+}
+
 // The arguments that are not flags. Exits on a flag that abseil refuses.
-std::vector<std::string> ParseFlags(int argc, char** argv) {
+std::vector<std::string> ParseFlags(char* program,
+                                    std::vector<std::string> words) {
+  std::vector<char*> argv = {program};
+  bool flags_ended = false;
+  for (std::string& word : words) {
+    flags_ended |= word == "--";
+    if (!flags_ended) word = Respelled(word);
+    argv.push_back(word.data());
+  }
   absl::SetProgramUsageMessage("see `shardplan --help`");
   absl::SetFlagsUsageConfig(
       {.version_string = [] { return "shardplan " SHARDPLAN_VERSION "\n"; }});
-  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
+  const std::vector<char*> rest = absl::ParseCommandLine(static_cast<int>(argv.size()), argv.data());
   return {rest.begin() + 1, rest.end()};
 }
 
@@ -123,7 +149,7 @@ absl::Status Run(int argc, char** argv) {
     return absl::OkStatus();
   }
 
-  const std::vector<std::string> arguments = ParseFlags(argc, argv);
+  const std::vector<std::string> arguments = ParseFlags(argv[0], words);
   if (arguments.empty()) {
     std::cerr << Help(commands, {}) << "\n";
     return absl::InvalidArgumentError("no command given");

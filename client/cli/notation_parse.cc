@@ -246,6 +246,14 @@ absl::StatusOr<v1::TensorDistAttr> ParsePlacement(absl::string_view text,
   return placed.dist_attr();
 }
 
+absl::StatusOr<int32_t> ParseMeshDim(absl::string_view text,
+                                     const v1::ProcessMesh& mesh) {
+  Cursor in(text);
+  ASSIGN_OR_RETURN(const int32_t dim, TakeMeshDim(in, mesh));
+  if (!in.AtEnd()) return in.Expected("the end");
+  return dim;
+}
+
 absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text) {
   Cursor in(text);
   std::vector<int64_t> ids;

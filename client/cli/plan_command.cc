@@ -13,6 +13,7 @@
 #include "client/cli/plan_text.h"
 #include "client/cli/request_file.h"
 #include "client/cli/request_flags.h"
+#include "client/cli/step_flags.h"
 #include "client/cli/terminal.h"
 #include "core/base/status_macros.h"
 
@@ -26,11 +27,13 @@ FILE, or standard input for -, holds one PlanGraphRequest as JSON. A flag
 replaces what the file says. Prints the step's time, memory and traffic on the
 busiest process, and where the inputs and parameters lie. --json prints the
 whole plan instead. --html=OUT also writes a report for the browser; --html=-
-prints it in place of the summary.
+prints it in place of the summary. To turn off what the file turns on, write
+the flag as in --recompute=false.
 
 Examples:
   shardplan plan examples/mlp.json --html=plan.html
   shardplan plan model.json --memory 40GB --links 50GB/s+20us,450GB/s+5us
+  shardplan plan model.json --microbatches 32 --pipeline pp --recompute
 )";
 
 absl::Status HtmlError(absl::string_view out, absl::string_view message) {
@@ -67,9 +70,10 @@ absl::Status Plan(const Invocation& call) {
   ASSIGN_OR_RETURN(const Blamer blame,
                    ReadOneRequest(call.arguments[0], request));
   RETURN_IF_ERROR(flags.ApplyTo(request));
+  RETURN_IF_ERROR(ApplyStepFlags(request));
   const auto plan = call.client.PlanGraph(request);
   if (!plan.ok()) return blame(plan.status());
-  if (!plan->has_summary()) {
+  if (!plan->has_summary() && !plan->has_pipeline()) {
     return absl::FailedPreconditionError(
         "the server is older than this client; upgrade it");
   }
@@ -93,8 +97,8 @@ Command PlanCommand() {
   return {.name = "plan",
           .summary = "place a whole model or its training step",
           .help = kHelp,
-          .flags = {"policy", "gap", "html", "memory", "links", "flops",
-                    "memory_bandwidth"},
+          .flags = WithStepFlags({"policy", "gap", "html", "memory", "links", "flops",
+                    "memory_bandwidth"}),
           .run = Plan};
 }
 

@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/json.h"
+#include "client/cli/plan_text.h"
 #include "client/cli/report_template.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/gzip_stream.h"
@@ -32,7 +33,7 @@ std::string FormatPlanHtml(const v1::PlanGraphRequest& request,
                            const v1::PlanGraphResponse& plan) {
   const std::string data = absl::StrCat(
       R"({"process_mesh":)", ToJson(request.process_mesh()),
-      R"(,"memory_budget_bytes":)", request.cluster().memory_bytes(),
+      R"(,"memory_budget_bytes":)", BudgetBytes(request, plan),
       R"(,"plan":)", ToJson(plan), "}");
   return absl::StrReplaceAll(
       kReportPage, {{"${style}", kReportStyle},

@@ -4,11 +4,13 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/notation.h"
+#include "client/cli/pipeline_text.h"
 #include "client/cli/quantity.h"
 #include "client/cli/terminal.h"
 
@@ -29,49 +31,103 @@ std::string FormatGap(const Plan& plan) {
                          FormatSeconds(bound));
 }
 
+std::string FormatStepTime(const v1::Cost& cost) {
+  std::string text = absl::StrCat(
+      FormatSeconds(cost.seconds()), ": ",
+      FormatSeconds(cost.compute_seconds()), " in kernels, ",
+      FormatSeconds(cost.communication_seconds()), " in collectives");
+  if (cost.hidden_seconds() > 0) {
+    absl::StrAppend(&text, " (", FormatSeconds(cost.hidden_seconds()),
+                    " hidden)");
+  }
+  if (cost.idle_seconds() > 0) {
+    absl::StrAppend(&text, ", ", FormatSeconds(cost.idle_seconds()), " idle");
+  }
+  return text;
+}
+
+int64_t CountBackwardNodes(const Plan& plan) {
+  int64_t count = absl::c_count_if(plan.nodes(), [](const Plan::Node& node) {
+    return node.role() != Plan::FORWARD;
+  });
+  for (const auto& stage : plan.pipeline().stages()) {
+    count += CountBackwardNodes(stage.plan());
+  }
+  return count;
+}
+
 std::string FormatSummary(const v1::PlanGraphRequest& request,
                           const Plan& plan) {
-  const v1::Cost& cost = plan.cost();
-  const int64_t budget = request.cluster().memory_bytes();
-  const int forward = request.graph().nodes_size();
-  const Table rows = {
-      {"step time",
-       absl::StrCat(FormatSeconds(cost.seconds()), ": ",
-                    FormatSeconds(cost.compute_seconds()), " in kernels, ",
-                    FormatSeconds(cost.communication_seconds()),
-                    " in collectives")},
+  const v1::ProcessMesh& mesh = request.process_mesh();
+  const int64_t budget = BudgetBytes(request, plan);
+  Table rows = {
+      {"step time", FormatStepTime(plan.cost())},
       {"peak memory",
        absl::StrCat(FormatBytes(plan.peak_memory_bytes()),
                     budget == 0 ? ", with no budget"
                                 : absl::StrCat(" of ", FormatBytes(budget)))},
       {"gap", FormatGap(plan)},
       {"fingerprint", plan.fingerprint()}};
+  if (plan.microbatches() > 1) {
+    rows.push_back({"microbatches", absl::StrCat(plan.microbatches())});
+  }
+  if (plan.has_pipeline()) {
+    const Plan::Pipeline& pipeline = plan.pipeline();
+    rows.push_back(
+        {"pipeline",
+         absl::StrCat(Counted(pipeline.stages_size(), "stage"),
+                      " along mesh dim ",
+                      FormatMeshDims({pipeline.mesh_dim()}, mesh), ", with ",
+                      Counted(pipeline.chunks_size(), "chunk"))});
+    rows.push_back({"bubble", absl::StrFormat("%.1f%% of the step",
+                                              100 * pipeline.bubble())});
+  }
   return absl::StrCat(
       request.has_training() ? "Training step" : "Forward pass", " on ",
-      FormatMesh(request.process_mesh()), ": ", Counted(forward, "node"),
+      FormatMesh(mesh), ": ", Counted(request.graph().nodes_size(), "node"),
       request.has_training()
-          ? absl::StrCat(", and ", plan.nodes_size() - forward, " backward")
+          ? absl::StrCat(", and ", CountBackwardNodes(plan), " backward")
           : "",
-      "\n", FormatTable(rows, "  "));
+      "\n", FormatTable(std::move(rows), "  "),
+      plan.gap_missed()
+          ? "The requested gap was missed: more search had stopped paying, or "
+            "was past its limit.\n"
+          : "");
 }
 
-std::string FormatTime(const v1::PlanSummary::Time& time) {
+// Below, `of` follows a heading: it is empty, or as in " of stage 3".
+
+std::string FormatTime(const v1::PlanSummary::Time& time, absl::string_view of) {
   Table rows = {{"spent on", "sent", "time"}};
   for (const auto& [name, cost] :
        {std::pair("forward kernels", time.forward()),
         {"backward kernels", time.backward()},
+        {"recomputation", time.recomputation()},
+        {"optimizer", time.optimizer()},
         {"resharding weights", time.weights()},
         {"resharding gradients", time.gradients()},
-        {"resharding activations", time.activations()}}) {
+        {"resharding activations", time.activations()},
+{"sending to other stages", time.sends()}}) {
     if (cost.seconds() == 0) continue;
     rows.push_back(
         {name, FormatBytes(cost.bytes_sent()), FormatSeconds(cost.seconds())});
   }
   return rows.size() == 1 ? ""
-                          : "\nTime\n" + FormatTable(std::move(rows), "  ");
+                          : absl::StrCat("\nTime", of, "\n", FormatTable(std::move(rows), "  "));
 }
 
-std::string FormatMemory(const Plan& plan) {
+std::string FormatReplays(const Plan& plan, absl::string_view of) {
+  if (plan.summary().replays().empty()) return "";
+  Table rows = {{"op", "count", "time"}};
+  for (const auto& replays : plan.summary().replays()) {
+    rows.push_back({replays.op(), absl::StrCat(replays.count()),
+                    FormatSeconds(replays.cost().seconds())});
+  }
+  return absl::StrCat("\nRecomputed ops", of, "\n",
+                      FormatTable(std::move(rows), "  "));
+}
+
+std::string FormatMemory(const Plan& plan, absl::string_view of) {
   const v1::PlanSummary::Memory& memory = plan.summary().memory();
   Table rows;
   for (const auto& [name, bytes] :
@@ -79,10 +135,11 @@ std::string FormatMemory(const Plan& plan) {
         {"gradients", memory.gradients_bytes()},
         {"optimizer state", memory.optimizer_state_bytes()},
         {"activations", memory.activations_bytes()},
-        {"copies", memory.copies_bytes()}}) {
+        {"copies", memory.copies_bytes()},
+{"buffers", memory.buffers_bytes()}}) {
     if (bytes > 0) rows.push_back({name, FormatBytes(bytes)});
   }
-  std::string title = "Memory at its peak";
+  std::string title = absl::StrCat("Memory", of, " at its peak");
   if (memory.has_node()) {
     const Plan::Node& node = plan.nodes(memory.node());
     const Plan::Node& served =
@@ -114,7 +171,7 @@ std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh) {
   return FormatTable(std::move(rows), "  ");
 }
 
-std::string FormatLayers(const Plan& plan) {
+std::string FormatLayers(const Plan& plan, absl::string_view of) {
   Table rows = {{"scope", "count", "sent by each", "time of each"}};
   for (const auto& group : plan.summary().section_groups()) {
     if (group.name().empty()) continue;
@@ -124,19 +181,24 @@ std::string FormatLayers(const Plan& plan) {
                     FormatSeconds(each.seconds())});
   }
   return rows.size() <= 2 ? ""
-                          : "\nLayers\n" + FormatTable(std::move(rows), "  ");
+                          : absl::StrCat("\nLayers", of, "\n", FormatTable(std::move(rows), "  "));
 }
 
 // The table of the parameters, or that of the other inputs.
 std::string FormatInputs(const Plan& plan, bool parameters,
-                         const v1::ProcessMesh& mesh) {
+                         const v1::ProcessMesh& mesh, absl::string_view of) {
   const auto append = [&](std::string* out, const v1::TensorSpec& spec) {
     const std::string placement = FormatPlacement(spec, mesh);
     // Only a scalar that is not partial has no text.
     absl::StrAppend(
         out, placement.empty() ? "[]" : absl::StripAsciiWhitespace(placement));
   };
+  const bool has_levels =
+      parameters &&
+      absl::c_any_of(plan.summary().input_groups(),
+                     [](const auto& group) { return group.has_zero_level(); });
   Table rows = {{"name", "count", "stored as", ""}};
+  if (has_levels) rows[0].insert(rows[0].end() - 1, "ZeRO");
   for (const auto& group : plan.summary().input_groups()) {
     const v1::Graph::Input& input = plan.inputs(group.input());
     if (input.parameter() != parameters) continue;
@@ -145,21 +207,56 @@ std::string FormatInputs(const Plan& plan, bool parameters,
                     absl::StrCat(FormatTensor(input.tensor(), mesh),
                                  input.frozen() ? ", frozen" : ""),
                     absl::StrJoin(group.read_as(), " and ", append)});
+    if (!has_levels) continue;
+    rows.back().insert(
+        rows.back().end() - 1,
+        group.has_zero_level() ? absl::StrCat(group.zero_level()) : "");
   }
   if (rows.size() == 1) return "";
-  return absl::StrCat(parameters ? "\nParameters\n" : "\nInputs\n",
+  return absl::StrCat(parameters ? "\nParameters" : "\nInputs", of, "\n",
                       FormatTable(std::move(rows), "  "));
+}
+
+// A plan whose details are shown, and the words that tell which one it is.
+struct Shown {
+  const Plan& plan;
+  std::string of;
+};
+
+// The first stage of the greatest `size`, or without stages the plan itself.
+Shown Greatest(const Plan& plan, double (*size)(const Plan&)) {
+  const auto& stages = plan.pipeline().stages();
+  if (stages.empty()) return {.plan = plan, .of = ""};
+  const auto stage =
+      absl::c_max_element(stages, [&](const auto& a, const auto& b) {
+        return size(a.plan()) < size(b.plan());
+      });
+  return {.plan = stage->plan(),
+          .of = absl::StrCat(" of stage ", stage - stages.begin())};
 }
 
 }  // namespace
 
+int64_t BudgetBytes(const v1::PlanGraphRequest& request, const Plan& plan) {
+  return plan.memory_budget_bytes() > 0 ? plan.memory_budget_bytes()
+                                        : request.cluster().memory_bytes();
+}
+
 std::string FormatPlan(const v1::PlanGraphRequest& request, const Plan& plan) {
   const v1::ProcessMesh& mesh = request.process_mesh();
+  const auto [busiest, of] =
+      Greatest(plan, [](const Plan& stage) { return stage.cost().seconds(); });
+  const Shown fullest = Greatest(plan, [](const Plan& stage) {
+    return static_cast<double>(stage.peak_memory_bytes());
+  });
   return absl::StrCat(
-      FormatSummary(request, plan), FormatTime(plan.summary().time()),
-      FormatMemory(plan), "\nTraffic\n", FormatTraffic(plan, mesh),
-      FormatLayers(plan), FormatInputs(plan, /*parameters=*/false, mesh),
-      FormatInputs(plan, /*parameters=*/true, mesh));
+      FormatSummary(request, plan),
+      plan.has_pipeline() ? FormatPipeline(plan.pipeline(), mesh) : "",
+      FormatTime(busiest.summary().time(), of), FormatReplays(busiest, of),
+      FormatMemory(fullest.plan, fullest.of), "\nTraffic", of, "\n",
+      FormatTraffic(busiest, mesh), FormatLayers(busiest, of),
+      FormatInputs(busiest, /*parameters=*/false, mesh, of),
+      FormatInputs(busiest, /*parameters=*/true, mesh, of));
 }
 
 }  // namespace shardplan::cli
