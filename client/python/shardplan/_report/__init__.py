@@ -26,8 +26,9 @@ from shardplan.v1.graph_pb2 import PlanGraphResponse
 def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str:
     """The whole page."""
     plan = copy.deepcopy(plan)
-    for planned in plan.nodes:
-        _spell_out_non_finite(planned.node.attrs.fields.values())
+    for part in plan, *(stage.plan for stage in plan.pipeline.stages):
+        for planned in part.nodes:
+            _spell_out_non_finite(planned.node.attrs.fields.values())
     data = {
         "process_mesh": _fields(_encode.process_mesh(mesh)),
         "memory_budget_bytes": memory_budget_bytes,

@@ -79,7 +79,9 @@ function bar(parts, whole) {
 }
 
 function costBar(cost, wholeSeconds) {
-  return bar([["compute", cost.compute], ["communication", cost.communication]], wholeSeconds);
+  const exposed = cost.communication - cost.hidden;
+  return bar([["compute", cost.compute], ["communication", exposed], ["idle", cost.idle]],
+    wholeSeconds);
 }
 
 /** A user's name for something, which wraps at its dots. A very long one loses its middle. */

@@ -16,7 +16,9 @@ function valueLink(value, { shown = value.tensor, within } = {}) {
     nameView(nameWithin(within, value) || "(unnamed)"));
 }
 
-function valueRole({ producer, parameter, frozen, gradientOf }) {
+function valueRole({ producer, parameter, frozen, gradientOf, isReceived }) {
+  if (isReceived) return "Received from another chunk";
+  if (producer?.role === "REPLAY") return "Recomputed result";
   if (gradientOf) return ["Gradient of ", valueLink(gradientOf)];
   if (producer) return isBackward(producer) ? "Backward result" : "Forward result";
   return parameter ? (frozen ? "Frozen parameter" : "Parameter") : "Input";
@@ -105,7 +107,8 @@ function moveView(move) {
   return move.steps.map((step) => el("small", stepView(move.tensor.mesh, step),
     " to ", nameView(`${step.tensor.cutsText} ${step.tensor.partialsText}`.trim()),
     isCollective(step) &&
-      [": ", bytesView(step.cost.bytes), " in ", secondsView(step.cost.seconds)]));
+      [": ", bytesView(step.cost.bytes), " in ", secondsView(step.cost.seconds)],
+    moveTiming(move) && `, ${moveTiming(move)}`));
 }
 
 function producerView(node, mesh) {
@@ -118,6 +121,9 @@ function producerView(node, mesh) {
   return [
     el("h3", "Produced by ", nameView(node.op), " in ", secondsView(node.cost.compute)),
     node.scope && el("p.note", "In ", nameView(node.scope)),
+    node.role === "GIVEN" && el("p.note", "No kernel runs: this gradient is handed in."),
+    node.scratchBytes > 0 &&
+      el("p.note", "The kernel holds ", bytesView(node.scratchBytes), " of scratch space."),
     attrs.length > 0 && el("p.note", separated(attrs, ", ")),
     node.obligations.map(({ kind, meshDims }) => el("p.note",
       meshDims.length > 0 ? ["Over ", meshDimsView(mesh, meshDims), ", the"] : "The",
@@ -133,7 +139,8 @@ function usesView(value) {
   const use = (move) => {
     const result = move.reader?.results[0];
     return el("li",
-      el("span", move.reader ? nameView(move.reader.op) : "The step's end",
+      el("span",
+        move.reader ? nameView(move.reader.op) : move.isSent ? "Another chunk" : "The step's end",
         result && [" → ", valueLink(result)]),
       placementView(move.tensor, { shape: false }), moveView(move));
   };

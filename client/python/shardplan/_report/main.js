@@ -21,18 +21,22 @@ async function readData() {
   return JSON.parse(text);
 }
 
+/** The sections about one plan, below its figures. */
+function planViews(plan) {
+  return [trafficView(plan), reshardsView(plan), zeroView(plan), replaysView(plan), modelView(plan)]
+    .filter(Boolean);
+}
+
 async function main() {
   const page = document.querySelector("main");
   try {
-    const plan = readPlan(await readData());
-    document.title = `${planTitle(plan)} · shardplan`;
-    page.replaceChildren(
-      headerView(plan),
-      summaryView(plan),
-      trafficView(plan),
-      reshardsView(plan),
-      modelView(plan),
-    );
+    const step = readStep(await readData());
+    const [plan] = step.plans;
+    document.title = `${planTitle(step)} · shardplan`;
+    page.replaceChildren(headerView(step), ...(step.pipeline
+      ? [summaryView(step), ...pipelineViews(step)]
+      : [summaryView(step, kindsView(plan)), ...planViews(plan)]));
+    addEventListener("keydown", goToSearch);
   } catch (error) {
     page.replaceChildren(el("p.empty", { role: "alert" }, `The plan cannot be shown: ${error}`));
     throw error;

@@ -3,6 +3,7 @@
 const FIRST_GROUPS = 40;
 const FIRST_ROWS = 16;
 const ROWS_WORTH_OPENING = 40;
+const ROLES = { REPLAY: "recomputed", ACCUMULATE: "accumulates", GIVEN: "given" };
 
 /** At most a few views, and how many are left out: an op may have thousands of operands. */
 function firstFew(items, view, most = 8) {
@@ -14,6 +15,11 @@ function firstFew(items, view, most = 8) {
 function unusualTag(row) {
   const title = "No row of the largest group of these layers is planned like this one";
   return row.unusual && el("span.tag", { title }, "differs");
+}
+
+/** For the nodes whose op does not tell what they do. */
+function roleTag({ role }) {
+  return role in ROLES && el("span.tag.quiet", ROLES[role]);
 }
 
 /** The steps that a row pays for, in order. */
@@ -29,7 +35,8 @@ function inputsTable(inputs) {
     ["Per process", "number"]];
   return pagedTable("inputs", columns, inputs, (input) => {
     const read = placementsRead(input);
-    const role = input.parameter ? input.frozen && "frozen" : isLayer(input.section) && "buffer";
+    const role = input.parameter ? input.frozen && "frozen"
+      : input.isReceived ? "received" : isLayer(input.section) && "buffer";
     return [
       [valueLink(input), role && el("span.tag.quiet", role), unusualTag(input)],
       placementView(input.tensor),
@@ -51,7 +58,7 @@ function nodesTable(mesh, nodes) {
     const results = named.length > 0 ? named : node.results;
     const operandName = ({ value }) => nameView(nameWithin(node.section, value));
     return [
-      [el("b", nameView(node.op)), unusualTag(node),
+      [el("b", nameView(node.op)), roleTag(node), unusualTag(node),
         el("small.operands", separated(firstFew(node.operands, operandName), ", "))],
       firstFew(results, (result) => el("span.result",
         placementView(result.tensor), valueLink(result, { within: node.section }))),
@@ -144,6 +151,7 @@ function searchText(row) {
     `${tensor.shape.join("x")} ${tensor.dtype} ${tensor.cutsText} ${tensor.partialsText}`;
   row.searchText ??= [
     row.op ?? "",
+    ROLES[row.role] ?? "",
     row.scope ? `${row.scope}.` : "", // So that "layers.3." finds that layer's own ops too.
     ...[...values, ...(row.operands ?? []).map((read) => read.value)].map(({ name }) => name),
     ...values.map((value) => (value.tensor.searchText ??= placement(value))),
@@ -193,12 +201,15 @@ function modelView(plan) {
     type: "search", placeholder: "Search tensors, ops, collectives  ( / )", input: show,
     "aria-label": "Search the model", "aria-keyshortcuts": "/", spellcheck: "false",
   });
-  addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target.closest("input, dialog")) return;
-    event.preventDefault();
-    box.focus();
-  });
   show();
   return sectionView("model", "Model", el("span.search", status, box), legendView(plan.mesh),
+    plan.microbatches > 1 && el("p.note.lead", "An op's time is for one microbatch, and a " +
+      `layer's for all ${formatCount(plan.microbatches)}.`),
     results);
+}
+
+function goToSearch(event) {
+  if (event.key !== "/" || event.target.closest("input, dialog")) return;
+  event.preventDefault();
+  document.querySelector("[type=search]")?.focus();
 }

@@ -7,9 +7,51 @@
 //   node     a kernel, with its `operands` and `results`
 //   section  its `inputs`, and its `forward` and `backward` nodes. These are its rows on the page
 //   group    `sections` that are planned alike, as the plan's summary states them
+//
+// The costs of moves and nodes are for one microbatch, and all others for the step.
 
-function readPlan({ process_mesh, memory_budget_bytes, plan }) {
+/** The whole step. Its `plans` are those of its stages, or else the only one. */
+function readStep({ process_mesh, memory_budget_bytes, plan }) {
   const mesh = new Mesh(process_mesh);
+  const microbatches = plan.microbatches ?? 1;
+  const plans = (plan.pipeline?.stages.map((stage) => stage.plan) ?? [plan])
+    .map((given) => readPlan(mesh, microbatches, given));
+  return {
+    mesh,
+    microbatches,
+    plans,
+    pipeline: plan.pipeline && readPipeline(plan.pipeline, plans),
+    training: plans.some(({ nodes }) => nodes.some(isBackward)),
+    cost: readCost(plan.cost),
+    boundSeconds: plan.lower_bound_seconds,
+    gapMissed: plan.gap_missed ?? false,
+    peakBytes: Number(plan.peak_memory_bytes ?? 0),
+    budgetBytes: Number(memory_budget_bytes),
+    fingerprint: plan.fingerprint ?? "",
+  };
+}
+
+/** Also gives each plan its `stage` number, and marks the inputs that stand for others. */
+function readPipeline(given, plans) {
+  const chunks = given.chunks.map(({ stage = 0, first_segment: first = 0, segment_count: count }) =>
+    ({ stage, first, count }));
+  const planOf = (chunk) => plans[chunks[chunk].stage];
+  given.stages.forEach(({ aliases = [] }, stage) => {
+    plans[stage].stage = stage;
+    for (const { name, of } of aliases) plans[stage].values.get(name).aliasOf = of;
+  });
+  const transfers = (given.transfers ?? []).map((transfer) => {
+    const { from_chunk: from = 0, to_chunk: to = 0, output = 0, name } = transfer;
+    const ending = planOf(from).endings[output];
+    ending.isSent = true;
+    planOf(to).values.get(name).isReceived = true;
+    return { from, to, ending };
+  });
+  const { mesh_dim: meshDim = 0, bubble = 0, tied_parameters: tied = [] } = given;
+  return { meshDim, bubble, chunks, transfers, tied };
+}
+
+function readPlan(mesh, microbatches, plan) {
   const values = new Map();
   const define = (name, spec, details) => {
     const value = { name, tensor: mesh.tensor(spec), reads: [], endings: [], ...details };
@@ -20,13 +62,17 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
   const inputs = (plan.inputs ?? []).map(({ name, tensor, parameter = false, frozen = false }) =>
     define(name, tensor, { parameter, frozen }));
 
-  const nodes = (plan.nodes ?? []).map(({ node: call, strategy, backward_of: backwardOf }, i) => {
+  const nodes = (plan.nodes ?? []).map((planned, i) => {
+    const { node: call, strategy, role, segment = 0, backward_of: backwardOf } = planned;
     const node = {
       index: i,
       op: call.op,
       attrs: call.attrs ?? {},
       scope: plan.nodes[backwardOf]?.node.scope ?? call.scope,
       backwardOf,
+      role,
+      segment,
+      scratchBytes: Number(planned.scratch_bytes ?? 0),
       cost: readCost(strategy.cost),
       obligations: (strategy.obligations ?? []).map(({ kind, mesh_dims: meshDims = [], cost }) =>
         ({ kind, meshDims, cost: readCost(cost) })),
@@ -41,6 +87,7 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
 
   const endings = (plan.outputs ?? []).map((output) => {
     const ending = readMove(values.get(output.name), output.tensor, output.reshard);
+    ending.send = readCost(output.send);
     ending.value.endings.push(ending);
     if (output.gradient_of) {
       ending.value.gradientOf = values.get(output.gradient_of);
@@ -49,23 +96,27 @@ function readPlan({ process_mesh, memory_budget_bytes, plan }) {
     return ending;
   });
 
-  const { traffic = [], time = {}, memory, section_groups: groups = [] } = plan.summary ?? {};
+  const { traffic = [], time = {}, memory, replays = [] } = plan.summary ?? {};
+  const { section_groups: groups = [], input_groups: inputGroups = [] } = plan.summary ?? {};
   return {
     mesh,
+    microbatches,
+    values,
     inputs,
     nodes,
+    endings,
+    replays: replays.map(({ op, count, cost }) => ({ op, count, cost: readCost(cost) })),
+    zeroLevels: inputGroups.filter((group) => group.zero_level !== undefined)
+      .map(({ names, count, input = 0, zero_level: level }) =>
+        ({ names, count, level, input: inputs[input] })),
     moves: [...nodes.flatMap((node) => node.operands), ...endings].filter(isCollective),
     groups: readGroups(groups, inputs, nodes),
     traffic: traffic.map(({ kind, op, mesh_dims: meshDims = [], cost }) =>
       ({ kind: collectiveName(kind, op), meshDims, cost: readCost(cost) })),
     time,
     memory, // A plan that was saved by release 0.1 has none.
-    training: nodes.some(isBackward),
     cost: readCost(plan.cost),
-    boundSeconds: plan.lower_bound_seconds,
     peakBytes: Number(plan.peak_memory_bytes ?? 0),
-    budgetBytes: Number(memory_budget_bytes),
-    fingerprint: plan.fingerprint ?? "",
   };
 }
 
@@ -89,7 +140,8 @@ function readGroups(stated, inputs, nodes) {
     return Object.assign(group, { sections: sections.map((given) => readSection(group, given)) });
   });
   for (const node of nodes.filter(isBackward)) {
-    node.section = nodes[node.backwardOf].section;
+    const served = nodes[node.backwardOf] ?? nodes.find(({ segment }) => segment === node.segment);
+    node.section = served.section;
     node.section.backward.push(node);
   }
   const layers = groups.flatMap((group) => group.sections).filter(isLayer);
@@ -108,6 +160,8 @@ function readMove(value, spec, reshard = {}, reader = undefined) {
     tensor: mesh.tensor(spec),
     reused: reshard.reused ?? false,
     shapeOnly: reshard.shape_only ?? false,
+    once: reshard.once ?? false,
+    overlapped: reshard.overlapped ?? false,
     cost: readCost(reshard.cost),
     steps: (reshard.steps ?? []).map((step) => ({
       kind: collectiveName(step.kind),
@@ -123,6 +177,8 @@ function readCost(cost = {}) {
     seconds: cost.seconds ?? 0,
     compute: cost.compute_seconds ?? 0,
     communication: cost.communication_seconds ?? 0,
+    hidden: cost.hidden_seconds ?? 0,
+    idle: cost.idle_seconds ?? 0,
     bytes: cost.bytes_sent ?? 0,
     calls: cost.collectives ?? 0,
   };
@@ -135,7 +191,7 @@ function totalCost(items) {
   return total;
 }
 
-const isBackward = (node) => node.backwardOf !== undefined;
+const isBackward = (node) => node.role !== "FORWARD";
 const isLayer = (section) => section.group.family !== undefined;
 const isCollective = ({ cost }) => cost.calls > 0;
 const endingsOf = (node) => node.results.flatMap((result) => result.endings);

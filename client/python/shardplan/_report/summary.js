@@ -3,9 +3,12 @@
 const TIME_KINDS = {
   forward: "Forward kernels",
   backward: "Backward kernels",
+  recomputation: "Recomputation",
+  optimizer: "Optimizer",
   weights: "Resharding weights",
   gradients: "Resharding gradients",
   activations: "Resharding activations",
+  sends: "Sending to other stages",
 };
 const MEMORY_KINDS = {
   weights_bytes: "Weights",
@@ -13,6 +16,7 @@ const MEMORY_KINDS = {
   optimizer_state_bytes: "Optimizer state",
   activations_bytes: "Activations",
   copies_bytes: "Copies",
+  buffers_bytes: "Buffers",
 };
 
 function planTitle({ mesh, training }) {
@@ -21,23 +25,27 @@ function planTitle({ mesh, training }) {
     (mesh.named ? sizes.join(" × ") : `a mesh of ${sizes.join(" × ")}`);
 }
 
-function headerView(plan) {
-  const { mesh, nodes } = plan;
+function headerView(step) {
+  const { mesh, plans, microbatches, fingerprint } = step;
+  const nodes = plans.flatMap((plan) => plan.nodes);
   const backward = nodes.filter(isBackward).length;
-  const elements = sum(plan.inputs.map((input) => (input.parameter ? input.tensor.elements : 0)));
+  // Several stages may store one parameter.
+  const parameters = plans.flatMap((plan) => plan.inputs).filter((input) => input.parameter);
+  const elements = sum(groupBy(parameters, (input) => input.aliasOf ?? input.name)
+    .map(([input]) => input.tensor.elements));
   const dims = mesh.shape.map((size, dim) => [meshDimsView(mesh, [dim]), ` of ${size}`]);
   return el("header",
     el("p.brand", "shardplan"),
-    el("h1", nameView(planTitle(plan))),
+    el("h1", nameView(planTitle(step))),
     el("p.muted", separated([
       counted(mesh.size, "process", "processes"),
       !mesh.named && ["mesh dims ", separated(dims, ", ")],
       elements > 0 && `${formatElements(elements)} parameters`,
-      plan.training
+      step.training
         ? `${counted(nodes.length - backward, "op")} forward, ${formatCount(backward)} backward`
         : counted(nodes.length, "op"),
-      el("span", { title: plan.fingerprint }, "fingerprint ",
-        el("code", plan.fingerprint.slice(0, 12))),
+      microbatches > 1 && `${formatCount(microbatches)} microbatches`,
+      el("span", { title: fingerprint }, "fingerprint ", el("code", fingerprint.slice(0, 12))),
     ], " · ")));
 }
 
@@ -52,13 +60,16 @@ function keyView(kind, ...text) {
 
 function timeCard({ cost }) {
   return figureCard("time", "Step time", secondsView(cost.seconds),
-    `${formatShare(cost.communication, cost.seconds)} communication`,
+    `${formatShare(cost.communication - cost.hidden, cost.seconds)} ` +
+      (cost.hidden > 0 ? "exposed communication" : "communication"),
     costBar(cost, cost.seconds),
     el("p", keyView("compute", secondsView(cost.compute), " in kernels"),
-      keyView("communication", secondsView(cost.communication), " in collectives")));
+      keyView("communication", secondsView(cost.communication), " in collectives",
+        cost.hidden > 0 && [", of which ", secondsView(cost.hidden), " is hidden"]),
+      cost.idle > 0 && keyView("idle", secondsView(cost.idle), " idle")));
 }
 
-function gapCard({ cost: { seconds }, boundSeconds }) {
+function gapCard({ cost: { seconds }, boundSeconds, gapMissed }) {
   const unknown = (why) => figureCard("gap", "Gap", "Not known", "", el("p", why));
   if (boundSeconds === undefined) {
     return unknown("The plan follows its pins. Nothing was searched, so there is no lower bound.");
@@ -66,24 +77,29 @@ function gapCard({ cost: { seconds }, boundSeconds }) {
   if (boundSeconds <= 0 && seconds > 0) return unknown("The lower bound is 0.");
   return figureCard("gap", "Gap", formatGap(seconds, boundSeconds), "above the lower bound",
     bar([["bound", boundSeconds], ["slack", seconds - boundSeconds]], seconds),
-    el("p", "No plan in the search space beats ", secondsView(boundSeconds), "."));
+    el("p", "No plan in the search space beats ", secondsView(boundSeconds), ".",
+      gapMissed && " The requested gap was missed: more search had stopped paying, or was past " +
+        "its limit."));
 }
 
-function peakView(node) {
-  if (node === undefined) return el("p", "Reached before the first op.");
+function peakView({ stage, nodes, memory }) {
+  const node = nodes[memory.node];
+  const reached = stage === undefined ? "Reached" : `Reached in stage ${stage},`;
+  if (node === undefined) return el("p", `${reached} before the first op.`);
   const { op, scope, section, results: [result] } = node;
   const place = scope || (isLayer(section) && section.name);
-  return el("p", "Reached at ", nameView(op), place && [" in ", nameView(place)],
+  return el("p", `${reached} at `, nameView(op), place && [" in ", nameView(place)],
     result?.name && [", which makes ", valueLink(result, { within: section })], ".");
 }
 
-function memoryCard({ peakBytes, budgetBytes, memory, nodes }) {
+function memoryCard({ peakBytes, budgetBytes, plans }) {
+  const fullest = highest(plans, (plan) => plan.peakBytes);
   return figureCard("memory", "Peak memory", bytesView(peakBytes),
     budgetBytes > 0
       ? ["of ", bytesView(budgetBytes), ` (${formatShare(peakBytes, budgetBytes)})`]
       : "with no budget",
     bar([["held", peakBytes]], budgetBytes || peakBytes),
-    memory && peakView(nodes[memory.node]));
+    fullest.memory && peakView(fullest));
 }
 
 /** Rows are [label, amount, bar]. A kind that the plan has none of is left out. */
@@ -109,12 +125,18 @@ function memoryKindsCard({ memory, peakBytes }) {
   return kindsCard("memory-kinds", "Memory by kind, at the peak", rows, peakBytes, bytesView);
 }
 
-function summaryView(plan) {
+function kindsView(plan) {
+  return el("div.figures", timeKindsCard(plan), plan.memory && memoryKindsCard(plan));
+}
+
+function summaryView(step, ...details) {
   return el("section", { id: "summary", "aria-label": "Summary" },
-    el("div.figures", timeCard(plan), gapCard(plan), memoryCard(plan)),
-    el("div.figures", timeKindsCard(plan), plan.memory && memoryKindsCard(plan)),
-    el("p.note", "Estimated by the cost model, for one step of the busiest process. " +
-      "Kernels and collectives do not overlap."));
+    el("div.figures", timeCard(step), gapCard(step), memoryCard(step)),
+    details,
+    el("p.note", "Estimated by the cost model, for one step of the busiest process. ",
+      step.plans.some((plan) => plan.cost.hidden > 0)
+        ? "Kinds and layers count their hidden time too, so they add up to more than the step."
+        : "Kernels and collectives do not overlap."));
 }
 
 function sectionView(id, title, aside, ...content) {

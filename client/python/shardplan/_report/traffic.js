@@ -42,22 +42,28 @@ function rowOfMove({ reader, value }) {
   return reader ?? value.producer ?? value;
 }
 
-function movePurpose({ reader, value }) {
+function movePurpose({ reader, value, isSent }) {
   if (reader) return `for ${reader.op}`;
+  if (isSent) return "to send";
   return value.gradientOf ? "gradient" : "output";
+}
+
+/** When a move runs, unless that is in each microbatch and between two kernels. */
+function moveTiming({ once, overlapped }) {
+  return [once && "once a step", overlapped && "overlapped"].filter(Boolean).join(", ");
 }
 
 /** Equal for the same reshard at the same spot in groups of one family, and else unique. */
 function repeatKey(move) {
-  const { section, op, operands, results, index, backwardOf } = rowOfMove(move);
+  const { section, op, operands, results, index, backwardOf, role } = rowOfMove(move);
   if (!isLayer(section) || !op) return move;
   const slot = move.reader ? operands.indexOf(move) : results.indexOf(move.value);
   // A name within the layer still tells the spot where one layer has more ops than the others.
   const name = nameWithin(section, move.value);
   const spot = name !== move.value.name
     ? name : [(backwardOf ?? index) - section.first, section.forward.length];
-  return JSON.stringify(
-    [section.group.family, spot, op, slot, move.value.tensor.id, move.tensor.id]);
+  return JSON.stringify([section.group.family, spot, op, role, slot, moveTiming(move),
+    move.value.tensor.id, move.tensor.id]);
 }
 
 /** The groups that hold these moves, or "layers.*" if they are a whole family. */
@@ -75,8 +81,12 @@ function reshardsView(plan) {
     const { section } = rowOfMove(move);
     return section === section.group.sections[0] ? section.group.sections.map(() => move) : [];
   });
-  const repeats = slowestFirst(moves, repeatKey);
-  const cells = ({ items, cost }) => {
+  const repeats = groupBy(moves, repeatKey).map((items) => {
+    const runs = items[0].once ? 1 : plan.microbatches;
+    const { seconds, bytes } = totalCost(items);
+    return { items, times: runs * items.length, seconds: runs * seconds, bytes: runs * bytes };
+  }).sort((a, b) => b.seconds - a.seconds);
+  const cells = ({ items, times, seconds, bytes }) => {
     const [move] = items;
     const { value, tensor } = move;
     const { section } = rowOfMove(move);
@@ -85,10 +95,10 @@ function reshardsView(plan) {
         el("small", isLayer(section) && [layersView(items), " · "], nameView(movePurpose(move)))],
       el("span.change", placementView(value.tensor), el("span.arrow", "→"),
         placementView(tensor, { shape: false })),
-      move.steps.map((step) => stepView(plan.mesh, step)),
-      [bytesView(cost.bytes), items.length > 1 && el("small", counted(items.length, "time"))],
-      [secondsView(cost.seconds),
-        el("small", `${formatShare(cost.seconds, plan.cost.seconds)} of step`)],
+      [move.steps.map((step) => stepView(plan.mesh, step)),
+        moveTiming(move) && el("small", moveTiming(move))],
+      [bytesView(bytes), times > 1 && el("small", counted(times, "time"))],
+      [secondsView(seconds), el("small", `${formatShare(seconds, plan.cost.seconds)} of step`)],
     ];
   };
   const columns = [["Tensor", "what"], ["From and to", "where"], ["Steps", "how"],
