@@ -13,6 +13,7 @@ from shardplan.plan import Plan
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.arguments import describe
 from shardplan.torch._runtime.checkpoint import Source
+from shardplan.torch._runtime.features import check_runnable
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.initialize import Init
@@ -52,7 +53,8 @@ def parallelize(
         init: Called on each module as by `Module.apply`. Only what one call touches is held whole.
 
     Raises:
-        InvalidArgumentError: The model or the mesh is not the plan's, or a tensor gets no value.
+        InvalidArgumentError: The model or the mesh is not the plan's, a tensor gets no value,
+            or the plan uses a feature that this runtime lacks, such as a pipeline.
         FailedPreconditionError: The processes have different plans, or another of them failed.
     """
     grid = Grid(_checks.instance("device_mesh", device_mesh, DeviceMesh))
@@ -60,6 +62,8 @@ def parallelize(
         _checks.instance("model", model, nn.Module)
         if not isinstance(plan, ModelPlan):
             raise _checks.mismatch("plan", plan, "what shardplan.torch.plan or load_plan returns")
+        for part in filter(None, (plan, plan.evaluation)):
+            check_runnable(part)
         if checkpoint is None and checkpoint_key is not None:
             raise InvalidArgumentError("checkpoint_key: needs a checkpoint")
         if init is not None and not callable(init):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,24 @@ import torch
 
 from shardplan import _checks
 from shardplan.errors import InvalidArgumentError
-from shardplan.v1.cost_pb2 import Cost
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
 _FORMAT = "shardplan.torch plan"
 _VERSION = 2
 
+
+def _doubles(message: Any, seen: set[str]) -> Iterator[str]:
+    """The names of the fields that are doubles, in a message or in any below it."""
+    seen.add(message.full_name)
+    for field in message.fields:
+        if field.type == field.TYPE_DOUBLE:
+            yield field.name
+        elif field.message_type and field.message_type.full_name not in seen:
+            yield from _doubles(field.message_type, seen)
+
+
 # The keys under which numbers are floats.
-_DOUBLES = {"attrs"} | {
-    field.name
-    for message in (PlanGraphResponse, Cost)
-    for field in message.DESCRIPTOR.fields
-    if field.type == field.TYPE_DOUBLE
-}
+_DOUBLES = {"attrs", *_doubles(PlanGraphResponse.DESCRIPTOR, set())}
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 

@@ -77,7 +77,7 @@ def plan(
     positional, keywords = without_values(_call(model, args, kwargs))
 
     def solve(
-        traced: Trace, pinned: Mapping[str, Tensor], held_bytes: int = 0, **objective: Any
+        traced: Trace, pinned: Mapping[str, Tensor], budget_bytes: int = 0, **objective: Any
     ) -> Plan:
         request = traced.graph.request(
             process_mesh,
@@ -87,8 +87,8 @@ def plan(
             dtensor_compatible=True,
             **objective,
         )
-        if request.cluster.memory_bytes:
-            request.cluster.memory_bytes -= held_bytes
+        if budget_bytes:
+            request.cluster.memory_bytes = budget_bytes
         _pins.pin_inputs(request.graph, pinned, process_mesh)
         solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
         if not solved.response.HasField("summary"):
@@ -122,11 +122,12 @@ def plan(
     evaluation = None
     if evaluated.digest != traced.digest:
         stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
+        # The optimizer's state stays while the model is evaluated.
+        left_bytes = primary.memory_budget_bytes - primary.summary.memory.optimizer_state_bytes
         evaluation = solve(
             evaluated,
             {name: primary.tensor(name) for name in stored},
-            # The optimizer's state stays while the model is evaluated.
-            held_bytes=primary.summary.memory.optimizer_state_bytes,
+            budget_bytes=left_bytes if primary.memory_budget_bytes else 0,
         )
     return ModelPlan(
         **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},

@@ -148,16 +148,20 @@ class _Compiler:
         source = self._produced[name]
         if not reshard.steps and not reshard.shape_only:
             return source.register
-        register = next(self._registers)
         if reshard.shape_only:
-            self._add(Action(functools.partial(_zeros, *self._local(sharding)), [], [register]))
-            return register
+            return self._add_zeros(sharding)
+        register = next(self._registers)
         key = source.sharding, reshard.steps
         if key not in self._moves:
             self._moves[key] = moves(self._grid, self._mesh, *key)
         run = functools.partial(_reshard, self._moves[key])
         self._add(Action(run, [source.register], [register]))
         self._copies[name, sharding] = register
+        return register
+
+    def _add_zeros(self, sharding: Sharding) -> int:
+        register = next(self._registers)
+        self._add(Action(functools.partial(_zeros, *self._local(sharding)), [], [register]))
         return register
 
     def _local(
@@ -250,6 +254,11 @@ class _Compiler:
         ties = self._ties[index]
         shards = [self._local(results[result]) for result in ties.wanted]
         writes = [writes[result] for result in ties.wanted]
+        if ties.is_widened and self._nodes[index].op == "cast":
+            # Its kernel narrows whatever it is given, and its gradient would be rounded with it.
+            (at,), ((_, dtype, _),) = ties.result_gradients.values(), shards
+            self._add(Action(lambda gradient: [gradient.to(dtype)], [reads[at]], writes))
+            return
 
         def differentiate(tape: Tape, *operands: torch.Tensor) -> Shards:
             gradients = tape.gradients(
@@ -257,11 +266,7 @@ class _Compiler:
                 {slot: operands[at] for slot, at in ties.result_gradients.items()},
                 list(ties.wanted.values()),
             )
-            return [
-                # Some formulas, as that of sgn, give zeros that have no memory at all.
-                _zeros(*shard)[0] if gradient is None or gradient._is_zerotensor() else gradient
-                for gradient, shard in zip(gradients, shards, strict=True)
-            ]
+            return [_as_planned(x, *shard) for x, shard in zip(gradients, shards, strict=True)]
 
         if ties.reruns:
             self._add_rerun(index, ties, reads)
@@ -275,6 +280,9 @@ class _Compiler:
             gradient_reads[handed[slot]] if slot in handed else register
             for slot, register in enumerate(self._operands[index])
         ]
+        if ties.is_widened:
+            operands = ties.shardings[: len(reads)]
+            reads = [None if x is None else self._add_zeros(x) for x in operands]
 
         def rerun(seed: int, *operands: torch.Tensor | None) -> Sequence[Tape]:
             tape = Tape()
@@ -298,6 +306,15 @@ def _reshard(route: Sequence[Move], shard: torch.Tensor | None) -> Shards:
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """They take no memory."""
     return [torch.zeros((), dtype=dtype, device=device).expand(shape)]
+
+
+def _as_planned(
+    gradient: torch.Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    # Some formulas, as that of sgn, give zeros that have no memory at all.
+    if gradient is None or gradient._is_zerotensor():
+        return _zeros(shape, dtype, device)[0]
+    return gradient.to(dtype)  # That of a cast weight is summed in the weight's own dtype.
 
 
 def _sum(*terms: torch.Tensor) -> Shards:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh
 from shardplan.plan import PlannedNode
@@ -20,6 +22,9 @@ class Ties:
         shardings: By slot, as the gradient node has it placed.
         reruns: Whether that differs from the forward node's. The forward kernel's autograd graph
             is then of no use, and the kernel runs again on the gradient node's operands.
+        is_widened: Whether the op is linear, and its gradients are in another dtype than its
+            tensors, as when a float32 weight is cast and then transposed. Autograd would round
+            them, so the kernel runs again too, on zeros of the gradients' dtype.
     """
 
     values: dict[int, int]
@@ -28,6 +33,7 @@ class Ties:
     wanted: dict[int, int]
     shardings: list[Sharding | None]
     reruns: bool
+    is_widened: bool
 
 
 def slot_shardings(node: PlannedNode, mesh: Mesh) -> list[Sharding | None]:
@@ -66,7 +72,14 @@ def tie(forward: PlannedNode, gradient: PlannedNode, mesh: Mesh) -> Ties:
                 f"{forward.inputs[slot]!r}, so PyTorch cannot work it out"
             )
     reruns = is_recut or any(before[slot] != after[slot] for slot in operands if slot in values)
-    return Ties(values, shapes, result_gradients, wanted, after, reruns)
+    is_widened = not values and any(
+        _dtype(before[slot]) != _dtype(after[slot]) for slot in result_gradients
+    )
+    return Ties(values, shapes, result_gradients, wanted, after, reruns or is_widened, is_widened)
+
+
+def _dtype(sharding: Sharding | None) -> torch.dtype | None:
+    return None if sharding is None else sharding.dtype
 
 
 def _cuts(sharding: Sharding | None) -> tuple[tuple[int, ...], ...]:
