@@ -10,7 +10,7 @@ from shardplan import Client, Graph, Mesh, Plan
 from tests.bench.report import Figure, Turns
 from tests.client.report.browser import Browser, running_browser
 from tests.support.server_process import running_server
-from tests.workloads import plan_request
+from tests.workloads import job_request, plan_request
 
 _ROUNDS, _NODES = 5, 10_000
 _LLAMA_LAYERS = 263  # Of 38 nodes each.
@@ -30,7 +30,11 @@ def measure(flags: Namespace) -> Iterator[Figure]:
     rounds = flags.rounds or _ROUNDS
     with running_server() as address, Client(address) as client:
         llama = plan_request("llama", layers=_LLAMA_LAYERS, mesh=(32, 8), training=True)
-        plans = {"llama": client.plan_graph(llama), "nothing to fold": _unlike_layers(client)}
+        plans = {
+            "llama": client.plan_graph(llama),
+            "nothing to fold": _unlike_layers(client),
+            "16 stages": client.plan_graph(job_request("llama-405b")),
+        }
     with tempfile.TemporaryDirectory() as folder:
         for name, plan in plans.items():
             page = Path(folder, "plan.html")
@@ -40,7 +44,8 @@ def measure(flags: Namespace) -> Iterator[Figure]:
             yield Figure(f"{name}: load / unpacking", turns.ratio, "x", "at most", 10, str(turns))
             slowest = 1e3 * statistics.median(searches)
             yield Figure(f"{name}: slowest search", slowest, " ms", "at most", 200, "")
-            nodes = f"{len(plan.nodes)} nodes"
+            parts = [stage.plan for stage in plan.pipeline.stages] if plan.pipeline else [plan]
+            nodes = f"{sum(len(part.nodes) for part in parts)} nodes"
             yield Figure(f"{name}: file", page.stat().st_size / 1e6, " MB", "under", 1, nodes)
 
 
