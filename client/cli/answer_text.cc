@@ -32,6 +32,12 @@ absl::string_view Instruction(v1::Obligation::Kind kind) {
       return "divide by the global element count";
     case v1::Obligation::LOCAL_SHAPE:
       return "give the kernel local sizes in its attributes";
+    case v1::Obligation::BALANCE_QUERIES:
+      return "swap the second half of the queries with the mirror process, and "
+             "their results back";
+    case v1::Obligation::ROUTE_TOKENS:
+      return "send each token to its experts by all-to-all, and the results "
+             "back";
     default:
       return "see the server's documentation";
   }

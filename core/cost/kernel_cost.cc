@@ -1,6 +1,7 @@
 #include "core/cost/kernel_cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/base/errors.h"
 #include "core/cost/efficiency.h"
@@ -31,6 +32,11 @@ class LocalSizes {
     return Elements(operand.dims) * ByteSize(operand.dtype);
   }
 
+  double Bytes(const KernelBuffer& buffer) const {
+    return std::ceil(Elements(buffer.dims) * buffer.times) *
+           ByteSize(buffer.dtype);
+  }
+
  private:
   // The operands' sizes are known. A dim that only the arithmetic loops over
   // has what those have settled of its factors.
@@ -50,46 +56,53 @@ class LocalSizes {
 };
 
 double FlopsPerPoint(const Signature& signature) {
-  if (signature.arithmetic == Arithmetic::kNone) return 0;
+  if (!signature.is_gradient) return signature.flops_per_point;
+  // Each of attention's two products has two gradients.
   if (signature.arithmetic == Arithmetic::kAttention) {
-    return signature.is_gradient ? 8 : 4;
+    return 2 * signature.flops_per_point;
   }
-  if (!signature.is_gradient) return 2;
   double flops = 0;
   for (const Operand& gradient : signature.outputs) {
-    if (gradient.present && gradient.multiplied) flops += 2;
+    if (gradient.present && gradient.multiplied) {
+      flops += signature.flops_per_point;
+    }
   }
   return flops;
 }
 
+bool IsUsed(const KernelBuffer& buffer, const Signature& signature,
+            const FactorCuts& cuts) {
+  return (buffer.pass == KernelPass::kBackward) == signature.is_gradient &&
+         (!buffer.owed || !OwedAlong(signature, cuts, *buffer.owed).empty());
+}
+
+static_assert(static_cast<int>(Exchange::Kind::kAllReduce) ==
+                  static_cast<int>(StepKind::kAllReduce) &&
+              static_cast<int>(Exchange::Kind::kPermute) ==
+                  static_cast<int>(StepKind::kPermute));
+
 }  // namespace
 
-Cost ExchangeCost(const Signature& signature, const FactorCuts& cuts,
-                  const ProcessMesh& mesh, const Cluster& cluster) {
-  constexpr int kExchanges = 3;
-  if (signature.is_gradient) return {};
-  MeshDimSet mesh_dims;
-  for (size_t id = 0; id < cuts.size(); ++id) {
-    if (signature.factors[id].owes.contains(
-            ObligationKind::kKernelCommunicates)) {
-      mesh_dims |= cuts[id].ToSet();
-    }
-  }
-  if (mesh_dims.empty()) return {};
-  const ProcessGroup group = cluster.GroupOf(mesh, mesh_dims);
+std::vector<SizedExchange> ExchangesOf(const Signature& signature,
+                                       const FactorCuts& cuts,
+                                       const ProcessMesh& mesh) {
   const LocalSizes local(signature, cuts, mesh);
-  Cost cost;
-  for (const Operand& output : signature.outputs) {
-    MeshDimSet own;
-    for (const Dim dim : output.dims) {
-      own |= CutsOf(signature, cuts, dim).ToSet();
+  std::vector<SizedExchange> sized;
+  for (const auto& [kind, what, sent, output] : signature.exchanges) {
+    if (!sent.owed || !IsUsed(sent, signature, cuts) ||
+        (output && !signature.outputs[*output].present)) {
+      continue;
     }
-    if (!output.present || !(own & mesh_dims).empty()) continue;
-    for (int i = 0; i < kExchanges; ++i) {
-      cost += group.StepCost(StepKind::kAllReduce, local.Bytes(output));
-    }
+    sized.push_back({*sent.owed, OwedAlong(signature, cuts, *sent.owed),
+                     static_cast<StepKind>(kind), what, local.Bytes(sent)});
   }
-  return cost;
+  return sized;
+}
+
+Cost ExchangeCost(const SizedExchange& exchange, const ProcessMesh& mesh,
+                  const Cluster& cluster) {
+  return cluster.GroupOf(mesh, exchange.mesh_dims)
+      .StepCost(exchange.kind, exchange.local_bytes);
 }
 
 absl::Status CheckPriceable(const Signature& signature,
@@ -114,7 +127,9 @@ double ScratchBytes(const Signature& signature, const FactorCuts& cuts,
                     const ProcessMesh& mesh) {
   const LocalSizes local(signature, cuts, mesh);
   double bytes = 0;
-  for (const Operand& buffer : signature.scratch) bytes += local.Bytes(buffer);
+  for (const KernelBuffer& buffer : signature.scratch) {
+    if (IsUsed(buffer, signature, cuts)) bytes += local.Bytes(buffer);
+  }
   return bytes;
 }
 
@@ -131,7 +146,10 @@ Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
   }
   const double flops =
       FlopsPerPoint(signature) * local.Elements(signature.points);
-  Cost cost = ExchangeCost(signature, cuts, mesh, cluster);
+  Cost cost;
+  for (const SizedExchange& exchange : ExchangesOf(signature, cuts, mesh)) {
+    cost += ExchangeCost(exchange, mesh, cluster);
+  }
   cost.compute_seconds = KernelSeconds(signature, flops, bytes, cluster);
   return cost;
 }

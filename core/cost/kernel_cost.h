@@ -2,7 +2,10 @@
 #ifndef SHARDPLAN_CORE_COST_KERNEL_COST_H_
 #define SHARDPLAN_CORE_COST_KERNEL_COST_H_
 
+#include <vector>
+
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "core/cost/cluster.h"
 #include "core/placement/tensor_spec.h"
@@ -25,11 +28,22 @@ Cost KernelCost(const Signature& signature, const FactorCuts& cuts,
 double ScratchBytes(const Signature& signature, const FactorCuts& cuts,
                     const ProcessMesh& mesh);
 
-// The cost of KERNEL_COMMUNICATES. For each result that lacks the cut factors,
-// the kernel exchanges a maximum, a sum and a picked value. Its gradient has
-// all that it needs from the forward op.
-Cost ExchangeCost(const Signature& signature, const FactorCuts& cuts,
-                  const ProcessMesh& mesh, const Cluster& cluster);
+// A collective that a kernel runs itself, to meet an obligation.
+struct SizedExchange {
+  ObligationKind owed;
+  MeshDimSet mesh_dims;
+  StepKind kind;
+  absl::string_view what;
+  double local_bytes;  // What the first process puts in.
+};
+
+// Those that the kernel runs under these cuts, in order.
+std::vector<SizedExchange> ExchangesOf(const Signature& signature,
+                                       const FactorCuts& cuts,
+                                       const ProcessMesh& mesh);
+
+Cost ExchangeCost(const SizedExchange& exchange, const ProcessMesh& mesh,
+                  const Cluster& cluster);
 
 }  // namespace shardplan
 

@@ -70,7 +70,9 @@ class Enumerator {
     if (kind != Reduce::kNone && !pending.CanMixWith(kind)) return true;
     Cuts& cuts = strategy_.cuts[cuttable_[index]];
     const Cuts outer = cuts;
-    for (const int mesh_dim : unused) {
+    const MeshDimSet usable =
+        unused | SharableDims(signature_, strategy_.cuts, cuttable_[index]);
+    for (const int mesh_dim : usable) {
       if (factor.even && !StillDivides(mesh_, factor, outer, mesh_dim)) {
         continue;
       }

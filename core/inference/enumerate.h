@@ -17,7 +17,8 @@ struct StrategyOptions {
   ReduceSet kept_kinds = kEveryKind;
   // If set, it is shown each unfinished strategy, and returns whether to visit
   // those that complete it. They only add mesh dims from `unused`, as kept
-  // partials or as innermost cuts of factors from `first_open` on.
+  // partials or as innermost cuts of factors from `first_open` on. But a
+  // Routing's targets may also take the mesh dims of its rows.
   std::function<bool(const Strategy&, FactorId first_open, MeshDimSet unused)>
       explore;
 };

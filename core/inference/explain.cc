@@ -35,9 +35,9 @@ std::string Bytes(double bytes) {
 }
 
 absl::string_view ObligationName(ObligationKind kind) {
-  constexpr absl::string_view kNames[] = {"MASK_LOOKUP", "DISTINCT_SEEDS",
-                                          "KERNEL_COMMUNICATES", "GLOBAL_COUNT",
-                                          "LOCAL_SHAPE"};
+  constexpr absl::string_view kNames[] = {
+      "MASK_LOOKUP", "DISTINCT_SEEDS",  "KERNEL_COMMUNICATES", "GLOBAL_COUNT",
+      "LOCAL_SHAPE", "BALANCE_QUERIES", "ROUTE_TOKENS"};
   return kNames[static_cast<int>(kind) - 1];
 }
 

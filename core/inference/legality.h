@@ -3,6 +3,8 @@
 #ifndef SHARDPLAN_CORE_INFERENCE_LEGALITY_H_
 #define SHARDPLAN_CORE_INFERENCE_LEGALITY_H_
 
+#include <optional>
+
 #include "core/inference/strategy.h"
 
 namespace shardplan {
@@ -17,6 +19,15 @@ inline bool StillDivides(const ProcessMesh& mesh, const Factor& factor,
 inline bool IsFullyCut(const ProcessMesh& mesh, const Factor& factor,
                        Cuts cuts) {
   return mesh.Pieces(cuts) == factor.size;
+}
+
+// The mesh dims that may cut factor `id` too, although they cut another.
+inline MeshDimSet SharableDims(const Signature& signature,
+                               const FactorCuts& cuts, FactorId id) {
+  const std::optional<Routing>& routing = signature.routing;
+  if (!routing || (id != routing->rows && id != routing->targets)) return {};
+  const FactorId other = id == routing->rows ? routing->targets : routing->rows;
+  return cuts[other].ToSet() - cuts[id].ToSet();
 }
 
 // Cutting a factor behind one that is not fully cut would need a strided

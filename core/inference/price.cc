@@ -10,11 +10,13 @@ PricedAnswer Price(const Signature& signature, const Strategy& strategy,
                    const Cluster& cluster) {
   PricedAnswer priced = {.answer = Place(signature, strategy, given),
                          .reshards = std::move(reshards)};
+  priced.exchanges = ExchangesOf(signature, strategy.cuts, mesh);
   for (const Obligation& obligation : priced.answer.obligations) {
-    priced.obligation_costs.push_back(
-        obligation.kind == ObligationKind::kKernelCommunicates
-            ? ExchangeCost(signature, strategy.cuts, mesh, cluster)
-            : Cost());
+    Cost& cost = priced.obligation_costs.emplace_back();
+    for (const SizedExchange& exchange : priced.exchanges) {
+      if (exchange.owed != obligation.kind) continue;
+      cost += ExchangeCost(exchange, mesh, cluster);
+    }
   }
   for (const Reshard& reshard : priced.reshards) priced.cost += reshard.cost;
   priced.cost += KernelCost(signature, strategy.cuts, mesh, cluster);

@@ -15,6 +15,7 @@ namespace shardplan {
 struct PricedAnswer {
   Answer answer;
   absl::InlinedVector<Cost, 2> obligation_costs;  // Per obligation.
+  std::vector<SizedExchange> exchanges;           // Of all obligations.
   // Per input, from as given to as needed. None in REVERSE.
   std::vector<Reshard> reshards;
   Cost cost;  // Of the reshards, the kernel and the obligations.

@@ -47,6 +47,10 @@ class Propagator {
  private:
   const Factor& factor(FactorId id) const { return signature_.factors[id]; }
 
+  bool ShowsOnlySomeCuts(Dim dim) const {
+    return signature_.routing && dim == signature_.routing->arrived;
+  }
+
   void AddClaims(const Operand& operand, const TensorSpec& tensor) {
     if (!operand.present || operand.follows || tensor.absent) return;
     int tensor_factors = 0;
@@ -60,7 +64,7 @@ class Propagator {
     };
     for (int axis = 0; axis < operand.dims.size(); ++axis) {
       const Cuts given = tensor.dist_attr.cuts[axis];
-      if (given.empty()) continue;
+      if (given.empty() || ShowsOnlySomeCuts(operand.dims[axis])) continue;
       const auto factors = signature_.FactorsOf(operand.dims[axis]);
       if (factors.size() == 1) {
         claim(factors[0], given);
@@ -120,8 +124,10 @@ class Propagator {
   // Gives a claim's factor those of its mesh dims that are still unused.
   void Take(const Claim& claim, bool must_divide) {
     Cuts& cuts = strategy_.cuts[claim.factor];
+    const MeshDimSet taken =
+        used_ - SharableDims(signature_, strategy_.cuts, claim.factor);
     for (const int mesh_dim : claim.cuts) {
-      if (used_.contains(mesh_dim)) continue;
+      if (taken.contains(mesh_dim)) continue;
       if (must_divide &&
           !StillDivides(mesh_, factor(claim.factor), cuts, mesh_dim)) {
         return;

@@ -49,15 +49,14 @@ void Placer::AddObligations(Answer& answer) const {
   ObligationSet owed;
   if (signature_.random) owed.insert(ObligationKind::kDistinctSeeds);
   for (const int mesh_dim : cutting_) owed |= cut_factor_[mesh_dim]->owes;
+  if (!RoutedAlong(signature_, strategy_.cuts).empty()) {
+    owed.insert(ObligationKind::kRouteTokens);
+  }
   for (const ObligationKind kind : owed) {
-    MeshDimSet causes;
-    for (const int mesh_dim : cutting_) {
-      if (kind == ObligationKind::kDistinctSeeds ||
-          cut_factor_[mesh_dim]->owes.contains(kind)) {
-        causes.insert(mesh_dim);
-      }
-    }
-    answer.obligations.push_back({kind, causes});
+    answer.obligations.push_back(
+        {kind, kind == ObligationKind::kDistinctSeeds
+                   ? cutting_
+                   : OwedAlong(signature_, strategy_.cuts, kind)});
   }
 }
 

@@ -1,5 +1,6 @@
 // A strategy gives each mesh dim to one factor, to a pending partial, or to
-// nothing. It fixes the placement of every operand.
+// nothing. Only the two factors of a Routing may share one. A strategy fixes
+// the placement of every operand.
 #ifndef SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
 #define SHARDPLAN_CORE_INFERENCE_STRATEGY_H_
 

@@ -220,6 +220,7 @@ absl::Status Derivation::Rewire(const OpCall& call,
 absl::StatusOr<Signature> Derivation::operator()(const OpCall& call) const {
   OpCall forward_call;
   forward_call.op = call.op;
+  forward_call.allowed = call.allowed;
   forward_call.attrs = call.attrs;
   forward_call.attrs.AddDefaults(forward_.attrs);
   GatherResults(call, forward_call.outputs);

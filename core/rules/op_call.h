@@ -11,6 +11,7 @@
 #include "core/base/small_set.h"
 #include "core/placement/tensor_spec.h"
 #include "core/rules/attrs.h"
+#include "core/rules/signature.h"
 
 namespace shardplan {
 
@@ -39,6 +40,7 @@ struct OpCall {
   Arguments inputs;
   Arguments outputs;  // As far as the caller gave them.
   Attrs attrs;
+  ObligationSet allowed;  // Of those that only some callers can meet.
 
   int input_count() const { return static_cast<int>(inputs.size()); }
   bool Has(int input) const { return inputs[input].present; }

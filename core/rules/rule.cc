@@ -89,6 +89,7 @@ absl::StatusOr<Signature> ApplyRule(const Rule& rule,
                                     absl::Span<const Attr> attrs) {
   OpCall call;
   call.op = rule.op;
+  call.allowed = rule.allowed;
   AddArguments(inputs, /*from_outputs=*/false, call.inputs);
   AddArguments(outputs, /*from_outputs=*/true, call.outputs);
   RETURN_IF_ERROR(CompleteInputs(rule, call.inputs));

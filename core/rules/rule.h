@@ -72,6 +72,7 @@ struct Rule {
   SignatureFunction signature;
   std::string alias_of;      // The op that this one is another name for.
   bool is_gradient = false;  // Whether it was derived from a forward rule.
+  ObligationSet allowed;     // For its calls. Only a RuleBook's copy has any.
 };
 
 // Checks one call against `rule`, and returns its signature. `outputs` are

@@ -23,7 +23,12 @@ absl::Status RuleBook::AddCustomRule(const CustomRuleText& text) {
 
 absl::StatusOr<const Rule*> RuleBook::Find(absl::string_view op) {
   if (op.empty()) return Invalid("op: got nothing, but a name is required");
-  if (const Rule* rule = builtin_.Find(op)) return rule;
+  if (const Rule* rule = builtin_.Find(op)) {
+    if (allowed_.empty()) return rule;
+    Rule& widened = widened_.try_emplace(rule, *rule).first->second;
+    widened.allowed = allowed_;
+    return &widened;
+  }
   if (const auto own = custom_.find(op); own != custom_.end()) {
     return &own->second;
   }

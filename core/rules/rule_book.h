@@ -19,6 +19,10 @@ class RuleBook {
   // Refuses a name that is taken. Errors are about the fields of `text`.
   absl::Status AddCustomRule(const CustomRuleText& text);
 
+  // Lets the rules offer strategies that owe `kind`, which only some callers
+  // can meet. It comes before any Find.
+  void Allow(ObligationKind kind) { allowed_.insert(kind); }
+
   // Derives a custom op's gradient when it is first asked for, unless the
   // request has its own rule for it. The rule lives as long as the book.
   absl::StatusOr<const Rule*> Find(absl::string_view op);
@@ -26,6 +30,8 @@ class RuleBook {
  private:
   const RuleRegistry& builtin_;
   std::map<std::string, Rule, std::less<>> custom_;
+  ObligationSet allowed_;
+  std::map<const Rule*, Rule> widened_;  // Built-in rules, with `allowed_`.
 };
 
 }  // namespace shardplan

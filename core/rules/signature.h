@@ -4,9 +4,11 @@
 #define SHARDPLAN_CORE_RULES_SIGNATURE_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "core/base/small_set.h"
 #include "core/placement/dtype.h"
@@ -23,6 +25,9 @@ enum class ObligationKind : uint8_t {
   kKernelCommunicates,
   kGlobalCount,
   kLocalShape,
+  // Rules offer these only to a caller that allows them.
+  kBalanceQueries,
+  kRouteTokens,
 };
 using ObligationSet = SmallSet<ObligationKind, uint8_t>;
 
@@ -76,6 +81,45 @@ struct Operand {
 // The kinds of kernel that do enough arithmetic to count.
 enum class Arithmetic : uint8_t { kNone, kContraction, kAttention };
 
+// Whose kernel: the op's own, or its gradient's.
+enum class KernelPass : uint8_t { kForward, kBackward };
+
+// Memory that a kernel uses beside its operands and results.
+struct KernelBuffer {
+  KernelPass pass;
+  Dims dims;
+  DType dtype;
+  double times = 1;  // How many elements it has for each of those of `dims`.
+  std::optional<ObligationKind> owed;  // If set, it exists only to meet this.
+};
+
+// A collective that a kernel runs itself, along the mesh dims for which it owes
+// `sent.owed`.
+struct Exchange {
+  // Numbered as the steps of a reshard are.
+  enum class Kind : uint8_t {
+    kAllReduce = 1,
+    kAllGather,
+    kReduceScatter,
+    kAllToAll,
+    kPermute,
+  };
+
+  Kind kind;
+  absl::string_view what;  // A literal.
+  KernelBuffer sent;
+  // The output of its kernel that it serves, if it is not run without that.
+  std::optional<int> output;
+};
+
+// Two factors that one mesh dim may cut at once. The kernel then sends each row
+// to the process that holds its target, and owes kRouteTokens.
+struct Routing {
+  FactorId rows;
+  FactorId targets;  // A later factor.
+  Dim arrived;       // The rows once they are sent, which that cut spares.
+};
+
 struct Signature {
   struct DimEntry {
     int64_t size;
@@ -98,8 +142,12 @@ struct Signature {
   // shape-only.
   bool is_view = false;
   Arithmetic arithmetic = Arithmetic::kNone;
-  Dims points;                   // What that arithmetic loops over.
-  std::vector<Operand> scratch;  // What the kernel holds only while it runs.
+  Dims points;                 // What that arithmetic loops over.
+  double flops_per_point = 0;  // On average, in the forward kernel.
+  std::optional<Routing> routing;
+  // These two list the entries of both passes.
+  std::vector<Exchange> exchanges;    // In the order in which they run.
+  std::vector<KernelBuffer> scratch;  // Held only while the kernel runs.
 
   int64_t SizeOf(Dim dim) const { return dims[static_cast<int>(dim)].size; }
 

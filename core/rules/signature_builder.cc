@@ -14,6 +14,9 @@ using Role = Factor::Role;
 // Every signature's first dim, shared by all dims of size 1.
 constexpr Dim kUnitDim{0};
 
+// Room for so many spares most rules a second allocation.
+constexpr int kUsualBuffers = 4;
+
 absl::Status Misfit(const OpCall& call, const Argument& argument,
                     absl::string_view relation, const Shape& needed) {
   return Invalid(argument.Field(), ".shape: got ", FormatSizes(argument.shape),
@@ -94,6 +97,15 @@ Dim SignatureBuilder::Resized(Dim dim, int64_t size) {
   entry.size = size;
   signature_.dims.push_back(entry);
   return static_cast<Dim>(signature_.dims.size() - 1);
+}
+
+Dim SignatureBuilder::Routed(Dim rows, Dim targets) {
+  if (rows == kUnitDim || targets == kUnitDim) return rows;
+  const Dim arrived = Resized(rows, SizeOf(rows));
+  signature_.routing = {.rows = signature_.FactorsOf(rows)[0],
+                        .targets = signature_.FactorsOf(targets)[0],
+                        .arrived = arrived};
+  return arrived;
 }
 
 Dims SignatureBuilder::Input(int input) {
@@ -267,13 +279,28 @@ SignatureBuilder& SignatureBuilder::View() {
 SignatureBuilder& SignatureBuilder::Contracts(const Dims& points, int inputs) {
   signature_.arithmetic = Arithmetic::kContraction;
   signature_.points = points;
+  signature_.flops_per_point = 2;
   for (int i = 0; i < inputs; ++i) signature_.inputs[i].multiplied = true;
   return *this;
 }
 
-SignatureBuilder& SignatureBuilder::Attends(const Dims& points) {
+SignatureBuilder& SignatureBuilder::Attends(const Dims& points,
+                                            double visited) {
   signature_.arithmetic = Arithmetic::kAttention;
   signature_.points = points;
+  signature_.flops_per_point = 4 * visited;
+  return *this;
+}
+
+SignatureBuilder& SignatureBuilder::Exchanges(Exchange exchange) {
+  signature_.exchanges.reserve(kUsualBuffers);
+  signature_.exchanges.push_back(std::move(exchange));
+  return *this;
+}
+
+SignatureBuilder& SignatureBuilder::Holds(KernelBuffer scratch) {
+  signature_.scratch.reserve(kUsualBuffers);
+  signature_.scratch.push_back(std::move(scratch));
   return *this;
 }
 

@@ -34,6 +34,10 @@ class SignatureBuilder {
   Dim Product(const Dims& parts);
   // A dim that is cut as `dim` is, although its size differs.
   Dim Resized(Dim dim, int64_t size);
+  // Lets one mesh dim cut both `rows` and the later `targets`, which are plain
+  // dims. Returns the dim of the rows that reach a process, which a tensor with
+  // `targets` must have in place of `rows`.
+  Dim Routed(Dim rows, Dim targets);
   int64_t SizeOf(Dim dim) const { return signature_.SizeOf(dim); }
 
   // ---- Inputs ----
@@ -95,7 +99,10 @@ class SignatureBuilder {
   SignatureBuilder& View();
   // It multiplies its first `inputs` inputs at each of `points`.
   SignatureBuilder& Contracts(const Dims& points, int inputs = 2);
-  SignatureBuilder& Attends(const Dims& points);
+  // A mask spares it all but the `visited` share of its points.
+  SignatureBuilder& Attends(const Dims& points, double visited);
+  SignatureBuilder& Exchanges(Exchange exchange);
+  SignatureBuilder& Holds(KernelBuffer scratch);
 
   // Also checks the outputs that the caller gave. Leaves the builder empty.
   absl::StatusOr<Signature> Build();

@@ -232,6 +232,12 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   }
   if (message.has_relative_gap()) query.relative_gap = message.relative_gap();
   query.dtensor_compatible = message.dtensor_compatible();
+  if (message.context_parallel()) {
+    request.rules.Allow(ObligationKind::kBalanceQueries);
+  }
+  if (message.expert_parallel()) {
+    request.rules.Allow(ObligationKind::kRouteTokens);
+  }
   return DecodeCustomRules(message.custom_rules(), request.rules);
 }
 

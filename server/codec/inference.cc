@@ -16,7 +16,7 @@ using ::google::protobuf::RepeatedPtrField;
 
 static_assert(static_cast<int>(ObligationKind::kMaskLookup) ==
                   v1::Obligation::MASK_LOOKUP &&
-              static_cast<int>(ObligationKind::kLocalShape) ==
+              static_cast<int>(ObligationKind::kRouteTokens) ==
                   v1::Obligation::Kind_MAX);
 
 absl::Status AddCustomRule(const v1::CustomRule& message, RuleBook& rules) {
@@ -55,7 +55,15 @@ void EncodePriced(const PricedAnswer& priced, Message& message) {
   EncodeAnswer(priced.answer, message);
   for (int i = 0; i < message.obligations_size(); ++i) {
     v1::Obligation& obligation = *message.mutable_obligations(i);
-    if (obligation.kind() == v1::Obligation::KERNEL_COMMUNICATES) {
+    for (const SizedExchange& sized : priced.exchanges) {
+      if (sized.owed != priced.answer.obligations[i].kind) continue;
+      v1::Obligation::Exchange& exchange = *obligation.add_exchanges();
+      exchange.set_kind(static_cast<v1::Reshard::Step::Kind>(sized.kind));
+      exchange.set_what(std::string(sized.what));
+      exchange.set_bytes(sized.local_bytes);
+    }
+    if (obligation.kind() == v1::Obligation::KERNEL_COMMUNICATES ||
+        obligation.exchanges_size() > 0) {
       Encode(priced.obligation_costs[i], *obligation.mutable_cost());
     }
   }

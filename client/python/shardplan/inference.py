@@ -13,7 +13,13 @@ Policy = Literal["propagate", "cheapest"]
 """Whether to follow the given placements, or to take what costs least."""
 
 ObligationKind = Literal[
-    "mask_lookup", "distinct_seeds", "kernel_communicates", "global_count", "local_shape"
+    "mask_lookup",
+    "distinct_seeds",
+    "kernel_communicates",
+    "global_count",
+    "local_shape",
+    "balance_queries",
+    "route_tokens",
 ]
 """What a caller can owe. proto/shardplan/v1/inference.proto defines each kind."""
 

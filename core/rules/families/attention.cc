@@ -1,5 +1,8 @@
 // Attention and rotary embeddings. Paddle's ops work on [batch, position, head,
 // width], and PyTorch's attention on [batch, head, position, width].
+#include <algorithm>
+#include <optional>
+
 #include "core/rules/families/families.h"
 
 namespace shardplan {
@@ -16,14 +19,75 @@ Dim GroupedHeads(SignatureBuilder& op, int64_t query_heads, Dim key_heads) {
 }
 
 struct AttentionDims {
-  Dim batch, queries, keys, heads, key_heads;
+  Dim batch, queries, keys, heads, key_heads, width, value_width;
+
+  Dims PerQuery() const { return {batch, heads, queries}; }
 };
 
-// Declares q, k, v and the first output, whose heads lie along `head_axis`.
-// Each query head must meet its own key head, and a softmax needs all keys.
+// What sets the ops of the two frameworks apart.
+struct Convention {
+  int head_axis;
+  // Whether a causal mask aligns the last query with the last key, rather than
+  // the first with the first.
+  bool aligns_ends;
+  bool has_lse;  // Whether softmax_lse is a result.
+};
+constexpr Convention kPaddle = {2, true, true};
+constexpr Convention kPyTorch = {1, false, false};
+
+// The share of the scores that a causal mask leaves: half, if they are square.
+double CausalShare(int64_t queries, int64_t keys, Convention convention) {
+  if (queries <= 0 || keys <= 0) return 0.5;
+  const double triangle = 0.5 * static_cast<double>(std::min(queries, keys)) /
+                          static_cast<double>(std::max(queries, keys));
+  return (queries <= keys) == convention.aligns_ends ? 1 - triangle : triangle;
+}
+
+// Later queries see more keys. If a process swaps the second half of its
+// queries with its mirror, it has chunks 2r and 2n - 1 - 2r of 2n, so that all
+// n processes do the same work.
+void BalanceQueries(const AttentionDims& d, DType dtype, Convention convention,
+                    SignatureBuilder& op) {
+  using enum KernelPass;
+  constexpr ObligationKind kOwed = ObligationKind::kBalanceQueries;
+  const auto swap = [&](KernelPass pass, absl::string_view what, Dim width,
+                        DType type, std::optional<int> output = {}) {
+    const Dims dims = d.PerQuery() + width;
+    op.Exchanges({Exchange::Kind::kPermute,
+                  what,
+                  {pass, dims, type, 0.5, kOwed},
+                  output});
+    op.Holds({pass, dims, type, 1, kOwed});  // The halves that go and come.
+  };
+  const auto swap_results = [&](KernelPass pass) {
+    swap(pass, "out", d.value_width, dtype);
+    if (convention.has_lse) {
+      swap(pass, "softmax_lse", op.NewDim(1), DType::kFloat32);
+    }
+  };
+  for (const KernelPass pass : {kForward, kBackward}) {
+    swap(pass, "q", d.width, dtype);
+    swap_results(pass);
+  }
+  swap(kBackward, "out_grad", d.value_width, dtype);
+  swap(kBackward, "q_grad", d.width, dtype, /*output=*/0);
+  op.Owe(d.queries, kOwed);
+}
+
+// Keys and values, or their gradients, once for each query head.
+void HoldRepeatedHeads(const OpCall& call, const AttentionDims& d,
+                       KernelPass pass, SignatureBuilder& op) {
+  if (op.SizeOf(d.heads) == op.SizeOf(d.key_heads)) return;
+  op.Holds({pass, {d.batch, d.heads, d.keys, d.width}, call.DTypeOf(1)});
+  op.Holds({pass, {d.batch, d.heads, d.keys, d.value_width}, call.DTypeOf(2)});
+}
+
+// Declares q, k, v and the first output. Each query head must meet its own key
+// head, and a softmax needs all keys.
 absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
-                                     int head_axis) {
+                                     Convention convention) {
   for (const int input : {0, 1, 2}) RETURN_IF_ERROR(call.CheckRank(input, 4));
+  const int head_axis = convention.head_axis;
   const int position_axis = head_axis == 1 ? 2 : 1;
   const int64_t query_count = call.Size(0, head_axis);
   const int counted = call.Size(1, head_axis) != kUnknownSize ? 1 : 2;
@@ -32,9 +96,18 @@ absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
     return call.BadShape(counted, "a head count that divides q's ",
                          query_count);
   }
+  const int64_t length = call.Size(0, position_axis);
+  const int64_t key_length = call.Size(1, position_axis);
+  const bool causal = call.attrs.Bool("causal");
+  const bool balances =
+      causal && call.allowed.contains(ObligationKind::kBalanceQueries) &&
+      length == key_length && length % 2 == 0;
   const Dim batch = op.NewDim(call.Size(0, 0));
-  const Dim queries = op.NewDim(call.Size(0, position_axis));
-  const Dim keys = op.WholeDim(call.Size(1, position_axis));
+  // Cutting pairs leaves each process two equal halves.
+  const Dim queries = balances
+                          ? op.Product({op.NewDim(length / 2), op.WholeDim(2)})
+                          : op.NewDim(length);
+  const Dim keys = op.WholeDim(key_length);
   Dim key_heads = op.NewDim(key_count);
   Dim heads = op.NewDim(query_count);
   if (key_count != kUnknownSize) {
@@ -52,18 +125,44 @@ absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
   op.Expect(0, layout(queries, heads, width));
   op.Expect(1, layout(keys, key_heads, width));
   op.Expect(2, layout(keys, key_heads, value_width));
-  op.Attends({batch, queries, keys, heads, width});
-  // A causal mask depends on each query's global position.
-  op.Avoid(queries);
-  if (call.attrs.Bool("causal")) op.KeepWhole(queries);
   op.Output(layout(queries, heads, value_width));
-  return AttentionDims{batch, queries, keys, heads, key_heads};
+  op.Attends({batch, queries, keys, heads, width},
+             causal ? CausalShare(length, key_length, convention) : 1);
+
+  const AttentionDims d = {batch,     queries, keys,       heads,
+                           key_heads, width,   value_width};
+  if (balances) {
+    BalanceQueries(d, call.DTypeOf(0), convention, op);
+  } else if (causal) {
+    op.KeepWhole(queries);  // The mask depends on each one's global position.
+  } else {
+    op.Avoid(queries);
+  }
+  // Fused kernels add up q's gradient in float32, and give each query head its
+  // own gradients of k and v before they sum over the groups.
+  op.Holds({KernelPass::kBackward, d.PerQuery() + width, DType::kFloat32});
+  HoldRepeatedHeads(call, d, KernelPass::kBackward, op);
+  return d;
+}
+
+// Causal queries could be swapped only together with their rows of a mask.
+void DeclareMask(const OpCall& call, int input, const AttentionDims& d,
+                 SignatureBuilder& op) {
+  op.ExpectBroadcast(input, d.PerQuery() + d.keys);
+  const bool has_rows = call.Rank(input) >= 2 && call.Size(input, -2) != 1;
+  if (has_rows && call.attrs.Bool("causal")) op.KeepWhole(d.queries);
 }
 
 absl::StatusOr<Signature> ScaledDotProductAttention(const OpCall& call) {
+  constexpr int kMask = 3;
   SignatureBuilder op(call);
-  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, /*head_axis=*/1));
-  op.ExpectBroadcast(3, {d.batch, d.heads, d.queries, d.keys});
+  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, kPyTorch));
+  DeclareMask(call, kMask, d, op);
+  // PyTorch's only fused kernel for grouped heads takes neither of these.
+  if (call.Has(kMask) || ByteSize(call.DTypeOf(0)) > 2) {
+    HoldRepeatedHeads(call, d, KernelPass::kForward, op);
+    HoldRepeatedHeads(call, d, KernelPass::kBackward, op);
+  }
   const bool drops = call.attrs.Float("dropout") != 0;
   op.OutputIf(drops, op.WholeDim(2), DType::kInt64).Separate();
   return op.Random(drops).Build();
@@ -71,10 +170,11 @@ absl::StatusOr<Signature> ScaledDotProductAttention(const OpCall& call) {
 
 // Declares q, k, v and all outputs of Paddle's ops.
 absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op) {
-  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, /*head_axis=*/2));
-  const Dims rows = {d.batch, d.heads, d.queries};
-  op.OutputIf(call.attrs.Bool("return_softmax"), rows + d.keys);
-  op.Output(rows, DType::kFloat32);
+  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, kPaddle));
+  const bool gives_weights = call.attrs.Bool("return_softmax");
+  if (gives_weights && call.attrs.Bool("causal")) op.KeepWhole(d.queries);
+  op.OutputIf(gives_weights, d.PerQuery() + d.keys);
+  op.Output(d.PerQuery(), DType::kFloat32);
   op.Output(op.WholeDim(2), DType::kInt64).Separate();
   op.Random(call.attrs.Float("dropout") != 0 && !call.attrs.Bool("is_test"));
   return d;
@@ -83,7 +183,8 @@ absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op) {
 absl::StatusOr<Signature> FlashAttention(const OpCall& call) {
   SignatureBuilder op(call);
   ASSIGN_OR_RETURN(const AttentionDims d, Flash(call, op));
-  return op.ExpectBroadcast(4, {d.batch, d.heads, d.queries, d.keys}).Build();
+  DeclareMask(call, /*input=*/4, d, op);
+  return op.Build();
 }
 
 // The mask's bounds are global query positions.

@@ -1,5 +1,6 @@
 // Routing tokens to a mixture of experts, and back.
 #include <algorithm>
+#include <optional>
 
 #include "core/rules/families/families.h"
 
@@ -64,6 +65,65 @@ int64_t PerExpert(int64_t width, int64_t choices, int64_t experts) {
   return CeilDivide(routed, std::max<int64_t>(experts, 1));
 }
 
+struct ExpertDims {
+  Dim tokens, arrived, choices, experts, features, activated;
+  DType dtype;
+  double share;  // Of the tokens, that one expert gets if routes spread evenly.
+};
+
+// The kernels run one expert at a time. The counts of its temporary rows are
+// those of shardplan.torch, with a gated activation.
+void HoldExpertRows(const ExpertDims& d, SignatureBuilder& op) {
+  const auto hold = [&](KernelPass pass, int wide_rows, int activated_rows) {
+    // The routes, sorted by expert.
+    op.Holds({pass, {d.arrived, d.choices}, DType::kInt64, 2});
+    op.Holds({pass, {d.arrived, d.features}, d.dtype, wide_rows * d.share});
+    op.Holds(
+        {pass, {d.arrived, d.activated}, d.dtype, activated_rows * d.share});
+    // Each token's sum is kept in float32, and rows are widened to join it.
+    op.Holds({pass, {d.arrived, d.features}, DType::kFloat32, d.share});
+    if (ByteSize(d.dtype) < ByteSize(DType::kFloat32)) {
+      op.Holds({pass, {d.tokens, d.features}, DType::kFloat32});
+    }
+  };
+  hold(KernelPass::kForward, 2, 2);
+  hold(KernelPass::kBackward, 3, 10);
+}
+
+// A route's row travels to its expert and back. No received row is kept for the
+// gradient, so that sends x again.
+void RouteTokens(const ExpertDims& d, DType weight_dtype,
+                 SignatureBuilder& op) {
+  using enum KernelPass;
+  constexpr ObligationKind kOwed = ObligationKind::kRouteTokens;
+  constexpr int kXGrad = 0, kWeightsGrad = 3;
+  const Dims routes = {d.experts, d.arrived};
+  const Dims rows = routes + d.features;
+  const auto send = [&](KernelPass pass, absl::string_view what,
+                        const Dims& dims, DType dtype,
+                        std::optional<int> output = {}) {
+    op.Exchanges({Exchange::Kind::kAllToAll,
+                  what,
+                  {pass, dims, dtype, d.share, kOwed},
+                  output});
+  };
+  const Dim all_experts = op.WholeDim(op.SizeOf(d.experts));
+  for (const KernelPass pass : {kForward, kBackward}) {
+    op.Exchanges({Exchange::Kind::kAllGather,
+                  "counts",
+                  {pass, all_experts, DType::kInt64, 1, kOwed}});
+    send(pass, "x", rows, d.dtype);
+  }
+  send(kForward, "y", rows, d.dtype);
+  send(kBackward, "combine_weights", routes, weight_dtype);
+  send(kBackward, "y_grad", rows, d.dtype);
+  send(kBackward, "x_grad", rows, d.dtype, kXGrad);
+  send(kBackward, "combine_weights_grad", routes, weight_dtype, kWeightsGrad);
+  // Rows on their way out and in. The gradient holds those of x meanwhile.
+  op.Holds({kForward, rows, d.dtype, 2 * d.share, kOwed});
+  op.Holds({kBackward, rows, d.dtype, 3 * d.share, kOwed});
+}
+
 // Each token sums what its chosen experts make of it. No capacity makes tokens
 // compete, and a shard of the experts skips the routes to all others. Between
 // an expert's two matrices lies any function of a row, so their dims are whole.
@@ -91,10 +151,25 @@ absl::StatusOr<Signature> Experts(const OpCall& call) {
   op.Expect(kUpBias, {experts, raised}).Expect(kDownBias, {experts, features});
   op.Reduced(experts).Owe(experts, ObligationKind::kMaskLookup);
 
+  const bool routes = call.allowed.contains(ObligationKind::kRouteTokens);
+  const Dim arrived = routes ? op.Routed(tokens, experts) : tokens;
+  const ExpertDims d = {
+      tokens,
+      arrived,
+      choices,
+      experts,
+      features,
+      activated,
+      call.DTypeOf(0),
+      static_cast<double>(op.SizeOf(choices)) /
+          static_cast<double>(std::max<int64_t>(op.SizeOf(experts), 1))};
+  HoldExpertRows(d, op);
+  if (routes) RouteTokens(d, call.DTypeOf(kWeights), op);
+
   const auto routed = [&](int64_t width) {
     const int64_t share =
         PerExpert(width, op.SizeOf(choices), op.SizeOf(experts));
-    return Dims{experts, tokens, op.WholeDim(share)};
+    return Dims{experts, arrived, op.WholeDim(share)};
   };
   // The first matrices' gradient stands for the flops of both.
   op.Contracts(routed(AddSizes(op.SizeOf(raised), op.SizeOf(activated))) +

@@ -5,15 +5,27 @@
 namespace shardplan {
 namespace {
 
+// Declares the loss. The gradient has all that it needs from the forward op.
+absl::StatusOr<Signature> WithLoss(SignatureBuilder& op, Dim classes,
+                                   const Dims& loss, DType dtype) {
+  constexpr ObligationKind kOwed = ObligationKind::kKernelCommunicates;
+  for (const absl::string_view what : {"maximum", "sum", "picked"}) {
+    op.Exchanges({Exchange::Kind::kAllReduce,
+                  what,
+                  {KernelPass::kForward, loss, dtype, 1, kOwed}});
+  }
+  return op.Owe(classes, kOwed).Output(loss, dtype).Build();
+}
+
 absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
   ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
   SignatureBuilder op(call);
   const Dims logits = op.Input(0);
   const Dims loss = logits.With(axis, op.NewDim(1));
-  op.Avoid(logits[axis]).Owe(logits[axis], ObligationKind::kKernelCommunicates);
   const bool soft = call.attrs.Bool("soft_label");
-  op.Expect(1, soft ? logits : loss).Output(logits);
-  return op.Output(loss, soft ? call.Promoted() : call.DTypeOf(0)).Build();
+  op.Avoid(logits[axis]).Expect(1, soft ? logits : loss).Output(logits);
+  return WithLoss(op, logits[axis], loss,
+                  soft ? call.Promoted() : call.DTypeOf(0));
 }
 
 // These kernels are built for cut classes. They find a shard's first class as
@@ -26,14 +38,12 @@ absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   const Dims logits = op.Input(0);
   const Dims labels =
       logits.With(-1, op.WholeDim(multi_label ? call.Size(1, -1) : 1));
-  op.Even(logits[-1])
-      .Owe(logits[-1], ObligationKind::kKernelCommunicates)
-      .Expect(1, labels);
+  op.Even(logits[-1]).Expect(1, labels).Output(logits);
   if (multi_label) op.Expect(2, labels);
   const bool summed = call.attrs.Flag("sum_multi_label_loss");
-  return op.Output(logits)
-      .Output(summed ? labels.With(-1, op.NewDim(1)) : labels)
-      .Build();
+  return WithLoss(op, logits[-1],
+                  summed ? labels.With(-1, op.NewDim(1)) : labels,
+                  call.DTypeOf(0));
 }
 
 // Without a prior, the kernel divides by the number of classes.

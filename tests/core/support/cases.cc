@@ -26,7 +26,9 @@ constexpr absl::string_view kObligations[] = {"",
                                               "distinct_seeds",
                                               "kernel_communicates",
                                               "global_count",
-                                              "local_shape"};
+                                              "local_shape",
+                                              "balance_queries",
+                                              "route_tokens"};
 
 Words Split(absl::string_view text, absl::string_view separators) {
   return absl::StrSplit(text, absl::ByAnyChar(separators), absl::SkipEmpty());

@@ -68,9 +68,8 @@ class _Machine:
         shards = [read and self.read(read) for read in node.reads]
         shards += [None] * (len(tensors) - len(shards))
         seed = position if node.backward_of is None else node.backward_of
-        launch = Launch(
-            self._mesh, tensors + outputs, positions, node.answer.obligations, shards, seed
-        )
+        owed, exchanges = node.answer.obligations, node.answer.exchanges
+        launch = Launch(self._mesh, tensors + outputs, positions, owed, shards, seed, exchanges)
         produced = run_on_mesh(kernel, launch)
         self._produced.update(zip(node.names, produced, strict=True))
         if node.backward_of is None:

@@ -20,7 +20,8 @@ def _collectives(plan: Plan) -> Iterator[tuple[Hashable, Cost]]:
             yield key, step_cost(step.kind, step.mesh_dims, tensor, plan.mesh, plan.request.cluster)
             tensor = tensor._replace(placement=step.result)
     for node in plan.nodes:
-        mesh_dims = tuple(sorted(node.answer.obligations.get("KERNEL_COMMUNICATES", ())))
+        exchanges = node.answer.exchanges
+        mesh_dims = node.answer.obligations[exchanges[0].owed] if exchanges else ()
         yield (0, node.op, mesh_dims), node.kernel_cost._replace(compute_seconds=0)
 
 

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from shardplan.v1 import inference_pb2, placement_pb2
+from shardplan.v1 import inference_pb2, placement_pb2, reshard_pb2
 from tests.soundness.simulator import partials
 from tests.soundness.simulator.layout import Mesh, MeshDims, Placement, Shape, WrongAnswerError
 
 _KIND_NAMES = {number: name for name, number in placement_pb2.TensorDistAttr.Partial.Reduce.items()}
 _OBLIGATION_NAMES = {number: name for name, number in inference_pb2.Obligation.Kind.items()}
+
+_STEP_NAMES = {number: name for name, number in reshard_pb2.Reshard.Step.Kind.items()}
 
 
 class Placed(NamedTuple):
@@ -20,12 +22,23 @@ class Placed(NamedTuple):
     placement: Placement
 
 
+class Exchange(NamedTuple):
+    """A collective that a kernel runs itself, over the mesh dims of the obligation `owed`."""
+
+    owed: str
+    kind: str
+    what: str
+    bytes: float
+
+
 class Answer(NamedTuple):
     """Absent operands are None. Obligations map a kind's name to its mesh dims."""
 
     inputs: tuple[Placed | None, ...]
     outputs: tuple[Placed | None, ...]
     obligations: dict[str, MeshDims]
+    # Only an answer with a cost lists them.
+    exchanges: tuple[Exchange, ...] = ()
 
     def tensors(self) -> list[Placed]:
         return [tensor for tensor in self.inputs + self.outputs if tensor]
@@ -79,6 +92,11 @@ def decode_answer(
         _decode_tensors("inputs", response.inputs, mesh),
         _decode_tensors("outputs", response.outputs, mesh),
         _decode_obligations(response.obligations, mesh),
+        tuple(
+            Exchange(_OBLIGATION_NAMES[owed.kind], _STEP_NAMES[sent.kind], sent.what, sent.bytes)
+            for owed in response.obligations
+            for sent in owed.exchanges
+        ),
     )
 
 

@@ -1,11 +1,13 @@
 """Executes an answer on a simulated mesh, and compares with the unsharded run."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from tests.soundness.simulator.answer import Answer, Placed
+from tests.soundness.simulator.exchanges import run_with_exchanges
 from tests.soundness.simulator.layout import UNKNOWN_SIZE, Mesh, WrongAnswerError, processes
 from tests.soundness.simulator.process import Launch, Process
 from tests.soundness.simulator.shards import gather, same_values, scatter
@@ -14,6 +16,10 @@ from tests.soundness.simulator.trial import LocalKernel, Trial, Value
 
 def run_on_mesh(kernel: LocalKernel, launch: Launch) -> list[list[np.ndarray | None]]:
     """Runs a kernel on every process. Returns, per output, each process's shard."""
+    return run_with_exchanges(functools.partial(_run_alone, kernel), launch)
+
+
+def _run_alone(kernel: LocalKernel, launch: Launch) -> list[list[np.ndarray | None]]:
     per_process = []
     for rank, coords in enumerate(processes(launch.mesh)):
         operands = [shards and torch.from_numpy(shards[rank]) for shards in launch.shards]

@@ -160,6 +160,7 @@ def gradient_kernel(
     own = positions_of(given)
     first_output = len(flatten(given.values()))
     positions = positions_of({name: inputs[name] for name in roles.differentiated}, first_output)
+    positions |= {name + _SUFFIX: first for name, first in positions.items()}
     positions |= {name: own[other] for name, other in op.gradient.like.items()}
     positions |= {name: own[name + _SUFFIX] for name in roles.seeded_results} | own
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardplan.v1 import inference_pb2
-from tests.soundness.simulator.answer import Answer
+from tests.soundness.simulator.answer import Answer, Placed
 from tests.soundness.simulator.calls import Target
 from tests.soundness.simulator.costs import (
     Cluster,
@@ -15,7 +15,8 @@ from tests.soundness.simulator.costs import (
     step_cost,
     total,
 )
-from tests.soundness.simulator.layout import Mesh
+from tests.soundness.simulator.kernel_buffers import exchanges
+from tests.soundness.simulator.layout import Mesh, Placement, WrongAnswerError
 from tests.soundness.simulator.rules import Attrs, by_name, each, flatten
 
 _REORDERINGS = ("flatten", "reshape", "squeeze", "transpose", "unsqueeze")
@@ -26,12 +27,11 @@ VIEWS = {
     "expand_as",
     "stop_gradient",
 }
-_LOSS_REDUCTIONS = 3
 
 
 def _flops(
     target: Target, attrs: Attrs, inputs: Mapping[str, Any], outputs: Mapping[str, Any], mesh: Mesh
-) -> int:
+) -> float:
     arithmetic = target.op.arithmetic
     if arithmetic is None:
         return 0
@@ -61,7 +61,7 @@ def kernel_cost(
     *,
     in_graph: bool = False,
 ) -> Cost:
-    """Its communication is that of KERNEL_COMMUNICATES. A graph skips shape-only operands."""
+    """Its communication is that of its exchanges. A graph skips shape-only operands."""
     if target.name in VIEWS:
         return Cost()
     inputs = by_name(target.rule.inputs, answer.inputs)
@@ -74,9 +74,12 @@ def kernel_cost(
         sum(busiest_bytes(t, mesh) for t in touched if t) / cluster.memory_bytes_per_second,
     )
     costs = [Cost(compute_seconds=seconds)]
-    group = answer.obligations.get("KERNEL_COMMUNICATES")
-    if group and not target.is_gradient:
-        costs += [step_cost("ALL_REDUCE", group, outputs["loss"], mesh, cluster)] * _LOSS_REDUCTIONS
+    expected = exchanges(target, answer, mesh)
+    if answer.exchanges and list(answer.exchanges) != expected:
+        raise WrongAnswerError(f"the exchanges are {answer.exchanges}, expected {expected}")
+    for owed, kind, _, sent in expected:
+        payload = Placed((int(sent),), "uint8", Placement.replicated(1))
+        costs.append(step_cost(kind, answer.obligations[owed], payload, mesh, cluster))
     return total(costs)
 
 
@@ -85,8 +88,7 @@ def check_strategy_cost(
 ) -> Cost:
     """Raises WrongAnswerError unless the stated costs are those of this kernel and reshards."""
     for obligation in strategy.obligations:
-        communicates = obligation.kind == obligation.KERNEL_COMMUNICATES
-        owed = kernel._replace(compute_seconds=0) if communicates else Cost()
+        owed = kernel._replace(compute_seconds=0) if obligation.exchanges else Cost()
         check_cost("an obligation", obligation.cost, owed)
     cost = total([kernel, moves])
     check_cost("the strategy", strategy.cost, cost)

@@ -38,7 +38,7 @@ class Arithmetic:
     """The flops of a contraction, or of attention."""
 
     # How many points it loops over, from the forward operands' local shapes and the attributes.
-    points: Callable[[Mapping[str, Any], Attrs], int]
+    points: Callable[[Mapping[str, Any], Attrs], float]
     # The inputs that a contraction multiplies. Empty: it is attention.
     multiplied: tuple[str, ...] = ()
 

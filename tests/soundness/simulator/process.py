@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tests.soundness.simulator.answer import Placed
+from tests.soundness.simulator.answer import Exchange, Placed
 from tests.soundness.simulator.layout import (
     Mesh,
     MeshDims,
@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     # Per input, each process's shard.
     shards: Sequence[list[np.ndarray] | None]
     seed: int
+    exchanges: Sequence[Exchange] = ()
 
 
 @functools.lru_cache(maxsize=16)
@@ -64,6 +65,21 @@ class Process:
         tensor = self._tensor(name)
         coords = tuple(c if d in known else 0 for d, c in enumerate(self._coords))
         return span(tensor.shape[dim], tensor.placement.cuts[dim], self._launch.mesh, coords).start
+
+    def _indices(self, name: str, dim: int, known: MeshDims) -> np.ndarray:
+        """Which of a dim's indices the kernel works on. Balancing swaps the second half."""
+        tensor = self._tensor(name)
+        size, cuts = tensor.shape[dim], tensor.placement.cuts[dim]
+        start, length = self._start(name, dim, known), self._length(size, cuts)
+        indices = np.arange(start, start + length)
+        if cuts and set(cuts) == set(self._launch.obligations.get("BALANCE_QUERIES", ())):
+            indices[length // 2 :] += size - 2 * start - length
+        return indices
+
+    def query_positions(self, name: str, dim: int) -> torch.Tensor | None:
+        """BALANCE_QUERIES: the global positions of its queries. None: it takes itself for whole."""
+        owed = self._launch.obligations.get("BALANCE_QUERIES")
+        return None if owed is None else torch.from_numpy(self._indices(name, dim, owed))
 
     def lookup_offset(self, name: str, dim: int) -> int | None:
         """MASK_LOOKUP: the first index that this process owns. None: indices are not masked."""
@@ -131,14 +147,12 @@ class Process:
         shape, block, cutting = [], [], set()
         for name, dim in axes:
             tensor = self._tensor(name)
-            size, cuts = tensor.shape[dim], tensor.placement.cuts[dim]
-            start = self._start(name, dim, owed)
-            shape.append(size)
-            block.append(slice(start, start + self._length(size, cuts)))
-            cutting.update(cuts)
+            shape.append(tensor.shape[dim])
+            block.append(self._indices(name, dim, owed))
+            cutting.update(tensor.placement.cuts[dim])
         stream = tuple(self._coords[d] for d in owed if d not in cutting)
         noise = _uniform_noise(self._launch.seed, stream if any(stream) else (), tuple(shape))
-        return torch.from_numpy(noise[(*block, ...)])
+        return torch.from_numpy(noise[(*np.ix_(*block), ...)])
 
     def stated_block(self, name: str, item: int = 0) -> tuple[slice, ...]:
         """This process's block of an operand. For stand-ins; no real kernel knows it."""

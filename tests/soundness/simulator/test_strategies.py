@@ -78,7 +78,7 @@ def test_lists_what_propagation_avoids(server, op, attrs, text, obligations):
     assert decode_answer(propagated, mesh) != answer
     wrapped = inference_pb2.ListStrategiesRequest(request=request)
     listed = server.stub.ListStrategies(wrapped, timeout=DEADLINE_SECONDS)
-    assert answer in [decode_answer(strategy, mesh) for strategy in listed.strategies]
+    assert answer in [decode_answer(s, mesh)._replace(exchanges=()) for s in listed.strategies]
     execute(server, op, attrs, answer)
 
 

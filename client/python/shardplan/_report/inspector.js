@@ -8,6 +8,8 @@ const OBLIGATIONS = {
   KERNEL_COMMUNICATES: "runs its own collectives",
   GLOBAL_COUNT: "divides by the global element count",
   LOCAL_SHAPE: "takes local sizes in its attributes",
+  BALANCE_QUERIES: "swaps half of its queries with another process, so that all do the same work",
+  ROUTE_TOKENS: "sends each token to its experts by all-to-all, and the results back",
 };
 
 /** Opens the panel on a value, at the placement `shown`. Its name is as `within` a section. */

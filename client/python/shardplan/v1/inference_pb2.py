@@ -17,7 +17,7 @@ from shardplan.v1 import placement_pb2 as shardplan_dot_v1_dot_placement__pb2
 from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardplan/v1/inference.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\"\xed\x01\n\nObligation\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.shardplan.v1.Obligation.Kind\x12\x11\n\tmesh_dims\x18\x02 \x03(\x05\x12 \n\x04\x63ost\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\"}\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMASK_LOOKUP\x10\x01\x12\x12\n\x0e\x44ISTINCT_SEEDS\x10\x02\x12\x17\n\x13KERNEL_COMMUNICATES\x10\x03\x12\x10\n\x0cGLOBAL_COUNT\x10\x04\x12\x0f\n\x0bLOCAL_SHAPE\x10\x05\"\xac\x01\n\nCustomRule\x12\n\n\x02op\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\t\x12\x32\n\x05sizes\x18\x03 \x03(\x0b\x32#.shardplan.v1.CustomRule.SizesEntry\x12\r\n\x05whole\x18\x04 \x03(\t\x12\x0e\n\x06summed\x18\x05 \x03(\t\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xd9\x01\n\x08Strategy\x12(\n\x06inputs\x18\x01 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12-\n\x0bobligations\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.Obligation\x12\'\n\x08reshards\x18\x04 \x03(\x0b\x32\x15.shardplan.v1.Reshard\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\"\xda\x03\n\x10InferSpmdRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12/\n\x0cprocess_mesh\x18\x02 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12(\n\x06inputs\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x07outputs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12;\n\tdirection\x18\x06 \x01(\x0e\x32(.shardplan.v1.InferSpmdRequest.Direction\x12$\n\x06policy\x18\x07 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12&\n\x07\x63luster\x18\x08 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12\x0f\n\x07\x65xplain\x18\t \x01(\x08\x12.\n\x0c\x63ustom_rules\x18\n \x03(\x0b\x32\x18.shardplan.v1.CustomRule\"@\n\tDirection\x12\x19\n\x15\x44IRECTION_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\x0b\n\x07REVERSE\x10\x02\"\xf7\x01\n\x11InferSpmdResponse\x12(\n\x06inputs\x18\x01 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12-\n\x0bobligations\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.Obligation\x12\'\n\x08reshards\x18\x04 \x03(\x0b\x32\x15.shardplan.v1.Reshard\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x13\n\x0b\x65xplanation\x18\x06 \x01(\t\"I\n\x15\x42\x61tchInferSpmdRequest\x12\x30\n\x08requests\x18\x01 \x03(\x0b\x32\x1e.shardplan.v1.InferSpmdRequest\"\x86\x02\n\x16\x42\x61tchInferSpmdResponse\x12<\n\x07results\x18\x01 \x03(\x0b\x32+.shardplan.v1.BatchInferSpmdResponse.Result\x1a&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x1a\x85\x01\n\x06Result\x12\x33\n\x08response\x18\x01 \x01(\x0b\x32\x1f.shardplan.v1.InferSpmdResponseH\x00\x12;\n\x05\x65rror\x18\x02 \x01(\x0b\x32*.shardplan.v1.BatchInferSpmdResponse.ErrorH\x00\x42\t\n\x07outcome\"W\n\x15ListStrategiesRequest\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.shardplan.v1.InferSpmdRequest\x12\r\n\x05limit\x18\x02 \x01(\x05\"\x88\x01\n\x16ListStrategiesResponse\x12*\n\nstrategies\x18\x01 \x03(\x0b\x32\x16.shardplan.v1.Strategy\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12/\n\x06\x63hosen\x18\x03 \x01(\x0b\x32\x1f.shardplan.v1.InferSpmdResponse*=\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\r\n\tPROPAGATE\x10\x01\x12\x0c\n\x08\x43HEAPEST\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardplan/v1/inference.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\"\xa3\x03\n\nObligation\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.shardplan.v1.Obligation.Kind\x12\x11\n\tmesh_dims\x18\x02 \x03(\x05\x12 \n\x04\x63ost\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x34\n\texchanges\x18\x04 \x03(\x0b\x32!.shardplan.v1.Obligation.Exchange\x1aV\n\x08\x45xchange\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.shardplan.v1.Reshard.Step.Kind\x12\x0c\n\x04what\x18\x02 \x01(\t\x12\r\n\x05\x62ytes\x18\x03 \x01(\x01\"\xa4\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bMASK_LOOKUP\x10\x01\x12\x12\n\x0e\x44ISTINCT_SEEDS\x10\x02\x12\x17\n\x13KERNEL_COMMUNICATES\x10\x03\x12\x10\n\x0cGLOBAL_COUNT\x10\x04\x12\x0f\n\x0bLOCAL_SHAPE\x10\x05\x12\x13\n\x0f\x42\x41LANCE_QUERIES\x10\x06\x12\x10\n\x0cROUTE_TOKENS\x10\x07\"\xac\x01\n\nCustomRule\x12\n\n\x02op\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\t\x12\x32\n\x05sizes\x18\x03 \x03(\x0b\x32#.shardplan.v1.CustomRule.SizesEntry\x12\r\n\x05whole\x18\x04 \x03(\t\x12\x0e\n\x06summed\x18\x05 \x03(\t\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xd9\x01\n\x08Strategy\x12(\n\x06inputs\x18\x01 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12-\n\x0bobligations\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.Obligation\x12\'\n\x08reshards\x18\x04 \x03(\x0b\x32\x15.shardplan.v1.Reshard\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\"\xda\x03\n\x10InferSpmdRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12/\n\x0cprocess_mesh\x18\x02 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12(\n\x06inputs\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x07outputs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12;\n\tdirection\x18\x06 \x01(\x0e\x32(.shardplan.v1.InferSpmdRequest.Direction\x12$\n\x06policy\x18\x07 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12&\n\x07\x63luster\x18\x08 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12\x0f\n\x07\x65xplain\x18\t \x01(\x08\x12.\n\x0c\x63ustom_rules\x18\n \x03(\x0b\x32\x18.shardplan.v1.CustomRule\"@\n\tDirection\x12\x19\n\x15\x44IRECTION_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\x0b\n\x07REVERSE\x10\x02\"\xf7\x01\n\x11InferSpmdResponse\x12(\n\x06inputs\x18\x01 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12)\n\x07outputs\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12-\n\x0bobligations\x18\x03 \x03(\x0b\x32\x18.shardplan.v1.Obligation\x12\'\n\x08reshards\x18\x04 \x03(\x0b\x32\x15.shardplan.v1.Reshard\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x13\n\x0b\x65xplanation\x18\x06 \x01(\t\"I\n\x15\x42\x61tchInferSpmdRequest\x12\x30\n\x08requests\x18\x01 \x03(\x0b\x32\x1e.shardplan.v1.InferSpmdRequest\"\x86\x02\n\x16\x42\x61tchInferSpmdResponse\x12<\n\x07results\x18\x01 \x03(\x0b\x32+.shardplan.v1.BatchInferSpmdResponse.Result\x1a&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x1a\x85\x01\n\x06Result\x12\x33\n\x08response\x18\x01 \x01(\x0b\x32\x1f.shardplan.v1.InferSpmdResponseH\x00\x12;\n\x05\x65rror\x18\x02 \x01(\x0b\x32*.shardplan.v1.BatchInferSpmdResponse.ErrorH\x00\x42\t\n\x07outcome\"W\n\x15ListStrategiesRequest\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.shardplan.v1.InferSpmdRequest\x12\r\n\x05limit\x18\x02 \x01(\x05\"\x88\x01\n\x16ListStrategiesResponse\x12*\n\nstrategies\x18\x01 \x03(\x0b\x32\x16.shardplan.v1.Strategy\x12\x11\n\ttruncated\x18\x02 \x01(\x08\x12/\n\x06\x63hosen\x18\x03 \x01(\x0b\x32\x1f.shardplan.v1.InferSpmdResponse*=\n\x06Policy\x12\x16\n\x12POLICY_UNSPECIFIED\x10\x00\x12\r\n\tPROPAGATE\x10\x01\x12\x0c\n\x08\x43HEAPEST\x10\x02\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.inference_pb2', globals())
@@ -26,34 +26,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _CUSTOMRULE_SIZESENTRY._options = None
   _CUSTOMRULE_SIZESENTRY._serialized_options = b'8\001'
-  _POLICY._serialized_start=2089
-  _POLICY._serialized_end=2150
+  _POLICY._serialized_start=2271
+  _POLICY._serialized_end=2332
   _OBLIGATION._serialized_start=160
-  _OBLIGATION._serialized_end=397
-  _OBLIGATION_KIND._serialized_start=272
-  _OBLIGATION_KIND._serialized_end=397
-  _CUSTOMRULE._serialized_start=400
-  _CUSTOMRULE._serialized_end=572
-  _CUSTOMRULE_SIZESENTRY._serialized_start=528
-  _CUSTOMRULE_SIZESENTRY._serialized_end=572
-  _STRATEGY._serialized_start=575
-  _STRATEGY._serialized_end=792
-  _INFERSPMDREQUEST._serialized_start=795
-  _INFERSPMDREQUEST._serialized_end=1269
-  _INFERSPMDREQUEST_DIRECTION._serialized_start=1205
-  _INFERSPMDREQUEST_DIRECTION._serialized_end=1269
-  _INFERSPMDRESPONSE._serialized_start=1272
-  _INFERSPMDRESPONSE._serialized_end=1519
-  _BATCHINFERSPMDREQUEST._serialized_start=1521
-  _BATCHINFERSPMDREQUEST._serialized_end=1594
-  _BATCHINFERSPMDRESPONSE._serialized_start=1597
-  _BATCHINFERSPMDRESPONSE._serialized_end=1859
-  _BATCHINFERSPMDRESPONSE_ERROR._serialized_start=1685
-  _BATCHINFERSPMDRESPONSE_ERROR._serialized_end=1723
-  _BATCHINFERSPMDRESPONSE_RESULT._serialized_start=1726
-  _BATCHINFERSPMDRESPONSE_RESULT._serialized_end=1859
-  _LISTSTRATEGIESREQUEST._serialized_start=1861
-  _LISTSTRATEGIESREQUEST._serialized_end=1948
-  _LISTSTRATEGIESRESPONSE._serialized_start=1951
-  _LISTSTRATEGIESRESPONSE._serialized_end=2087
+  _OBLIGATION._serialized_end=579
+  _OBLIGATION_EXCHANGE._serialized_start=326
+  _OBLIGATION_EXCHANGE._serialized_end=412
+  _OBLIGATION_KIND._serialized_start=415
+  _OBLIGATION_KIND._serialized_end=579
+  _CUSTOMRULE._serialized_start=582
+  _CUSTOMRULE._serialized_end=754
+  _CUSTOMRULE_SIZESENTRY._serialized_start=710
+  _CUSTOMRULE_SIZESENTRY._serialized_end=754
+  _STRATEGY._serialized_start=757
+  _STRATEGY._serialized_end=974
+  _INFERSPMDREQUEST._serialized_start=977
+  _INFERSPMDREQUEST._serialized_end=1451
+  _INFERSPMDREQUEST_DIRECTION._serialized_start=1387
+  _INFERSPMDREQUEST_DIRECTION._serialized_end=1451
+  _INFERSPMDRESPONSE._serialized_start=1454
+  _INFERSPMDRESPONSE._serialized_end=1701
+  _BATCHINFERSPMDREQUEST._serialized_start=1703
+  _BATCHINFERSPMDREQUEST._serialized_end=1776
+  _BATCHINFERSPMDRESPONSE._serialized_start=1779
+  _BATCHINFERSPMDRESPONSE._serialized_end=2041
+  _BATCHINFERSPMDRESPONSE_ERROR._serialized_start=1867
+  _BATCHINFERSPMDRESPONSE_ERROR._serialized_end=1905
+  _BATCHINFERSPMDRESPONSE_RESULT._serialized_start=1908
+  _BATCHINFERSPMDRESPONSE_RESULT._serialized_end=2041
+  _LISTSTRATEGIESREQUEST._serialized_start=2043
+  _LISTSTRATEGIESREQUEST._serialized_end=2130
+  _LISTSTRATEGIESRESPONSE._serialized_start=2133
+  _LISTSTRATEGIESRESPONSE._serialized_end=2269
 # @@protoc_insertion_point(module_scope)

@@ -124,11 +124,22 @@ class ListStrategiesResponse(_message.Message):
     def __init__(self, strategies: _Optional[_Iterable[_Union[Strategy, _Mapping]]] = ..., truncated: bool = ..., chosen: _Optional[_Union[InferSpmdResponse, _Mapping]] = ...) -> None: ...
 
 class Obligation(_message.Message):
-    __slots__ = ["cost", "kind", "mesh_dims"]
+    __slots__ = ["cost", "exchanges", "kind", "mesh_dims"]
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    class Exchange(_message.Message):
+        __slots__ = ["bytes", "kind", "what"]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        WHAT_FIELD_NUMBER: _ClassVar[int]
+        bytes: float
+        kind: _reshard_pb2.Reshard.Step.Kind
+        what: str
+        def __init__(self, kind: _Optional[_Union[_reshard_pb2.Reshard.Step.Kind, str]] = ..., what: _Optional[str] = ..., bytes: _Optional[float] = ...) -> None: ...
+    BALANCE_QUERIES: Obligation.Kind
     COST_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_SEEDS: Obligation.Kind
+    EXCHANGES_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_COUNT: Obligation.Kind
     KERNEL_COMMUNICATES: Obligation.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -136,10 +147,12 @@ class Obligation(_message.Message):
     LOCAL_SHAPE: Obligation.Kind
     MASK_LOOKUP: Obligation.Kind
     MESH_DIMS_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_TOKENS: Obligation.Kind
     cost: _cost_pb2.Cost
+    exchanges: _containers.RepeatedCompositeFieldContainer[Obligation.Exchange]
     kind: Obligation.Kind
     mesh_dims: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, kind: _Optional[_Union[Obligation.Kind, str]] = ..., mesh_dims: _Optional[_Iterable[int]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Obligation.Kind, str]] = ..., mesh_dims: _Optional[_Iterable[int]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., exchanges: _Optional[_Iterable[_Union[Obligation.Exchange, _Mapping]]] = ...) -> None: ...
 
 class Strategy(_message.Message):
     __slots__ = ["cost", "inputs", "obligations", "outputs", "reshards"]

@@ -1,6 +1,8 @@
 """Attention and rotary position embeddings."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from tests.soundness.simulator.draw import Draw
 from tests.soundness.simulator.op import Arithmetic, Drawn, Op
 from tests.soundness.simulator.ops.sampling import seed_offset
 from tests.soundness.simulator.process import Process
+from tests.soundness.simulator.rules import Attrs
 from tests.soundness.simulator.values import Values, indices
 
 # Finite, so that a row with every key masked yields numbers to compare rather than NaN.
@@ -22,6 +25,13 @@ def _per_query_head(x: Tensor, heads: int) -> Tensor:
     if heads % x.shape[1]:
         raise ValueError(f"{x.shape[1]} key heads do not divide {heads} query heads")
     return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+def _is_future(positions: Tensor | None, first: int, queries: int, keys: int) -> Tensor:
+    """Unless it is told their positions, a kernel counts its queries from `first`."""
+    if positions is None:
+        positions = first + torch.arange(queries)
+    return torch.arange(keys) > positions[:, None]
 
 
 def _flash_attn(
@@ -46,7 +56,7 @@ def _flash_attn(
         scores = scores + attn_mask.expand(scores.shape)
     if causal:
         queries, keys = scores.shape[2:]
-        is_future = torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1)
+        is_future = _is_future(process.query_positions("q", 1), keys - queries, queries, keys)
         scores = scores.masked_fill(is_future, _MASKED_SCORE)
     weights = scores.softmax(-1)
     if dropout > 0 and not is_test:
@@ -77,7 +87,7 @@ def _scaled_dot_product(
     if attn_mask is not None:
         scores = scores + attn_mask.expand(scores.shape)
     if causal:
-        is_future = torch.ones(scores.shape[2:], dtype=torch.bool).triu(1)
+        is_future = _is_future(process.query_positions("q", 2), 0, *scores.shape[2:])
         scores = scores.masked_fill(is_future, _MASKED_SCORE)
     if dropout == 0:
         return scores.softmax(-1) @ v, None
@@ -219,8 +229,20 @@ def _draw_rotary_embedding(d: Draw) -> Drawn:
     return [(*rows, width + d.pick(0, 0, 2)), *tables], {}
 
 
+def _arithmetic(position_dim: int, aligns_ends: bool) -> Arithmetic:
+    def points(shapes: Mapping[str, Any], attrs: Attrs) -> float:
+        """A causal mask leaves the area below its diagonal."""
+        queries, keys = (shape[position_dim] for shape in attrs["input_shapes"][:2])
+        triangle = min(queries, keys) ** 2 / 2
+        beside = max(keys - queries, 0) * queries if aligns_ends else max(queries - keys, 0) * keys
+        share = (triangle + beside) / max(queries * keys, 1) if attrs["causal"] else 1
+        return math.prod(shapes["q"]) * keys * share
+
+    return Arithmetic(points)
+
+
 _ATTENTION_DTYPES = {"softmax_lse": "float32", "seed_offset": "int64"}
-_ATTENTION = Arithmetic(lambda s, _: math.prod(s["q"]) * s["k"][1])
+_ATTENTION = _arithmetic(1, aligns_ends=True)
 # The gradient op is not handed this, so its rerun must arrive at the same state without it.
 _FIXED_STATE = Values(lambda *_: seed_offset().numpy(), ("int64",))
 
@@ -250,6 +272,6 @@ OPS = {
         _scaled_dot_product,
         _draw_scaled_dot_product,
         output_dtypes=_ATTENTION_DTYPES,
-        arithmetic=Arithmetic(lambda s, _: math.prod(s["q"]) * s["k"][2]),
+        arithmetic=_arithmetic(2, aligns_ends=False),
     ),
 }

@@ -117,7 +117,7 @@ def _draw_experts(d: Draw) -> Drawn:
 
 def _experts_points(shapes: Mapping[str, Any], attrs: Attrs) -> int:
     """Each route meets both matrices of one expert, and all experts get as many routes."""
-    (tokens, features), experts = shapes["x"], shapes["up"][0]
+    features, (experts, tokens, _) = shapes["x"][1], shapes["reserve_space"]
     width = (math.prod(shapes["up"][1:]) + math.prod(shapes["down"][1:])) // features
     share = _per_expert(width, shapes["expert_id"][1], experts=attrs["input_shapes"][1][0])
     return experts * tokens * features * share

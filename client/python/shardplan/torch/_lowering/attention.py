@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from shardplan.torch._lowering.builder import Builder, Unsupported
-from shardplan.torch._lowering.kernel import Local
+from shardplan.torch._lowering.kernel import Local, transient
 from shardplan.torch._lowering.masks import MaskKind, kind_of_mask
 from shardplan.torch._lowering.patterns import arguments_of, example_of
 from shardplan.torch._lowering.registry import fusion, lowers
@@ -89,7 +89,7 @@ def _attention(
         # On a GPU only flash attention takes grouped heads, and it takes no mask and no float32.
         # PyTorch would fall back to a kernel whose memory is quadratic.
         if group > 1 and (mask is not None or (q.itemsize > 2 and not q.is_cpu)):
-            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            k, v = (transient(lambda x: x.repeat_interleave(group, 1), x) for x in (k, v))
         grouped = q.shape[1] != k.shape[1]
         return functional.scaled_dot_product_attention(
             q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped

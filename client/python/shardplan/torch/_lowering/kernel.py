@@ -9,6 +9,8 @@ import torch
 WIDE = torch.float32
 """The dtype of statistics, and the least in which sums over many elements are taken."""
 
+_ORIGIN = "_shardplan_origin"
+
 
 @dataclass(frozen=True)
 class Block:
@@ -49,6 +51,22 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def placeholder(local: Local, slot: int, dtype: torch.dtype) -> torch.Tensor:
     """Zeros in the shape of a result's shard, which take no memory."""
     return torch.zeros((), dtype=dtype, device=local.device).expand(local.outputs[slot].shape)
+
+
+Remake = Callable[[torch.Tensor], torch.Tensor]
+
+
+def transient(make: Remake, operand: torch.Tensor) -> torch.Tensor:
+    """`make(operand)`, which the gradient's kernel makes again. Plans count it as scratch."""
+    made = make(operand)
+    vars(made)[_ORIGIN] = operand.detach(), make
+    return made
+
+
+def origin_of(tensor: torch.Tensor) -> tuple[torch.Tensor, Remake | None]:
+    """What to save in place of `tensor`, and how to get it back from that."""
+    origin: tuple[torch.Tensor, Remake | None] = getattr(tensor, _ORIGIN, (tensor.detach(), None))
+    return origin
 
 
 def recomputed(function: Callable[..., torch.Tensor]) -> Kernel:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from shardplan.torch._lowering.kernel import origin_of
+
 Shards = Sequence[torch.Tensor | None]
 
 
@@ -87,7 +89,8 @@ class _Saved:
     """A tensor that autograd saved, or the way to see it in an operand or a result."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor: torch.Tensor | None = tensor.detach()
+        self._tensor: torch.Tensor | None
+        self._tensor, self._remake = origin_of(tensor)
         self._slot: int | None = None
         self._view: tuple[torch.Size, tuple[int, ...], int] | None = None
 
@@ -117,7 +120,7 @@ class _Saved:
 
     def unpack(self) -> torch.Tensor:
         assert self._tensor is not None
-        return self._tensor
+        return self._remake(self._tensor) if self._remake else self._tensor
 
 
 def _share_memory(tensor: torch.Tensor, base: torch.Tensor) -> bool:

@@ -1,0 +1,92 @@
+"""The bridge's kernels hold no more beside their operands than plans count as scratch."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from shardplan.torch._lowering.expert_kernel import run_experts
+from shardplan.torch._lowering.kernel import transient
+from shardplan.torch._runtime.tape import Tape
+from tests.client.bridge.memory import Memory
+from tests.soundness.simulator import notation
+from tests.soundness.simulator.calls import resolve
+from tests.soundness.simulator.conftest import server
+from tests.soundness.simulator.kernel_buffers import scratch_bytes
+
+__all__ = ["server"]
+
+TOKENS = 512
+
+
+def gated(rows):
+    gate, value = rows.chunk(2, -1)
+    return functional.silu(gate) * value
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("features", "width", "experts", "k"),
+    [(64, 224, 8, 2), (128, 32, 32, 8), (256, 16, 2, 2), (16, 256, 2, 2)],
+)
+def test_experts_stay_within_their_scratch(server, dtype, features, width, experts, k):
+    shapes = {
+        "x": (TOKENS, features),
+        "up": (experts, features, 2 * width),
+        "down": (experts, width, features),
+        "weights": (TOKENS, k),
+        "reserve": (experts, TOKENS, 2 * width * k // experts),
+    }
+    x, up, down, weights, reserve = (f"{'x'.join(map(str, s))} {dtype}" for s in shapes.values())
+    inputs = f"{x}; {up}; {down}; {TOKENS}x{k} int64; {weights}; absent; absent"
+    counted = [
+        scratch_bytes(resolve(op, server.rules), notation.answer(text), (1,))
+        for op, text in (
+            ("moe_experts", f"{inputs} -> {x}; {reserve}"),
+            ("moe_experts_grad", f"{inputs}; {reserve}; {x} -> {x}; {up}; {down}; {weights}"),
+        )
+    ]
+
+    *operands, products = (
+        torch.ones(shape, dtype=getattr(torch, dtype), requires_grad=True)
+        for shape in shapes.values()
+    )
+    ids = (torch.arange(TOKENS * k) % experts).view(TOKENS, k)
+    y_grad = torch.ones_like(operands[0])
+
+    def measured(run):
+        with Memory() as memory:
+            # A view of an operand would otherwise count as new.
+            held = [tensor.detach() for tensor in (*operands, ids, y_grad)]
+            before = memory.now
+            results = run()
+        del held
+        return results, memory.peak - before
+
+    y, peak = measured(lambda: run_experts(gated, ids, *operands, None, None))
+    forward = peak - y.nbytes - products.nbytes
+    gradients, peak = measured(lambda: torch.autograd.grad(y, operands, y_grad))
+    backward = peak - sum(gradient.nbytes for gradient in gradients) - products.nbytes
+    assert counted[0] / 2 < forward <= counted[0]
+    assert counted[1] / 2 < backward <= counted[1]
+
+
+def test_repeated_heads_are_not_kept_for_the_gradient():
+    q, k, v = torch.randn(1, 8, 64, 16), torch.randn(1, 2, 64, 16), torch.randn(1, 2, 64, 16)
+    mask = torch.randn(64, 64)
+
+    def attend(operands):
+        q, *others = operands
+        k, v = (transient(lambda x: x.repeat_interleave(4, 1), x) for x in others)
+        return [functional.scaled_dot_product_attention(q, k, v, mask)]
+
+    tape = Tape()
+    with Memory() as memory:
+        held = [tensor.detach() for tensor in (q, k, v, mask)]
+        before = memory.now
+        (out,) = tape.record(attend, held[:3], range(3), range(4))
+    assert memory.now - before - out.nbytes < k.nbytes
+
+    gradients = tape.gradients(dict(enumerate((q, k, v, out))), {3: torch.ones_like(q)}, range(3))
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    whole = functional.scaled_dot_product_attention(*leaves, mask, enable_gqa=True)
+    torch.testing.assert_close(gradients, torch.autograd.grad(whole.sum(), leaves))
