@@ -16,6 +16,7 @@ from shardplan.graph import Graph
 from shardplan.inference import (
     Answer,
     CustomRule,
+    Exchange,
     Obligation,
     ObligationKind,
     Policy,
@@ -50,6 +51,7 @@ __all__ = [
     "Cost",
     "CustomRule",
     "DeadlineExceededError",
+    "Exchange",
     "FailedPreconditionError",
     "Graph",
     "InvalidArgumentError",

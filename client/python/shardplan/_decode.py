@@ -8,7 +8,7 @@ from shardplan._attrs import decode_attr
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.cost import Cost
 from shardplan.errors import ShardplanError
-from shardplan.inference import Answer, Obligation, Strategy, StrategyList
+from shardplan.inference import Answer, Exchange, Obligation, Strategy, StrategyList
 from shardplan.placement import Mesh, Tensor
 from shardplan.reshard import Reshard, Step
 from shardplan.shards import Shard, ShardLayout
@@ -131,7 +131,8 @@ def _placed_op(message: InferSpmdResponse | StrategyMessage, mesh: Mesh) -> dict
 
 def _obligation(owed: ObligationMessage, mesh: Mesh) -> Obligation:
     mesh_dims = tuple(map(mesh.dim_label, owed.mesh_dims))
-    return Obligation(enum_name(owed, "kind"), mesh_dims, _optional_cost(owed))
+    exchanges = tuple(Exchange(enum_name(x, "kind"), x.what, x.bytes) for x in owed.exchanges)
+    return Obligation(enum_name(owed, "kind"), mesh_dims, _optional_cost(owed), exchanges)
 
 
 def _optional_cost(message: InferSpmdResponse | ObligationMessage) -> Cost | None:

@@ -7,7 +7,7 @@ from typing import Literal, SupportsIndex
 from shardplan import _checks
 from shardplan.cost import ClusterLike, Cost
 from shardplan.placement import Mesh, MeshDim, Tensor
-from shardplan.reshard import Reshard
+from shardplan.reshard import Reshard, StepKind
 
 Policy = Literal["propagate", "cheapest"]
 """Whether to follow the given placements, or to take what costs least."""
@@ -81,15 +81,26 @@ class Query:
 
 
 @dataclass(frozen=True)
+class Exchange:
+    """A collective that a kernel runs itself: `what` it carries, and the first process's bytes."""
+
+    kind: StepKind
+    what: str
+    bytes: float
+
+
+@dataclass(frozen=True)
 class Obligation:
     """What the caller must do beyond running the plain kernel, and the mesh dims that cause it.
 
-    Where the answer is priced, a kernel that communicates has the `cost` of its collectives.
+    Where the answer is priced, a kernel that communicates has its `exchanges`, in order, and their
+    `cost`.
     """
 
     kind: ObligationKind
     mesh_dims: tuple[MeshDim, ...]
     cost: Cost | None = None
+    exchanges: tuple[Exchange, ...] = ()
 
 
 @dataclass(frozen=True)

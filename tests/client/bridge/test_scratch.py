@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.expert_kernel import run_experts
-from shardplan.torch._lowering.kernel import transient
 from shardplan.torch._runtime.tape import Tape
+from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.memory import Memory
 from tests.soundness.simulator import notation
 from tests.soundness.simulator.calls import resolve
@@ -70,23 +70,24 @@ def test_experts_stay_within_their_scratch(server, dtype, features, width, exper
     assert counted[1] / 2 < backward <= counted[1]
 
 
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v, mask):
+        return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
 def test_repeated_heads_are_not_kept_for_the_gradient():
     q, k, v = torch.randn(1, 8, 64, 16), torch.randn(1, 2, 64, 16), torch.randn(1, 2, 64, 16)
     mask = torch.randn(64, 64)
-
-    def attend(operands):
-        q, *others = operands
-        k, v = (transient(lambda x: x.repeat_interleave(4, 1), x) for x in others)
-        return [functional.scaled_dot_product_attention(q, k, v, mask)]
-
+    (kernel,) = trace(Attention(), (q, k, v, mask), {}, training=True).kernels
     tape = Tape()
     with Memory() as memory:
         held = [tensor.detach() for tensor in (q, k, v, mask)]
         before = memory.now
-        (out,) = tape.record(attend, held[:3], range(3), range(4))
+        (out,) = tape.record(lambda shards: [kernel(None, *shards)], held, range(3), range(5))
     assert memory.now - before - out.nbytes < k.nbytes
 
-    gradients = tape.gradients(dict(enumerate((q, k, v, out))), {3: torch.ones_like(q)}, range(3))
+    values = dict(enumerate((*held, out)))
+    gradients = tape.gradients(values, {4: torch.ones_like(q)}, range(3))
     leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
-    whole = functional.scaled_dot_product_attention(*leaves, mask, enable_gqa=True)
+    whole = Attention()(*leaves, mask)
     torch.testing.assert_close(gradients, torch.autograd.grad(whole.sum(), leaves))

@@ -125,6 +125,8 @@ def test_kernel_that_communicates_has_a_cost(client):
     as_given = next(s for s in listed.strategies if s.inputs == (logits, labels))
     (owed,) = [owed for owed in as_given.obligations if owed.kind == "kernel_communicates"]
     assert (owed.mesh_dims, owed.cost.collectives) == (("tp",), 3)
+    sent = [(exchange.kind, exchange.what) for exchange in owed.exchanges]
+    assert sent == [("all_reduce", what) for what in ("maximum", "sum", "picked")]
 
 
 def test_output_that_no_kernel_produces_is_a_failed_precondition(client):
