@@ -16,6 +16,16 @@ ABSL_FLAG(bool, explain, false, "say why, what must move, and what it costs");
 ABSL_FLAG(std::string, gap, "",
           "stop this close to the lower bound, such as 0.1% or 0.001");
 ABSL_FLAG(std::string, html, "", "also write a report to this HTML file");
+ABSL_FLAG(std::string, device, "", "a device preset, such as h100 or b200");
+ABSL_FLAG(std::string, devices, "", "how many devices there are");
+ABSL_FLAG(std::string, devices_per_node, "",
+          "how many devices share a node's fast links");
+ABSL_FLAG(std::string, device_memory, "",
+          "all of a device's memory, such as 96GiB");
+ABSL_FLAG(std::string, node_bandwidth, "",
+          "a device's link to its node, such as 450GB/s");
+ABSL_FLAG(std::string, network_bandwidth, "",
+          "a device's link to other nodes, such as 50GB/s");
 ABSL_FLAG(std::string, links, "",
           "a link per mesh dim, or one for all: 50GB/s+20us,450GB/s+5us");
 ABSL_FLAG(std::string, flops, "", "a process's flops per second, such as 700T");

@@ -114,8 +114,8 @@ Command InferCommand() {
   return {.name = "infer",
           .summary = "place an op's inputs and outputs",
           .help = absl::StrCat(kHelp, kTensorHelp),
-          .flags = {"mesh", "reverse", "policy", "explain", "links", "flops",
-                    "memory_bandwidth"},
+          .flags = WithLinkFlags({"mesh", "reverse", "policy", "explain",
+                                  "flops", "memory_bandwidth"}),
           .run = Infer};
 }
 

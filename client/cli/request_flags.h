@@ -7,11 +7,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
 #include "shardplan/v1/reshard.pb.h"
 
 namespace shardplan::cli {
+
+// `flags`, and those that describe the links between processes.
+std::vector<absl::string_view> WithLinkFlags(
+    std::vector<absl::string_view> flags);
 
 class RequestFlags {
  public:
@@ -27,11 +32,13 @@ class RequestFlags {
  private:
   bool SetsCluster() const;
   void SetChoice(v1::InferSpmdRequest& request) const;
+  absl::Status SetHardware(v1::Cluster& cluster) const;
   template <typename Request>
   absl::Status SetCluster(Request& request) const;
 
   std::optional<v1::Policy> policy_;
   std::optional<double> gap_;
+  v1::Hardware hardware_;  // Without the two rates below.
   std::vector<v1::Cluster::Link> links_;
   std::optional<double> flops_per_second_;
   std::optional<double> memory_bytes_per_second_;

@@ -64,7 +64,7 @@ Command ReshardCommand() {
   return {.name = "reshard",
           .summary = "find the cheapest way from one placement to another",
           .help = absl::StrCat(kHelp, kTensorHelp),
-          .flags = {"mesh", "links"},
+          .flags = WithLinkFlags({"mesh"}),
           .run = Reshard};
 }
 

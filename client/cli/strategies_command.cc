@@ -75,8 +75,8 @@ Command StrategiesCommand() {
   return {.name = "strategies",
           .summary = "list the ways to run an op, cheapest first",
           .help = absl::StrCat(kHelp, kTensorHelp),
-          .flags = {"mesh", "reverse", "limit", "policy", "explain", "links",
-                    "flops", "memory_bandwidth"},
+          .flags = WithLinkFlags({"mesh", "reverse", "limit", "policy",
+                                  "explain", "flops", "memory_bandwidth"}),
           .run = Strategies};
 }
 

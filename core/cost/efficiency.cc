@@ -17,6 +17,8 @@ constexpr double kNetworkRampSeconds = 150e-6;
 // Handling its own chunk takes a process this share of the time to send one.
 constexpr double kOwnChunkShare = 0.25;
 constexpr double kLeastRanksForNodeAllReduce = 8;
+// Beside its four products, attention's gradient computes the scores again.
+constexpr double kAttentionGradientWork = 5.0 / 4;
 
 // The dtype of the arithmetic: that of the first two operands, since masks,
 // indices and statistics come later.
@@ -72,6 +74,9 @@ double KernelSeconds(const Signature& signature, double flops, double bytes,
   const double start = IsLaunched(signature) ? fit.start_seconds : 0;
   if (signature.arithmetic == Arithmetic::kNone) {
     return start + bytes / cluster.memory_bytes_per_second();
+  }
+  if (signature.arithmetic == Arithmetic::kAttention && signature.is_gradient) {
+    flops *= kAttentionGradientWork;
   }
   const double computing =
       flops / (fit.flops_share * device->flops_per_second *

@@ -18,6 +18,7 @@ from tests.bench import (
     samples,
     solver,
     stampede,
+    timings,
     traffic,
 )
 from tests.bench.report import Figure, print_figures
@@ -31,6 +32,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "guards": guards.measure,
     "samples": samples.measure,
     "traffic": traffic.measure,
+    "timings": timings.measure,
     "solver": solver.measure,
     "stampede": stampede.measure,
     "overload": overload.measure,
@@ -75,6 +77,12 @@ def _parse_flags() -> argparse.Namespace:
         type=Path,
         default="../shared/iopddl",
         help="solver: the folder of B.json.gz and G.json.gz (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--timings",
+        type=Path,
+        default="../shared/jobs",
+        help="timings: the folder of gemm, attention and collectives.tsv (default: %(default)s)",
     )
     return parser.parse_intermixed_args()
 

@@ -107,6 +107,10 @@ Texts Seeds() {
       ParseText("partial { mesh_dim: 0 reduce: MAX }",
                 *reshard.mutable_target());
       seeds.push_back(Seed(kRpcs, reshard));
+      *reshard.mutable_cluster() = FromText<v1::Cluster>(
+          "hardware { device: 'h100' devices_per_node: 2 "
+          "network_bytes_per_second: 1e3 }");
+      seeds.push_back(Seed(kRpcs, reshard));
     }
   }
   return seeds;

@@ -2,7 +2,7 @@
 
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.client import Client
-from shardplan.cost import Cluster, Cost, Link
+from shardplan.cost import Cluster, Cost, Hardware, Link
 from shardplan.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -54,6 +54,7 @@ __all__ = [
     "Exchange",
     "FailedPreconditionError",
     "Graph",
+    "Hardware",
     "InvalidArgumentError",
     "Link",
     "Mesh",

@@ -1,7 +1,8 @@
 """The machines that a mesh runs on, and what work costs there."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, SupportsFloat, SupportsIndex
 
 from shardplan import _checks
@@ -24,21 +25,83 @@ class Link:
         )
 
 
+def _bytes(field: str, value: SupportsIndex | float) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # As in 80e9.
+    return _checks.integer(field, value)
+
+
+@dataclass(frozen=True, init=False)
+class Hardware:
+    """Real devices, in nodes. What is left at None is the preset's.
+
+    Rates are those of the data sheet, for one device and one direction.
+
+    Args:
+        device: A preset: "a100-40gb", "a100-80gb", "h100", "h200", "b200", "gb200" or "mi300x".
+        devices: How many there are; 0 for as many as the mesh needs.
+        devices_per_node: How many share a node's fast links.
+        memory_bytes: All of one device's memory, with the reserve.
+        memory_bytes_per_second: Of that memory.
+        flops_per_second: Of dense bfloat16 matmuls.
+        node_bytes_per_second: To the other devices of its node.
+        network_bytes_per_second: To other nodes.
+    """
+
+    device: str
+    devices: int
+    devices_per_node: int | None
+    memory_bytes: int | None
+    memory_bytes_per_second: float | None
+    flops_per_second: float | None
+    node_bytes_per_second: float | None
+    network_bytes_per_second: float | None
+
+    def __init__(
+        self,
+        device: str,
+        devices: SupportsIndex = 0,
+        *,
+        devices_per_node: SupportsIndex | None = None,
+        memory_bytes: SupportsIndex | float | None = None,
+        memory_bytes_per_second: SupportsFloat | None = None,
+        flops_per_second: SupportsFloat | None = None,
+        node_bytes_per_second: SupportsFloat | None = None,
+        network_bytes_per_second: SupportsFloat | None = None,
+    ) -> None:
+        vars(self).update(
+            device=_checks.text("device", device), devices=_checks.integer("devices", devices)
+        )
+        overrides: list[tuple[str, object, Callable[[str, Any], float]]] = [
+            ("devices_per_node", devices_per_node, partial(_checks.integer, bits=32)),
+            ("memory_bytes", memory_bytes, _bytes),
+            ("memory_bytes_per_second", memory_bytes_per_second, _checks.real),
+            ("flops_per_second", flops_per_second, _checks.real),
+            ("node_bytes_per_second", node_bytes_per_second, _checks.real),
+            ("network_bytes_per_second", network_bytes_per_second, _checks.real),
+        ]
+        for field, value, check in overrides:
+            vars(self)[field] = None if value is None else check(field, value)
+
+
 @dataclass(frozen=True, init=False)
 class Cluster:
-    """What prices a placement. A rate left at 0 takes the server's default.
+    """What prices a placement: hardware, or else raw rates. A rate of 0 is the server's default.
 
     Args:
         links: One per mesh dim, or none for the defaults.
         flops_per_second: Of one process.
         memory_bytes_per_second: Of one process.
-        memory_bytes: What a plan may hold on one process; 0 for no budget.
+        memory_bytes: What a plan may hold on one process. With 0, that is the hardware's memory
+            less a reserve, and without hardware there is no budget.
+        hardware: It takes the place of the links and both rates.
     """
 
     links: tuple[Link, ...]
     flops_per_second: float
     memory_bytes_per_second: float
     memory_bytes: int
+    hardware: Hardware | None = None
 
     def __init__(
         self,
@@ -47,16 +110,16 @@ class Cluster:
         flops_per_second: SupportsFloat = 0,
         memory_bytes_per_second: SupportsFloat = 0,
         memory_bytes: SupportsIndex | float = 0,
+        hardware: Hardware | None = None,
     ) -> None:
-        if isinstance(memory_bytes, float) and memory_bytes.is_integer():
-            memory_bytes = int(memory_bytes)  # As in 80e9.
         vars(self).update(
             links=_checks.each("links", links, lambda at, link: _checks.instance(at, link, Link)),
             flops_per_second=_checks.real("flops_per_second", flops_per_second),
             memory_bytes_per_second=_checks.real(
                 "memory_bytes_per_second", memory_bytes_per_second
             ),
-            memory_bytes=_checks.integer("memory_bytes", memory_bytes),
+            memory_bytes=_bytes("memory_bytes", memory_bytes),
+            hardware=None if hardware is None else _checks.instance("hardware", hardware, Hardware),
         )
 
 

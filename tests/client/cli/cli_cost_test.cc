@@ -100,6 +100,48 @@ TEST_F(CliCostTest, Reshards) {
   });
 }
 
+TEST_F(CliCostTest, TakesADevice) {
+  // Each of two devices sends 4 GB.
+  const auto gather = [](const Words& flags) {
+    Words words = {"reshard", "--mesh=2", "2000000000[0]", "[-]"};
+    words.insert(words.end(), flags.begin(), flags.end());
+    return words;
+  };
+  const std::string file = R"({
+    "process_mesh": {"shape": [2]},
+    "tensor": {"shape": [2000000000], "dist_attr": {"dims_mapping": [0]}},
+    "cluster": {"links": [{"bytes_per_second": 1e9}]}
+  })";
+  ExpectAnswers({
+      {"within a node", gather({"--device=h100", "--devices=2"}), "",
+       " total 4.00 GB 13.8 ms\n"},
+      {"its link", gather({"--device=h100", "--node_bandwidth=45GB/s"}), "",
+       " total 4.00 GB 137 ms\n"},
+      {"across nodes",
+       gather({"--device=h100", "--devices_per_node=1",
+               "--network_bandwidth=5GB/s"}),
+       "", " total 4.00 GB 1.00 s\n"},
+      {"it replaces the file's links",
+       {"reshard", "-", "--device=h100"},
+       file,
+       " total 4.00 GB 13.8 ms\n"},
+      {"--flops is its data sheet's",
+       {"strategies", "matmul", "--mesh=1", "bfloat16:1000x1000",
+        "bfloat16:1000x1000", "--device=h100", "--flops=1G"},
+       "",
+       "1. 2.50 s, all in the kernel"},
+  });
+  ExpectErrors({
+      {"no such preset", gather({"--device=h1000"}), "",
+       "cluster.hardware.device: got 'h1000', but the presets are"},
+      {"another count", gather({"--device=h100", "--devices=8"}), "",
+       "cluster.hardware.devices: got 8, but the mesh has 2 processes"},
+      {"no device", gather({"--devices=2"}), "", "--device: got none"},
+      {"raw links too", gather({"--device=h100", "--links=1GB/s"}), "",
+       "--links: a device has links of its own"},
+  });
+}
+
 TEST_F(CliCostTest, PricesAnOp) {
   // 2 Gflop and 12 MB whole. Cut by rows, 1 Gflop and 8 MB.
   const auto matmul = [](const char* command, const Words& flags) {
@@ -179,7 +221,8 @@ TEST_F(CliCostTest, PricesAnOp) {
       {"an unpriced request in a file",
        {"infer", "-", "--links=1GB/s"},
        elu,
-       "<stdin>:1: --links, --flops and --memory_bandwidth price nothing"},
+       "<stdin>:1: --device, --links, --flops and --memory_bandwidth price "
+       "nothing"},
   });
 }
 

@@ -110,15 +110,24 @@ void PlaceAtRandom(const ProcessMesh& mesh, TensorSpec& tensor,
 }
 
 void ExpectRankedRightly(Direction direction) {
-  constexpr int kTrials = 12;
+  constexpr int kRawTrials = 12, kTrials = 24;
   std::mt19937 random(static_cast<int>(direction));
   for (const absl::string_view text : kCalls) {
     for (int trial = 0; trial < kTrials; ++trial) {
       SCOPED_TRACE(absl::StrCat(text, ", trial ", trial));
       // From kernels that dwarf any collective to the reverse.
       const double rate = std::pow(30, 4 + trial % 4);
-      PricedCall priced(
-          text, {.flops_per_second = rate, .memory_bytes_per_second = rate});
+      ClusterSpec cluster = {.flops_per_second = rate,
+                             .memory_bytes_per_second = rate};
+      if (trial >= kRawTrials) {
+        cluster = {.hardware = Hardware{.device = "h100",
+                                        .devices_per_node = 1 + trial % 5,
+                                        .memory_bytes_per_second = rate,
+                                        .flops_per_second = rate,
+                                        .node_bytes_per_second = 1e8,
+                                        .network_bytes_per_second = 1e6}};
+      }
+      PricedCall priced(text, cluster);
       OpQuery& query = priced.call.query;
       if (direction == Direction::kReverse) {
         query.outputs = {

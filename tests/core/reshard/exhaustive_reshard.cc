@@ -196,6 +196,10 @@ Cost ExhaustiveReshard::CostOf(const ReshardStep& step,
       return {};
   }
   if (n == 1) return {};
+  if (cluster_.device() != nullptr) {  // cost_test.cc checks these prices.
+    return cluster_.GroupOf(mesh_, step.mesh_dims.ToSet())
+        .StepCost(step.kind, held);
+  }
   double latency = 0;
   double bandwidth = std::numeric_limits<double>::infinity();
   for (const int mesh_dim : step.mesh_dims) {

@@ -30,6 +30,15 @@ std::vector<ClusterSpec> Clusters(int mesh_rank, std::mt19937& random) {
     specs[3].links.push_back(
         {bandwidths[random() % 4], latencies[random() % 4]});
   }
+  // The same on devices, where a wider group can be the quicker one.
+  const double rates[] = {1e5, 3e6, 1e8};
+  for (const char* device : {"mi300x", "h100"}) {
+    specs.push_back({.hardware = Hardware{
+                         .device = device,
+                         .devices_per_node = 2 + random() % 7,
+                         .node_bytes_per_second = 9 * rates[random() % 3],
+                         .network_bytes_per_second = rates[random() % 3]}});
+  }
   return specs;
 }
 
@@ -183,7 +192,7 @@ TEST(ShortestPathTest, SampleOnThreeMeshDims) {
 // Too large for the exhaustive search. But a table uses no bound and skips no
 // PERMUTE, so it shows whether PlanReshard's doing so loses anything.
 TEST(ShortestPathTest, AgreesWithTheTableOnFiveMeshDims) {
-  constexpr int kTrials = 6;
+  constexpr int kTrials = 10;
   constexpr size_t kEnds = 4;
   std::mt19937 random(5);
   const auto draw = [&random](int most) {
@@ -193,7 +202,7 @@ TEST(ShortestPathTest, AgreesWithTheTableOnFiveMeshDims) {
     const ProcessMesh mesh =
         ProcessMesh::Create({2, 2, 1 + draw(3), 2, 2 * draw(2)}).value();
     const Cluster cluster =
-        Cluster::Create(mesh, Clusters(5, random).back()).value();
+        Cluster::Create(mesh, Clusters(5, random)[trial < 6 ? 3 : 5]).value();
     const Shape shape = {trial % 2 == 0 ? 192 : draw(40), 4 * draw(12)};
     const std::vector<DistAttr> all = AllPlacements(mesh, 2, kSum);
     std::vector<DistAttr> ends;
