@@ -23,6 +23,35 @@ std::vector<int> Differences(const Values& a, const Values& b) {
   return variables;
 }
 
+// Divides ascending variables wherever they are far apart.
+std::vector<absl::Span<const int>> Stretches(absl::Span<const int> variables) {
+  std::vector<absl::Span<const int>> stretches;
+  for (size_t first = 0, end = 1; first < variables.size(); ++end) {
+    if (end < variables.size() && variables[end] <= variables[end - 1] + 2) {
+      continue;
+    }
+    stretches.push_back(variables.subspan(first, end - first));
+    first = end;
+  }
+  return stretches;
+}
+
+// Orders the stretches so that any prefix is spread evenly over all of them.
+// Steps of the golden ratio fall in with no period that the problem may have.
+std::vector<int> Interleave(absl::Span<const absl::Span<const int>> stretches) {
+  std::vector<std::pair<uint32_t, size_t>> turns;
+  turns.reserve(stretches.size());
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    turns.emplace_back(static_cast<uint32_t>(i * 0x9E3779B9U), i);
+  }
+  absl::c_sort(turns);
+  std::vector<int> variables;
+  for (const auto& [turn, i] : turns) {
+    variables.insert(variables.end(), stretches[i].begin(), stretches[i].end());
+  }
+  return variables;
+}
+
 Values Take(Values values, const Values& donor,
             absl::Span<const int> variables) {
   for (const int variable : variables) values[variable] = donor[variable];
@@ -52,38 +81,40 @@ SamplePtr Incumbent::Try(Values values) {
   return shared;
 }
 
+void Incumbent::SpliceInOrder(const Sample& fitting, const Sample& cheaper,
+                              absl::Span<const int> variables) {
+  const auto fits = [&](int taken) {
+    return Try(Take(fitting.values, cheaper.values, variables.first(taken)))
+               ->peak <= objective_.limit;
+  };
+  int most = 0;
+  for (int too_many = static_cast<int>(variables.size());
+       most + 1 < too_many;) {
+    const int middle = (most + too_many) / 2;
+    (fits(middle) ? most : too_many) = middle;
+  }
+  for (int taken = std::max(1, most - kSeamsTried);
+       taken < most && !effort_.stopped(); ++taken) {
+    fits(taken);
+  }
+}
+
 void Incumbent::Splice(const Sample& fitting, const Sample& cheaper) {
   std::vector<int> variables = Differences(fitting.values, cheaper.values);
-  for (int end = 0; end < 2; ++end, absl::c_reverse(variables)) {
-    const auto fits = [&](int taken) {
-      const auto part = absl::MakeConstSpan(variables).first(taken);
-      return Try(Take(fitting.values, cheaper.values, part))->peak <=
-             objective_.limit;
-    };
-    int most = 0;
-    for (int too_many = static_cast<int>(variables.size());
-         most + 1 < too_many;) {
-      const int middle = (most + too_many) / 2;
-      (fits(middle) ? most : too_many) = middle;
-    }
-    for (int taken = std::max(1, most - kSeamsTried);
-         taken < most && !effort_.stopped(); ++taken) {
-      fits(taken);
-    }
+  if (objective_.interleaves) {
+    SpliceInOrder(fitting, cheaper, Interleave(Stretches(variables)));
   }
+  SpliceInOrder(fitting, cheaper, variables);
+  absl::c_reverse(variables);
+  SpliceInOrder(fitting, cheaper, variables);
 }
 
 void Incumbent::Graft(const Sample& donor) {
   const std::vector<int> variables = Differences(best_->values, donor.values);
   int grafts = 0;
-  for (size_t first = 0, end = 0;
-       first < variables.size() && grafts < kMostGrafts && !effort_.stopped();
-       first = end, ++grafts) {
-    for (++end; end < variables.size(); ++end) {
-      if (variables[end] > variables[end - 1] + 2) break;
-    }
-    Try(Take(best_->values, donor.values,
-             absl::MakeConstSpan(variables).subspan(first, end - first)));
+  for (const absl::Span<const int> stretch : Stretches(variables)) {
+    if (++grafts > kMostGrafts || effort_.stopped()) break;
+    Try(Take(best_->values, donor.values, stretch));
   }
 }
 

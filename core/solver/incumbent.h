@@ -14,6 +14,7 @@ namespace shardplan::solver {
 struct Objective {
   double limit;
   double penalty = kForbidden;
+  bool interleaves = false;  // As in Options.
 
   double Value(const Sample& sample) const {
     return sample.outcome.cost +
@@ -33,7 +34,8 @@ class Incumbent {
 
   // Tries choices that take the variables up to some point from one sample and
   // the rest from the other. At any one multiplier repeated parts of a problem
-  // all choose alike, so only such a mixture uses up the limit.
+  // all choose alike, so only such a mixture uses up the limit. If the
+  // objective interleaves, it also takes stretches from all over the problem.
   void Splice(const Sample& fitting, const Sample& cheaper);
 
   // Tries each stretch of variables where `donor` differs from the best choice.
@@ -44,6 +46,10 @@ class Incumbent {
   double value() const { return best_ ? objective_.Value(*best_) : kForbidden; }
 
  private:
+  // Takes as many of `variables` from `cheaper` as fit, from the first on.
+  void SpliceInOrder(const Sample& fitting, const Sample& cheaper,
+                     absl::Span<const int> variables);
+
   const Problem& problem_;
   Objective objective_;
   Effort& effort_;

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 
 from tests.workloads.builder import Builder, Json
+from tests.workloads.hard import HARD_MODELS
 from tests.workloads.jobs import JOBS, job_request
 from tests.workloads.models import MODELS
 from tests.workloads.pins import PINS
 
-__all__ = ["JOBS", "MODELS", "PINS", "job_request", "plan_request"]
+__all__ = ["HARD_MODELS", "JOBS", "MODELS", "PINS", "job_request", "plan_request"]
 
 _NVLINK = {"bytes_per_second": 450e9, "latency_seconds": 5e-6}
 _NETWORK = {"bytes_per_second": 50e9, "latency_seconds": 20e-6}
@@ -33,12 +34,13 @@ def plan_request(
     A tiny model is small enough to execute, and has no memory budget. The mesh is 4x8 by default,
     or 2x2 for a tiny model. The batch grows with the mesh by default.
     """
-    for field, value, known in (("model", model, MODELS), ("pins", pins, PINS)):
+    models = MODELS | HARD_MODELS
+    for field, value, known in (("model", model, models), ("pins", pins, PINS)):
         if value not in known:
             raise ValueError(f"{field}: got {value!r}, expected one of {', '.join(known)}")
     mesh = list(mesh or ((2, 2) if tiny else (4, 8)))
     graph = Builder(mesh, layers, tiny, pins, batch)
-    MODELS[model](graph)
+    models[model](graph)
 
     parameters = sum(math.prod(i["tensor"]["shape"]) for i in graph.inputs if i["parameter"])
     bytes_each = _TRAINING_BYTES_PER_PARAMETER if training else _FORWARD_BYTES_PER_PARAMETER

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 
-from tests.workloads import JOBS, MODELS, PINS, job_request, plan_request
+from tests.workloads import HARD_MODELS, JOBS, MODELS, PINS, job_request, plan_request
 
 
 def _count(text: str) -> int:
@@ -21,7 +21,9 @@ def _mesh(text: str) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.workloads", description=__doc__)
-    parser.add_argument("model", choices=[*MODELS, *JOBS], help="a model, or a whole job")
+    parser.add_argument(
+        "model", choices=[*MODELS, *HARD_MODELS, *JOBS], help="a model, or a whole job"
+    )
     parser.add_argument("--layers", type=_count, help="default: 2, or all of a job's")
     parser.add_argument("--tiny", action="store_true", help="small enough to execute; no budget")
     parser.add_argument("--mesh", type=_mesh, help="default: 4x8, 2x2 with --tiny, or a job's own")

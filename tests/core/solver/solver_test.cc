@@ -152,6 +152,40 @@ TEST(SolverTest, LetsOnlySomeOfManyEqualPartsGiveWay) {
   EXPECT_EQ(result.peak_usage, 700);
 }
 
+TEST(SolverTest, SpreadsAMixtureEvenlyIfAsked) {
+  // Every fourth variable can save 1 of usage for 1 of cost, and half must.
+  constexpr int kParts = 64;
+  std::vector<TableProblem::Node> nodes(4 * kParts, {{0}, {0}, {0, 1}});
+  std::vector<TableProblem::Edge> edges;
+  for (int i = 0; i < 4 * kParts; i += 4) nodes[i] = {{1, 2}, {1, 0}, {0, 1}};
+  for (int i = 1; i < 4 * kParts; ++i) {
+    const int rows = i % 4 == 1 ? 2 : 1, columns = i % 4 == 0 ? 2 : 1;
+    edges.push_back(
+        {i - 1, i, Matrix(rows, columns, std::vector<double>(rows * columns))});
+  }
+  TableProblem table(std::move(nodes), std::move(edges), kParts / 2.0);
+  Problem& problem = table.problem();
+  const auto evaluate = problem.evaluate;
+  for (const bool interleaves : {false, true}) {
+    int shortest = kParts;  // Of the longest runs of equal parts that fit.
+    problem.evaluate = [&](const Values& values) {
+      const Values by_node = table.ByNode(values);
+      int longest = 1;
+      for (int i = 4, run = 1; i < 4 * kParts; i += 4) {
+        run = by_node[i] == by_node[i - 4] ? run + 1 : 1;
+        longest = std::max(longest, run);
+      }
+      const Outcome outcome = evaluate(values);
+      if (outcome.usage[0] == problem.usage_limit) {
+        shortest = std::min(shortest, longest);
+      }
+      return outcome;
+    };
+    ASSERT_TRUE(Solve(problem, {.interleaves = interleaves})->fits);
+    EXPECT_EQ(shortest <= 3, interleaves) << shortest;
+  }
+}
+
 TEST(SolverTest, WorkIsLimitedByCountAndRepeatsExactly) {
   const auto table = RandomProblem(1, {200, 900, 8});
   table->problem().usage_limit = 1500;
