@@ -35,6 +35,9 @@ inline constexpr Limit kMaxStrategies = {"max_strategies", 10'000};
 inline constexpr Limit kMaxListedOperands = {"max_listed_operands", 100'000};
 // Before training adds its own.
 inline constexpr Limit kMaxGraphNodes = {"max_graph_nodes", 200'000};
+inline constexpr Limit kMaxMicrobatches = {"max_microbatches", 65'536};
+// The stages times their virtual stages.
+inline constexpr Limit kMaxPipelineChunks = {"max_pipeline_chunks", 512};
 // In the units of a WorkMeter: for all of one graph's strategies and reshards.
 inline constexpr Limit kMaxGraphWork = {"max_graph_work", 1'000'000'000};
 // The size of a graph search's tables, in entries of 8 bytes.
@@ -47,7 +50,7 @@ inline constexpr Limit kCoreLimits[] = {
     kMaxProcesses,   kMaxOperands,         kMaxSignatureBytes,
     kMaxReshardWork, kMaxReshardTableWork, kMaxStrategyWork,
     kMaxStrategies,  kMaxListedOperands,   kMaxGraphNodes,
-    kMaxGraphWork,   kMaxSearchEntries,    kMaxSolverWork};
+    kMaxGraphWork,   kMaxSearchEntries,    kMaxSolverWork, kMaxMicrobatches, kMaxPipelineChunks};
 
 }  // namespace shardplan
 

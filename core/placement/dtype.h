@@ -33,6 +33,8 @@ enum class DType : uint8_t {
 // Whether `dtype` is floating or complex.
 inline bool IsInexact(DType dtype) { return dtype <= DType::kComplex128; }
 
+inline bool IsFloating(DType dtype) { return dtype < DType::kComplex64; }
+
 // The dtype in which two tensors are combined. It is PyTorch's, and for the
 // wide unsigned and 8-bit floating types, which that refuses, the narrowest
 // that holds both.

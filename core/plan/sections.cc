@@ -12,32 +12,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/folding.h"
+#include "core/program/segments.h"
 
 namespace shardplan {
 namespace {
 
-constexpr absl::string_view kDigits = "0123456789";
-constexpr size_t kMostDigits = 9;
 constexpr size_t kMostInName = 3;
-
-// "model.layers.3" of "model.layers.3.mlp.w1". A dotted part that is a number
-// counts, and failing that the first number that ends a word. Empty if
-// there is neither.
-absl::string_view LayerOf(absl::string_view path) {
-  absl::string_view layer;
-  size_t end = 0;
-  for (size_t start = 0;
-       (start = path.find_first_of(kDigits, end)) != path.npos;) {
-    end = std::min(path.find_first_not_of(kDigits, start), path.size());
-    if (end - start > kMostDigits) continue;
-    const char before = start == 0 ? '.' : path[start - 1];
-    const char after = end == path.size() ? '.' : path[end];
-    if (before == '.' && after == '.') return path.substr(0, end);
-    if (!layer.empty() || !absl::StrContains("._-/", after)) continue;
-    layer = path.substr(0, end);
-  }
-  return layer;
-}
 
 struct Draft {
   Summary::Section section;
@@ -51,54 +31,19 @@ void AddIfNew(absl::string_view name, std::vector<absl::string_view>& names) {
   if (!absl::c_linear_search(names, name)) names.push_back(name);
 }
 
-// By forward node. Unset: as for the node before. A graph without scopes has
-// only its parameters' names to go by. Data that is first read after the last
-// of them, as labels are, ends the last layer.
-std::vector<std::optional<absl::string_view>> FindScopes(
-    const Plan& plan, const std::vector<Ids>& first_read) {
-  const bool given = absl::c_any_of(plan.nodes, [](const Plan::Node& node) {
-    return !node.node.scope.empty();
-  });
-  std::vector<std::optional<absl::string_view>> scopes(first_read.size());
-  bool parameters_follow = false;
-  for (auto node = std::ssize(scopes) - 1; node >= 0; --node) {
-    const Ids& inputs = first_read[node];
-    const auto* const parameter = absl::c_find_if(
-        inputs, [&](int input) { return plan.inputs[input].parameter; });
-    if (given) {
-      scopes[node] = plan.nodes[node].node.scope;
-    } else if (parameter != inputs.end()) {
-      const absl::string_view name = plan.inputs[*parameter].name;
-      scopes[node] = name.substr(0, name.rfind('.'));
-      parameters_follow = true;
-    } else if (!inputs.empty() && !parameters_follow) {
-      scopes[node] = "";
-    }
-  }
-  return scopes;
-}
-
 // The first has no nodes, and may have no inputs either.
 std::vector<Draft> FindSections(const Assembly& assembly) {
-  const auto& [program, timeline, placements, labeling, ledger, plan] =
-      assembly;
-  std::vector<Ids> first_read(program.forward_nodes);  // Inputs, by node.
-  for (int input = 0; input < program.input_count; ++input) {
-    const Ids& reads = timeline.ReadsOf(input);
-    const int node = reads.empty() ? kNone : timeline.reads()[reads[0]].node;
-    if (node != kNone && node < program.forward_nodes) {
-      first_read[node].push_back(input);
-    }
-  }
-  const auto scopes = FindScopes(plan, first_read);
-
+  const Program& program = assembly.program;
+  const Plan& plan = assembly.plan;
+  const std::vector<Ids> first_read = FirstReads(program);
+  const auto scopes = FindScopes(assembly.graph, program);
   std::vector<Draft> drafts(1);
   std::vector<int> of_input(program.input_count);
   std::vector<int> of_node;
   for (int node = 0; node < program.forward_nodes; ++node) {
     const std::optional<absl::string_view> scope = scopes[node];
     const absl::string_view layer = LayerOf(scope.value_or(""));
-    if (node == 0 || (scope && layer != drafts.back().layer)) {
+    if (node == 0 || program.nodes[node].segment != program.nodes[node - 1].segment) {
       drafts.push_back({{.first_node = node}, layer});
     }
     Draft& draft = drafts.back();
@@ -119,7 +64,7 @@ std::vector<Draft> FindSections(const Assembly& assembly) {
       of_node.push_back(of_node[plan.nodes[node].backward_of]);
     }
     drafts[of_node[node]].nodes.push_back(node);
-    drafts[of_node[node]].section.cost += plan.StrategyOf(node).cost;
+    drafts[of_node[node]].section.cost += plan.placed[plan.nodes[node].placed].step_cost;
   }
   for (int input = 0; input < program.input_count; ++input) {
     drafts[of_input[input]].section.inputs.push_back(input);
@@ -128,7 +73,7 @@ std::vector<Draft> FindSections(const Assembly& assembly) {
     const int tensor = program.outputs[i].tensor;
     const int producer = program.tensors[tensor].producer;
     drafts[producer == kNone ? of_input[tensor] : of_node[producer]]
-        .section.cost += plan.outputs[i].reshard.cost;
+        .section.cost += plan.outputs[i].step_cost;
   }
   return drafts;
 }

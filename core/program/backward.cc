@@ -1,12 +1,13 @@
 #include "core/program/backward.h"
 
 #include <algorithm>
-#include <cmath>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
@@ -17,33 +18,33 @@ namespace {
 
 using Kind = Tie::Kind;
 
-// The ops that the contract prescribes for seeds and for sums of gradients.
+// The op that the contract prescribes for seeds.
 constexpr absl::string_view kFillOp = "full_like";
-constexpr absl::string_view kSumOp = "add_n";
 
 class Differentiator {
  public:
-  Differentiator(RuleBook& rules, Program& program)
-      : rules_(rules), program_(program), flows_(program.tensors.size()) {}
+  Differentiator(const Graph& graph, const Training& training, RuleBook& rules,
+                 Program& program)
+      : graph_(graph),
+        training_(training),
+        rules_(rules),
+        program_(program),
+        flows_(program.tensors.size()) {}
 
-  absl::Status Run(const Graph& graph, const Training& training) {
-    ASSIGN_OR_RETURN(const int loss, FindLoss(training.loss));
-    RETURN_IF_ERROR(MarkTrained(graph));
-    if (!flows_[loss].trained) {
-      return Invalid("training.loss: got ", Quote(training.loss),
-                     ", but it depends on no parameter that is trained");
-    }
-    CountShares(loss);
-    RETURN_IF_ERROR(Fill(loss, Role::kSeed));
+  absl::Status Run() {
+    RETURN_IF_ERROR(MarkTrained());
+    RETURN_IF_ERROR(FindSeeds());
+    CountShares();
     for (int node = program_.forward_nodes - 1; node >= 0; --node) {
+      const bool starts_pass = node == program_.forward_nodes - 1 ||
+                               program_.nodes[node].chunk != chunk_;
+      segment_ = program_.nodes[node].segment;
+      chunk_ = program_.nodes[node].chunk;
+      if (starts_pass) RETURN_IF_ERROR(AddSeeds());
       if (IsNeeded(node)) RETURN_IF_ERROR(Differentiate(node));
     }
     for (int input = 0; input < program_.input_count; ++input) {
-      if (flows_[input].gradient == kNone) continue;
-      program_.outputs.push_back(
-          {.tensor = flows_[input].gradient, .gradient_of = input});
-      program_.tensors[input].state_bytes_per_element =
-          training.optimizer_bytes_per_element;
+      RETURN_IF_ERROR(AddOutput(input));
     }
     return absl::OkStatus();
   }
@@ -57,21 +58,59 @@ class Differentiator {
     int shares_seen = 0;
     Ids shares;  // Those that are not yet summed.
     int gradient = kNone;
+    DType gradient_dtype = DType::kFloat32;
   };
 
-  absl::StatusOr<int> FindLoss(absl::string_view name) const {
-    const int loss = program_.Find(name);
-    if (loss == kNone || loss < program_.input_count) {
-      return Invalid("training.loss: got ", Quote(name),
+  // Where a gradient enters: at the loss, or else at an output.
+  struct Seed {
+    int tensor;
+    int output = kNone;
+  };
+
+  absl::Status CheckSeed(absl::string_view field, absl::string_view name) const {
+    const int tensor = program_.Find(name);
+    if (tensor == kNone || tensor < program_.input_count) {
+      return Invalid(field, ": got ", Quote(name),
                      ", but no node produces a tensor of that name");
     }
-    const TensorSpec& type = program_.TypeOf(loss);
-    if (ElementCount(type.shape) != 1 || !IsInexact(type.dtype)) {
-      return Invalid("training.loss: got ", Quote(name), ", which is ",
+    const TensorSpec& type = program_.TypeOf(tensor);
+    if (name == training_.loss &&
+        (ElementCount(type.shape) != 1 || !IsInexact(type.dtype))) {
+      return Invalid(field, ": got ", Quote(name), ", which is ",
                      DTypeName(type.dtype), FormatSizes(type.shape),
                      ", but a loss is one floating-point number");
     }
-    return loss;
+    if (flows_[tensor].trained) return absl::OkStatus();
+    return Invalid(field, ": got ", Quote(name),
+                   ", but it depends on no parameter that is trained");
+  }
+
+  absl::Status FindSeeds() {
+    if (!training_.loss.empty()) {
+      RETURN_IF_ERROR(CheckSeed("training.loss", training_.loss));
+      seeds_.push_back({program_.Find(training_.loss)});
+    }
+    absl::flat_hash_map<int, Output*> outputs;  // The first of each tensor.
+    for (Output& output : program_.outputs) {
+      if (!output.sent) outputs.try_emplace(output.tensor, &output);
+    }
+    for (size_t i = 0; i < training_.output_gradients.size(); ++i) {
+      const std::string field = Indexed("training.output_gradients", i);
+      const std::string& name = training_.output_gradients[i];
+      Output* const output = outputs[program_.Find(name)];
+      if (output == nullptr || output->gets_gradient) {
+        return Invalid(field, ": got ", Quote(name),
+                       ", but it names each of graph.outputs at most once, "
+                       "and nothing else");
+      }
+      RETURN_IF_ERROR(CheckSeed(field, name));
+      output->gets_gradient = true;
+    }
+    for (int i = 0; i < std::ssize(program_.outputs); ++i) {
+      const Output& output = program_.outputs[i];
+      if (output.gets_gradient) seeds_.push_back({output.tensor, i});
+    }
+    return absl::OkStatus();
   }
 
   bool PassesGradient(int node, int slot) const {
@@ -82,10 +121,35 @@ class Differentiator {
            !operand.detached;
   }
 
-  absl::Status MarkTrained(const Graph& graph) {
+  // A weight's gradient is summed over processes and microbatches, which
+  // loses much in a narrow dtype. So it is made as wide as the master weights.
+  DType GradientDType(int tensor, DType master) const {
+    const DType own = program_.TypeOf(tensor).dtype;
+    if (program_.tensors[tensor].kind != TensorKind::kWeight ||
+        !IsFloating(own) || !IsFloating(master)) {
+      return own;
+    }
+    return training_.reduce_dtype.value_or(Promote(own, master));
+  }
+
+  DType MasterDType(int input) const {
+    const DType stated = graph_.inputs[input].tensor.dtype;
+    return IsFloating(stated) ? training_.master_dtype.value_or(stated) : stated;
+  }
+
+  absl::Status MarkTrained() {
     for (int i = 0; i < program_.input_count; ++i) {
-      const Graph::Input& input = graph.inputs[i];
-      flows_[i].trained = input.parameter && !input.frozen;
+      const Graph::Input& input = graph_.inputs[i];
+      if (input.needs_gradient &&
+          (input.parameter || !IsInexact(input.tensor.dtype))) {
+        return Invalid(Indexed("graph.inputs", i),
+                       ".needs_gradient: got true for ", Quote(input.name),
+                       ", but it is for floating-point inputs that are no "
+                       "parameters");
+      }
+      flows_[i].trained =
+          input.needs_gradient || (input.parameter && !input.frozen);
+      flows_[i].gradient_dtype = GradientDType(i, MasterDType(i));
       if (!flows_[i].trained || IsInexact(input.tensor.dtype)) continue;
       return Invalid(Indexed("graph.inputs", i), ".tensor.dtype: got ",
                      DTypeName(input.tensor.dtype), " for ", Quote(input.name),
@@ -93,17 +157,22 @@ class Differentiator {
     }
     for (int node = 0; node < program_.forward_nodes; ++node) {
       const Ids& inputs = program_.nodes[node].inputs;
-      bool trained = false;
+      std::optional<DType> widest;  // Of the gradients that it passes on.
       for (int slot = 0; slot < std::ssize(inputs); ++slot) {
-        trained |= PassesGradient(node, slot);
         if (inputs[slot] == kNone) continue;
-        int& origin = flows_[inputs[slot]].origin;
-        if (origin == kNone) origin = node;
+        Flow& flow = flows_[inputs[slot]];
+        if (flow.origin == kNone) flow.origin = node;
+        if (!PassesGradient(node, slot)) continue;
+        widest = Promote(widest.value_or(flow.gradient_dtype),
+                         flow.gradient_dtype);
       }
       for (const int output : program_.nodes[node].outputs) {
         if (output == kNone) continue;
-        flows_[output] = {trained && IsInexact(program_.TypeOf(output).dtype),
-                          node};
+        const DType own = program_.TypeOf(output).dtype;
+        flows_[output] = {
+            .trained = widest && IsInexact(own),
+            .origin = node,
+            .gradient_dtype = GradientDType(output, widest.value_or(own))};
       }
     }
     return absl::OkStatus();
@@ -118,8 +187,8 @@ class Differentiator {
                           [&](int output) { return HasGradient(output); });
   }
 
-  void CountShares(int loss) {
-    flows_[loss].share_count = 1;
+  void CountShares() {
+    for (const Seed& seed : seeds_) ++flows_[seed.tensor].share_count;
     for (int node = program_.forward_nodes - 1; node >= 0; --node) {
       if (!IsNeeded(node)) continue;
       const Ids& inputs = program_.nodes[node].inputs;
@@ -129,20 +198,20 @@ class Differentiator {
     }
   }
 
-  void NameUniquely(int tensor, const std::string& stem) {
-    std::string name = stem;
-    for (int attempt = tensor; !program_.Name(tensor, name); ++attempt) {
-      name = absl::StrCat(stem, "~", attempt);
-    }
-  }
-
   // For results that only the backward pass reads.
   void NameIfUnnamed(int tensor) {
     const Tensor& result = program_.tensors[tensor];
     if (!result.name.empty()) return;
-    NameUniquely(tensor,
+    program_.NameUniquely(tensor,
                  absl::StrCat(program_.OpOf(result.producer).rule->op, "_",
                               result.producer, ".out", result.slot));
+  }
+
+  absl::Status AddNode(NodeCall call, Role role, int backward_of) {
+    RETURN_IF_ERROR(program_.AddNode(std::move(call), role, backward_of));
+    program_.nodes.back().segment = segment_;
+    program_.nodes.back().chunk = chunk_;
+    return absl::OkStatus();
   }
 
   // Returns the new node's result.
@@ -151,7 +220,7 @@ class Differentiator {
     ASSIGN_OR_RETURN(const Rule* const rule,
                      rules_.Find(role == Role::kSum ? kSumOp : kFillOp));
     RETURN_IF_ERROR(
-        program_.AddNode({rule, std::move(inputs), std::move(attrs)}, role,
+        AddNode({rule, std::move(inputs), std::move(attrs)}, role,
                          flows_[served].origin));
     return program_.nodes.back().outputs[0];
   }
@@ -162,7 +231,7 @@ class Differentiator {
     program_.tensors[gradient].kind = of.kind == TensorKind::kWeight
                                           ? TensorKind::kGradient
                                           : TensorKind::kActivation;
-    NameUniquely(gradient, absl::StrCat(of.name, "@GRAD", suffix));
+    program_.NameUniquely(gradient, absl::StrCat(of.name, "@GRAD", suffix));
   }
 
   void SetGradient(int tensor, int gradient) {
@@ -170,13 +239,51 @@ class Differentiator {
     flows_[tensor].gradient = gradient;
   }
 
-  // Gives `tensor` a gradient of ones, as the seed, or else of zeros.
-  absl::Status Fill(int tensor, Role role) {
-    NameIfUnnamed(tensor);
-    const double value = role == Role::kSeed ? 1 : 0;
-    ASSIGN_OR_RETURN(const int filled,
-                     AddHelper(role, {tensor}, {{"value", value}}, tensor));
-    SetGradient(tensor, filled);
+  absl::Status FillWithZeros(int tensor) {
+    std::vector<Attr> attrs = {{"value", 0.0}};
+    const DType dtype = flows_[tensor].gradient_dtype;
+    if (dtype != program_.TypeOf(tensor).dtype) {
+      attrs.insert(attrs.begin(), {"dtype", DTypeName(dtype)});
+    }
+    ASSIGN_OR_RETURN(const int zeros, AddHelper(Role::kZeros, {tensor},
+                                                std::move(attrs), tensor));
+    SetGradient(tensor, zeros);
+    return absl::OkStatus();
+  }
+
+  // Those of the chunk whose backward pass begins.
+  absl::Status AddSeeds() {
+    for (const auto [tensor, output] : seeds_) {
+      if (program_.nodes[flows_[tensor].origin].chunk != chunk_) continue;
+      const bool given = output != kNone;
+      ASSIGN_OR_RETURN(const int share,
+                       AddHelper(given ? Role::kGiven : Role::kSeed, {tensor},
+                                 {{"value", given ? 0.0 : 1.0}}, tensor));
+      program_.nodes.back().given_for = output;
+      RETURN_IF_ERROR(AddShare(tensor, share));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddOutput(int input) {
+    const Graph::Input& stated = graph_.inputs[input];
+    if (flows_[input].gradient == kNone) {
+      // Another stage's gradient must still reach this copy of the parameter.
+      if (stated.tied_stages == 0) return absl::OkStatus();
+      RETURN_IF_ERROR(FillWithZeros(input));
+    }
+    program_.outputs.push_back({.tensor = flows_[input].gradient,
+                                .gradient_of = input,
+                                .sent = stated.received_by != kNone,
+                                .tied_stages = stated.tied_stages});
+    if (!stated.parameter) return absl::OkStatus();
+    // Adam has two float32 moments. Unless the request says how the weights are
+    // kept, it is taken to have float32 master weights too.
+    const bool keeps_master = !training_.master_dtype && !training_.compute_dtype;
+    const DType master = MasterDType(input);
+    program_.tensors[input].state_bytes_per_element =
+        training_.optimizer_bytes_per_element.value_or(keeps_master ? 12 : 8) +
+        (master == program_.TypeOf(input).dtype ? 0 : ByteSize(master));
     return absl::OkStatus();
   }
 
@@ -259,8 +366,9 @@ class Differentiator {
     if (tensor == kNone) return kNone;
     NameIfUnnamed(tensor);
     if (tie.kind != Kind::kOutputGradient) return tensor;
-    if (flows_[tensor].gradient == kNone)
-      RETURN_IF_ERROR(Fill(tensor, Role::kZeros));
+    if (flows_[tensor].gradient == kNone) {
+ RETURN_IF_ERROR(FillWithZeros(tensor));
+}
     return flows_[tensor].gradient;
   }
 
@@ -276,13 +384,14 @@ class Differentiator {
     }
     TensorSpecs wanted;
     for (const auto& [kind, slot] : recipe->output_ties) {
-      wanted.push_back(PassesGradient(node, slot)
-                           ? program_.TypeOf(forward.inputs[slot])
-                           : TensorSpec{.absent = true});
+      TensorSpec& type = wanted.emplace_back(TensorSpec{.absent = true});
+      if (!PassesGradient(node, slot)) continue;
+      type = program_.TypeOf(forward.inputs[slot]);
+      type.dtype = flows_[forward.inputs[slot]].gradient_dtype;
     }
     call.output_specs = wanted;
     const absl::Status status =
-        program_.AddNode(std::move(call), Role::kGradient, node);
+        AddNode(std::move(call), Role::kGradient, node);
     if (!status.ok()) {
       return NoGradient(node, absl::StrCat(recipe->rule->op,
                                            " refuses it: ", status.message()));
@@ -306,9 +415,15 @@ class Differentiator {
     return absl::OkStatus();
   }
 
+  const Graph& graph_;
+  const Training& training_;
   RuleBook& rules_;
   Program& program_;
   std::vector<Flow> flows_;
+  std::vector<Seed> seeds_;
+  // Whose backward pass is being added.
+  int segment_ = 0;
+  int chunk_ = 0;
   absl::node_hash_map<int, GradientCall> calls_;  // By forward op.
 };
 
@@ -316,14 +431,7 @@ class Differentiator {
 
 absl::Status AddBackwardPass(const Graph& graph, const Training& training,
                              RuleBook& rules, Program& program) {
-  // With the largest tensors, this still keeps every sum finite.
-  constexpr double kMostBytesPerElement = 1e6;
-  const double bytes = training.optimizer_bytes_per_element;
-  if (std::isnan(bytes) || bytes < 0 || bytes > kMostBytesPerElement) {
-    return Invalid("training.optimizer_bytes_per_element: got ", bytes,
-                   ", but it is from 0 to ", kMostBytesPerElement);
-  }
-  return Differentiator(rules, program).Run(graph, training);
+  return Differentiator(graph, training, rules, program).Run();
 }
 
 }  // namespace shardplan

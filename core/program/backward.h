@@ -9,10 +9,13 @@
 
 namespace shardplan {
 
-// Appends to `program`, which was made of `graph`, the loss's seed, each needed
-// node's gradient and the sums where gradients meet. Each parameter that the
-// loss depends on, unless frozen, gets a result and optimizer state. Fails
-// rather than leave out a path that the rules have no gradient for.
+// The op that the contract prescribes for sums of gradients.
+inline constexpr absl::string_view kSumOp = "add_n";
+
+// Appends to `program`, which was made of `graph`, the seeds, each needed node's
+// gradient and the sums where gradients meet. Each trained input that a seed
+// depends on gets a result, and a parameter optimizer state. Fails rather than
+// leave out a path that the rules have no gradient for.
 absl::Status AddBackwardPass(const Graph& graph, const Training& training,
                              RuleBook& rules, Program& program);
 

@@ -22,13 +22,10 @@ absl::Status Explained(const absl::Status& error, absl::string_view context) {
 
 class Checker {
  public:
-  Checker(const Graph& graph, RuleBook& rules, const PlacementText& text)
-      : graph_(graph), rules_(rules), text_(text) {}
+  Checker(const Graph& graph, RuleBook& rules, const PlacementText& text, std::optional<DType> compute_dtype)
+      : graph_(graph), rules_(rules), text_(text), compute_dtype_(compute_dtype) {}
 
   absl::StatusOr<Program> Run(const Stop& stop) && {
-    if (graph_.inputs.empty()) {
-      return Invalid("graph.inputs: got none, but a graph needs at least one");
-    }
     RETURN_IF_ERROR(
         AddEach("graph.inputs", graph_.inputs, &Checker::AddInput, stop));
     RETURN_IF_ERROR(
@@ -100,8 +97,15 @@ class Checker {
     if (!known.ok()) {
       return Explained(Within("tensor", known), Quote(input.name));
     }
-    const int tensor = program_.AddInput(input.tensor);
-    if (input.parameter) program_.tensors[tensor].kind = TensorKind::kWeight;
+    TensorSpec type = input.tensor;
+    if (input.parameter && IsFloating(type.dtype)) {
+      type.dtype = compute_dtype_.value_or(type.dtype);
+    }
+    const int tensor = program_.AddInput(type);
+    Tensor& added = program_.tensors[tensor];
+    if (input.parameter) added.kind = TensorKind::kWeight;
+    added.received_by = input.received_by;
+    added.persistent = input.received_by == kNone;
     if (input.pinned) {
       Attach({.dist_attr = input.tensor.dist_attr,
               .field = Indexed("graph.inputs", index_)},
@@ -147,6 +151,7 @@ class Checker {
     }
     RETURN_IF_ERROR(status);
 
+    program_.nodes.back().recompute = node.recompute;
     const Ids& outputs = program_.nodes.back().outputs;
     if (node.outputs.size() > outputs.size()) {
       return Invalid("outputs: got ", node.outputs.size(), " names, but ",
@@ -180,7 +185,7 @@ class Checker {
   }
 
   absl::Status AddOutput(const Graph::Output& output) {
-    Output result = {.tensor = program_.Find(output.name)};
+    Output result = {.tensor = program_.Find(output.name), .sent = output.sent, .gets_gradient = output.returns_gradient};
     if (result.tensor == kNone) return NotDefined("name", output.name);
     if (output.pin) {
       ASSIGN_OR_RETURN(result.pin, Fit(*output.pin, result.tensor));
@@ -229,6 +234,7 @@ class Checker {
   const Graph& graph_;
   RuleBook& rules_;
   const PlacementText& text_;
+  const std::optional<DType> compute_dtype_;
   Program program_;
   int index_ = 0;  // Of the item that is being added.
   // The names of results that their nodes do not produce, and those nodes.
@@ -239,8 +245,8 @@ class Checker {
 
 absl::StatusOr<Program> CheckGraph(const Graph& graph, RuleBook& rules,
                                    const PlacementText& text,
-                                   const Stop& stop) {
-  return Checker(graph, rules, text).Run(stop);
+                                   const Stop& stop, std::optional<DType> compute_dtype) {
+  return Checker(graph, rules, text, compute_dtype).Run(stop);
 }
 
 }  // namespace shardplan

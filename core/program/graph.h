@@ -19,6 +19,14 @@ struct LooseDistAttr {
   bool multi_dims = false;
 };
 
+// In place of a number: an absent operand, or no such node.
+inline constexpr int kNone = -1;
+
+// Numbered as on the wire.
+enum class Recompute : uint8_t { kUnspecified, kNever, kAlways };
+
+// A stage of a pipeline is a graph of its own. The fields that only such a
+// graph has are marked, and count chunks from 0 within the stage.
 struct Graph {
   struct Input {
     std::string name;
@@ -26,6 +34,9 @@ struct Graph {
     bool pinned = false;  // Whether the tensor's dist_attr counts.
     bool parameter = false;
     bool frozen = false;
+    bool needs_gradient = false;
+    int received_by = kNone;  // In a stage: the chunk that it is sent to.
+    int tied_stages = 0;      // In a stage: how many store it, if it is tied.
   };
   struct Node {
     std::string op;
@@ -34,10 +45,15 @@ struct Graph {
     std::vector<Attr> attrs;  // By ascending name. Their text is borrowed.
     std::vector<TensorSpec> output_specs;
     std::string scope;
+    Recompute recompute = Recompute::kUnspecified;
+    int segment = kNone;  // In a stage, as in the whole graph.
+    int chunk = 0;        // In a stage.
   };
   struct Output {
     std::string name;
     std::optional<LooseDistAttr> pin;
+    bool sent = false;              // In a stage: it goes to a later chunk,
+    bool returns_gradient = false;  // which sends its gradient back.
   };
   struct Pin {
     std::string tensor;
@@ -52,8 +68,21 @@ struct Graph {
 };
 
 struct Training {
+  struct Pipeline {
+    int mesh_dim = 0;
+    int virtual_stages = 1;
+    std::vector<int> chunk_segments;
+  };
   std::string loss;
-  double optimizer_bytes_per_element = 12;
+  std::optional<double> optimizer_bytes_per_element;
+  std::vector<std::string> output_gradients;
+  std::optional<DType> master_dtype;
+  std::optional<DType> compute_dtype;
+  std::optional<DType> reduce_dtype;
+  int microbatches = 1;
+  bool recompute = false;
+  bool overlap = false;
+  std::optional<Pipeline> pipeline;
 };
 
 }  // namespace shardplan

@@ -115,7 +115,7 @@ absl::StatusOr<int> Program::InternOp(NodeCall& call) {
 }
 
 int Program::AddInput(const TensorSpec& spec) {
-  tensors.push_back({.type = InternType(spec.shape, spec.dtype)});
+  tensors.push_back({.type = InternType(spec.shape, spec.dtype), .persistent = true});
   return input_count++;
 }
 
@@ -144,6 +144,32 @@ absl::Status Program::AddNode(NodeCall call, Role role, int backward_of) {
   }
   nodes.push_back(std::move(node));
   return absl::OkStatus();
+}
+
+void Program::Rearrange(const std::vector<int>& order) {
+  std::vector<int> positions(nodes.size(), kNone);
+  std::vector<Node> kept;
+  kept.reserve(order.size());
+  for (const int node : order) {
+    positions[node] = static_cast<int>(kept.size());
+    kept.push_back(std::move(nodes[node]));
+  }
+  nodes = std::move(kept);
+  const auto renumber = [&](int& node) {
+    if (node != kNone) node = positions[node];
+  };
+  for (Node& node : nodes) {
+    renumber(node.gradient);
+    renumber(node.replay);
+  }
+  for (Tensor& tensor : tensors) renumber(tensor.producer);
+}
+
+void Program::NameUniquely(int tensor, const std::string& stem) {
+  std::string name = stem;
+  for (int attempt = tensor; !Name(tensor, name); ++attempt) {
+    name = absl::StrCat(stem, "~", attempt);
+  }
 }
 
 bool Program::Name(int tensor, absl::string_view name) {

@@ -15,12 +15,11 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "core/placement/tensor_spec.h"
+#include "core/program/graph.h"
+#include "core/program/schedule.h"
 #include "core/rules/rule.h"
 
 namespace shardplan {
-
-// In place of a number: an absent operand, or no such node.
-inline constexpr int kNone = -1;
 
 using Ids = absl::InlinedVector<int, 4>;
 
@@ -77,7 +76,10 @@ struct Tensor {
   int slot = 0;          // Among the producer's outputs.
   int pin = kNone;
   TensorKind kind = TensorKind::kActivation;
-  double state_bytes_per_element = 0;  // The optimizer's.
+  // Whether it is held throughout, as accumulators and most inputs are.
+  bool persistent = false;
+  int received_by = kNone;  // The chunk to which an earlier one sends it.
+  double state_bytes_per_element = 0;  // The optimizer's, and master weights.
 };
 
 struct Node {
@@ -87,13 +89,24 @@ struct Node {
   Role role = Role::kForward;
   int backward_of = kNone;
   int gradient = kNone;  // Of a forward node: its node of Role::kGradient.
+  // Likewise for Role::kReplay. That node has the same inputs and outputs, and
+  // a plan need not run it.
+  int replay = kNone;
+  Recompute recompute = Recompute::kUnspecified;
+  int given_for = kNone;  // Of Role::kGiven: the output.
+  // In whose pass it runs.
+  int segment = 0;
+  int chunk = 0;
 };
 
-// A tensor that is held to the end.
+// A tensor that is held to the end, unless it is sent.
 struct Output {
   int tensor;
   std::optional<DistAttr> pin;
-  int gradient_of = kNone;  // The parameter that it ends placed like.
+  int gradient_of = kNone;  // The input that it ends placed like.
+  bool sent = false;        // To another chunk, at the end of its pass.
+  bool gets_gradient = false;
+  int tied_stages = 0;  // Over which this gradient is summed, once in a step.
 };
 
 // A node that is yet to be checked.
@@ -117,6 +130,8 @@ class Program {
   std::vector<Output> outputs;
   int input_count = 0;
   int forward_nodes = 0;
+  Schedule schedule;
+  bool overlap = false;  // As in the request.
 
   const TensorSpec& TypeOf(int tensor) const {
     return types[tensors[tensor].type];
@@ -130,6 +145,14 @@ class Program {
     return nodes[node].role == Role::kGradient;
   }
 
+  // Whether the forward node runs again whenever its results are needed late.
+  // A view has no memory to keep, and its replay costs nothing.
+  bool MustReplay(int node) const {
+    return nodes[node].replay != kNone &&
+           (nodes[node].recompute == Recompute::kAlways ||
+            OpOf(node).signature.is_view);
+  }
+
   // Returns the new tensor, which has no name.
   int AddInput(const TensorSpec& spec);
   // Adds a node and its results, which have no names. Errors are about the
@@ -137,6 +160,12 @@ class Program {
   absl::Status AddNode(NodeCall call, Role role = Role::kForward,
                        int backward_of = kNone);
 
+  // Keeps these nodes, in this order. It starts with all the forward nodes, and
+  // leaves out only replays.
+  void Rearrange(const std::vector<int>& order);
+
+  // Gives the tensor the name `stem`, or if that is taken, a longer one.
+  void NameUniquely(int tensor, const std::string& stem);
   // Returns false if the name is taken.
   bool Name(int tensor, absl::string_view name);
   // kNone if no tensor has that name.
