@@ -8,10 +8,12 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/cost/kernel_cost.h"
 #include "core/plan/ledger.h"
 #include "core/plan/placements.h"
 #include "core/plan/reshard_memo.h"
 #include "core/plan/summarize.h"
+#include "core/plan/timing.h"
 
 namespace shardplan {
 namespace {
@@ -25,10 +27,14 @@ class Assembler {
         program_(context.program),
         decisions_(decisions),
         placements_(context.program, context.mesh),
-        reshards_(context) {}
+        labeling_(Label(context, decisions, placements_)),
+        reshards_(context),
+        sheet_(context.timeline) {}
 
   absl::StatusOr<Plan> Run(const Graph& graph) && {
-    LabelAll();
+    FindReads();
+    plan_.microbatches = program_.schedule.microbatches;
+    plan_.memory_budget_bytes = context_.budget;
     ledger_ = Tally(program_, context_.timeline, placements_, labeling_);
     const double peak = *absl::c_max_element(ledger_.bytes);
     if (peak >= static_cast<double>(std::numeric_limits<int64_t>::max())) {
@@ -40,6 +46,7 @@ class Assembler {
     plan_.inputs = graph.inputs;
     for (int i = 0; i < program_.input_count; ++i) {
       plan_.inputs[i].tensor.dist_attr = decisions_.inputs[i];
+      plan_.inputs[i].tensor.dtype = program_.TypeOf(i).dtype;
       plan_.inputs[i].pinned = true;
     }
     plan_.nodes.reserve(program_.nodes.size());
@@ -51,48 +58,23 @@ class Assembler {
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       RETURN_IF_ERROR(AddOutput(i));
     }
-    plan_.summary = Summarize(
-        {program_, context_.timeline, placements_, labeling_, ledger_, plan_});
+    plan_.time = sheet_.Total(program_.schedule);
+    plan_.hidden_seconds = sheet_.HiddenSeconds(program_.schedule);
+    plan_.summary = Summarize({graph, program_, context_.timeline, placements_,
+                               labeling_, ledger_, plan_});
     return std::move(plan_);
   }
 
  private:
-  int LabelOf(int tensor, const DistAttr& dist_attr) {
-    return placements_.Label(program_.tensors[tensor].type, dist_attr);
-  }
-
-  void LabelAll() {
-    const std::vector<Read>& reads = context_.timeline.reads();
-    labeling_ = {std::vector<int>(program_.tensors.size()),
-                 std::vector<int>(reads.size()), decisions_.reuses};
-    for (int i = 0; i < program_.input_count; ++i) {
-      labeling_.produced[i] = LabelOf(i, decisions_.inputs[i]);
-    }
+  void FindReads() {
     for (const Node& node : program_.nodes) {
       node_reads_.emplace_back(node.inputs.size(), kNone);
     }
     output_reads_.resize(program_.outputs.size());
-    for (int i = 0; i < std::ssize(reads); ++i) {
-      const auto [tensor, moment, node, slot] = reads[i];
-      (node == kNone ? output_reads_[slot] : node_reads_[node][slot]) = i;
-      if (node != kNone) continue;
-      labeling_.read[i] = LabelOf(tensor, decisions_.outputs[slot]);
-    }
-    for (int index = 0; index < std::ssize(program_.nodes); ++index) {
-      const Node& node = program_.nodes[index];
-      const TypedOp& op = program_.OpOf(index);
-      const Answer answer =
-          Place(op.signature, decisions_.strategies[index], op.inputs);
-      for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
-        if (node_reads_[index][slot] == kNone) continue;
-        labeling_.read[node_reads_[index][slot]] =
-            LabelOf(node.inputs[slot], answer.inputs[slot].dist_attr);
-      }
-      for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
-        if (node.outputs[slot] == kNone) continue;
-        labeling_.produced[node.outputs[slot]] =
-            LabelOf(node.outputs[slot], answer.outputs[slot].dist_attr);
-      }
+    for (int i = 0; i < std::ssize(context_.timeline.reads()); ++i) {
+      const Read& read = context_.timeline.reads()[i];
+      (read.node == kNone ? output_reads_[read.slot]
+                          : node_reads_[read.node][read.slot]) = i;
     }
   }
 
@@ -104,8 +86,17 @@ class Assembler {
     const int tensor = context_.timeline.reads()[read].tensor;
     const int type = program_.tensors[tensor].type;
     const std::vector<DistAttr>& all = placements_.all(type);
-    return reshards_.Find(type, all[labeling_.produced[tensor]],
-                          all[labeling_.read[read]]);
+    ASSIGN_OR_RETURN(Reshard reshard,
+                     reshards_.Find(type, all[labeling_.produced[tensor]],
+                                    all[labeling_.read[read]]));
+    reshard.once = labeling_.Once(program_, tensor);
+    reshard.overlapped = context_.timeline.reads()[read].beside != kNone;
+    return reshard;
+  }
+
+  void Clock(int read, const Reshard& reshard) {
+    sheet_.OfReshard(context_.timeline.reads()[read], reshard.once) +=
+        reshard.cost.seconds();
   }
 
   // Returns an index into the plan's `placed`.
@@ -115,10 +106,14 @@ class Assembler {
     std::vector<int> details = {node.op};
     for (const int read : node_reads_[index]) {
       if (read == kNone) continue;
-      details.push_back(
-          ledger_.accesses[read] == Access::kReused
-              ? kNone
-              : labeling_.produced[context_.timeline.reads()[read].tensor]);
+      const Read& at = context_.timeline.reads()[read];
+      const bool moves = ledger_.accesses[read] == Access::kResharded;
+      details.insert(details.end(),
+                     {ledger_.accesses[read] == Access::kReused
+                          ? kNone
+                          : labeling_.produced[at.tensor],
+                      moves && labeling_.Once(program_, at.tensor),
+                      moves && at.beside != kNone});
     }
     for (const auto& [mesh_dim, group, kind] : strategy.kept) {
       details.insert(details.end(), {mesh_dim, group, static_cast<int>(kind)});
@@ -136,10 +131,18 @@ class Assembler {
       }
     }
     const TypedOp& op = program_.OpOf(index);
-    plan_.placed.push_back(
-        {Price(op.signature, strategy, op.inputs, std::move(reshards),
-               context_.mesh, context_.pricing.cluster),
-         op.input_ties, op.output_ties});
+    const Cluster& cluster = context_.pricing.cluster;
+    const Cost kernel =
+        KernelCost(op.signature, strategy.cuts, context_.mesh, cluster);
+    const Cost kernel_cost = Repeated(kernel, plan_.microbatches);
+    Cost step_cost;
+    for (const Reshard& reshard : reshards) step_cost += plan_.InStep(reshard);
+    step_cost += kernel_cost;
+    kernel_seconds_.push_back(kernel.seconds());
+    plan_.placed.push_back({Price(op.signature, strategy, op.inputs,
+                                  std::move(reshards), context_.mesh, cluster),
+                            op.input_ties, op.output_ties,
+                            labeling_.scratch[index], kernel_cost, step_cost});
     return entry->second;
   }
 
@@ -149,11 +152,17 @@ class Assembler {
 
   absl::Status AddNode(const Graph& graph, int index) {
     const Node& node = program_.nodes[index];
-    Plan::Node& planned = plan_.nodes.emplace_back(
-        Plan::Node{.role = node.role, .backward_of = node.backward_of});
+    Plan::Node& planned =
+        plan_.nodes.emplace_back(Plan::Node{.role = node.role,
+                                            .backward_of = node.backward_of,
+                                            .segment = node.segment,
+                                            .given_for = node.given_for});
     Graph::Node& stated = planned.node;
     if (node.role == Role::kForward) {
       stated = graph.nodes[index];
+    } else if (node.role == Role::kReplay) {
+      stated = graph.nodes[node.backward_of];
+      stated.scope.clear();
     } else {
       stated.op = program_.OpOf(index).rule->op;
       stated.attrs = program_.OpOf(index).attrs;
@@ -169,7 +178,12 @@ class Assembler {
       stated.outputs[slot] = std::move(name);
     }
     ASSIGN_OR_RETURN(planned.placed, InternPlaced(index));
-    plan_.cost += plan_.StrategyOf(index).cost;
+    plan_.cost += plan_.placed[planned.placed].step_cost;
+    sheet_.OfNode(index) += kernel_seconds_[planned.placed];
+    for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
+      if (node_reads_[index][slot] == kNone) continue;
+      Clock(node_reads_[index][slot], plan_.StrategyOf(index).reshards[slot]);
+    }
     return absl::OkStatus();
   }
 
@@ -184,7 +198,20 @@ class Assembler {
         .after_node = timeline.NodeAt(timeline.reads()[read].moment)};
     output.tensor.dist_attr = decisions_.outputs[index];
     ASSIGN_OR_RETURN(output.reshard, ReshardFor(read));
-    plan_.cost += output.reshard.cost;
+    Clock(read, output.reshard);
+    const Ending ending = Ending::Of(
+        context_, held,
+        placements_.bytes(
+            program_.tensors[held.tensor].type)[labeling_.read[read]]);
+    sheet_.At(timeline.reads()[read].moment) += ending.ToLanes(held);
+    output.optimizer_seconds = ending.optimizer_seconds;
+    if (held.sent || held.tied_stages > 0) output.send = ending.send;
+    output.sends_cost =
+        Repeated(ending.send, held.sent ? plan_.microbatches : 1);
+    output.step_cost = plan_.InStep(output.reshard);
+    output.step_cost += output.sends_cost;
+    output.step_cost.compute_seconds += ending.optimizer_seconds;
+    plan_.cost += output.step_cost;
     plan_.outputs.push_back(std::move(output));
     return absl::OkStatus();
   }
@@ -198,6 +225,8 @@ class Assembler {
   std::vector<Ids> node_reads_;  // By node and slot. kNone where none is.
   std::vector<int> output_reads_;
   ReshardMemo reshards_;
+  TimeSheet sheet_;
+  std::vector<double> kernel_seconds_;  // As the plan's `placed`.
   absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> placed_ids_;
   Plan plan_;
 };
@@ -206,7 +235,34 @@ class Assembler {
 
 absl::StatusOr<Plan> Assemble(const PlanContext& context, const Graph& graph,
                               const Decisions& decisions) {
-  return Assembler(context, decisions).Run(graph);
+  const auto& nodes = context.program.nodes;
+  if (absl::c_none_of(nodes,
+                      [](const Node& node) { return node.replay != kNone; })) {
+    return Assembler(context, decisions).Run(graph);
+  }
+  // The plan is that of the program without the replays that do not run.
+  Placements placements(context.program, context.mesh);
+  Labeling labeling = Label(context, decisions, placements);
+  SettleReplays(context.program, context.timeline, labeling);
+  Decisions settled = {decisions.inputs,
+                       {},
+                       decisions.outputs,
+                       decisions.reuses,
+                       labeling.replayed};
+  std::vector<int> order;
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    if (!labeling.Runs(nodes[node])) continue;
+    order.push_back(node);
+    settled.strategies.push_back(decisions.strategies[node]);
+  }
+  Program program = context.program;
+  program.Rearrange(order);
+  const Timeline timeline(program);
+  return Assembler({context.mesh, context.pricing, program, timeline,
+                    context.dtensor_compatible, context.meter,
+                    context.counted_stop, context.budget, context.stages},
+                   settled)
+      .Run(graph);
 }
 
 }  // namespace shardplan

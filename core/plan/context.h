@@ -20,6 +20,8 @@ struct PlanContext {
   WorkMeter& meter;         // For all but the solver.
   // For searches with meters of their own: it adds their work to `meter`.
   const Stop& counted_stop;
+  int64_t budget = 0;        // Bytes. 0: none.
+  ProcessGroup stages = {};  // The processes that differ only in their stage.
 
   // Counts one of those as if it ends before its first poll.
   absl::Status CountSearch() const {
@@ -34,6 +36,8 @@ struct Decisions {
   std::vector<Strategy> strategies;  // By node.
   std::vector<DistAttr> outputs;
   std::vector<CopyReuse> reuses;  // By tensor.
+  // By forward node: whether it runs again if that spares holding a result.
+  std::vector<bool> replayed;
 };
 
 }  // namespace shardplan

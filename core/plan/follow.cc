@@ -1,5 +1,6 @@
 #include "core/plan/follow.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -15,8 +16,9 @@ namespace {
 
 class Follower {
  public:
-  explicit Follower(const PlanContext& context)
+  Follower(const PlanContext& context, CopyReuse reuse)
       : context_(context),
+        reuse_(reuse),
         program_(context.program),
         pinned_kinds_(PinnedKinds(context.program)),
         reshards_(context) {}
@@ -29,25 +31,49 @@ class Follower {
           pin ? pin->dist_attr : program_.TypeOf(input).dist_attr;
       decisions_.inputs.push_back(produced_[input]);
     }
+    for (const Output& output : program_.outputs) {
+      if (output.gradient_of != kNone)
+        parameters_[output.tensor] = output.gradient_of;
+    }
     for (int node = 0; node < std::ssize(program_.nodes); ++node) {
       RETURN_IF_ERROR(Decide(node));
     }
     for (const Output& output : program_.outputs) {
-      decisions_.outputs.push_back(
-          output.gradient_of != kNone
-              ? produced_[output.gradient_of]
-              : output.pin.value_or(Settled(output.tensor)));
+      decisions_.outputs.push_back(EndOf(output));
     }
-    decisions_.reuses.resize(program_.tensors.size(), CopyReuse::kAlways);
+    for (int tensor = 0; tensor < std::ssize(program_.tensors); ++tensor) {
+      decisions_.reuses.push_back(
+          std::max(reuse_, LongestReuse(program_, tensor)));
+    }
+    decisions_.replayed.resize(program_.forward_nodes);
     return std::move(decisions_);
   }
 
  private:
-  // Where an output without a pin ends: cut as it was produced.
-  DistAttr Settled(int tensor) const {
-    DistAttr settled = {produced_[tensor].cuts};
+  // An output without a pin stays cut as it was produced.
+  DistAttr EndOf(const Output& output) const {
+    if (output.gradient_of != kNone) return produced_[output.gradient_of];
+    if (output.pin) return *output.pin;
+    DistAttr settled = {produced_[output.tensor].cuts};
     if (!context_.dtensor_compatible) return settled;
-    return ForDTensor(context_.mesh, program_.TypeOf(tensor).shape, settled);
+    return ForDTensor(context_.mesh, program_.TypeOf(output.tensor).shape,
+                      settled);
+  }
+
+  Strategy Follow(int index, const TensorSpecs& given) {
+    const Node& node = program_.nodes[index];
+    const Signature& signature = program_.OpOf(index).signature;
+    if (node.role == Role::kGradient) return FollowForward(index, given);
+    if (node.role == Role::kReplay)
+      return decisions_.strategies[node.backward_of];
+    if (node.role == Role::kGiven) {
+      return CutLike(signature, EndOf(program_.outputs[node.given_for]));
+    }
+    if (node.role == Role::kAccumulate &&
+        reuse_ != CopyReuse::kAcrossMicrobatches) {
+      return CutLike(signature, produced_[parameters_.at(node.outputs[0])]);
+    }
+    return Propagate(signature, context_.mesh, Direction::kForward, given);
   }
 
   Answer PlaceNode(int node, const Strategy& strategy) {
@@ -65,10 +91,7 @@ class Follower {
       if (given[slot].absent) continue;
       given[slot].dist_attr = produced_[node.inputs[slot]];
     }
-    Strategy strategy = program_.IsGradient(index)
-                            ? FollowForward(index, given)
-                            : Propagate(op.signature, context_.mesh,
-                                        Direction::kForward, given);
+    Strategy strategy = Follow(index, given);
     Answer answer = PlaceNode(index, strategy);
     if (!MeetsPins(program_, index, answer)) {
       ASSIGN_OR_RETURN(strategy, CheapestThatMeetsPins(index, given));
@@ -154,18 +177,21 @@ class Follower {
   }
 
   const PlanContext& context_;
+  const CopyReuse reuse_;
   const Program& program_;
 
   const ReduceSet pinned_kinds_;
-  std::vector<DistAttr> produced_;  // By tensor.
+  std::vector<DistAttr> produced_;            // By tensor.
+  absl::flat_hash_map<int, int> parameters_;  // By gradient.
   ReshardMemo reshards_;
   Decisions decisions_;
 };
 
 }  // namespace
 
-absl::StatusOr<Decisions> FollowPins(const PlanContext& context) {
-  return Follower(context).Run();
+absl::StatusOr<Decisions> FollowPins(const PlanContext& context,
+                                     CopyReuse reuse) {
+  return Follower(context, reuse).Run();
 }
 
 }  // namespace shardplan

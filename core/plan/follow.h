@@ -7,9 +7,12 @@
 
 namespace shardplan {
 
-// Unpinned inputs are replicated, and copies are held throughout. A node whose
-// results would miss their pins takes the cheapest strategy that meets them.
-absl::StatusOr<Decisions> FollowPins(const PlanContext& context);
+// Unpinned inputs are replicated. A node whose results would miss their pins
+// takes the cheapest strategy that meets them. Copies are held as `reuse` says,
+// where they may be. Unless that is across microbatches, memory is short, and
+// accumulators are cut like their parameters. Only pinned replays run.
+absl::StatusOr<Decisions> FollowPins(const PlanContext& context,
+                                     CopyReuse reuse);
 
 }  // namespace shardplan
 

@@ -6,34 +6,33 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/plan/labeling.h"
 #include "core/plan/placements.h"
 #include "core/program/program.h"
 #include "core/program/timeline.h"
 
 namespace shardplan {
 
-// A plan in numbers: where each tensor lies, and where each read wants it.
-struct Labeling {
-  std::vector<int> produced;      // Labels, by tensor.
-  std::vector<int> read;          // Labels, by read.
-  std::vector<CopyReuse> reuses;  // By tensor.
-};
-
-enum class Access : uint8_t { kInPlace, kResharded, kReused };
+enum class Access : uint8_t { kInPlace, kResharded, kReused, kNotRun };
 
 struct Buffer {
-  int tensor;
-  bool is_copy;
+  enum class Kind : uint8_t { kTensor, kCopy, kScratch };
+  int tensor;  // kNone for scratch, be it a kernel's or a collective's.
+  Kind kind;
+  bool persistent;  // All microbatches share it.
   double bytes;
-  // It is held at both of these.
-  int first_moment;
-  int last_moment;
+  Moments held;
 };
 
 struct Ledger {
   std::vector<Buffer> buffers;
   std::vector<Access> accesses;  // By read.
   std::vector<double> bytes;     // On the busiest process, by moment.
+  // By chunk: the other microbatches in flight that its moments count.
+  std::vector<const Schedule::Counts*> others;
+
+  // How many of the buffer there are at a moment.
+  int CountAt(const Timeline& timeline, const Buffer& buffer, int moment) const;
 };
 
 Ledger Tally(const Program& program, const Timeline& timeline,

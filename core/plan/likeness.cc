@@ -18,7 +18,7 @@ Ids LabelsRead(const Assembly& assembly, int tensor) {
 }
 
 Likeness FindLikeness(const Assembly& assembly) {
-  const auto& [program, timeline, placements, labeling, ledger, plan] =
+  const auto& [graph, program, timeline, placements, labeling, ledger, plan] =
       assembly;
   // By input, then by node. An output's reshard counts with its producer.
   std::vector<std::vector<int>> traits(program.input_count +
@@ -33,12 +33,15 @@ Likeness FindLikeness(const Assembly& assembly) {
                {program.tensors[tensor].type, labeling.produced[tensor]});
   }
   for (int i = 0; i < std::ssize(timeline.reads()); ++i) {
-    const auto [tensor, moment, node, slot] = timeline.reads()[i];
+    const int tensor = timeline.reads()[i].tensor;
+    const int node = timeline.reads()[i].node;
     std::vector<int>& own =
         traits[node == kNone ? owner(tensor) : program.input_count + node];
     own.insert(own.end(),
                {program.tensors[tensor].type, labeling.produced[tensor],
-                labeling.read[i], static_cast<int>(ledger.accesses[i])});
+                labeling.read[i], static_cast<int>(ledger.accesses[i]),
+                ledger.accesses[i] == Access::kResharded &&
+                    labeling.Once(program, tensor)});
   }
 
   absl::flat_hash_map<std::pair<const Rule*, std::vector<int>>, int> numbers;

@@ -48,6 +48,17 @@ Strategy GradientTie::WithSumsKept(Strategy strategy, MeshDimSet mesh_dims) {
   return strategy;
 }
 
+Strategy CutLike(const Signature& signature, const DistAttr& dist_attr) {
+  Strategy strategy = {.cuts = FactorCuts(signature.factors.size())};
+  const Dims& dims = signature.outputs[0].dims;
+  for (int axis = 0; axis < dims.size(); ++axis) {
+    for (const FactorId factor : signature.FactorsOf(dims[axis])) {
+      strategy.cuts[factor] = dist_attr.cuts[axis];
+    }
+  }
+  return strategy;
+}
+
 bool MeetsPins(const Program& program, int node, const Answer& answer) {
   const Ids& outputs = program.nodes[node].outputs;
   for (size_t slot = 0; slot < outputs.size(); ++slot) {

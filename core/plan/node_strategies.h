@@ -30,6 +30,10 @@ class GradientTie {
   Signature obedient_;  // Without the hints that make propagation keep whole.
 };
 
+// Of a node with one operand and one result of its shape: the strategy that
+// cuts both as `dist_attr` does, and keeps no partial.
+Strategy CutLike(const Signature& signature, const DistAttr& dist_attr);
+
 bool MeetsPins(const Program& program, int node, const Answer& answer);
 
 // For when no strategy of the node meets them.

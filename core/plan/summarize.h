@@ -8,6 +8,7 @@ namespace shardplan {
 
 // A plan, with all that it was assembled from.
 struct Assembly {
+  const Graph& graph;
   const Program& program;
   const Timeline& timeline;
   const Placements& placements;

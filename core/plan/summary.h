@@ -20,18 +20,25 @@ struct Summary {
     Cost cost;
   };
   struct Time {
-    Cost forward, backward, weights, gradients, activations;
+    Cost forward, backward, weights, gradients, activations, recomputation,
+        optimizer, sends;
   };
   struct Memory {
     int64_t weights_bytes, gradients_bytes, optimizer_state_bytes,
-        activations_bytes, copies_bytes;
+        activations_bytes, copies_bytes, buffers_bytes;
     int node;  // Or kNone.
   };
   struct InputGroup {
     std::string names;
     int count;
     int input;
+    std::optional<int> zero_level;
     std::vector<TensorSpec> read_as;
+  };
+  struct Replays {
+    std::string op;
+    int count = 0;
+    Cost cost;
   };
   struct Section {
     std::string name;
@@ -55,6 +62,7 @@ struct Summary {
   Memory memory = {};
   std::vector<InputGroup> input_groups;
   std::vector<SectionGroup> section_groups;
+  std::vector<Replays> replays;
 };
 
 }  // namespace shardplan

@@ -30,6 +30,9 @@ struct Reshard {
   // Only in a graph, and then with no steps and no cost.
   bool reused = false;
   bool shape_only = false;
+  // Only in a training step, and then with steps.
+  bool once = false;
+  bool overlapped = false;
 
   bool operator==(const Reshard&) const = default;
 };

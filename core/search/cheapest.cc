@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
 #include "core/search/formulation.h"
 #include "core/search/space.h"
@@ -18,6 +19,8 @@ constexpr int64_t kLeastExactWork = 4'000'000'000;
 constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
+// How often a search tries other exposures of overlapped reshards.
+constexpr int kMostAdjustments = 6;
 // As measured on long chains of ordinary ops.
 constexpr int64_t kFormulationBytesPerNode = 1024;
 
@@ -26,71 +29,81 @@ class Searcher {
   explicit Searcher(const PlanContext& context)
       : context_(context),
         entries_("graph", kMaxSearchEntries, context.pricing.stop),
-        space_(context, entries_) {
-    const int64_t budget = context.pricing.cluster.memory_bytes();
-    if (budget > 0) budget_ = static_cast<double>(budget);
+        space_(context, entries_),
+        weights_(context) {
+    if (context.budget > 0) budget_ = static_cast<double>(context.budget);
   }
 
   absl::StatusOr<SearchResult> Run(double gap) {
+    const Program& program = context_.program;
     RETURN_IF_ERROR(space_.Build());
-    // Memory makes the problem larger, so first see whether it matters.
-    CostOptions options;
-    bool memory_matters = LeastStoredBytes() > budget_;
-    const bool budgeted = budget_ != solver::kForbidden;
-    for (const double first_gap :
-         {budgeted ? std::max(gap, kRoughGap) : gap, gap}) {
-      if (memory_matters || WithinGap(gap)) break;
-      ASSIGN_OR_RETURN(const bool fits, Try(options, first_gap));
-      memory_matters = !fits;
-      if (first_gap == gap) break;
+    // Only the problem with memory has replays, even pinned ones.
+    options_.counts_memory =
+        LeastStoredBytes() > budget_ ||
+        absl::c_any_of(program.nodes, [](const Node& node) {
+          return node.replay != kNone && node.recompute == Recompute::kAlways;
+        });
+    RETURN_IF_ERROR(Search(gap));
+    for (int round = 0; program.overlap && round < kMostAdjustments && fits() &&
+                        !WithinGap(gap);
+         ++round) {
+      if (weights_.Adjust() <= bound_ * (1 + gap / 4 + solver::kRounding))
+        break;
+      RETURN_IF_ERROR(Search(gap));
     }
-    if (memory_matters) {
-      options.counts_memory = true;
-      RETURN_IF_ERROR(Try(options, gap).status());
-    }
-    if (has_split_tensors_ && Fits(result_) && !WithinGap(gap)) {
-      options.aligns_readers = true;
-      RETURN_IF_ERROR(Try(options, std::max(gap, kRoughGap)).status());
+    if (has_split_tensors_ && fits() && !WithinGap(gap)) {
+      options_.aligns_readers = true;
+      RETURN_IF_ERROR(Try(std::max(gap, kRoughGap)).status());
     }
     const double tie_breaks =
         space_.tie_break() *
         static_cast<double>(context_.timeline.reads().size());
-    return SearchResult{std::move(decisions_),
+    return SearchResult{std::move(decisions_), fits(), peak_bytes_,
                         std::max(0.0, bound_ - tie_breaks - rounding_)};
   }
 
  private:
+  // Memory makes the problem larger, so first see whether it matters.
+  absl::Status Search(double gap) {
+    const bool budgeted = budget_ != solver::kForbidden;
+    for (const double first_gap :
+         {budgeted ? std::max(gap, kRoughGap) : gap, gap}) {
+      if (options_.counts_memory || WithinGap(gap)) break;
+      ASSIGN_OR_RETURN(const bool fitted, Try(first_gap));
+      options_.counts_memory = !fitted;
+      if (first_gap == gap) break;
+    }
+    return options_.counts_memory ? Try(gap).status() : absl::OkStatus();
+  }
+
   double LeastStoredBytes() const {
     double bytes = 0;
     for (int input = 0; input < context_.program.input_count; ++input) {
+      const Tensor& tensor = context_.program.tensors[input];
       double least = solver::kForbidden;
       for (const int label : *space_.OfInput(input).own.outputs[0]) {
-        least = std::min(least, space_.placements().StoredBytes(
-                                    context_.program.tensors[input], label));
+        least = std::min(least, space_.placements().StoredBytes(tensor, label));
       }
-      bytes += least;
+      if (tensor.persistent) bytes += least;
     }
     return bytes;
   }
 
-  bool Fits(const solver::Result& result) const {
-    return result.peak_usage <= budget_;
-  }
+  bool fits() const { return seconds_ != solver::kForbidden; }
 
   bool WithinGap(double gap) const {
-    return Fits(result_) &&
-           result_.cost <= bound_ * (1 + gap + solver::kRounding);
+    return fits() && seconds_ <= bound_ * (1 + gap + solver::kRounding);
   }
 
   // Keeps what it finds, unless an earlier plan fits and is no worse. So if
   // none fits, the one left is from the search for the least peak, which a
   // caller can repeat. Returns whether it fits.
-  absl::StatusOr<bool> Try(CostOptions options, double gap) {
+  absl::StatusOr<bool> Try(double gap) {
     RETURN_IF_ERROR(context_.pricing.stop.Expect(
         kFormulationBytesPerNode * std::ssize(context_.program.nodes)));
-    Formulation formulation(context_, space_, options);
+    Formulation formulation(context_, space_, weights_, options_);
     solver::Problem& problem = formulation.problem();
-    if (options.counts_memory) problem.usage_limit = budget_;
+    if (options_.counts_memory) problem.usage_limit = budget_;
 
     WorkMeter entries = entries_;
     int64_t solver_entries = 0;
@@ -107,40 +120,53 @@ class Searcher {
     entries.Add(solver_entries);
     RETURN_IF_ERROR(entries.Check());
     // The search for the least peak has tables of its own.
-    const int64_t searches = options.counts_memory ? 2 : 1;
+    const int64_t searches = options_.counts_memory ? 2 : 1;
     RETURN_IF_ERROR(context_.pricing.stop.Expect(searches * solver_entries *
                                                  int64_t{sizeof(double)}));
 
     ASSIGN_OR_RETURN(
-        solver::Result result,
+        const solver::Result result,
         solver::Solve(problem,
                       {.relative_gap = gap,
                        .work_limit = std::clamp(
                            kSweepsOfWork * sweep_work,
                            gap == 0 ? kLeastExactWork : kLeastSolverWork,
                            kMaxSolverWork.value),
+                       .interleaves = context_.program.overlap,
                        .stop = [&] { return context_.pricing.stop.Check(); }}));
-    if (!options.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
+    if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();
-    const bool fits = Fits(result);
-    if (!Fits(result_) || (fits && result.cost < result_.cost)) {
+    const Formulation::Quickest& quickest = formulation.quickest();
+    if (quickest.seconds < seconds_) {
+      decisions_ = formulation.Decide(quickest.values);
+      seconds_ = quickest.seconds;
+      peak_bytes_ = quickest.peak_bytes;
+    } else if (!fits()) {
       decisions_ = formulation.Decide(result.values);
-      result_ = std::move(result);
+      peak_bytes_ = result.peak_usage;
     }
-    return fits;
+    if (context_.program.overlap) {
+      if (result.peak_usage <= budget_)
+        weights_.Add(formulation.Clock(result.values));
+      if (!quickest.values.empty())
+        weights_.Add(formulation.Clock(quickest.values));
+    }
+    return result.peak_usage <= budget_;
   }
 
   const PlanContext& context_;
   WorkMeter entries_;
   Space space_;
+  Weights weights_;
+  CostOptions options_;
   double budget_ = solver::kForbidden;
   double bound_ = 0;
   double rounding_ = 0;  // What may be lost beside the highest options' costs.
   bool has_split_tensors_ = false;
   // The best so far.
-  solver::Result result_ = {.cost = solver::kForbidden,
-                            .peak_usage = solver::kForbidden};
+  double seconds_ = solver::kForbidden;  // Amortized, if it fits.
+  double peak_bytes_ = 0;
   Decisions decisions_;
 };
 

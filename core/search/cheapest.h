@@ -10,7 +10,9 @@ namespace shardplan {
 struct SearchResult {
   // If none was found that fit the budget, those that take the least memory.
   Decisions decisions;
-  double lower_bound_seconds;
+  bool fits;
+  double peak_bytes;
+  double lower_bound;  // On the amortized time.
 };
 
 absl::StatusOr<SearchResult> FindCheapest(const PlanContext& context,

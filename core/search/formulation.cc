@@ -2,17 +2,19 @@
 
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "core/plan/ledger.h"
 
 namespace shardplan {
 
 Formulation::Formulation(const PlanContext& context, const Space& space,
-                         CostOptions options)
+                         const Weights& weights, CostOptions options)
     : context_(context),
       space_(space),
-      choices_(context, space, builder_),
-      has_split_tensors_(
-          AddTensorCosts(context, space, options, choices_, builder_)) {
+      weights_(weights),
+      choices_(context, space, weights.sheet(), builder_),
+      has_split_tensors_(AddTensorCosts(context, space, weights.sheet(),
+                                        options, choices_, builder_)) {
   builder_.Build(problem_);
   for (const Read& read : context.timeline.reads()) {
     const int type = context.program.tensors[read.tensor].type;
@@ -24,22 +26,30 @@ Formulation::Formulation(const PlanContext& context, const Space& space,
   };
 }
 
-solver::Outcome Formulation::Evaluate(const solver::Values& values) const {
-  const Program& program = context_.program;
+TimeSheet Formulation::Clock(const solver::Values& values) const {
+  const Labeling labeling = choices_.Label(values);
+  return choices_.Clock(values, labeling,
+                        Tally(context_.program, context_.timeline,
+                              space_.placements(), labeling));
+}
+
+solver::Outcome Formulation::Evaluate(const solver::Values& values) {
+  const Schedule& schedule = context_.program.schedule;
   const Labeling labeling = choices_.Label(values);
   Ledger ledger =
-      Tally(program, context_.timeline, space_.placements(), labeling);
-  double seconds = 0;
-  for (size_t i = 0; i < values.size(); ++i) {
-    seconds += problem_.variables[i].costs[values[i]];
+      Tally(context_.program, context_.timeline, space_.placements(), labeling);
+  const TimeSheet sheet = choices_.Clock(values, labeling, ledger);
+  const double cost = weights_.Weigh(sheet);
+  const double seconds = context_.program.overlap
+                             ? sheet.Total(schedule).Amortized(schedule)
+                             : cost;
+  const double peak = *absl::c_max_element(ledger.bytes);
+  if ((context_.budget == 0 || peak <= static_cast<double>(context_.budget)) &&
+      std::pair(seconds, peak) <
+          std::pair(quickest_.seconds, quickest_.peak_bytes)) {
+    quickest_ = {values, seconds, peak};
   }
-  for (size_t i = 0; i < ledger.accesses.size(); ++i) {
-    if (ledger.accesses[i] != Access::kResharded) continue;
-    const int tensor = context_.timeline.reads()[i].tensor;
-    seconds += space_.Seconds(program.tensors[tensor].type)
-                   .at(labeling.produced[tensor], labeling.read[i]);
-  }
-  return {seconds, std::move(ledger.bytes)};
+  return {cost, std::move(ledger.bytes)};
 }
 
 }  // namespace shardplan

@@ -16,6 +16,7 @@ struct Lifetime {
   bool owned = true;
   int first_moment = 0;  // From which it is counted.
   int sure_until = 0;
+  int reborn = kNone;  // When any replay produces it again.
   // Of a view that is not the owner: the first moment after the forward pass
   // until which it may be needed, if that is in doubt.
   int lasting_from = kNone;
@@ -30,7 +31,7 @@ struct Hold {
   int until;
   int lasting_until = kNone;
 };
-Hold HoldOf(const Read& read, const Program& program, const Timeline& timeline,
+Hold HoldOf(const Read& read, const Program& program,
             const std::vector<Lifetime>& lifetimes);
 
 }  // namespace shardplan

@@ -117,7 +117,7 @@ absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
                  labels.end());
   }
   Menu& made = menus_.emplace_back();
-  made.seconds.resize(labels.size());
+  made.own.seconds.resize(labels.size());
   made.own.outputs = {Intern(std::move(labels))};
   return menu = &made;
 }
@@ -142,10 +142,30 @@ absl::StatusOr<const Menu*> Menus::ForNode(int index, ReduceSet kinds) {
   return menu;
 }
 
-double Menus::Add(const Strategy& strategy, const Answer& answer,
-                  Draft& draft) {
+const Menu* Menus::ForAlike(int type, const Menu& stored, int of) {
+  if (type == of) return &stored;
+  const Menu*& menu = alike_[{type, &stored}];
+  if (menu != nullptr) return menu;
+  std::vector<int> labels = *stored.own.outputs[0];
+  for (int& label : labels) label = LabelOf(type, placements_.all(of)[label]);
+  Menu& made = menus_.emplace_back(stored);
+  made.own.outputs = {Intern(std::move(labels))};
+  return menu = &made;
+}
+
+const Menu* Menus::ForGiven(int index, const Menu& stored, int of) {
+  Draft draft = {&program_.OpOf(index)};
+  for (const int label : *stored.own.outputs[0]) {
+    const Strategy strategy =
+        CutLike(draft.op->signature, placements_.all(of)[label]);
+    Add(strategy, PlaceOn(draft, strategy), draft);
+  }
+  return &menus_.emplace_back(Menu{Finish(std::move(draft))});
+}
+
+void Menus::Add(const Strategy& strategy, const Answer& answer, Draft& draft) {
   const TypedOp& op = *draft.op;
-  draft.strategies.push_back(strategy);
+  draft.part.strategies.push_back(strategy);
   draft.labels.resize(answer.inputs.size() + answer.outputs.size());
   auto column = draft.labels.begin();
   for (const auto& [types, placed] :
@@ -157,13 +177,16 @@ double Menus::Add(const Strategy& strategy, const Answer& answer,
     }
   }
   entries_.Add(kEntriesPerStrategy + std::ssize(strategy.cuts));
-  return KernelCost(op.signature, strategy.cuts, context_.mesh,
-                    context_.pricing.cluster)
-      .seconds();
+  draft.part.seconds.push_back(KernelCost(op.signature, strategy.cuts,
+                                          context_.mesh,
+                                          context_.pricing.cluster)
+                                   .seconds());
+  draft.part.scratch_bytes.push_back(
+      ScratchBytes(op.signature, strategy.cuts, context_.mesh));
 }
 
 Menu::Part Menus::Finish(Draft draft) {
-  Menu::Part part = {.strategies = std::move(draft.strategies)};
+  Menu::Part part = std::move(draft.part);
   for (size_t i = 0; i < draft.labels.size(); ++i) {
     (i < draft.op->inputs.size() ? part.inputs : part.outputs)
         .push_back(Intern(std::move(draft.labels[i])));
@@ -179,7 +202,6 @@ Answer Menus::PlaceOn(const Draft& draft, const Strategy& strategy) {
 
 absl::StatusOr<const Menu*> Menus::MakeForNode(int index, ReduceSet kinds,
                                                bool pinned) {
-  Menu menu;
   Draft own = {&program_.OpOf(index)};
   Draft gradient;
   std::optional<GradientTie> tie;
@@ -190,7 +212,7 @@ absl::StatusOr<const Menu*> Menus::MakeForNode(int index, ReduceSet kinds,
   const auto offer = [&](const Strategy& strategy) {
     const Answer answer = PlaceOn(own, strategy);
     if (!MeetsPins(program_, index, answer)) return;
-    if (!tie) return menu.seconds.push_back(Add(strategy, answer, own));
+    if (!tie) return Add(strategy, answer, own);
     if (!pinned && KeepsWhatGradientReads(*own.op, *gradient.op, strategy)) {
       return;
     }
@@ -200,9 +222,8 @@ absl::StatusOr<const Menu*> Menus::MakeForNode(int index, ReduceSet kinds,
       if ((summed & ~summable) != 0) continue;
       const Strategy variant =
           GradientTie::WithSumsKept(tied, MeshDimSet::FromBits(summed));
-      const double forward_seconds = Add(strategy, answer, own);
-      menu.seconds.push_back(
-          forward_seconds + Add(variant, PlaceOn(gradient, variant), gradient));
+      Add(strategy, answer, own);
+      Add(variant, PlaceOn(gradient, variant), gradient);
     }
   };
 
@@ -219,10 +240,9 @@ absl::StatusOr<const Menu*> Menus::MakeForNode(int index, ReduceSet kinds,
                     return status.ok();
                   });
   RETURN_IF_ERROR(status);
-  if (menu.seconds.empty()) return UnmetPins(context_, index);
-  menu.own = Finish(std::move(own));
-  menu.gradient = Finish(std::move(gradient));
-  return &menus_.emplace_back(std::move(menu));
+  if (own.part.seconds.empty()) return UnmetPins(context_, index);
+  return &menus_.emplace_back(
+      Menu{Finish(std::move(own)), Finish(std::move(gradient))});
 }
 
 }  // namespace shardplan

@@ -29,9 +29,9 @@ struct Menu {
     std::vector<Strategy> strategies;
     std::vector<Labels> inputs;
     std::vector<Labels> outputs;
+    std::vector<double> seconds;
+    std::vector<double> scratch_bytes;
   };
-
-  std::vector<double> seconds;  // Of both kernels.
   Part own;  // A stored tensor has no strategies, and is the one output.
   Part gradient;
 };
@@ -49,13 +49,18 @@ class Menus {
   absl::StatusOr<const Menu*> ForStored(int type, const Pin* pin);
   // `kinds` are the partials that the node's operands may arrive as.
   absl::StatusOr<const Menu*> ForNode(int index, ReduceSet kinds);
+  // These two have an option for each of those of a stored tensor of type `of`.
+  // One is for a tensor that lies like it, and has a dtype of its own.
+  const Menu* ForAlike(int type, const Menu& stored, int of);
+  // The other is for the node that is given its gradient.
+  const Menu* ForGiven(int index, const Menu& stored, int of);
 
  private:
   using PinKey = std::pair<DistAttr, int>;  // With the open mesh dims.
   // A Part that is being filled.
   struct Draft {
     const TypedOp* op = nullptr;
-    std::vector<Strategy> strategies;
+    Menu::Part part;
     std::vector<std::vector<int>> labels;  // By input, then by output.
   };
 
@@ -65,8 +70,7 @@ class Menus {
   absl::Status AddCutsAlong(int mesh_dim, int type, std::vector<int>& labels);
 
   Answer PlaceOn(const Draft& draft, const Strategy& strategy);
-  // Returns the kernel's seconds.
-  double Add(const Strategy& strategy, const Answer& answer, Draft& draft);
+  void Add(const Strategy& strategy, const Answer& answer, Draft& draft);
   Menu::Part Finish(Draft draft);
   absl::StatusOr<const Menu*> MakeForNode(int index, ReduceSet kinds,
                                           bool pinned);
@@ -81,6 +85,7 @@ class Menus {
   absl::node_hash_set<std::vector<int>> labels_;
   std::deque<Menu> menus_;
   absl::flat_hash_map<std::pair<int, PinKey>, const Menu*> stored_;
+  absl::flat_hash_map<std::pair<int, const Menu*>, const Menu*> alike_;
   // By op, gradient op, kinds to keep and the results' pins.
   absl::flat_hash_map<std::tuple<int, int, uint8_t, std::vector<PinKey>>,
                       const Menu*>

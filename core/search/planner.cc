@@ -2,59 +2,30 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
-#include "absl/algorithm/container.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
-#include "core/plan/assemble.h"
-#include "core/plan/follow.h"
-#include "core/program/backward.h"
-#include "core/program/check.h"
-#include "core/search/cheapest.h"
+#include "core/search/over_budget.h"
+#include "core/search/pipeline.h"
+#include "core/search/stage_planner.h"
 
 namespace shardplan {
 namespace {
 
-bool Fits(const Plan& plan, const Cluster& cluster) {
-  return cluster.memory_bytes() == 0 ||
-         plan.peak_memory_bytes <= cluster.memory_bytes();
-}
+// Plans and bounds are summed in different orders, and without tie-breaks.
+constexpr double kRounding = 1e-8;
 
-absl::Status OverBudget(const Cluster& cluster, int64_t least_bytes) {
-  return absl::FailedPreconditionError(absl::StrCat(
-      "cluster.memory_bytes: got ", cluster.memory_bytes(),
-      ", but no plan was found that fits; the least memory reached is ",
-      least_bytes, " bytes"));
-}
-
-// Copies are held for as long as the budget allows.
-absl::StatusOr<Plan> PlanByFollowing(const PlanContext& context,
-                                     const Graph& graph) {
-  ASSIGN_OR_RETURN(Decisions decisions, FollowPins(context));
-  int64_t least_bytes = kSaturatedSize;
-  for (const CopyReuse reuse :
-       {CopyReuse::kAlways, CopyReuse::kWithinPass, CopyReuse::kNever}) {
-    absl::c_fill(decisions.reuses, reuse);
-    ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, decisions));
-    if (Fits(plan, context.pricing.cluster)) return plan;
-    least_bytes = std::min(least_bytes, plan.peak_memory_bytes);
+absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
+                                     const GraphQuery& query,
+                                     const Pricing& pricing) {
+  const StepOptions options = {query.training, query.fused};
+  RETURN_IF_ERROR(CheckOptions(query.graph, options));
+  if (query.training && query.training->pipeline) {
+    return PlanPipeline(mesh, rules, query, pricing);
   }
-  return OverBudget(context.pricing.cluster, least_bytes);
-}
-
-absl::StatusOr<Plan> PlanBySearch(const PlanContext& context,
-                                  const GraphQuery& query) {
-  ASSIGN_OR_RETURN(const SearchResult found,
-                   FindCheapest(context, query.relative_gap));
-  ASSIGN_OR_RETURN(Plan plan, Assemble(context, query.graph, found.decisions));
-  if (!Fits(plan, context.pricing.cluster)) {
-    return OverBudget(context.pricing.cluster, plan.peak_memory_bytes);
-  }
-  // The two are summed in different orders.
-  plan.lower_bound_seconds =
-      std::min(found.lower_bound_seconds, plan.cost.seconds());
-  return plan;
+  return StagePlanner(mesh, rules, query, pricing)
+      .Run(query.graph, options,
+           {query.training ? query.training->microbatches : 1});
 }
 
 }  // namespace
@@ -70,25 +41,17 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
     return PastLimit("graph.nodes", std::ssize(query.graph.nodes), "nodes",
                      kMaxGraphNodes);
   }
-  ASSIGN_OR_RETURN(Program program,
-                   CheckGraph(query.graph, rules, pricing.text, pricing.stop));
-  if (query.training) {
-    RETURN_IF_ERROR(
-        AddBackwardPass(query.graph, *query.training, rules, program));
+  if (query.graph.inputs.empty()) {
+    return Invalid("graph.inputs: got none, but a graph needs at least one");
   }
-  const Timeline timeline(program);
-  RETURN_IF_ERROR(pricing.stop.Check());
-  WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
-  const Stop counted_stop([&meter] {
-    meter.Add(WorkMeter::kUnitsPerPoll);
-    return meter.Check();
-  });
-  const PlanContext context = {
-      mesh,  pricing,     program, timeline, query.dtensor_compatible,
-      meter, counted_stop};
-  return query.policy == Policy::kPropagate
-             ? PlanByFollowing(context, query.graph)
-             : PlanBySearch(context, query);
+  ASSIGN_OR_RETURN(Plan plan, PlanInAnyMemory(mesh, rules, query, pricing));
+  if (!Fits(plan)) return OverBudget(query, plan);
+  if (std::optional<double>& bound = plan.lower_bound_seconds) {
+    bound = std::min(*bound, plan.seconds());
+    plan.gap_missed =
+        plan.seconds() > *bound * (1 + query.relative_gap + kRounding);
+  }
+  return plan;
 }
 
 }  // namespace shardplan

@@ -10,16 +10,9 @@
 #include "core/plan/plan.h"
 #include "core/program/graph.h"
 #include "core/rules/rule_book.h"
+#include "core/search/query.h"
 
 namespace shardplan {
-
-struct GraphQuery {
-  Graph graph;
-  std::optional<Training> training;
-  Policy policy = Policy::kCheapest;
-  double relative_gap = 0.01;
-  bool dtensor_compatible = false;
-};
 
 // Each TensorSpec in the query is valid on its own, and all else is checked
 // here. Errors name the request's fields, such as "graph.nodes[3].inputs[0]".

@@ -30,30 +30,59 @@ int ProblemBuilder::AddFreeVariable(int anchor, int options,
   return variable;
 }
 
-void ProblemBuilder::AllowLasting(int variable) {
-  Draft& draft = variables_[variable];
-  absl::Span<const double>& costs = draft.variable.costs;
-  draft.values = {draft.values.count(), /*may_last=*/true};
-  costs = Intern(draft.values.Widen({costs.begin(), costs.end()}));
+std::vector<double> ProblemBuilder::Spread(
+    int variable, Values values, double scale,
+    absl::Span<const double> table) const {
+  const LateIndex index = variables_[variable].values;
+  std::vector<double> spread(index.size());
+  for (int i = 0; i < index.count(); ++i) {
+    if (values != Values::kLate) spread[i] = scale * table[i];
+    if (values != Values::kPlain) spread[index.Late(i)] = scale * table[i];
+  }
+  return spread;
 }
 
-void ProblemBuilder::AddLoad(int variable, solver::Interval interval,
-                             std::vector<double> bytes_by_option) {
+void ProblemBuilder::AllowLate(int variable) {
+  Draft& draft = variables_[variable];
+  if (draft.values.has_bit()) return;
+  draft.values = {draft.values.count(), /*has_bit=*/true};
+  draft.variable.costs =
+      Intern(Spread(variable, Values::kAll, 1, draft.variable.costs));
+}
+
+void ProblemBuilder::AddCosts(int variable, Values values, double scale,
+                              absl::Span<const double> costs) {
+  absl::Span<const double>& own = variables_[variable].variable.costs;
+  std::vector<double> sum = Spread(variable, values, scale, costs);
+  absl::c_transform(own, sum, sum.begin(), std::plus<>());
+  own = Intern(std::move(sum));
+}
+
+void ProblemBuilder::Forbid(int variable, Values values) {
+  AddCosts(variable, values, solver::kForbidden,
+           std::vector<double>(variables_[variable].values.count(), 1));
+}
+
+void ProblemBuilder::AddLoad(int variable, Values values,
+                             solver::Interval interval, double scale,
+                             absl::Span<const double> bytes) {
   Draft& draft = variables_[variable];
   const absl::Span<const double> usage =
-      Intern(draft.values.Widen(std::move(bytes_by_option)));
+      Intern(Spread(variable, values, scale, bytes));
+  draft.variable.loads.push_back({interval, usage});
+  // What a replay holds, it holds only briefly.
+  if (values == Values::kLate) return;
   draft.footprints.resize(usage.size());
   absl::c_transform(usage, draft.footprints, draft.footprints.begin(),
                     std::plus<>());
-  draft.variable.loads.push_back({interval, usage});
 }
 
-solver::Port ProblemBuilder::PortOf(Handle handle, LastingIndex labels) {
-  const LastingIndex values = variables_[handle.variable].values;
-  if (!values.may_last())
+solver::Port ProblemBuilder::PortOf(Handle handle, LateIndex labels) {
+  if (!variables_[handle.variable].values.has_bit()) {
     return {handle.variable, *handle.labels, labels.count()};
+  }
   std::vector<int> table = *handle.labels;
-  for (const int label : *handle.labels) table.push_back(labels.Lasting(label));
+  for (const int label : *handle.labels) table.push_back(labels.Late(label));
   return {handle.variable, Intern(std::move(table)), labels.size()};
 }
 
@@ -64,7 +93,9 @@ solver::Port ProblemBuilder::PortOf(int variable) {
   return {variable, Intern(std::move(labels)), count};
 }
 
-solver::Port ProblemBuilder::ProxyFor(Handle handle, int label_count) {
+solver::Port ProblemBuilder::ProxyFor(Handle handle, LateIndex labels) {
+  const solver::Port own = PortOf(handle, labels);
+  const int label_count = own.label_count;
   if (!equalities_.contains(label_count)) {
     const size_t size = label_count;
     std::vector<double> entries(size * size, solver::kForbidden);
@@ -75,8 +106,7 @@ solver::Port ProblemBuilder::ProxyFor(Handle handle, int label_count) {
   const solver::Port proxy =
       PortOf(AddFreeVariable(AnchorOf(handle.variable), label_count));
   variables_[proxy.variable].is_proxy = true;
-  AddTable(PortOf(handle, {label_count, /*may_last=*/false}), proxy,
-           equalities_.at(label_count));
+  AddTable(own, proxy, equalities_.at(label_count));
   return proxy;
 }
 
@@ -85,8 +115,8 @@ void ProblemBuilder::AddTerm(std::unique_ptr<solver::Term> term) {
 }
 
 void ProblemBuilder::AddTable(solver::Port rows, solver::Port columns,
-                              const solver::Matrix& costs) {
-  AddTerm(std::make_unique<solver::TableTerm>(rows, columns, costs));
+                              const solver::Matrix& costs, double scale) {
+  AddTerm(std::make_unique<solver::TableTerm>(rows, columns, costs, scale));
 }
 
 void ProblemBuilder::Build(solver::Problem& problem) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/container/node_hash_set.h"
-#include "core/search/lasting_index.h"
+#include "core/search/late_index.h"
 #include "core/solver/matrix.h"
 #include "core/solver/problem.h"
 
@@ -36,43 +36,56 @@ class ProblemBuilder {
   int AddFreeVariable(int anchor, int options,
                       std::vector<double> footprints = {});
   int AnchorOf(int variable) const { return variables_[variable].anchor; }
-  // Gives each option a lasting twin. It comes before any load or port.
-  void AllowLasting(int variable);
-  void AddLoad(int variable, solver::Interval interval,
-               std::vector<double> bytes_by_option);
+  // Gives each option a late twin. It comes before any cost, load or port.
+  void AllowLate(int variable);
 
-  solver::Port PortOf(Handle handle, LastingIndex labels);
+  // These two add `scale` times a table by option to some of its values.
+  enum class Values { kAll, kPlain, kLate };
+  void AddCosts(int variable, Values values, double scale,
+                absl::Span<const double> costs);
+  void AddLoad(int variable, Values values, solver::Interval interval,
+               double scale, absl::Span<const double> bytes);
+  void Forbid(int variable, Values values);
+
+  solver::Port PortOf(Handle handle, LateIndex labels);
   // Its labels are the variable's options.
   solver::Port PortOf(int variable);
   // A term's variables are distinct, so a second port on one needs a new
   // variable that must equal its label.
-  solver::Port ProxyFor(Handle handle, int label_count);
+  solver::Port ProxyFor(Handle handle, LateIndex labels);
 
   void AddTerm(std::unique_ptr<solver::Term> term);
   // Borrows `costs`.
   void AddTable(solver::Port rows, solver::Port columns,
-                const solver::Matrix& costs);
+                const solver::Matrix& costs, double scale = 1);
 
   // Moves the variables and terms to `problem`, which borrows from the builder.
   void Build(solver::Problem& problem);
 
-  // After Build. By position: how many values differ in more than a promise or
-  // a proxy. A value's option is its remainder by that count.
+  // After Build. By position: how many values differ in more than the late bit
+  // or a proxy. A value's option is its remainder by that count.
   const std::vector<int>& option_counts() const { return option_counts_; }
   int OptionOf(const solver::Values& values, int variable) const {
     const int position = positions_[variable];
     return values[position] % option_counts_[position];
   }
+  bool IsLate(const solver::Values& values, int variable) const {
+    const int position = positions_[variable];
+    return values[position] >= option_counts_[position];
+  }
 
  private:
   struct Draft {
     int anchor;
-    LastingIndex values;
+    LateIndex values;
     solver::Variable variable;
     std::vector<double> footprints;
     bool is_proxy = false;
   };
 
+  // By value: `scale` times the table where `values` says, and elsewhere 0.
+  std::vector<double> Spread(int variable, Values values, double scale,
+                             absl::Span<const double> table) const;
   absl::Span<const double> Intern(std::vector<double> table);
   absl::Span<const int> Intern(std::vector<int> table);
 

@@ -39,6 +39,30 @@ ReduceSet Space::ArrivingKinds(int node) {
   return kinds;
 }
 
+absl::StatusOr<const Menu*> Space::MenuOfNode(int index) {
+  const Program& program = context_.program;
+  const Node& node = program.nodes[index];
+  if (node.role == Role::kGradient || node.role == Role::kReplay) {
+    return node_menus_[node.backward_of];
+  }
+  if (node.role != Role::kGiven)
+    return menus_.ForNode(index, ArrivingKinds(index));
+  const Output& output = program.outputs[node.given_for];
+  ASSIGN_OR_RETURN(const Menu* const stored, MenuOfOutput(output));
+  return menus_.ForGiven(index, *stored, program.tensors[output.tensor].type);
+}
+
+absl::StatusOr<const Menu*> Space::MenuOfOutput(const Output& output) {
+  const std::vector<Tensor>& tensors = context_.program.tensors;
+  const int type = tensors[output.tensor].type;
+  if (output.gradient_of != kNone) {
+    return menus_.ForAlike(type, OfInput(output.gradient_of),
+                           tensors[output.gradient_of].type);
+  }
+  const Pin pin = {.dist_attr = output.pin.value_or(DistAttr())};
+  return menus_.ForStored(type, output.pin ? &pin : nullptr);
+}
+
 absl::Status Space::Build() {
   const Program& program = context_.program;
   for (int input = 0; input < program.input_count; ++input) {
@@ -47,23 +71,11 @@ absl::Status Space::Build() {
         menus_.ForStored(program.tensors[input].type, program.PinOf(input)));
   }
   for (int node = 0; node < std::ssize(program.nodes); ++node) {
-    const Menu* menu = nullptr;
-    if (program.IsGradient(node)) {
-      menu = node_menus_[program.nodes[node].backward_of];
-    } else {
-      ASSIGN_OR_RETURN(menu, menus_.ForNode(node, ArrivingKinds(node)));
-    }
+    ASSIGN_OR_RETURN(const Menu* const menu, MenuOfNode(node));
     node_menus_.push_back(menu);
   }
-  for (const Output& result : program.outputs) {
-    const int type = program.tensors[result.tensor].type;
-    if (result.gradient_of != kNone) {
-      output_menus_.push_back(&OfInput(result.gradient_of));
-      continue;
-    }
-    const Pin pin = {.dist_attr = result.pin.value_or(DistAttr())};
-    ASSIGN_OR_RETURN(output_menus_.emplace_back(),
-                     menus_.ForStored(type, result.pin ? &pin : nullptr));
+  for (const Output& output : program.outputs) {
+    ASSIGN_OR_RETURN(output_menus_.emplace_back(), MenuOfOutput(output));
   }
   return PriceReshards();
 }
@@ -73,8 +85,8 @@ absl::Status Space::PriceReshards() {
   const std::vector<Read>& reads = context_.timeline.reads();
   double least_seconds = 0;
   for (int node = 0; node < std::ssize(program.nodes); ++node) {
-    if (program.IsGradient(node)) continue;
-    least_seconds += *absl::c_min_element(OfNode(node).seconds);
+    if (program.nodes[node].role == Role::kReplay) continue;
+    least_seconds += *absl::c_min_element(PartOf(node).seconds);
   }
   const double share =
       std::max(kLeastTieBreakShare,

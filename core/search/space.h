@@ -29,13 +29,13 @@ class Space {
 
   const Placements& placements() const { return menus_.placements(); }
   const Menu& OfInput(int input) const { return *input_menus_[input]; }
-  // A tied node is on its forward node's menu.
+  // A gradient or a replay is on its forward node's menu.
   const Menu& OfNode(int node) const { return *node_menus_[node]; }
   const Menu::Part& PartOf(int node) const {
     return context_.program.IsGradient(node) ? OfNode(node).gradient
                                              : OfNode(node).own;
   }
-  // A gradient's menu is its parameter's.
+  // A gradient has the options of its input.
   const Menu& OfOutput(int result) const { return *output_menus_[result]; }
 
   // From label to label, of a type that is read. Each reshard is charged
@@ -47,6 +47,8 @@ class Space {
   // The kinds of partial that the node's linear operands may be produced as.
   ReduceSet ArrivingKinds(int node);
 
+  absl::StatusOr<const Menu*> MenuOfNode(int index);
+  absl::StatusOr<const Menu*> MenuOfOutput(const Output& output);
   absl::Status PriceReshards();
 
   const PlanContext& context_;

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "core/search/lifetimes.h"
@@ -16,64 +17,141 @@ namespace {
 // Of a tensor with more readers than one term takes.
 constexpr int kReadersPerSplitTerm = 3;
 
+using Values = ProblemBuilder::Values;
+
 struct TensorCosts {
-  // Returns the ports: the source's, then each reader's.
-  solver::Term::Ports FindReaders(int tensor, TensorUse& use) {
-    const int labels = static_cast<int>(use.bytes.size());
-    const Handle source = choices.SourceOf(tensor);
-    solver::Term::Ports ports = {
-        builder.PortOf(source, {labels, use.lasting_from != kNone})};
+  TensorUse::Use UseOf(const Read& read, int until) const {
+    const Tensor& tensor = program.tensors[read.tensor];
+    const bool accumulates = tensor.persistent && tensor.producer != kNone;
+    return {read.moment, until, read.flight,
+            weights.OfReshard(read, accumulates),
+            weights.OfReshard(read, /*once=*/true)};
+  }
+
+  // Returns each reader's handle. A node's own gradient needs no port.
+  std::vector<Handle> FindReaders(int tensor, TensorUse& use) const {
+    std::vector<Handle> handles;
     absl::flat_hash_map<Handle, size_t> reader_at;
-    absl::flat_hash_set<int> variables = {source.variable};
     for (const int index : timeline.ReadsOf(tensor)) {
       const Read& read = timeline.reads()[index];
+      const bool replayed = IsReplayed(program, read);
+      if (replayed && !options.counts_memory) continue;
       const Handle handle = choices.ReaderOf(index);
-      if (handle == source) {
-        use.source_paid_until = std::max(use.source_paid_until, read.moment);
+      if (handle == choices.SourceOf(tensor)) {
+        use.paid_until = std::max(use.paid_until, read.moment);
+        use.late_paid_until = std::max(use.late_paid_until, read.moment);
         continue;
       }
-      const Hold hold = HoldOf(read, program, timeline, lifetimes);
       const auto [entry, is_new] =
-          reader_at.try_emplace(handle, use.readers.size());
+          reader_at.try_emplace(handle, handles.size());
       if (is_new) {
+        handles.push_back(handle);
         use.readers.emplace_back();
-        ports.push_back(
-            variables.insert(handle.variable).second
-                ? builder.PortOf(handle, {labels, hold.lasting_until != kNone})
-                : builder.ProxyFor(handle, labels));
       }
-      TensorUse::Reader& reader = use.readers[entry->second];
-      if (is_new || reader.moments.back() != read.moment) {
-        reader.moments.push_back(read.moment);
+      auto& [plain, late] = use.readers[entry->second];
+      const Hold hold = HoldOf(read, program, lifetimes);
+      if (!replayed) plain.push_back(UseOf(read, hold.until));
+      late.push_back(UseOf(read, std::max(hold.until, hold.lasting_until)));
+    }
+    for (auto& [plain, late] : use.readers) {
+      if (absl::c_equal(plain, late, [](const auto& a, const auto& b) {
+            return a.until == b.until;
+          })) {
+        late.clear();
       }
-      reader.held_until = hold.until;
-      reader.lasting_until = hold.lasting_until;
+    }
+    return handles;
+  }
+
+  // The source's, then each reader's.
+  solver::Term::Ports PortsOf(int tensor, const std::vector<Handle>& readers,
+                              const TensorUse& use) {
+    const int labels = static_cast<int>(use.bytes.size());
+    const Handle source = choices.SourceOf(tensor);
+    const bool has_bit =
+        use.late_from != kNone || lifetimes[tensor].reborn != kNone;
+    solver::Term::Ports ports = {builder.PortOf(source, {labels, has_bit})};
+    absl::flat_hash_set<int> variables = {source.variable};
+    for (size_t i = 0; i < readers.size(); ++i) {
+      const LateIndex index(labels, !use.readers[i].late.empty());
+      ports.push_back(variables.insert(readers[i].variable).second
+                          ? builder.PortOf(readers[i], index)
+                          : builder.ProxyFor(readers[i], index));
     }
     return ports;
   }
 
   // Charges the tensor's source to the variable that places it.
-  void AddLoad(int tensor, int until) {
+  void AddLoads(int tensor, const TensorUse& use) {
     const Handle source = choices.SourceOf(tensor);
     std::vector<double> bytes;
+    bytes.reserve(source.labels->size());
     for (const int label : *source.labels) {
       bytes.push_back(
           space.placements().StoredBytes(program.tensors[tensor], label));
     }
-    builder.AddLoad(source.variable,
-                    {lifetimes[tensor].first_moment, until + 1},
-                    std::move(bytes));
+    const auto add = [&](Values values, Moments held, int count) {
+      if (held.first > held.last) return;
+      builder.AddLoad(source.variable, values, {held.first, held.last + 1},
+                      count, bytes);
+    };
+    const Lifetime& lifetime = lifetimes[tensor];
+    const Values kept =
+        lifetime.reborn == kNone ? Values::kAll : Values::kPlain;
+    add(Values::kAll, {lifetime.first_moment, lifetime.sure_until}, 1);
+    add(kept, {lifetime.sure_until + 1, use.paid_until}, 1);
+    if (lifetime.reborn != kNone) {
+      add(Values::kLate, {lifetime.reborn, use.late_paid_until}, 1);
+    }
+    if (!program.tensors[tensor].persistent &&
+        timeline.Saves({use.born, use.paid_until})) {
+      timeline.ForEachPassInFlight(
+          use.born, [&](Moments pass, int count) { add(kept, pass, count); });
+    }
+  }
+
+  // What a node's kernel holds, and what a replay of it costs.
+  void AddKernel(int node) {
+    const bool is_replay = program.nodes[node].role == Role::kReplay;
+    const Values values = is_replay ? Values::kLate : Values::kAll;
+    const Menu::Part& part = space.PartOf(node);
+    const int variable = choices.VariableOf(node);
+    if (is_replay)
+      builder.AddCosts(variable, values, weights.OfNode(node), part.seconds);
+    if (program.OpOf(node).signature.scratch.empty()) return;
+    const int moment = timeline.MomentOf(node);
+    builder.AddLoad(variable, values, {moment, moment + 1}, 1,
+                    part.scratch_bytes);
   }
 
   // Makes `use` one of several terms' equal shares.
   void Split(int tensor, const solver::Term::Ports& ports, int terms,
-             TensorUse& use) {
+             absl::Span<TensorUse::Reader> readers, TensorUse& use) {
     has_split_tensors = true;
-    use.weight = 1.0 / terms;
+    use.share = 1.0 / terms;
+    // Any reader may be the one that makes a copy.
+    double weight = 1;
+    double once_weight = 1;
+    for (const int index : timeline.ReadsOf(tensor)) {
+      const TensorUse::Use read = UseOf(timeline.reads()[index], 0);
+      weight = std::min(weight, read.weight);
+      once_weight = std::min(once_weight, read.once_weight);
+    }
+    for (auto& [plain, late] : readers) {
+      for (TensorUse::Uses* reads : {&plain, &late}) {
+        for (TensorUse::Use& read : *reads) {
+          read.weight = weight;
+          read.once_weight = once_weight;
+        }
+      }
+    }
     for (size_t i = 2; options.aligns_readers && i < ports.size(); ++i) {
       if (ports[i - 1].label_count == use.seconds->rows() &&
           ports[i].label_count == use.seconds->rows()) {
-        builder.AddTable(ports[i - 1], ports[i], *use.seconds);
+        builder.AddTable(ports[i - 1], ports[i], *use.seconds,
+                         use.reuses[0] == CopyReuse::kAcrossMicrobatches
+                             ? once_weight
+                             : weight);
       }
     }
     for (const int index : timeline.ReadsOf(tensor)) {
@@ -86,15 +164,18 @@ struct TensorCosts {
   }
 
   void AddTerms(int tensor, const solver::Term::Ports& ports, TensorUse use) {
-    const auto readers = std::exchange(use.readers, {});
+    auto readers = std::exchange(use.readers, {});
     const int64_t count = std::ssize(readers);
     if (count == 1 && !options.counts_memory) {
-      return builder.AddTable(ports[0], ports[1], *use.seconds);
+      const TensorUse::Use& first = readers[0].plain[0];
+      const bool once = use.reuses[0] == CopyReuse::kAcrossMicrobatches;
+      return builder.AddTable(ports[0], ports[1], *use.seconds,
+                              once ? first.once_weight : first.weight);
     }
     int terms = 1;
     if (count > TensorTerm::kMaxReaders) {
       terms = static_cast<int>(CeilDivide(count, kReadersPerSplitTerm));
-      Split(tensor, ports, terms, use);
+      Split(tensor, ports, terms, absl::MakeSpan(readers), use);
     }
     for (int term = 0; term < terms; ++term) {
       solver::Term::Ports some = {ports[0]};
@@ -114,15 +195,24 @@ struct TensorCosts {
   void Add(int tensor) {
     const int type = program.tensors[tensor].type;
     const Lifetime& lifetime = lifetimes[tensor];
+    const int producer = program.tensors[tensor].producer;
     TensorUse use = {.bytes = space.placements().bytes(type),
-                     .source_paid_until = lifetime.sure_until,
+                     .local_seconds = space.tie_break(),
+                     .born = timeline.BirthOf(tensor),
+                     .paid_until = lifetime.sure_until,
+                     .late_paid_until = lifetime.reborn,
                      .owns_source = lifetime.owned,
-                     .lasting_from = lifetime.lasting_from};
-    const solver::Term::Ports ports = FindReaders(tensor, use);
-    if (options.counts_memory && lifetime.owned) {
-      AddLoad(tensor, use.source_paid_until);
+                     .late_from = lifetime.lasting_from};
+    if (lifetime.reborn != kNone && program.MustReplay(producer)) {
+      use.late_from = lifetime.reborn;
     }
-    if (use.readers.empty()) return;
+    const std::vector<Handle> readers = FindReaders(tensor, use);
+    if (options.counts_memory && lifetime.owned) AddLoads(tensor, use);
+    if (use.late_from != kNone && use.paid_until >= use.late_from) {
+      builder.Forbid(choices.SourceOf(tensor).variable, Values::kPlain);
+    }
+    if (readers.empty()) return;
+    const solver::Term::Ports ports = PortsOf(tensor, readers, use);
     int anchor = 0;
     for (const solver::Port& port : ports) {
       anchor = std::max(anchor, builder.AnchorOf(port.variable));
@@ -136,6 +226,7 @@ struct TensorCosts {
   const Program& program;
   const Timeline& timeline;
   const Space& space;
+  const TimeSheet& weights;
   const CostOptions options;
   Choices& choices;
   ProblemBuilder& builder;
@@ -146,16 +237,21 @@ struct TensorCosts {
 }  // namespace
 
 bool AddTensorCosts(const PlanContext& context, const Space& space,
-                    CostOptions options, Choices& choices,
-                    ProblemBuilder& builder) {
-  TensorCosts costs = {context.program, context.timeline, space,
+                    const TimeSheet& weights, CostOptions options,
+                    Choices& choices, ProblemBuilder& builder) {
+  TensorCosts costs = {context.program, context.timeline, space,  weights,
                        options,         choices,          builder};
   const auto tensors = static_cast<int>(context.program.tensors.size());
   for (int tensor = 0; tensor < tensors; ++tensor) {
-    int& lasting_from = costs.lifetimes[tensor].lasting_from;
-    if (!options.counts_memory) lasting_from = kNone;
-    if (lasting_from == kNone) continue;
-    builder.AllowLasting(choices.SourceOf(tensor).variable);
+    Lifetime& lifetime = costs.lifetimes[tensor];
+    if (!options.counts_memory) lifetime.lasting_from = lifetime.reborn = kNone;
+    if (lifetime.lasting_from == kNone && lifetime.reborn == kNone) continue;
+    builder.AllowLate(choices.SourceOf(tensor).variable);
+  }
+  for (int node = 0;
+       options.counts_memory && node < std::ssize(context.program.nodes);
+       ++node) {
+    costs.AddKernel(node);
   }
   for (int tensor = 0; tensor < tensors; ++tensor) costs.Add(tensor);
   return costs.has_split_tensors;

@@ -10,7 +10,8 @@
 namespace shardplan {
 
 struct CostOptions {
-  // Whether memory is modelled, and copies may be made more than once.
+  // Whether memory is modelled, so that copies may be made more than once
+  // and nodes replayed.
   bool counts_memory = false;
   // A tensor with more readers than a term takes has several terms, which
   // share its cost. That gives a true bound, but tempts each reader to a
@@ -20,10 +21,11 @@ struct CostOptions {
 };
 
 // Adds a load for each tensor as it is produced, and a TensorTerm for its
-// readers. Returns whether any tensor needed several terms.
+// readers. Offers the replays, and adds the kernels' scratch space.
+// Returns whether any tensor needed several terms.
 bool AddTensorCosts(const PlanContext& context, const Space& space,
-                    CostOptions options, Choices& choices,
-                    ProblemBuilder& builder);
+                    const TimeSheet& weights, CostOptions options,
+                    Choices& choices, ProblemBuilder& builder);
 
 }  // namespace shardplan
 

@@ -2,41 +2,56 @@
 #ifndef SHARDPLAN_CORE_SEARCH_TENSOR_TERM_H_
 #define SHARDPLAN_CORE_SEARCH_TENSOR_TERM_H_
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/program/timeline.h"
-#include "core/search/lasting_index.h"
+#include "core/search/late_index.h"
 #include "core/solver/matrix.h"
 #include "core/solver/problem.h"
 
 namespace shardplan {
 
-// How one tensor is read. Its labels may be lasting: see LastingIndex.
+// How one tensor is read. Its labels may be late: see LateIndex.
 struct TensorUse {
-  // Reads that are always in one placement: a node's and its gradient's.
+  struct Use {
+    int moment;
+    int until;  // What it reads is held this long.
+    // Of a reshard for it.
+    Moments flight;
+    double weight = 1;
+    double once_weight = 1;  // If the copy is held across microbatches.
+  };
+  using Uses = absl::InlinedVector<Use, 2>;
+  // Reads that are always in one placement: a node's, its gradient's and its
+  // replay's. With a late label it reads more, or holds for longer.
   struct Reader {
-    absl::InlinedVector<int, 2> moments;
-    int held_until;             // The buffer of its last read lives this long,
-    int lasting_until = kNone;  // or with a lasting label, this long.
+    Uses plain;
+    Uses late;  // Empty if it has no such labels.
   };
 
   const solver::Matrix* seconds;
   absl::Span<const double> bytes;  // By label.
   absl::InlinedVector<Reader, 1> readers;
   // The labels of the last port, if there is more than one.
-  absl::InlinedVector<CopyReuse, 3> reuses = {CopyReuse::kAlways};
+  absl::InlinedVector<CopyReuse, 4> reuses = {CopyReuse::kAlways};
+  // A reshard that takes longer than this communicates, and needs a buffer.
+  double local_seconds = 0;
 
-  // The tensor as produced, the *source*, is paid for elsewhere until here.
-  int source_paid_until = 0;
-  bool owns_source = true;   // If not, it is paid for elsewhere throughout.
-  int lasting_from = kNone;  // To live this long, it needs a lasting label.
+  // The tensor as produced, the *source*, is paid for elsewhere until these:
+  // with a plain label from its birth, and with a late one from its replay.
+  int born = 0;
+  int paid_until = 0;
+  int late_paid_until = 0;
+  bool owns_source = true;  // If not, it is paid for elsewhere throughout.
+  int late_from = kNone;    // To live this long, it needs a late label.
 
   // Where the readers are only some of the tensor's: this term's share of the
   // cost, and when any reader first reads in each pass.
-  double weight = 1;
+  double share = 1;
   absl::InlinedVector<int, 2> first_reads;
 };
 
@@ -48,7 +63,8 @@ struct TensorUse {
 // With m[i] reader i's message, s the source's label and r a copy's:
 //
 //   copied[G](s) = min over r of  copies(G) * seconds(s, r)
-//                     + rent(G) * bytes(r) + the sum of m[i](r) over i in G
+//                     + flights(G) * buffer(s, r) + rent(G) * bytes(r)
+//                     + the sum of m[i](r) over i in G
 //   served[{}](s) = 0
 //   served[S](s)  = the least of these, with i the first reader in S:
 //                     m[i](s) + served[S - i](s),       if i is done by h
@@ -56,10 +72,11 @@ struct TensorUse {
 //                                       has i and makes its last copy by h
 //   least(s)      = min over h of  rent(h) * bytes(s) + served[all](s)
 //
-// A buffer's rent is the sum of the multipliers while it is held. `least` is
-// the answer for the source. For a reader, `served` leaves it out, and it then
-// joins the source or each group in turn. So n readers with L labels take 2^n
-// products of L x L, and not the L^n of trying all their labels.
+// A buffer's rent is the sum of the multipliers while it is held. A group also
+// says which of its readers are late. `least` is the answer for the source. For
+// a reader, `served` leaves it out, and it then joins the source or each group
+// in turn. So n readers with L labels take about 2^n products of L x L, and not
+// the L^n of trying all their labels.
 //
 // For example, a weight is stored sharded or whole, and gathering takes 3.
 // Memory is free. Readers a and b send (5, 0) and (2, 0) for (sharded, whole).
@@ -81,30 +98,40 @@ class TensorTerm : public solver::Term {
 
   // The copies that a group of readers share, under one reuse.
   struct Sharing {
-    int copies = 0;
-    int source_until = 0;     // When the last of them is made.
-    double rent = 0;          // Per byte of one.
-    double lasting_rent = 0;  // If some reader has a lasting label.
+    uint8_t reuse;
+    uint8_t group;  // A set of readers, as bits.
+    uint8_t late;   // Likewise.
+    // How many sharings, from this one on, differ only in `late` and `rent`.
+    // They share one product.
+    uint8_t alike = 1;
+    int source_until = 0;  // When the last copy has arrived.
+    double copies = 0;     // Each by its weight.
+    double flights = 0;    // The rent per byte of the collectives' buffers.
+    double rent = 0;       // Per byte of the copies.
   };
   // A moment until which the source may live.
   struct Horizon {
     int until;
-    double rent;
-    bool lasting;
+    double rent;  // With a plain label. It may be forbidden.
+    double late_rent;
   };
 
-  Sharing Share(CopyReuse reuse, int group,
-                const solver::Multipliers& multipliers) const;
-
-  LastingIndex LabelsOf(int port) const {
+  // For a buffer that is held from `first`, as one that was made at `born`.
+  double Rent(const solver::Multipliers& multipliers, int born, int first,
+              int last) const;
+  void Share(const solver::Multipliers& multipliers, Sharing& sharing) const;
+  void FindHorizons(const solver::Multipliers& multipliers);
+  LateIndex LabelsOf(int port) const {
     const auto count = static_cast<int>(use_.bytes.size());
     return {count, ports()[port].label_count > count};
   }
 
   TensorUse use_;
   const Timeline& timeline_;
-  // By reuse, then by group: a set of readers, as bits.
-  std::vector<Sharing> sharings_;
+  // By reader: until when it needs a source that it reads in place.
+  std::array<int, kMaxReaders> plain_until_ = {};
+  std::array<int, kMaxReaders> late_until_ = {};
+  std::vector<Sharing> sharings_;  // By reuse, then by group.
   absl::InlinedVector<Horizon, 2> horizons_;
 };
 

@@ -19,6 +19,9 @@ class Matrix {
     int64_t MinPlus(const double* in, double scale, const double* wanted,
                     double* out) const;
 
+    // entry(i, j), by j.
+    const double* From(size_t i) const { return &by_in_[i * outs_]; }
+
    private:
     friend class Matrix;
     View(int ins, int outs, const double* by_in, const double* by_out)

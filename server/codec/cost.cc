@@ -1,5 +1,7 @@
 #include "server/codec/cost.h"
 
+#include <algorithm>
+#include <cstdint>
 #include <utility>
 
 #include "core/base/errors.h"
@@ -66,7 +68,8 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
 void Encode(const Cost& cost, v1::Cost& message) {
   message.set_seconds(cost.seconds());
   message.set_bytes_sent(cost.bytes_sent);
-  message.set_collectives(static_cast<int32_t>(cost.collectives));
+  message.set_collectives(
+      static_cast<int32_t>(std::min<int64_t>(cost.collectives, INT32_MAX)));
   message.set_communication_seconds(cost.communication_seconds);
   message.set_compute_seconds(cost.compute_seconds);
 }
@@ -75,6 +78,8 @@ void Encode(const Reshard& reshard, v1::Reshard& message) {
   message.set_reused(reshard.reused);
   message.set_shape_only(reshard.shape_only);
   if (reshard.reused || reshard.shape_only) return;
+  message.set_once(reshard.once);
+  message.set_overlapped(reshard.overlapped);
   for (const ReshardStep& step : reshard.steps) {
     Step& encoded = *message.add_steps();
     encoded.set_kind(static_cast<Step::Kind>(step.kind));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -138,6 +139,7 @@ class GraphDecoder {
     input.pinned = message.tensor().has_dist_attr();
     input.parameter = message.parameter();
     input.frozen = message.frozen();
+    input.needs_gradient = message.needs_gradient();
     const absl::Status status = Decode(message.tensor(), mesh_, input.tensor);
     return status.ok() ? status : Within("tensor", status);
   }
@@ -145,6 +147,11 @@ class GraphDecoder {
   absl::Status Read(const v1::Graph::Node& message, Graph::Node& node) {
     node.op = message.op();
     node.scope = message.scope();
+    if (!v1::Graph::Node::Recompute_IsValid(message.recompute())) {
+      return Invalid("recompute: got ", message.recompute(),
+                     ", but it is NEVER or ALWAYS");
+    }
+    node.recompute = static_cast<Recompute>(message.recompute());
     node.inputs.assign(message.inputs().begin(), message.inputs().end());
     node.outputs.assign(message.outputs().begin(), message.outputs().end());
     TensorSpecs specs;
@@ -211,6 +218,44 @@ class GraphDecoder {
   v1::Graph::Pin pin_;
 };
 
+absl::Status DecodeTraining(const v1::PlanGraphRequest::Training& message,
+                            Training& training) {
+  RETURN_IF_ERROR(CheckKnownFields(message));
+  training.loss = message.loss();
+  if (message.has_optimizer_bytes_per_element()) {
+    training.optimizer_bytes_per_element =
+        message.optimizer_bytes_per_element();
+  }
+  training.output_gradients.assign(message.output_gradients().begin(),
+                                   message.output_gradients().end());
+  for (const auto& [field, name, dtype] :
+       {std::tuple("master_dtype", &message.master_dtype(),
+                   &training.master_dtype),
+        std::tuple("compute_dtype", &message.compute_dtype(),
+                   &training.compute_dtype),
+        std::tuple("reduce_dtype", &message.reduce_dtype(),
+                   &training.reduce_dtype)}) {
+    *dtype = ParseDType(*name);
+    if (name->empty() || *dtype) continue;
+    return Invalid(
+        field, ": got ", Quote(*name),
+        ", but it is a floating-point type, such as bfloat16 or float32");
+  }
+  if (message.microbatches() != 0)
+    training.microbatches = message.microbatches();
+  training.recompute = message.recompute();
+  training.overlap = message.overlap();
+  if (!message.has_pipeline()) return absl::OkStatus();
+  const v1::PlanGraphRequest::Pipeline& pipeline = message.pipeline();
+  const absl::Status known = CheckKnownFields(pipeline);
+  if (!known.ok()) return Within("pipeline", known);
+  training.pipeline = {
+      pipeline.mesh_dim(),
+      pipeline.virtual_stages() == 0 ? 1 : pipeline.virtual_stages(),
+      {pipeline.chunk_segments().begin(), pipeline.chunk_segments().end()}};
+  return absl::OkStatus();
+}
+
 absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   const v1::PlanGraphRequest& message = request.message;
   GraphQuery& query = request.query;
@@ -221,17 +266,13 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   ASSIGN_OR_RETURN(query.policy,
                    DecodePolicy(message.policy(), Policy::kCheapest));
   if (message.has_training()) {
-    const v1::PlanGraphRequest::Training& training = message.training();
-    const absl::Status known = CheckKnownFields(training);
-    if (!known.ok()) return Within("training", known);
-    query.training = {.loss = training.loss()};
-    if (training.has_optimizer_bytes_per_element()) {
-      query.training->optimizer_bytes_per_element =
-          training.optimizer_bytes_per_element();
-    }
+    const absl::Status status =
+        DecodeTraining(message.training(), query.training.emplace());
+    if (!status.ok()) return Within("training", status);
   }
   if (message.has_relative_gap()) query.relative_gap = message.relative_gap();
   query.dtensor_compatible = message.dtensor_compatible();
+  query.fused = message.fused();
   if (message.context_parallel()) {
     request.rules.Allow(ObligationKind::kBalanceQueries);
   }

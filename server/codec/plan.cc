@@ -46,10 +46,13 @@ void Encode(const Graph::Input& input, v1::Graph::Input& message) {
   Encode(input.tensor, *message.mutable_tensor());
   message.set_parameter(input.parameter);
   message.set_frozen(input.frozen);
+  message.set_needs_gradient(input.needs_gradient);
 }
 
 void Encode(const Graph::Node& node, v1::Graph::Node& message) {
   message.set_op(node.op);
+  message.set_recompute(
+      static_cast<v1::Graph::Node::Recompute>(node.recompute));
   for (const std::string& name : node.inputs) message.add_inputs(name);
   for (const std::string& name : node.outputs) message.add_outputs(name);
   for (const Attr& attr : node.attrs) {
@@ -66,6 +69,55 @@ void Encode(const Plan::Output& output, Response::Output& message) {
   Encode(output.tensor, *message.mutable_tensor());
   Encode(output.reshard, *message.mutable_reshard());
   message.set_gradient_of(output.gradient_of);
+  if (output.send) Encode(*output.send, *message.mutable_send());
+}
+
+void EncodeTotals(const Plan& plan, Response& message) {
+  v1::Cost& cost = *message.mutable_cost();
+  Encode(plan.cost, cost);
+  cost.set_seconds(plan.seconds());
+  cost.set_hidden_seconds(plan.hidden_seconds);
+  cost.set_idle_seconds(plan.idle_seconds);
+  message.set_peak_memory_bytes(plan.peak_memory_bytes);
+  if (plan.lower_bound_seconds)
+    message.set_lower_bound_seconds(*plan.lower_bound_seconds);
+  message.set_gap_missed(plan.gap_missed);
+  message.set_memory_budget_bytes(plan.memory_budget_bytes);
+  if (plan.microbatches > 1) message.set_microbatches(plan.microbatches);
+}
+
+void Encode(const Plan::Pipeline::Stage& stage,
+            Response::Pipeline::Stage& message) {
+  message.set_warmup(stage.warmup);
+  for (const auto& [name, of] : stage.aliases) {
+    Response::Pipeline::Stage::Alias& alias = *message.add_aliases();
+    alias.set_name(name);
+    alias.set_of(of);
+  }
+}
+
+void Encode(const Plan::Pipeline& pipeline, Response::Pipeline& message) {
+  message.set_mesh_dim(pipeline.mesh_dim);
+  for (const Plan::Pipeline::Chunk& chunk : pipeline.chunks) {
+    Response::Pipeline::Chunk& encoded = *message.add_chunks();
+    encoded.set_stage(chunk.stage);
+    encoded.set_first_segment(chunk.first_segment);
+    encoded.set_segment_count(chunk.segment_count);
+    encoded.set_forward_seconds(chunk.forward_seconds);
+    encoded.set_backward_seconds(chunk.backward_seconds);
+  }
+  for (const auto& [from_chunk, to_chunk, output, name] : pipeline.transfers) {
+    Response::Pipeline::Transfer& encoded = *message.add_transfers();
+    encoded.set_from_chunk(from_chunk);
+    encoded.set_to_chunk(to_chunk);
+    encoded.set_output(output);
+    encoded.set_name(name);
+  }
+  for (const auto& [name, chunks] : pipeline.tied_parameters) {
+    Response::Pipeline::TiedParameter& encoded = *message.add_tied_parameters();
+    encoded.set_name(name);
+    Copy(chunks, *encoded.mutable_chunks());
+  }
 }
 
 void Encode(const Ties& ties,
@@ -91,18 +143,30 @@ void Encode(const Summary& summary, v1::PlanSummary& message) {
   Encode(summary.time.weights, *time.mutable_weights());
   Encode(summary.time.gradients, *time.mutable_gradients());
   Encode(summary.time.activations, *time.mutable_activations());
+  Encode(summary.time.recomputation, *time.mutable_recomputation());
+  Encode(summary.time.optimizer, *time.mutable_optimizer());
+  Encode(summary.time.sends, *time.mutable_sends());
+  for (const auto& [op, count, cost] : summary.replays) {
+    v1::PlanSummary::Replays& replays = *message.add_replays();
+    replays.set_op(op);
+    replays.set_count(count);
+    Encode(cost, *replays.mutable_cost());
+  }
   v1::PlanSummary::Memory& memory = *message.mutable_memory();
   memory.set_weights_bytes(summary.memory.weights_bytes);
   memory.set_gradients_bytes(summary.memory.gradients_bytes);
   memory.set_optimizer_state_bytes(summary.memory.optimizer_state_bytes);
   memory.set_activations_bytes(summary.memory.activations_bytes);
   memory.set_copies_bytes(summary.memory.copies_bytes);
+  memory.set_buffers_bytes(summary.memory.buffers_bytes);
   if (summary.memory.node != kNone) memory.set_node(summary.memory.node);
-  for (const auto& [names, count, input, read_as] : summary.input_groups) {
+  for (const auto& [names, count, input, zero_level, read_as] :
+       summary.input_groups) {
     v1::PlanSummary::InputGroup& group = *message.add_input_groups();
     group.set_names(names);
     group.set_count(count);
     group.set_input(input);
+    if (zero_level) group.set_zero_level(*zero_level);
     for (const TensorSpec& spec : read_as) Encode(spec, *group.add_read_as());
   }
   for (const Summary::SectionGroup& group : summary.section_groups) {

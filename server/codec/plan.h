@@ -16,6 +16,14 @@ void Encode(
     google::protobuf::RepeatedPtrField<v1::PlanGraphResponse::Tie>& messages);
 void Encode(const Summary& summary, v1::PlanSummary& message);
 
+// The figures of the whole step, without the summary.
+void EncodeTotals(const Plan& plan, v1::PlanGraphResponse& message);
+// These two leave out the stages' plans, and the second the stages altogether.
+void Encode(const Plan::Pipeline::Stage& stage,
+            v1::PlanGraphResponse::Pipeline::Stage& message);
+void Encode(const Plan::Pipeline& pipeline,
+            v1::PlanGraphResponse::Pipeline& message);
+
 }  // namespace shardplan::server
 
 #endif  // SHARDPLAN_SERVER_CODEC_PLAN_H_

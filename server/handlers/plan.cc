@@ -1,6 +1,7 @@
 #include "server/codec/plan.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <optional>
 #include <string>
@@ -8,6 +9,8 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "core/base/status_macros.h"
 #include "core/search/planner.h"
 #include "server/codec/cost.h"
@@ -47,23 +50,59 @@ class PlanWriter {
     for (const Plan::Output& output : plan_.outputs) {
       Response::Output decided, described;
       Encode(output, decided);
-      if (output.after_node != kNone)
+      if (output.after_node != kNone) {
         described.set_after_node(output.after_node);
+      }
+      described.set_optimizer_seconds(output.optimizer_seconds);
       RETURN_IF_ERROR(Append(Response::kOutputsFieldNumber, Serialized(decided),
                              Serialized(described)));
     }
-    Response totals;
-    Encode(plan_.cost, *totals.mutable_cost());
-    totals.set_peak_memory_bytes(plan_.peak_memory_bytes);
-    if (plan_.lower_bound_seconds.has_value()) {
-      totals.set_lower_bound_seconds(*plan_.lower_bound_seconds);
+    if (plan_.pipeline)
+      RETURN_IF_ERROR(AppendPipeline(*plan_.pipeline, mesh, stop));
+    if (plan_.microbatches > 1) {
+      Hash(Response::kMicrobatchesFieldNumber,
+           {absl::StrCat(plan_.microbatches)});
     }
+    Response totals;
+    EncodeTotals(plan_, totals);
     totals.set_fingerprint(Fingerprint(mesh));
-    Encode(plan_.summary, *totals.mutable_summary());
+    if (!plan_.pipeline) Encode(plan_.summary, *totals.mutable_summary());
+    fingerprint_ = totals.fingerprint();
     return writer_.Append(totals);
   }
 
  private:
+  // A message that comes in several pieces is merged, so the stages go one at a
+  // time.
+  absl::Status AppendPipeline(const Plan::Pipeline& pipeline,
+                              const v1::ProcessMesh& mesh, const Stop& stop) {
+    for (size_t i = 0; i < pipeline.stages.size(); ++i) {
+      ReplyChunks chunks;
+      std::atomic<int64_t> bytes = 0;
+      ReplyWriter writer(chunks, bytes);
+      PlanWriter stage(pipeline.plans[i], writer);
+      RETURN_IF_ERROR(stage.Write(mesh, stop));
+      Response::Pipeline::Stage message;
+      Encode(pipeline.stages[i], message);
+      const std::string plan = absl::StrJoin(std::exchange(chunks, {}), "");
+      const std::string prefix =
+          FieldPrefix(Response::Pipeline::Stage::kPlanFieldNumber, {plan});
+      const std::string rest = Serialized(message);
+      Hash(Response::kPipelineFieldNumber, {stage.fingerprint_, rest});
+      RETURN_IF_ERROR(writer_.AppendField(
+          Response::kPipelineFieldNumber,
+          {FieldPrefix(Response::Pipeline::kStagesFieldNumber,
+                       {prefix, plan, rest}),
+           prefix, plan, rest}));
+    }
+    Response::Pipeline decided, described;
+    Encode(pipeline, decided);
+    if (plan_.idle_seconds > 0)
+      described.set_bubble(plan_.idle_seconds / plan_.seconds());
+    return Append(Response::kPipelineFieldNumber, Serialized(decided),
+                  Serialized(described));
+  }
+
   void Hash(int number, Pieces pieces) {
     hash_.Add(FieldPrefix(number, pieces));
     for (const absl::string_view piece : pieces) hash_.Add(piece);
@@ -93,6 +132,7 @@ class PlanWriter {
         Encode(placed.strategy, *decided.mutable_strategy());
         Encode(placed.input_ties, *described.mutable_input_ties());
         Encode(placed.output_ties, *described.mutable_output_ties());
+        described.set_scratch_bytes(static_cast<int64_t>(placed.scratch_bytes));
         shared[node.placed] = {Serialized(decided), Serialized(described)};
       }
       Encode(node.node, message);
@@ -103,6 +143,8 @@ class PlanWriter {
       message.Clear();
       Response::Node decided, described;
       if (node.backward_of != kNone) decided.set_backward_of(node.backward_of);
+      if (node.given_for != kNone) decided.set_given_for(node.given_for);
+      described.set_segment(node.segment);
       described.set_role(static_cast<Response::Role>(node.role));
       const std::string backward_of = Serialized(decided);
       Hash(Response::kNodesFieldNumber,
@@ -130,12 +172,13 @@ class PlanWriter {
   const Plan& plan_;
   ReplyWriter& writer_;
   Sha256Stream hash_;
+  std::string fingerprint_;  // Once it is written.
 };
 
 // At most 1, so that a bound of 0 cannot make a metric infinite.
 std::optional<double> Gap(const Plan& plan) {
   if (!plan.lower_bound_seconds.has_value()) return std::nullopt;
-  const double excess = plan.cost.seconds() - *plan.lower_bound_seconds;
+  const double excess = plan.seconds() - *plan.lower_bound_seconds;
   return excess <= 0 ? 0 : excess / std::max(*plan.lower_bound_seconds, excess);
 }
 

@@ -46,7 +46,7 @@ double Stated(const solver::Problem& problem, const solver::Values& values,
   return sum;
 }
 
-// Of the values that stand for the same plan, those with the promises and
+// Of the values that stand for the same plan, those with the late bits and
 // proxies that suit it. The solver only suggests them: the test adds them up.
 solver::Values BestTwin(Formulation& formulation, const solver::Values& values,
                         const solver::Multipliers& multipliers) {
@@ -68,17 +68,32 @@ solver::Values BestTwin(Formulation& formulation, const solver::Values& values,
       .values;
 }
 
-void ExpectBounded(const Model& model, bool counts_memory) {
+void ExpectBounded(const Model& model, bool counts_memory,
+                   Schedule schedule = {}) {
   const ProcessMesh mesh = model.Mesh();
   const Pricing pricing = {Cluster::Create(mesh, model.cluster).value()};
-  const Program program = model.Check();
+  RuleBook rules(BuiltinRules());
+  const Program program = MakeStep(model.query.graph, {model.query.training},
+                                   schedule, rules, {}, {})
+                              .value();
   const Timeline timeline(program);
   WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
   const PlanContext context = {mesh,  pricing, program,     timeline,
                                false, meter,   pricing.stop};
   Space space(context, meter);
   ASSERT_EQ(space.Build(), absl::OkStatus());
-  Formulation formulation(context, space, {.counts_memory = counts_memory});
+  Weights weights(context);
+  if (program.overlap) {
+    // Makes every phase's exposure count.
+    TimeSheet slow(timeline);
+    for (Lanes& lanes : slow.phases()) lanes = {.kernels = 1, .beside = 2};
+    weights.Add(slow);
+    for (Lanes& lanes : slow.phases()) lanes = {.kernels = 1.5};
+    weights.Add(slow);
+    weights.Adjust();
+  }
+  Formulation formulation(context, space, weights,
+                          {.counts_memory = counts_memory});
   ASSERT_TRUE(formulation.has_split_tensors());
   solver::Problem& problem = formulation.problem();
   // Wholly random values share hardly any copy, so most start from a good plan.
@@ -95,7 +110,7 @@ void ExpectBounded(const Model& model, bool counts_memory) {
       const size_t count = problem.variables[i].costs.size();
       // Variables with few values choose how long copies are held.
       if (random() % 64 < kChangedOf64[seed % 5] ||
-          (counts_memory && count <= 3)) {
+          (counts_memory && count <= 4)) {
         values[i] = static_cast<int>(random() % count);
       }
     }
@@ -104,18 +119,25 @@ void ExpectBounded(const Model& model, bool counts_memory) {
     // Memory weighs about as much as time, at many moments or at a few.
     std::vector<double> by_moment(problem.moments);
     const int charged = seed < kSeeds / 2 ? problem.moments : 3;
-    double real = outcome.cost;
     for (int i = 0; counts_memory && i < charged; ++i) {
       const size_t at = random() % by_moment.size();
       const double multiplier = outcome.cost / outcome.usage[at] / charged;
       by_moment[at] += multiplier;
-      real += multiplier * outcome.usage[at];
     }
     const solver::Multipliers multipliers(by_moment);
 
     const solver::Values twin = BestTwin(formulation, values, multipliers);
-    ASSERT_EQ(problem.evaluate(twin).cost, outcome.cost);
-    ASSERT_EQ(problem.evaluate(twin).usage, outcome.usage);
+    // Only a replay makes a twin another plan, which is then no worse at these
+    // multipliers.
+    const auto charge = [&](const solver::Outcome& of) {
+      return absl::c_inner_product(by_moment, of.usage, of.cost);
+    };
+    const double real =
+        std::min(charge(outcome), charge(problem.evaluate(twin)));
+    if (!model.query.training->recompute) {
+      ASSERT_EQ(problem.evaluate(twin).cost, outcome.cost);
+      ASSERT_EQ(problem.evaluate(twin).usage, outcome.usage);
+    }
     const double stated = Stated(problem, twin, multipliers);
     EXPECT_LE(stated, real * (1 + solver::kRounding));
     mean_share += stated / real / kSeeds;
@@ -133,6 +155,15 @@ TEST(BoundTest, TermsNeverStateMoreTime) {
 
 TEST(BoundTest, TermsNeverStateMoreTimeAndMemory) {
   ExpectBounded(Transformer(32), /*counts_memory=*/true);
+}
+
+TEST(BoundTest, HoldsForTheWholeTrainingStep) {
+  Model model = Transformer(8);
+  Training& training = model.query.training.value();
+  training.compute_dtype = DType::kBFloat16;
+  training.recompute = training.overlap = true;
+  ExpectBounded(model, /*counts_memory=*/true,
+                {.microbatches = 6, .stages = 4, .stage = 1});
 }
 
 TEST(BoundTest, HoldsForViewsOfViewsAndRepeatedOperands) {

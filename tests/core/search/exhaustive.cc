@@ -12,6 +12,7 @@
 #include "core/inference/enumerate.h"
 #include "core/inference/price.h"
 #include "core/plan/ledger.h"
+#include "core/plan/timing.h"
 #include "core/rules/registry.h"
 
 namespace shardplan {
@@ -19,7 +20,12 @@ namespace {
 
 // One way to decide a node with its gradient, an input or an output.
 struct Option {
-  double seconds = 0;
+  struct Kernel {
+    int node;
+    double seconds;
+    double scratch_bytes;
+  };
+  std::vector<Kernel> kernels;
   bool in_space = true;
   std::vector<std::pair<int, int>> produced;  // Tensors and their labels.
   std::vector<std::pair<int, int>> read;      // Reads and their labels.
@@ -27,21 +33,28 @@ struct Option {
 
 class Exhaustion {
  public:
-  Exhaustion(const Program& program, const ProcessMesh& mesh,
-             const Cluster& cluster)
-      : program_(program),
-        mesh_(mesh),
-        cluster_(cluster),
-        timeline_(program),
-        placements_(program, mesh),
-        labeling_{std::vector<int>(program.tensors.size()),
+  explicit Exhaustion(const PlanContext& context)
+      : context_(context),
+        program_(context.program),
+        mesh_(context.mesh),
+        cluster_(context.pricing.cluster),
+        timeline_(context.timeline),
+        placements_(program_, mesh_),
+        labeling_{std::vector<int>(program_.tensors.size()),
                   std::vector<int>(timeline_.reads().size()),
-                  std::vector<CopyReuse>(program.tensors.size())} {}
+                  std::vector(program_.tensors.size(), CopyReuse::kNever),
+                  std::vector<bool>(program_.forward_nodes),
+                  std::vector<double>(program_.nodes.size())},
+        seconds_(program_.nodes.size()) {}
 
   std::optional<Optima> Run(double most_plans) {
     for (int input = 0; input < program_.input_count; ++input) AddInput(input);
     for (int node = 0; node < std::ssize(program_.nodes); ++node) {
-      if (!program_.IsGradient(node)) AddNode(node);
+      const Role role = program_.nodes[node].role;
+      if (role != Role::kGradient && role != Role::kReplay &&
+          role != Role::kGiven) {
+        AddNode(node);
+      }
     }
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       if (program_.outputs[i].gradient_of == kNone) AddOutput(i);
@@ -54,8 +67,11 @@ class Exhaustion {
       // In some plans its copies can be held in three ways.
       if (timeline_.ReadsOf(tensor).size() > 1) plans *= 1.5;
     }
+    for (int node = 0; node < program_.forward_nodes; ++node) {
+      if (MayReplay(node)) plans *= 2;
+    }
     if (plans > most_plans) return std::nullopt;
-    Decide(0, 0, true);
+    Decide(0, true);
 
     Optima optima = {.least_seconds = least_seconds_};
     for (const auto& [peak, seconds] : seconds_by_peak_) {
@@ -130,15 +146,34 @@ class Exhaustion {
     for (const DistAttr& dist_attr : result.pin
                                          ? std::vector{*result.pin}
                                          : WholePlacements(result.tensor)) {
-      NoteRead(kNone, index, dist_attr, options.emplace_back());
+      Option option;
+      NoteRead(kNone, index, dist_attr, option);
+      const auto given = absl::c_find_if(program_.nodes, [&](const Node& node) {
+        return node.given_for == index;
+      });
+      if (given == program_.nodes.end()) {
+        options.push_back(option);
+        continue;
+      }
+      const auto node = static_cast<int>(given - program_.nodes.begin());
+      for (const Strategy& strategy :
+           Strategies(program_.OpOf(node).signature, {})) {
+        Option both = option;
+        if (NoteNode(node, strategy, both).outputs[0].dist_attr.cuts ==
+            dist_attr.cuts) {
+          options.push_back(both);
+        }
+      }
     }
   }
 
   Answer NoteNode(int index, const Strategy& strategy, Option& option) {
     const TypedOp& op = program_.OpOf(index);
     Answer answer = Place(op.signature, strategy, op.inputs);
-    option.seconds +=
-        KernelCost(op.signature, strategy.cuts, mesh_, cluster_).seconds();
+    option.kernels.push_back(
+        {index,
+         KernelCost(op.signature, strategy.cuts, mesh_, cluster_).seconds(),
+         ScratchBytes(op.signature, strategy.cuts, mesh_)});
     for (int slot = 0; slot < std::ssize(answer.inputs); ++slot) {
       NoteRead(index, slot, answer.inputs[slot].dist_attr, option);
     }
@@ -158,6 +193,7 @@ class Exhaustion {
          Strategies(program_.OpOf(index).signature, {Reduce::kSum})) {
       Option option;
       const Answer answer = NoteNode(index, strategy, option);
+      if (node.replay != kNone) NoteNode(node.replay, strategy, option);
       bool pinned = false;
       bool admitted = true;
       for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
@@ -196,14 +232,18 @@ class Exhaustion {
     }
   }
 
-  void Decide(size_t next, double seconds, bool in_space) {
-    if (next == decisions_.size()) return Hold(0, seconds, in_space);
+  void Decide(size_t next, bool in_space) {
+    if (next == decisions_.size()) return Hold(0, in_space);
     for (const Option& option : decisions_[next]) {
       for (const auto& [id, label] : option.produced) {
         labeling_.produced[id] = label;
       }
       for (const auto& [id, label] : option.read) labeling_.read[id] = label;
-      Decide(next + 1, seconds + option.seconds, in_space && option.in_space);
+      for (const auto& [node, seconds, scratch_bytes] : option.kernels) {
+        seconds_[node] = seconds;
+        labeling_.scratch[node] = scratch_bytes;
+      }
+      Decide(next + 1, in_space && option.in_space);
     }
   }
 
@@ -211,6 +251,11 @@ class Exhaustion {
     const Ids& reads = timeline_.ReadsOf(tensor);
     for (size_t i = 0; i < reads.size(); ++i) {
       const int label = labeling_.read[reads[i]];
+      // The next microbatch may share it.
+      if (label != labeling_.produced[tensor] &&
+          LongestReuse(program_, tensor) == CopyReuse::kAcrossMicrobatches) {
+        return true;
+      }
       for (size_t j = 0; j < i && label != labeling_.produced[tensor]; ++j) {
         if (labeling_.read[reads[j]] == label) return true;
       }
@@ -218,14 +263,29 @@ class Exhaustion {
     return false;
   }
 
-  void Hold(int tensor, double seconds, bool in_space) {
+  void Hold(int tensor, bool in_space) {
     const auto count = static_cast<int>(program_.tensors.size());
     while (tensor < count && !HasSharedCopy(tensor)) ++tensor;
-    if (tensor == count) return Judge(seconds, in_space);
+    if (tensor == count) return Replay(0, in_space);
     for (const CopyReuse reuse :
-         {CopyReuse::kNever, CopyReuse::kWithinPass, CopyReuse::kAlways}) {
+         {CopyReuse::kAcrossMicrobatches, CopyReuse::kAlways,
+          CopyReuse::kWithinPass, CopyReuse::kNever}) {
+      if (reuse < LongestReuse(program_, tensor)) continue;
       labeling_.reuses[tensor] = reuse;
-      Hold(tensor + 1, seconds, in_space);
+      Hold(tensor + 1, in_space);
+    }
+  }
+
+  bool MayReplay(int node) const {
+    return program_.nodes[node].replay != kNone && !program_.MustReplay(node);
+  }
+
+  void Replay(int node, bool in_space) {
+    while (node < program_.forward_nodes && !MayReplay(node)) ++node;
+    if (node == program_.forward_nodes) return Judge(in_space);
+    for (const bool replayed : {true, false}) {
+      labeling_.replayed[node] = replayed;
+      Replay(node + 1, in_space);
     }
   }
 
@@ -241,14 +301,34 @@ class Exhaustion {
     return entry->second;
   }
 
-  void Judge(double seconds, bool in_space) {
+  void Judge(bool in_space) {
+    const std::vector<bool> chosen = labeling_.replayed;
+    SettleReplays(program_, timeline_, labeling_);
     const Ledger ledger = Tally(program_, timeline_, placements_, labeling_);
-    for (size_t i = 0; i < ledger.accesses.size(); ++i) {
-      if (ledger.accesses[i] != Access::kResharded) continue;
-      const int tensor = timeline_.reads()[i].tensor;
-      seconds += ReshardSeconds(program_.tensors[tensor].type,
-                                labeling_.produced[tensor], labeling_.read[i]);
+    TimeSheet sheet(timeline_);
+    for (int node = 0; node < std::ssize(seconds_); ++node) {
+      if (labeling_.Runs(program_.nodes[node]))
+        sheet.OfNode(node) += seconds_[node];
     }
+    labeling_.replayed = chosen;
+    for (size_t i = 0; i < ledger.accesses.size(); ++i) {
+      const Read& read = timeline_.reads()[i];
+      const int type = program_.tensors[read.tensor].type;
+      if (read.node == kNone) {
+        const Output& output = program_.outputs[read.slot];
+        sheet.At(read.moment) +=
+            Ending::Of(context_, output,
+                       placements_.bytes(type)[labeling_.read[i]])
+                .ToLanes(output);
+      }
+      if (ledger.accesses[i] != Access::kResharded) continue;
+      sheet.OfReshard(read, labeling_.Once(program_, read.tensor)) +=
+          ReshardSeconds(type, labeling_.produced[read.tensor],
+                         labeling_.read[i]);
+    }
+    const Schedule& schedule = program_.schedule;
+    const double seconds =
+        schedule.Length() * sheet.Total(schedule).Amortized(schedule);
     least_seconds_ = std::min(least_seconds_, seconds);
     if (!in_space) return;
     double& least =
@@ -259,12 +339,14 @@ class Exhaustion {
     least = std::min(least, seconds);
   }
 
+  const PlanContext& context_;
   const Program& program_;
   const ProcessMesh& mesh_;
   const Cluster& cluster_;
-  Timeline timeline_;
+  const Timeline& timeline_;
   Placements placements_;
   Labeling labeling_;
+  std::vector<double> seconds_;  // By node.
   std::vector<std::vector<Option>> decisions_;
   absl::flat_hash_map<std::tuple<int, int, int>, double> reshards_;
   std::map<int64_t, double> seconds_by_peak_;
@@ -273,11 +355,20 @@ class Exhaustion {
 
 }  // namespace
 
-std::optional<Optima> SearchExhaustively(const Program& program,
-                                         const ProcessMesh& mesh,
-                                         const Cluster& cluster,
+std::optional<Optima> SearchExhaustively(const PlanContext& context,
                                          double most_plans) {
-  return Exhaustion(program, mesh, cluster).Run(most_plans);
+  return Exhaustion(context).Run(most_plans);
+}
+
+std::optional<Optima> SearchExhaustively(const Model& model,
+                                         double most_plans) {
+  const ProcessMesh mesh = model.Mesh();
+  const Pricing pricing = {Cluster::Create(mesh, model.cluster).value()};
+  const Program program = model.Check();
+  WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
+  return SearchExhaustively(
+      {mesh, pricing, program, Timeline(program), false, meter, pricing.stop},
+      most_plans);
 }
 
 }  // namespace shardplan

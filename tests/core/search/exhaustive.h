@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/cost/cluster.h"
-#include "core/program/program.h"
+#include "core/plan/context.h"
+#include "tests/core/support/model.h"
 
 namespace shardplan {
 
@@ -26,9 +26,9 @@ struct Optima {
 };
 
 // Returns nothing if there are more than about `most_plans`.
-std::optional<Optima> SearchExhaustively(const Program& program,
-                                         const ProcessMesh& mesh,
-                                         const Cluster& cluster,
+std::optional<Optima> SearchExhaustively(const Model& model, double most_plans);
+// For a stage, the seconds are its amortized time over the schedule's length.
+std::optional<Optima> SearchExhaustively(const PlanContext& context,
                                          double most_plans);
 
 }  // namespace shardplan

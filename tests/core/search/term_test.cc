@@ -103,22 +103,30 @@ TEST(TableTermTest, MinimizeEqualsBruteForce) {
     const int rows = random.From(1, 20), columns = random.From(1, 20);
     const solver::Matrix costs(rows, columns,
                                random.Row(rows * columns, 50, 5));
+    const double scale = random.From(1, 3) / 2.0;
     finite += ExpectBruteForce(
-        solver::TableTerm({0, {}, rows}, {1, {}, columns}, costs), random,
-        [&](const Labels& at) { return costs.at(at[0], at[1]); });
+        solver::TableTerm({0, {}, rows}, {1, {}, columns}, costs, scale),
+        random,
+        [&](const Labels& at) { return scale * costs.at(at[0], at[1]); });
   }
   EXPECT_GT(finite, 1000);
 }
 
+constexpr int kOthersInFlight = 2;
+
 // Only its moments matter: 5 in the forward pass, and 6 in the backward pass.
 const Timeline& SomeTimeline() {
-  static const Timeline timeline(Model()
-                                     .Parameter("a", {2})
-                                     .Node("b = tanh(a)")
-                                     .Node("c = tanh(b)")
-                                     .Node("d = tanh(c)")
-                                     .TrainOn("d")
-                                     .Check());
+  static const Timeline timeline = [] {
+    Program program = Model()
+                          .Parameter("a", {2})
+                          .Node("b = tanh(a)")
+                          .Node("c = tanh(b)")
+                          .Node("d = tanh(c)")
+                          .TrainOn("d")
+                          .Check();
+    program.schedule = {.microbatches = 4, .stages = 1 + kOthersInFlight};
+    return Timeline(program);
+  }();
   return timeline;
 }
 
@@ -148,73 +156,83 @@ class TensorOracle {
     return multipliers_.Over({first, last + 1});
   }
 
+  // What the other microbatches add for a buffer that is saved for the backward
+  // pass. In the forward pass there are as many of them.
+  double Others(int first, int last) const {
+    const int backward = SomeTimeline().backward_begin();
+    return first < backward && backward <= last
+               ? kOthersInFlight * multipliers_.total()
+               : 0;
+  }
+
   double CostOf(const Labels& labels, CopyReuse reuse,
                 const std::vector<int>& ways) const {
     const int source = labels[0] % count_;
-    int source_until = use_.source_paid_until;
+    int source_until = 0;
     double cost = 0;
     for (const int way : std::set<int>(ways.begin(), ways.end())) {
-      std::vector<int> members;
+      std::vector<TensorUse::Use> uses;
+      int label = way == 0 ? source : kNone;
       for (int i = 0; i < std::ssize(ways); ++i) {
-        if (ways[i] == way) members.push_back(i);
-      }
-      const int label = way == 0 ? source : labels[1 + members[0]] % count_;
-      bool lasting = false;
-      for (const int i : members) {
+        if (ways[i] != way) continue;
+        if (label == kNone) label = labels[1 + i] % count_;
         if (labels[1 + i] % count_ != label) return kForbidden;
-        const bool lasts = labels[1 + i] >= count_;
-        lasting |= lasts;
-        if (way != 0) continue;
-        source_until =
-            std::max(source_until, lasts ? use_.readers[i].lasting_until
-                                         : use_.readers[i].held_until);
+        const TensorUse::Reader& reader = use_.readers[i];
+        absl::c_copy(labels[1 + i] >= count_ ? reader.late : reader.plain,
+                     std::back_inserter(uses));
       }
-      if (way != 0)
-        cost +=
-            CostOfCopies(members, reuse, source, label, lasting, source_until);
+      if (way != 0) {
+        cost += CostOfCopies(uses, reuse, source, label, source_until);
+        continue;
+      }
+      for (const TensorUse::Use& use : uses)
+        source_until = std::max(source_until, use.until);
     }
-    if (use_.lasting_from != kNone && source_until >= use_.lasting_from &&
-        labels[0] < count_) {
+    const bool late = labels[0] >= count_;
+    if (!late && use_.late_from != kNone && source_until >= use_.late_from)
       return kForbidden;
+    if (use_.owns_source) {
+      cost += use_.bytes[source] *
+              (late ? Held(use_.late_paid_until + 1, source_until)
+                    : Held(use_.paid_until + 1, source_until) +
+                          Others(use_.paid_until, source_until));
     }
-    if (use_.owns_source)
-      cost +=
-          use_.bytes[source] * Held(use_.source_paid_until + 1, source_until);
-    return use_.weight * cost;
+    return use_.share * cost;
   }
 
-  double CostOfCopies(const std::vector<int>& members, CopyReuse reuse,
-                      int source, int label, bool lasting,
-                      int& source_until) const {
-    const auto span_of = [&](int moment) {
-      return SomeTimeline().SpanOf(reuse, moment);
-    };
-    std::map<int, std::set<int>> copies;  // By span: when it must be there.
-    for (const int i : members) {
-      const TensorUse::Reader& reader = use_.readers[i];
-      for (const int moment : reader.moments)
-        copies[span_of(moment)].insert(moment);
-      copies[span_of(reader.moments.back())].insert(reader.held_until);
+  double CostOfCopies(const std::vector<TensorUse::Use>& uses, CopyReuse reuse,
+                      int source, int label, int& source_until) const {
+    // By span: the read that makes it, with the longest hold of any.
+    std::map<int, TensorUse::Use> copies;
+    for (const TensorUse::Use& use : uses) {
+      TensorUse::Use& copy =
+          copies.try_emplace(SomeTimeline().SpanOf(reuse, use.moment), use)
+              .first->second;
+      const int until = std::max(copy.until, use.until);
+      if (use.moment < copy.moment) copy = use;
+      copy.until = until;
     }
+    const bool sees_all =
+        use_.first_reads.empty() || reuse == CopyReuse::kNever;
+    const bool once = reuse == CopyReuse::kAcrossMicrobatches;
+    const double seconds = use_.seconds->at(source, label);
     double cost = 0;
-    for (const auto& [span, moments] : copies) {
-      cost += use_.seconds->at(source, label) +
-              use_.bytes[label] * Held(*moments.begin(), *moments.rbegin());
-      const bool sees_all =
-          use_.first_reads.empty() || reuse == CopyReuse::kNever;
-      source_until = std::max(
-          source_until, sees_all ? *moments.begin() : use_.first_reads[span]);
+    for (const auto& [span, copy] : copies) {
+      const auto [first, arrived] =
+          sees_all ? copy.flight : Moments{copy.moment, copy.moment};
+      const int last = std::max(arrived, copy.until);
+      cost +=
+          (once ? copy.once_weight : copy.weight) * seconds +
+          use_.bytes[label] * (once ? multipliers_.total()
+                                    : Held(first, last) + Others(first, last));
+      if (sees_all && seconds > use_.local_seconds) {
+        cost += std::max(use_.bytes[source], use_.bytes[label]) *
+                Held(first, arrived);
+      }
+      source_until =
+          std::max(source_until, sees_all ? arrived : use_.first_reads[span]);
     }
-    // Whichever member lasts, the term charges for the one that adds least.
-    double extension = lasting ? kForbidden : 0;
-    for (const int i : members) {
-      const TensorUse::Reader& reader = use_.readers[i];
-      if (reader.lasting_until == kNone) continue;
-      extension = std::min(
-          extension, Held(*copies[span_of(reader.moments.back())].rbegin() + 1,
-                          reader.lasting_until));
-    }
-    return cost + use_.bytes[label] * extension;
+    return cost;
   }
 
   const TensorUse& use_;
@@ -241,32 +259,50 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
 
     TensorUse use = {.seconds = &seconds,
                      .bytes = bytes,
-                     .source_paid_until = random.Below(backward),
-                     .owns_source = random.Below(2) == 0};
-    if (!use.owns_source && random.Below(3) > 0)
-      use.lasting_from = random.From(backward, last);
-    solver::Term::Ports ports = {
-        {0, {}, LastingIndex(count, use.lasting_from != kNone).size()}};
+                     .local_seconds = 3,
+                     .paid_until = random.Below(backward),
+                     .late_paid_until = random.From(backward, last),
+                     .owns_source = random.Below(3) > 0};
+    const bool has_bit = random.Below(3) > 0;
+    if (has_bit && random.Below(2) == 0)
+      use.late_from = random.From(backward, last);
+    solver::Term::Ports ports = {{0, {}, LateIndex(count, has_bit).size()}};
+    // Reads at one moment agree in all but how long they hold.
+    const std::vector<double> weights = random.Row(last + 1, 2);
+    const int early = random.Below(2), tardy = early == 0 ? random.Below(3) : 0;
+    const auto read_at = [&](int moment) {
+      return TensorUse::Use{
+          moment,
+          random.Below(2) == 0 ? moment : random.From(moment, last),
+          {moment - early, std::min(moment + tardy, last)},
+          1 + weights[moment],
+          0.5};
+    };
     for (int i = 1; i <= readers; ++i) {
-      TensorUse::Reader reader = {{random.From(1, last - 1)}};
-      if (random.Below(2) == 0)
-        reader.moments.push_back(random.From(reader.moments[0] + 1, last));
-      reader.held_until = random.Below(2) == 0
-                              ? reader.moments.back()
-                              : random.From(reader.moments.back(), last);
-      if (random.Below(3) == 0)
-        reader.lasting_until = random.From(reader.held_until, last);
-      ports.push_back(
-          {i, {}, LastingIndex(count, reader.lasting_until != kNone).size()});
+      TensorUse::Reader reader = {{read_at(random.From(1, last - 1))}};
+      if (random.Below(2) == 0) {
+        reader.plain.push_back(
+            read_at(random.From(reader.plain[0].moment + 1, last)));
+      }
+      if (random.Below(2) == 0) {
+        reader.late = reader.plain;
+        if (random.Below(2) == 0) {
+          reader.late.push_back(read_at(random.From(backward, last)));
+        } else {
+          reader.late[0].until = random.From(reader.late[0].until, last);
+        }
+      }
+      ports.push_back({i, {}, LateIndex(count, !reader.late.empty()).size()});
       use.readers.push_back(reader);
     }
-    for (const CopyReuse reuse : {CopyReuse::kWithinPass, CopyReuse::kNever}) {
+    for (const CopyReuse reuse : {CopyReuse::kAcrossMicrobatches,
+                                  CopyReuse::kWithinPass, CopyReuse::kNever}) {
       if (random.Below(2) == 0) use.reuses.push_back(reuse);
     }
     if (use.reuses.size() > 1)
       ports.push_back({1 + readers, {}, static_cast<int>(use.reuses.size())});
     if (random.Below(4) == 0) {
-      use.weight = 0.5;
+      use.share = 0.5;
       use.first_reads = {random.Below(2), backward};
     }
 
@@ -282,8 +318,9 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
 TEST(TensorTermTest, AgreesWithTheExampleInItsHeader) {
   const solver::Matrix seconds(2, 2, {0, 3, 0, 0});
   const std::vector<double> bytes = {1, 2};
+  const TensorUse::Reader a = {{{1, 1, {1, 1}}}}, b = {{{2, 2, {2, 2}}}};
   TensorTerm term({{0, {}, 2}, {1, {}, 2}, {2, {}, 2}},
-                  {&seconds, bytes, {{{1}, 1}, {{2}, 2}}}, SomeTimeline());
+                  {&seconds, bytes, {a, b}}, SomeTimeline());
   term.SetMultipliers({});
   EXPECT_THAT(Minimized(term, 0, {{0, 0}, {5, 0}, {2, 0}}),
               ::testing::ElementsAre(3, 0));

@@ -6,8 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status_macros.h"
-#include "core/program/backward.h"
-#include "core/program/check.h"
+#include "core/program/step.h"
 #include "gtest/gtest.h"
 
 namespace shardplan {
@@ -74,6 +73,11 @@ Model& Model::Node(absl::string_view line, std::vector<Attr> attrs) {
   return *this;
 }
 
+Model& Model::In(const std::string& scope) {
+  query.graph.nodes.back().scope = scope;
+  return *this;
+}
+
 Model& Model::Output(const std::string& name) {
   query.graph.outputs.push_back({name});
   return *this;
@@ -97,12 +101,10 @@ Model& Model::TrainOn(const std::string& name) {
 
 Program Model::Check() const {
   RuleBook rules(BuiltinRules());
-  Program program = CheckGraph(query.graph, rules, {}, stop).value();
-  if (query.training) {
-    EXPECT_EQ(AddBackwardPass(query.graph, *query.training, rules, program),
-              absl::OkStatus());
-  }
-  return program;
+  return MakeStep(query.graph, {query.training, query.fused},
+                  {query.training ? query.training->microbatches : 1}, rules,
+                  {}, stop)
+      .value();
 }
 
 absl::StatusOr<Plan> Model::Try() const {

@@ -24,6 +24,7 @@ struct Model {
 
   // Such as "a, b = split_with_num(x)". "_" is an empty name.
   Model& Node(absl::string_view line, std::vector<Attr> attrs = {});
+  Model& In(const std::string& scope);  // Of the latest node.
   Model& Output(const std::string& name);
   Model& Output(const std::string& name, const DistAttr& dist_attr);
   Model& Pin(const std::string& name, const DistAttr& dist_attr,

@@ -17,7 +17,9 @@ std::string Call(const std::vector<std::string>& outputs, absl::string_view op,
 }
 
 std::string FormatRole(Role role, int backward_of) {
-  constexpr absl::string_view kNames[] = {"seed", "zeros", "gradient", "sum"};
+  constexpr absl::string_view kNames[] = {
+      "seed",   "zeros",       "gradient",      "sum",
+      "replay", "accumulator", "given gradient"};
   if (role == Role::kForward) return "";
   return absl::StrCat(
       "  # ", kNames[static_cast<int>(role) - static_cast<int>(Role::kSeed)],
@@ -116,12 +118,12 @@ std::string FormatPlan(const Plan& plan, const PlacementText& text) {
       &lines,
       "time: %.4g s in kernels, %.4g s in %d collectives\n"
       "peak: %d bytes at node %d\n  %d weights, %d gradients, %d optimizer "
-      "state, %d activations, %d copies\n",
+      "state, %d activations, %d copies, %d buffers\n",
       plan.cost.compute_seconds, plan.cost.communication_seconds,
       plan.cost.collectives, plan.peak_memory_bytes, memory.node,
       memory.weights_bytes, memory.gradients_bytes,
       memory.optimizer_state_bytes, memory.activations_bytes,
-      memory.copies_bytes);
+      memory.copies_bytes, memory.buffers_bytes);
   return lines;
 }
 

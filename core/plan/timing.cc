@@ -1,0 +1,83 @@
+#include "core/plan/timing.h"
+
+#include <algorithm>
+
+namespace shardplan {
+namespace {
+
+double Together(double kernels, double beside) {
+  return std::max(kernels + kContention * beside, beside);
+}
+
+}  // namespace
+
+StageTime TimeSheet::Total(const Schedule& schedule) const {
+  StageTime time = {std::vector<double>(schedule.chunks),
+                    std::vector<double>(schedule.chunks)};
+  for (size_t i = 0; i < phases_.size(); ++i) {
+    const Lanes& lanes = phases_[i];
+    const auto [moments, chunk, backward] = timeline_->phases()[i];
+    const double usual = Together(lanes.kernels, lanes.beside);
+    (backward ? time.backward_seconds : time.forward_seconds)[chunk] +=
+        usual + lanes.sends;
+    (backward ? time.after_seconds : time.before_seconds) +=
+        Together(lanes.kernels, lanes.beside + lanes.beside_once) - usual +
+        lanes.alone_once;
+  }
+  return time;
+}
+
+double TimeSheet::HiddenSeconds(const Schedule& schedule) const {
+  const auto hidden = [](double kernels, double beside) {
+    return std::min((1 - kContention) * beside, kernels);
+  };
+  double seconds = 0;
+  for (const Lanes& lanes : phases_) {
+    seconds +=
+        (schedule.microbatches - 1) * hidden(lanes.kernels, lanes.beside) +
+        hidden(lanes.kernels, lanes.beside + lanes.beside_once);
+  }
+  return seconds;
+}
+
+Ending Ending::Of(const PlanContext& context, const Output& output,
+                  double local_bytes) {
+  const Program& program = context.program;
+  if (output.sent) {
+    return {context.stages.StepCost(StepKind::kPermute, local_bytes)};
+  }
+  if (output.gradient_of == kNone) return {};
+  const Tensor& parameter = program.tensors[output.gradient_of];
+  if (parameter.kind != TensorKind::kWeight) return {};
+  // It reads the gradient, and reads and writes the parameter and its state.
+  const double elements =
+      local_bytes / ByteSize(program.TypeOf(output.tensor).dtype);
+  const double stored = ByteSize(program.types[parameter.type].dtype) +
+                        parameter.state_bytes_per_element;
+  ProcessGroup tied = context.stages;
+  tied.processes = std::max(output.tied_stages, 1);
+  return {tied.StepCost(StepKind::kAllReduce, local_bytes),
+          (local_bytes + 2 * stored * elements) /
+              context.pricing.cluster.memory_bytes_per_second()};
+}
+
+Lanes Ending::ToLanes(const Output& output) const {
+  if (output.sent) return {.sends = send.seconds()};
+  return {.alone_once = send.seconds() + optimizer_seconds};
+}
+
+Lanes& operator+=(Lanes& sum, const Lanes& more) {
+  sum.kernels += more.kernels;
+  sum.beside += more.beside;
+  sum.sends += more.sends;
+  sum.beside_once += more.beside_once;
+  sum.alone_once += more.alone_once;
+  return sum;
+}
+
+double Dot(const Lanes& a, const Lanes& b) {
+  return a.kernels * b.kernels + a.beside * b.beside + a.sends * b.sends +
+         a.beside_once * b.beside_once + a.alone_once * b.alone_once;
+}
+
+}  // namespace shardplan

@@ -1,0 +1,54 @@
+// Plans one stage, which without a pipeline is the whole graph.
+#ifndef SHARDPLAN_CORE_SEARCH_STAGE_PLANNER_H_
+#define SHARDPLAN_CORE_SEARCH_STAGE_PLANNER_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "core/plan/context.h"
+#include "core/plan/plan.h"
+#include "core/program/step.h"
+#include "core/search/cheapest.h"
+#include "core/search/query.h"
+
+namespace shardplan {
+
+class StagePlanner {
+ public:
+  // Borrows all but `stages`. In a pipeline, `mesh` is one stage's.
+  StagePlanner(const ProcessMesh& mesh, RuleBook& rules,
+               const GraphQuery& query, const Pricing& pricing,
+               ProcessGroup stages = {});
+  StagePlanner(const StagePlanner&) = delete;
+  StagePlanner& operator=(const StagePlanner&) = delete;
+
+  WorkMeter& meter() { return meter_; }
+
+  // Makes the step's program, and shows it to `use` with the given budget.
+  absl::Status With(const Graph& graph, const StepOptions& options,
+                    const Schedule& schedule, int64_t budget,
+                    absl::FunctionRef<absl::Status(const PlanContext&)> use);
+
+  // By the query's policy. If none is found that fits, it is the one with the
+  // least memory. Any bound is on the schedule's length times the amortized
+  // time.
+  absl::StatusOr<Plan> Run(const Graph& graph, const StepOptions& options,
+                           const Schedule& schedule);
+
+ private:
+  const ProcessMesh& mesh_;
+  RuleBook& rules_;
+  const GraphQuery& query_;
+  const Pricing& pricing_;
+  const ProcessGroup stages_;
+  WorkMeter meter_;  // All stages share it.
+  const Stop counted_stop_;
+};
+
+inline bool Fits(const Plan& plan) {
+  return plan.memory_budget_bytes == 0 ||
+         plan.peak_memory_bytes <= plan.memory_budget_bytes;
+}
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_SEARCH_STAGE_PLANNER_H_
