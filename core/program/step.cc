@@ -9,6 +9,7 @@
 #include "core/program/accumulation.h"
 #include "core/program/backward.h"
 #include "core/program/check.h"
+#include "core/program/fusion.h"
 #include "core/program/replays.h"
 #include "core/program/segments.h"
 
@@ -79,6 +80,7 @@ absl::StatusOr<Program> MakeStep(const Graph& graph, const StepOptions& options,
   if (schedule.microbatches > 1) {
     RETURN_IF_ERROR(AddAccumulators(rules, program));
   }
+  if (options.fused) FusePointwise(program);
   if (training.recompute ||
       absl::c_any_of(graph.nodes, [](const Graph::Node& node) {
         return node.recompute == Recompute::kAlways;
