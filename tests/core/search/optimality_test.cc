@@ -62,6 +62,43 @@ void ExpectAgreement(Model model, const Optima& optima) {
   EXPECT_GE(model.Try().value().seconds(), least * (1 - kRounding));
 }
 
+// On slow links and on quick ones, where `kind` must pay.
+void ExpectAgreementOwing(ObligationKind kind, Model model) {
+  for (const double bytes_per_second : {1e2, 3e3, 1e5}) {
+    SCOPED_TRACE(absl::StrCat("links of ", bytes_per_second));
+    model.cluster.links.assign(model.mesh.size(), {bytes_per_second, 1e-3});
+    model.allowed = {};
+    const double without = model.Try().value().seconds();
+    model.allowed = {kind};
+    const std::optional<Optima> optima = SearchExhaustively(model, kMostPlans);
+    ASSERT_TRUE(optima.has_value());
+    ExpectAgreement(model, *optima);
+    if (bytes_per_second == 1e5) {
+      EXPECT_LT(optima->least_seconds, 0.99 * without);
+    }
+  }
+}
+
+TEST(ExchangeOptimalityTest, ContextParallel) {
+  Model model;
+  model.Parameter("q", {1, 8, 3, 2})
+      .Parameter("kv", {1, 8, 1, 2})
+      .Node("out = flash_attn(q, kv, kv)", {{"causal", true}})
+      .TrainOn("out");
+  ExpectAgreementOwing(ObligationKind::kBalanceQueries, model);
+}
+
+TEST(ExchangeOptimalityTest, ExpertParallel) {
+  Model model;
+  model.Parameter("x", {8, 4})
+      .Parameter("experts", {4, 4, 4})
+      .Input("ids", {8, 1}, DType::kInt64)
+      .Input("weights", {8, 1})
+      .Node("y = moe_experts(x, experts, experts, ids, weights)")
+      .TrainOn("y");
+  ExpectAgreementOwing(ObligationKind::kRouteTokens, model);
+}
+
 class OptimalityTest : public ::testing::TestWithParam<Family> {};
 
 TEST_P(OptimalityTest, AgreesWithExhaustiveSearch) {

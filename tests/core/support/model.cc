@@ -1,5 +1,6 @@
 #include "tests/core/support/model.h"
 
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -100,7 +101,9 @@ Model& Model::TrainOn(const std::string& name) {
 }
 
 Program Model::Check() const {
-  RuleBook rules(BuiltinRules());
+  static std::optional<RuleBook> latest_rules;
+  RuleBook& rules = latest_rules.emplace(BuiltinRules());
+  for (const ObligationKind kind : allowed) rules.Allow(kind);
   return MakeStep(query.graph, {query.training, query.fused},
                   {query.training ? query.training->microbatches : 1}, rules,
                   {}, stop)
@@ -109,6 +112,7 @@ Program Model::Check() const {
 
 absl::StatusOr<Plan> Model::Try() const {
   RuleBook rules(BuiltinRules());
+  for (const ObligationKind kind : allowed) rules.Allow(kind);
   for (const CustomRuleText& text : custom_rules) {
     RETURN_IF_ERROR(rules.AddCustomRule(text));
   }

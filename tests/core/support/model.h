@@ -33,6 +33,7 @@ struct Model {
   Model& TrainOn(const std::string& name);
 
   ProcessMesh Mesh() const { return *ProcessMesh::Create(mesh); }
+  // With `allowed`, the program lasts only until the next call.
   Program Check() const;
   absl::StatusOr<Plan> Try() const;
 
@@ -42,6 +43,7 @@ struct Model {
                          .memory_bytes_per_second = 1e3};
   GraphQuery query = {.relative_gap = 0};
   std::vector<CustomRuleText> custom_rules;
+  ObligationSet allowed;  // As for RuleBook::Allow.
   Stop stop;
 };
 
