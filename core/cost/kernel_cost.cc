@@ -130,6 +130,10 @@ double ScratchBytes(const Signature& signature, const FactorCuts& cuts,
   for (const KernelBuffer& buffer : signature.scratch) {
     if (IsUsed(buffer, signature, cuts)) bytes += local.Bytes(buffer);
   }
+  // A swap holds what goes and what comes.
+  for (const SizedExchange& exchange : ExchangesOf(signature, cuts, mesh)) {
+    if (exchange.kind == StepKind::kPermute) bytes += 2 * exchange.local_bytes;
+  }
   return bytes;
 }
 

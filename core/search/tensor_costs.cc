@@ -118,7 +118,8 @@ struct TensorCosts {
     const int variable = choices.VariableOf(node);
     if (is_replay)
       builder.AddCosts(variable, values, weights.OfNode(node), part.seconds);
-    if (program.OpOf(node).signature.scratch.empty()) return;
+    const Signature& signature = program.OpOf(node).signature;
+    if (signature.scratch.empty() && signature.exchanges.empty()) return;
     const int moment = timeline.MomentOf(node);
     builder.AddLoad(variable, values, {moment, moment + 1}, 1,
                     part.scratch_bytes);

@@ -57,7 +57,6 @@ void BalanceQueries(const AttentionDims& d, DType dtype, Convention convention,
                   what,
                   {pass, dims, type, 0.5, kOwed},
                   output});
-    op.Holds({pass, dims, type, 1, kOwed});  // The halves that go and come.
   };
   const auto swap_results = [&](KernelPass pass) {
     swap(pass, "out", d.value_width, dtype);
