@@ -118,7 +118,7 @@ absl::Status Space::PriceReshards() {
                                      : table.seconds(from, to) + tie_break_);
       }
     }
-    seconds_[type].emplace(all.size(), all.size(), std::move(entries));
+    seconds_[type] = solver::Matrix::OfShortestPaths(static_cast<int>(all.size()), std::move(entries));
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #include "core/solver/beam.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <tuple>
 #include <utility>
@@ -33,12 +34,12 @@ uint64_t Fingerprint(int term, int port, int label) {
 class Beam {
  public:
   Beam(const Relaxation& relaxation, int width, double cost_scale,
-       Effort& effort)
+       Effort& effort, absl::Span<const Values* const> guides)
       : relaxation_(relaxation),
         problem_(relaxation.problem()),
         width_(width),
         magnitude_(4 * cost_scale),
-        effort_(effort) {
+        effort_(effort), guides_(guides) {
     AssignSlots();
   }
 
@@ -66,6 +67,7 @@ class Beam {
     double excess = 0;
     uint64_t fingerprint = 0;  // Of the labels that unfinished terms have.
     std::vector<int> values;   // By slot.
+    uint32_t guides = 0;  // Those that go on from here, as bits.
   };
   struct Choice {
     int parent;
@@ -75,6 +77,7 @@ class Beam {
     double excess;
     Choice choice;
     uint64_t fingerprint;
+    uint32_t guides = 0;
 
     bool operator<(const Candidate& other) const {
       return std::tie(excess, choice.parent, choice.value) <
@@ -110,7 +113,7 @@ class Beam {
       freed_by[last].push_back(slot_.back());
       absl::c_copy(freed_by[variable], std::back_inserter(free));
     }
-    states_ = {{.values = std::vector<int>(slots)}};
+    states_ = {{.values = std::vector<int>(slots), .guides = static_cast<uint32_t>((uint64_t{1} << guides_.size()) - 1)}};
   }
 
   // Finds what each value adds in any state, and which terms may add more.
@@ -120,7 +123,8 @@ class Beam {
     ranked_.clear();
     for (int value = 0; value < std::ssize(costs_); ++value) {
       if (costs_[value] == kForbidden) continue;
-      ranked_.push_back({Rounded(costs_[value] - least), value});
+      costs_[value] = Rounded(costs_[value] - least);
+      ranked_.push_back({costs_[value], value});
     }
     absl::c_sort(ranked_);
     effort_.Add(kWorkPerLookup * std::ssize(ranked_));
@@ -172,7 +176,7 @@ class Beam {
 
   void Expand(int parent) {
     const State& state = states_[parent];
-    if (state.excess >= threshold_) return Drop(state.excess);
+    if (state.excess >= threshold_ && state.guides == 0) return Drop(state.excess);
     uint64_t kept = state.fingerprint;
     absl::InlinedVector<std::pair<const int*, size_t>, 8> additions;
     for (const Edge& edge : started_) {
@@ -192,22 +196,39 @@ class Beam {
     }
 
     int64_t work = kWorkPerLookup * std::ssize(started_);
-    for (const auto& [own_excess, value] : ranked_) {
-      double excess = state.excess + own_excess;
-      if (excess >= threshold_) {
-        Drop(excess);
+    const auto excess_of = [&](const RankedValue& ranked) {
+      double excess = state.excess + ranked.excess;
+      for (const auto& [labels, first] : additions) {
+        excess += marginals_[first + labels[ranked.value]];
+      }
+      work += 2 + std::ssize(additions);
+      return Rounded(excess);
+    };
+    for (uint32_t bits = state.guides; bits != 0; bits &= bits - 1) {
+      const int guide = std::countr_zero(bits);
+      const int value = (*guides_[guide])[variable_];
+      RankedValue next = {excess_of({costs_[value], value}), value};
+      // Where it is not allowed, it makes the cheapest detour.
+      if (next.excess == kForbidden) {
+        for (const RankedValue& other : ranked_) {
+          next = std::min(next, {excess_of(other), other.value});
+        }
+      }
+      if (next.excess == kForbidden) continue;
+      Propose({next.excess, {parent, next.value}, kept, 1U << guide});
+      work += kWorkPerCandidate;
+    }
+    for (const RankedValue& ranked : ranked_) {
+      if (state.excess + ranked.excess >= threshold_) {
+        Drop(state.excess + ranked.excess);
         break;
       }
-      for (const auto& [labels, first] : additions) {
-        excess += marginals_[first + labels[value]];
-      }
-      excess = Rounded(excess);
-      work += 2 + std::ssize(additions);
+      const double excess = excess_of(ranked);
       if (excess >= threshold_) {
         Drop(excess);
         continue;
       }
-      Propose({excess, {parent, value}, kept});
+      Propose({excess, {parent, ranked.value}, kept});
       work += kWorkPerCandidate;
     }
     effort_.Add(work);
@@ -223,11 +244,12 @@ class Beam {
         candidate_at_.try_emplace(candidate.fingerprint, candidates_.size());
     if (!is_new) {
       Candidate& rival = candidates_[entry->second];
+      rival.guides = candidate.guides |= rival.guides;
       rival = std::min(rival, candidate);
       return;
     }
     candidates_.push_back(candidate);
-    if (candidates_.size() <= 2 * width_) return;
+    if (candidates_.size() <= 2 * width_ + guides_.size()) return;
     Narrow();
     for (size_t i = 0; i < candidates_.size(); ++i) {
       candidate_at_[candidates_[i].fingerprint] = i;
@@ -242,9 +264,12 @@ class Beam {
     candidate_at_.clear();
     if (candidates_.size() <= width_) return;
     absl::c_nth_element(candidates_, candidates_.begin() + width_);
-    threshold_ = candidates_[width_].excess;
+    threshold_ = std::min(threshold_, candidates_[width_].excess);
     Drop(threshold_);
-    candidates_.resize(width_);
+    candidates_.erase(
+        std::remove_if(candidates_.begin() + width_, candidates_.end(),
+                       [](const Candidate& next) { return next.guides == 0; }),
+        candidates_.end());
   }
 
   void Advance() {
@@ -260,7 +285,7 @@ class Beam {
     first_choice_.push_back(history_.size());
     next_states_.resize(candidates_.size());
     for (size_t i = 0; i < candidates_.size(); ++i) {
-      const auto& [excess, choice, fingerprint] = candidates_[i];
+      const auto& [excess, choice, fingerprint, guides] = candidates_[i];
       State& next = next_states_[i];
       std::vector<int>& inherited = states_[choice.parent].values;
       if (--children_[choice.parent] == 0) {
@@ -270,6 +295,7 @@ class Beam {
         effort_.Add(std::ssize(inherited) / 4);
       }
       next.excess = excess;
+      next.guides = guides;
       next.fingerprint = fingerprint;
       next.values[slot_[variable_]] = choice.value;
       history_.push_back(choice);
@@ -284,6 +310,7 @@ class Beam {
   const size_t width_;
   const double magnitude_;
   Effort& effort_;
+  const absl::Span<const Values* const> guides_;
   std::vector<int> slot_;  // By variable.
 
   int variable_ = 0;
@@ -312,8 +339,8 @@ class Beam {
 }  // namespace
 
 BeamResult BeamSearch(const Relaxation& relaxation, int width,
-                      double cost_scale, Effort& effort) {
-  return Beam(relaxation, width, cost_scale, effort).Run();
+                      double cost_scale, Effort& effort, absl::Span<const Values* const> guides) {
+  return Beam(relaxation, width, cost_scale, effort, guides).Run();
 }
 
 }  // namespace shardplan::solver

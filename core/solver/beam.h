@@ -20,8 +20,12 @@ struct BeamResult {
 // and of those the `width` with the least bounds. So it is exact dynamic
 // programming, as long as none that it drops could have won. Differences that
 // rounding would hide in `cost_scale` are ties.
+//
+// It never drops a partial choice that follows one of the `guides`, of which
+// there are at most 32. So the result is no worse than any of them that lies
+// within the domains, and takes the better part wherever two choices meet.
 BeamResult BeamSearch(const Relaxation& relaxation, int width,
-                      double cost_scale, Effort& effort);
+                      double cost_scale, Effort& effort, absl::Span<const Values* const> guides = {});
 
 }  // namespace shardplan::solver
 

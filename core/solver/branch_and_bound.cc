@@ -16,13 +16,27 @@ namespace {
 // choice within the gap is often just short of the best.
 constexpr double kEarlyGapShare = 0.25;
 constexpr int64_t kSlightWork = 100'000'000;
-constexpr int kFirstSweeps = 4;
 constexpr int kFirstWidth = 4;
+constexpr int kMostSweeps = 128;
+// A sweep that gains less than this share of the tolerance is the last.
+constexpr double kLeastGainPerSweep = 1.0 / 128;
 // A beam keeps its width times the number of variables in memory.
 constexpr int64_t kMostBeamEntries = 1 << 22;
 constexpr int kWidest = 4096;
-constexpr int kWidestBeforeSplit = 128;
-constexpr int kWidestInBranch = 16;
+constexpr int kWidestInBranch = 512;
+// A branch starts with this much less than the width that its parent reached.
+constexpr int kNarrowing = 8;
+// From these widths on, a round must remove a share of the doubt to be followed
+// by a harder one. The first is for when the sweeps have settled.
+constexpr int kWidestInVainIfSettled = 16;
+constexpr int kWidestInVain = 128;
+constexpr double kLeastGainPerRound = 0.125;
+// How many times a gap must exceed what rounds could close, to be split.
+constexpr double kWorthSplitting = 4;
+constexpr size_t kMostGuides = 4;
+constexpr size_t kMostRecombined = 4;
+// Of all regions' starts together.
+constexpr size_t kMostSavedMessages = 1 << 21;
 constexpr int kMostRounds = 200;
 constexpr int kMostRoundsInBranch = 12;
 constexpr int64_t kIterationsWorthEnumerating = 8;
@@ -30,7 +44,10 @@ constexpr int64_t kMostWorkToMatch = 1'000'000;
 // Where usage outweighs cost, a moment with no multiplier at all becomes the
 // next peak.
 constexpr double kSpreadForLeastPeak = 1e-6;
+constexpr double kFirstStride = 0.125;
 constexpr double kCapGrowth = 4;
+// Of the multipliers that gave a region its bound. The cap then grows once.
+constexpr double kCapInBranch = 0.75;
 // If no choice fits by then, few do, and the search for the least peak is
 // quicker.
 constexpr int kMostRaisesInVain = 4;
@@ -52,12 +69,13 @@ BranchAndBound::BranchAndBound(Problem& problem, Objective objective,
     : problem_(problem),
       objective_(objective),
       relative_gap_(relative_gap),
-      work_left_(work_limit),
+      work_limit_(work_limit),
       effort_(effort),
       iteration_began_(effort.spent()),
       relaxation_(problem, effort),
       multiplier_search_(objective.limit, effort),
-      incumbent_(problem, objective, effort) {
+      incumbent_(problem, objective, effort),
+      progress_(relative_gap) {
   regions_.insert({0, {.domains = relaxation_.domains(), .is_root = true}});
 }
 
@@ -65,15 +83,19 @@ void BranchAndBound::RestartFrom(const Values& values) {
   const double bound = regions_.empty() ? 0 : lower_bound();
   const SamplePtr sample = incumbent_.Try(values);
   if (sample->outcome.cost != kForbidden) multiplier_search_.Add(sample);
+  const Multipliers multipliers =
+      regions_.empty() ? Multipliers() : regions_.begin()->second.multipliers;
   regions_ = {{bound,
                {.domains = Domains(relaxation_.domains().size(), true),
+                .multipliers = multipliers,
                 .bound = bound,
-                .is_root = true}}};
-  multiplier_cap_ = std::max(multiplier_cap_, FirstCap(*sample));
+                .is_root = true,
+                .samples = multiplier_search_.samples()}}};
 }
 
 bool BranchAndBound::exhausted() const {
-  return regions_.empty() || work_left_ <= 0 || effort_.stopped();
+  return regions_.empty() || work_done_ >= work_limit_ || progress_.stalled() ||
+         effort_.stopped();
 }
 
 double BranchAndBound::lower_bound() const {
@@ -82,7 +104,7 @@ double BranchAndBound::lower_bound() const {
 }
 
 bool BranchAndBound::OutOfWork() const {
-  return effort_.stopped() || effort_.spent() - iteration_began_ >= work_left_;
+  return effort_.stopped() || progress_.stalled() || work() >= work_limit_;
 }
 
 bool BranchAndBound::WithinGap(double bound, double gap) const {
@@ -102,20 +124,32 @@ double BranchAndBound::Tolerance(double bound) const {
   return std::abs(bound) * std::clamp(relative_gap_ / 4, kRounding, 0.01);
 }
 
-bool BranchAndBound::Contains(const Domains& domains,
-                              const Values& values) const {
-  effort_.Add(std::ssize(values));
-  for (int variable = 0; variable < std::ssize(values); ++variable) {
-    if (!domains[relaxation_.first_value(variable) + values[variable]]) {
-      return false;
-    }
+void BranchAndBound::NoteProgress(double bound) {
+  bound = std::min(bound, lower_bound());
+  progress_.Note(work(),
+                 bound > 0 ? incumbent_.value() / bound - 1 : kForbidden);
+}
+
+std::vector<const Values*> BranchAndBound::Guides(
+    const Multipliers& multipliers) const {
+  std::vector<std::pair<double, size_t>> ranked;
+  const std::vector<SamplePtr>& samples = multiplier_search_.samples();
+  ranked.reserve(samples.size());
+  for (size_t i = 0; i < samples.size(); ++i) {
+    ranked.emplace_back(multiplier_search_.Value(*samples[i], multipliers), i);
   }
-  return true;
+  std::sort(ranked.begin(), ranked.end());
+  std::vector<const Values*> guides;
+  if (incumbent_.best()) guides.push_back(&incumbent_.best()->values);
+  for (const auto& [value, i] : ranked) {
+    if (guides.size() >= kMostGuides) break;
+    if (samples[i] != incumbent_.best()) guides.push_back(&samples[i]->values);
+  }
+  return guides;
 }
 
 BranchAndBound::Round BranchAndBound::RunRound(const Multipliers& multipliers,
-                                               Intensity intensity,
-                                               Region& region) {
+                                               int width, Region& region) {
   relaxation_.SetMultipliers(multipliers);
   const double allowance =
       multipliers.total() == 0 ? 0 : multipliers.total() * objective_.limit;
@@ -124,26 +158,29 @@ BranchAndBound::Round BranchAndBound::RunRound(const Multipliers& multipliers,
     region.bound = bound;
     region.multipliers = multipliers;
   };
+  const double first_bound = region.bound;
   double bound = -kForbidden;
-  for (int sweep = 0; sweep < intensity.sweeps; ++sweep) {
+  bool settled = false;
+  for (int sweep = 0; sweep < std::min(width, kMostSweeps); ++sweep) {
     const double before = bound;
     // Rounding in the allowance must not pass for a bound.
     bound = relaxation_.Sweep(incumbent_.value() + allowance) -
             allowance * (1 + kRounding / 1000);
     raise(bound);
-    if (WithinGap(bound, relative_gap_ * kEarlyGapShare) && incumbent_.best()) {
+    if (Satisfied(region) && incumbent_.best()) {
       return {};
     }
-    if (bound - before <= Tolerance(bound) / 16 || OutOfWork()) break;
+    settled = std::abs(bound - before) <= kLeastGainPerSweep * Tolerance(bound);
+    if (settled || OutOfWork()) break;
   }
 
   if (multipliers.total() == 0 && bound != kForbidden)
     cost_scale_ = std::abs(bound);
   BeamResult beam =
-      BeamSearch(relaxation_, intensity.width, cost_scale_, effort_);
+      BeamSearch(relaxation_, width, cost_scale_, effort_, Guides(multipliers));
   raise(bound + beam.least_excess);
   return {incumbent_.Try(std::move(beam.values)),
-          beam.excess - beam.least_excess};
+          beam.excess - beam.least_excess, region.bound - first_bound, settled};
 }
 
 std::optional<Proposal> BranchAndBound::NextProposal(
@@ -171,63 +208,103 @@ std::optional<Proposal> BranchAndBound::NextProposal(
   return proposal;
 }
 
+double BranchAndBound::Reached(const Multipliers& multipliers) const {
+  double reached = kForbidden;
+  for (const SamplePtr& sample : multiplier_search_.samples()) {
+    reached = std::min(reached, multiplier_search_.Value(*sample, multipliers));
+  }
+  return reached;
+}
+
+bool BranchAndBound::Outweighs(const Proposal& proposal, const Region& region,
+                               double times) const {
+  return !proposal.capped && incumbent_.value() != kForbidden &&
+         incumbent_.value() - proposal.value >
+             times * (proposal.value - region.bound);
+}
+
+bool BranchAndBound::WorthHarderRound(const Round& round, int width,
+                                      const Region& region) const {
+  if (round.doubt <= Tolerance(region.bound)) return false;
+  // What multipliers leave open, only splitting can close.
+  const double open = incumbent_.value() - region.bound;
+  if (width > kFirstWidth && open > kWorthSplitting * round.doubt) return false;
+  return round.gain > kLeastGainPerRound * round.doubt ||
+         width < (round.settled ? kWidestInVainIfSettled : kWidestInVain);
+}
+
 std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
+  const bool hard = objective_.penalty == kForbidden;
   relaxation_.Restrict(region.domains);
-  multiplier_search_.RemoveIf([&](const Sample& sample) {
-    return !Contains(region.domains, sample.values);
-  });
+  if (region.start) relaxation_.Restore(*region.start);
+  multiplier_search_.Replace(std::move(region.samples));
+  if (hard) multiplier_cap_ = kCapInBranch * region.multipliers.total();
   const int64_t widest = std::min<int64_t>(
       region.is_root ? kWidest : kWidestInBranch,
       kMostBeamEntries / (1 + std::ssize(problem_.variables)));
   const int rounds = region.is_root ? kMostRounds : kMostRoundsInBranch;
 
-  Intensity intensity = {kFirstSweeps, kFirstWidth};
+  int& width = region.width = std::max(kFirstWidth, region.width / kNarrowing);
   Multipliers multipliers = region.multipliers;
   std::vector<SamplePtr> mixture;
+  double promised = kForbidden;  // By the last proposal.
+  double stride = kFirstStride;
   for (int i = 0; i < rounds; ++i) {
-    const Round round = RunRound(multipliers, intensity, region);
+    const Round round = RunRound(multipliers, width, region);
     if (!round.sample || Satisfied(region)) break;
     mixture = {round.sample};
     if (round.sample->outcome.cost != kForbidden)
       multiplier_search_.Add(round.sample);
-    if (OutOfWork()) break;
+    NoteProgress(region.bound);
 
     if (objective_.limit != kForbidden) {
-      double reached = kForbidden;
-      for (const SamplePtr& sample : multiplier_search_.samples()) {
-        reached =
-            std::min(reached, multiplier_search_.Value(*sample, multipliers));
+      const double reached = Reached(multipliers);
+      const std::optional<Proposal> proposal = NextProposal(reached, mixture);
+      if (!proposal || Outweighs(*proposal, region, 1) || OutOfWork()) {
+        Recombine(mixture);
+        if (Satisfied(region) || OutOfWork()) break;
       }
-      if (const std::optional<Proposal> proposal =
-              NextProposal(reached, mixture)) {
-        multipliers = proposal->multipliers;
+      if (!proposal && incumbent_.value() == kForbidden) break;
+      if (proposal) {
+        if (hard && mixture.size() > 1 &&
+            Outweighs(*proposal, region, kWorthSplitting) &&
+            !WithinGap(proposal->value, relative_gap_)) {
+          break;
+        }
+        // Staying near the best multipliers so far keeps the messages of use. A
+        // branch has samples only on one side of them at first, which say in
+        // which direction to go but not how far.
+        double share =
+            std::exchange(promised, proposal->value) == proposal->value ? 1
+                                                                        : 0.5;
+        if (!region.is_root && mixture.size() == 1) {
+          share = std::exchange(stride, std::min(1.0, 2 * stride));
+        }
+        if (!hard || region.multipliers.total() == 0) share = 1;
+        multipliers = multiplier_search_.Between(region.multipliers,
+                                                 proposal->multipliers, share);
         // Rough answers are enough only while the multipliers are far off.
         if (round.doubt < proposal->value - reached) continue;
-        if (intensity.width >= kWidestInBranch) continue;
-      } else {
-        Recombine(mixture);
-        if (Satisfied(region) || incumbent_.value() == kForbidden) break;
       }
     }
-    if (round.doubt <= Tolerance(region.bound)) break;
-    // What multipliers leave open, only splitting can close.
-    const double open = incumbent_.value() - region.bound;
-    if (intensity.width >= kWidestBeforeSplit && open > 2 * round.doubt) break;
-    if (intensity.width >= kWidestBeforeSplit && mixture.size() > 1) break;
-    if (intensity.width > widest / 2) break;
-    intensity = {std::min(intensity.sweeps * 2, 64), intensity.width * 2};
+    if (OutOfWork() || width > widest / 2 ||
+        !WorthHarderRound(round, width, region))
+      break;
+    width *= 2;
   }
   return mixture;
 }
 
-void BranchAndBound::Recombine(const std::vector<SamplePtr>& mixture) {
+void BranchAndBound::Recombine(std::vector<SamplePtr> mixture) {
+  mixture.resize(std::min(mixture.size(), kMostRecombined));
   if (mixture.size() < 2 || objective_.penalty != kForbidden) return;
+  if (std::exchange(recombined_, mixture) == mixture) return;
   for (const SamplePtr& cheaper : mixture) {
     if (cheaper->peak <= objective_.limit) continue;
     if (cheaper->outcome.cost >= incumbent_.value()) continue;
-    for (const SamplePtr& fitting : mixture) {
-      if (fitting->peak > objective_.limit) continue;
-      incumbent_.Splice(*fitting, *cheaper);
+    for (const SamplePtr& dearer : mixture) {
+      if (dearer->outcome.cost <= cheaper->outcome.cost) continue;
+      incumbent_.Splice(*dearer, *cheaper);
     }
     if (incumbent_.value() == kForbidden) continue;
     const SamplePtr best = incumbent_.best();
@@ -251,10 +328,25 @@ void BranchAndBound::Branch(Region region,
       })) {
     return;
   }
-  auto halves = SplitDomains(relaxation_, region.domains, mixture);
-  for (Domains* half : {&halves.first, &halves.second}) {
-    regions_.insert(
-        {region.bound, {std::move(*half), region.multipliers, region.bound}});
+  Split split = SplitDomains(relaxation_, region.domains, mixture);
+  std::shared_ptr<const Relaxation::Snapshot> start;
+  if ((1 + regions_.size()) * relaxation_.snapshot_size() <=
+      kMostSavedMessages) {
+    start = std::make_shared<const Relaxation::Snapshot>(relaxation_.Save());
+  }
+  for (Domains* half : {&split.first, &split.second}) {
+    std::vector<SamplePtr> samples = multiplier_search_.samples();
+    std::erase_if(samples, [&](const SamplePtr& sample) {
+      return !(*half)[relaxation_.first_value(split.variable) +
+                      sample->values[split.variable]];
+    });
+    regions_.insert({region.bound,
+                     {.domains = std::move(*half),
+                      .multipliers = region.multipliers,
+                      .bound = region.bound,
+                      .width = region.width,
+                      .samples = std::move(samples),
+                      .start = start}});
   }
 }
 
@@ -272,7 +364,7 @@ void BranchAndBound::Iterate() {
     const std::vector<SamplePtr> mixture = Explore(region);
     if (!WithinGap(region.bound, 0)) Branch(std::move(region), mixture);
   }
-  work_left_ -= effort_.spent() - iteration_began_;
+  work_done_ += effort_.spent() - iteration_began_;
 }
 
 }  // namespace shardplan::solver

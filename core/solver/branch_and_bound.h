@@ -4,12 +4,15 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "core/solver/effort.h"
 #include "core/solver/incumbent.h"
 #include "core/solver/multiplier_search.h"
 #include "core/solver/problem.h"
+#include "core/solver/progress.h"
 #include "core/solver/relaxation.h"
 
 namespace shardplan::solver {
@@ -28,7 +31,7 @@ class BranchAndBound {
   // Undoes all splits, which were made without knowing of this choice.
   void RestartFrom(const Values& values);
 
-  // Whether no region or no work is left.
+  // Whether no region or no work is left, or work no longer pays.
   bool exhausted() const;
   bool within_gap() const { return WithinGap(lower_bound(), relative_gap_); }
   double lower_bound() const;
@@ -40,15 +43,16 @@ class BranchAndBound {
     Multipliers multipliers;  // Those that gave its bound.
     double bound = 0;
     bool is_root = false;
-  };
-  // How hard one round tries.
-  struct Intensity {
-    int sweeps;
-    int width;
+    // What the region that it was split from had learnt. The start may be null.
+    int width = 0;  // Of the beam.
+    std::vector<SamplePtr> samples;
+    std::shared_ptr<const Relaxation::Snapshot> start;
   };
   struct Round {
-    SamplePtr sample;  // Null if the bound made one needless.
-    double doubt = 0;  // How much less than the sample a choice could cost.
+    SamplePtr sample;      // Null if the bound made one needless.
+    double doubt = 0;      // How much less than the sample a choice could cost.
+    double gain = 0;       // In the region's bound.
+    bool settled = false;  // Whether the sweeps had stopped raising the bound.
   };
 
   bool OutOfWork() const;
@@ -56,28 +60,45 @@ class BranchAndBound {
   bool Satisfied(const Region& region) const;
   // What a gain in a bound of this size must exceed to be worth more work.
   double Tolerance(double bound) const;
-  bool Contains(const Domains& domains, const Values& values) const;
+  int64_t work() const {
+    return work_done_ + effort_.spent() - iteration_began_;
+  }
+  void NoteProgress(double bound);
+  // The known choices that are best at these multipliers.
+  std::vector<const Values*> Guides(const Multipliers& multipliers) const;
 
   // Returns the samples that the region's best multipliers leave in a tie.
   std::vector<SamplePtr> Explore(Region& region);
-  Round RunRound(const Multipliers& multipliers, Intensity intensity,
-                 Region& region);
+  // It sweeps up to as many times as its beam is wide.
+  Round RunRound(const Multipliers& multipliers, int width, Region& region);
+  // The value of the best sample at these multipliers.
+  double Reached(const Multipliers& multipliers) const;
   // The next multipliers to try, unless none promises a better bound.
   std::optional<Proposal> NextProposal(double reached,
                                        std::vector<SamplePtr>& mixture);
-  void Recombine(const std::vector<SamplePtr>& mixture);
+  // Whether the best choice is `times` as far above the proposal's value as the
+  // region's bound is below it, so that better multipliers would do little.
+  bool Outweighs(const Proposal& proposal, const Region& region,
+                 double times) const;
+  // Whether a harder round could close much of the region's gap.
+  bool WorthHarderRound(const Round& round, int width,
+                        const Region& region) const;
+  void Recombine(std::vector<SamplePtr> mixture);
   void Branch(Region region, const std::vector<SamplePtr>& mixture);
 
   const Problem& problem_;
   const Objective objective_;
   const double relative_gap_;
-  int64_t work_left_;
+  const int64_t work_limit_;
+  int64_t work_done_ = 0;  // In earlier iterations.
   Effort& effort_;
   int64_t iteration_began_ = 0;  // On `effort_`.
 
   Relaxation relaxation_;
   MultiplierSearch multiplier_search_;
   Incumbent incumbent_;
+  Progress progress_;
+  std::vector<SamplePtr> recombined_;      // The last mixture that was.
   std::multimap<double, Region> regions_;  // By bound.
   double cost_scale_ = 0;  // About what the cheapest choice costs.
   // Multipliers rise in stages, since far too high ones teach nothing.

@@ -9,17 +9,23 @@
 namespace shardplan::solver {
 namespace {
 
+// A hub has at least this share of the variables as neighbours, and this many.
+constexpr double kHubShare = 0.1;
+constexpr int kLeastHubNeighbours = 32;
+
 // Two values of a variable that should end up apart.
 struct Candidate {
+  size_t hub_terms = 0;  // Only of a hub.
   bool within_mixture = false;
-  double footprint_gap = -1;
+  double sway = -1;  // The usage that it and its neighbours differ by.
+  double footprint_gap = 0;
+  int neighbours = 0;
   int variable = 0;
   int value = 0;
   int rival = 0;
 
-  bool operator<(const Candidate& other) const {
-    return std::tie(within_mixture, footprint_gap) <
-           std::tie(other.within_mixture, other.footprint_gap);
+  auto rank() const {
+    return std::tie(hub_terms, within_mixture, sway, footprint_gap, neighbours);
   }
 };
 
@@ -37,12 +43,29 @@ std::vector<int> ValuesLeft(const Relaxation& relaxation,
   return values;
 }
 
+// By variable: how much the footprints differ within the mixture.
+std::vector<double> Spreads(const std::vector<Variable>& variables,
+                            const std::vector<SamplePtr>& mixture) {
+  std::vector<double> spreads(variables.size());
+  for (const SamplePtr& sample : mixture) {
+    for (size_t i = 0; i < variables.size(); ++i) {
+      spreads[i] = std::max(
+          spreads[i], std::abs(Footprint(variables[i], sample->values[i]) -
+                               Footprint(variables[i], mixture[0]->values[i])));
+    }
+  }
+  return spreads;
+}
+
 }  // namespace
 
-std::pair<Domains, Domains> SplitDomains(
-    const Relaxation& relaxation, const Domains& domains,
-    const std::vector<SamplePtr>& mixture) {
-  const std::vector<Variable>& variables = relaxation.problem().variables;
+Split SplitDomains(const Relaxation& relaxation, const Domains& domains,
+                   const std::vector<SamplePtr>& mixture) {
+  const Problem& problem = relaxation.problem();
+  const std::vector<Variable>& variables = problem.variables;
+  const std::vector<double> spreads = Spreads(variables, mixture);
+  const double hub_size = std::max<double>(
+      kLeastHubNeighbours, kHubShare * static_cast<double>(variables.size()));
   Candidate chosen;
   for (int i = 0; i < std::ssize(variables); ++i) {
     const std::vector<int> left = ValuesLeft(relaxation, domains, i);
@@ -52,19 +75,36 @@ std::pair<Domains, Domains> SplitDomains(
       const int value = sample->values[i];
       if (absl::c_binary_search(left, value)) mixed.push_back(value);
     }
-    const int value = mixed.empty() ? left[0] : mixed[0];
+    Candidate candidate = {.sway = spreads[i],
+                           .variable = i,
+                           .value = mixed.empty() ? left[0] : mixed[0]};
+    for (const Relaxation::Edge& edge : relaxation.edges(i)) {
+      double widest = 0;
+      for (const Port& port : problem.terms[edge.term]->ports()) {
+        if (port.variable == i) continue;
+        ++candidate.neighbours;
+        widest = std::max(widest, spreads[port.variable]);
+      }
+      candidate.sway += widest;
+    }
+    if (candidate.neighbours >= hub_size) {
+      candidate.hub_terms = relaxation.edges(i).size();
+      candidate.sway = 0;
+    }
     for (const int rival : left) {
-      if (rival == value) continue;
-      const double gap = std::abs(Footprint(variables[i], value) -
-                                  Footprint(variables[i], rival));
-      chosen = std::max(
-          chosen, {absl::c_linear_search(mixed, rival), gap, i, value, rival});
+      if (rival == candidate.value) continue;
+      candidate.rival = rival;
+      candidate.within_mixture = absl::c_linear_search(mixed, rival);
+      candidate.footprint_gap =
+          std::abs(Footprint(variables[i], candidate.value) -
+                   Footprint(variables[i], rival));
+      if (chosen.rank() < candidate.rank()) chosen = candidate;
     }
   }
 
   // Each value goes with the nearer footprint, or else with the rival.
   const Variable& variable = variables[chosen.variable];
-  std::pair<Domains, Domains> halves = {domains, domains};
+  Split halves = {chosen.variable, domains, domains};
   for (const int value : ValuesLeft(relaxation, domains, chosen.variable)) {
     const auto distance = [&](int other) {
       return std::abs(Footprint(variable, value) - Footprint(variable, other));

@@ -3,7 +3,6 @@
 #define SHARDPLAN_CORE_SOLVER_BRANCHING_H_
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -12,11 +11,20 @@
 
 namespace shardplan::solver {
 
+struct Split {
+  int variable;
+  Domains first;
+  Domains second;
+};
+
 // Shares one variable's values between two halves, so that if possible neither
 // holds all of `mixture`. Some variable has more than one value left.
-std::pair<Domains, Domains> SplitDomains(const Relaxation& relaxation,
-                                         const Domains& domains,
-                                         const std::vector<SamplePtr>& mixture);
+//
+// *Hubs*, which share terms with much of the problem, come first. While a hub
+// has several values, the relaxation lets each of those terms pair them up with
+// its other variables in another way, and no other split raises the bound.
+Split SplitDomains(const Relaxation& relaxation, const Domains& domains,
+                   const std::vector<SamplePtr>& mixture);
 
 // Shows `visit` every choice within `domains`, unless there are more than
 // `most`. Returns whether it did.

@@ -81,32 +81,38 @@ SamplePtr Incumbent::Try(Values values) {
   return shared;
 }
 
-void Incumbent::SpliceInOrder(const Sample& fitting, const Sample& cheaper,
+void Incumbent::SpliceInOrder(const Sample& dearer, const Sample& cheaper,
                               absl::Span<const int> variables) {
-  const auto fits = [&](int taken) {
-    return Try(Take(fitting.values, cheaper.values, variables.first(taken)))
-               ->peak <= objective_.limit;
+  // Whether more can be taken, or must be, to lower the peak.
+  const auto takes_more = [&](int taken) {
+    const SamplePtr sample =
+        Try(Take(dearer.values, cheaper.values, variables.first(taken)));
+    if (sample->peak <= objective_.limit) return true;
+    if (sample->peak == kForbidden) return false;
+    const std::vector<double>& usage = sample->outcome.usage;
+    const auto at = absl::c_max_element(usage) - usage.begin();
+    return dearer.outcome.usage[at] > std::max(objective_.limit, cheaper.outcome.usage[at]);
   };
   int most = 0;
   for (int too_many = static_cast<int>(variables.size());
        most + 1 < too_many;) {
     const int middle = (most + too_many) / 2;
-    (fits(middle) ? most : too_many) = middle;
+    (takes_more(middle) ? most : too_many) = middle;
   }
   for (int taken = std::max(1, most - kSeamsTried);
        taken < most && !effort_.stopped(); ++taken) {
-    fits(taken);
+    takes_more(taken);
   }
 }
 
-void Incumbent::Splice(const Sample& fitting, const Sample& cheaper) {
-  std::vector<int> variables = Differences(fitting.values, cheaper.values);
+void Incumbent::Splice(const Sample& dearer, const Sample& cheaper) {
+  std::vector<int> variables = Differences(dearer.values, cheaper.values);
   if (objective_.interleaves) {
-    SpliceInOrder(fitting, cheaper, Interleave(Stretches(variables)));
+    SpliceInOrder(dearer, cheaper, Interleave(Stretches(variables)));
   }
-  SpliceInOrder(fitting, cheaper, variables);
+  SpliceInOrder(dearer, cheaper, variables);
   absl::c_reverse(variables);
-  SpliceInOrder(fitting, cheaper, variables);
+  SpliceInOrder(dearer, cheaper, variables);
 }
 
 void Incumbent::Graft(const Sample& donor) {

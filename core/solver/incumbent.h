@@ -34,9 +34,10 @@ class Incumbent {
 
   // Tries choices that take the variables up to some point from one sample and
   // the rest from the other. At any one multiplier repeated parts of a problem
-  // all choose alike, so only such a mixture uses up the limit. If the
+  // all choose alike, so only such a mixture uses up the limit. Neither
+  // sample needs to fit, if they overrun at different moments. If the
   // objective interleaves, it also takes stretches from all over the problem.
-  void Splice(const Sample& fitting, const Sample& cheaper);
+  void Splice(const Sample& dearer, const Sample& cheaper);
 
   // Tries each stretch of variables where `donor` differs from the best choice.
   void Graft(const Sample& donor);
@@ -47,7 +48,7 @@ class Incumbent {
 
  private:
   // Takes as many of `variables` from `cheaper` as fit, from the first on.
-  void SpliceInOrder(const Sample& fitting, const Sample& cheaper,
+  void SpliceInOrder(const Sample& dearer, const Sample& cheaper,
                      absl::Span<const int> variables);
 
   const Problem& problem_;

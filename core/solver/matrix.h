@@ -24,17 +24,23 @@ class Matrix {
 
    private:
     friend class Matrix;
-    View(int ins, int outs, const double* by_in, const double* by_out)
-        : ins_(ins), outs_(outs), by_in_(by_in), by_out_(by_out) {}
+    View(int ins, int outs, const double* by_in, const double* by_out,
+         bool shortest)
+        : ins_(ins), outs_(outs), by_in_(by_in), by_out_(by_out), shortest_(shortest) {}
 
     size_t ins_;
     size_t outs_;
     const double* by_in_;
     const double* by_out_;
+    bool shortest_;
   };
 
   // `entries` is row-major.
   Matrix(int rows, int columns, std::vector<double> entries);
+
+  // A square one with a diagonal of 0, in which no detour is cheaper:
+  // entry(i, k) is at most entry(i, j) + entry(j, k). That makes its products quicker.
+  static Matrix OfShortestPaths(int size, std::vector<double> entries);
 
   int rows() const { return rows_; }
   int columns() const { return columns_; }
@@ -46,16 +52,17 @@ class Matrix {
   double max_allowed() const { return max_allowed_; }
 
   View RowsToColumns() const {
-    return {rows_, columns_, by_row_.data(), by_column_.data()};
+    return {rows_, columns_, by_row_.data(), by_column_.data(), shortest_};
   }
   View ColumnsToRows() const {
-    return {columns_, rows_, by_column_.data(), by_row_.data()};
+    return {columns_, rows_, by_column_.data(), by_row_.data(), shortest_};
   }
 
  private:
   int rows_;
   int columns_;
   double max_allowed_;
+  bool shortest_ = false;
   // Both layouts, so that either product reads memory in order.
   std::vector<double> by_row_;
   std::vector<double> by_column_;

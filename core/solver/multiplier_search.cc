@@ -38,11 +38,6 @@ void MultiplierSearch::Add(SamplePtr sample) {
   if (absl::c_none_of(samples_, same)) samples_.push_back(std::move(sample));
 }
 
-void MultiplierSearch::RemoveIf(
-    const std::function<bool(const Sample&)>& unwanted) {
-  std::erase_if(samples_, [&](const SamplePtr& s) { return unwanted(*s); });
-}
-
 double MultiplierSearch::Value(const Sample& sample,
                                const Multipliers& multipliers) const {
   double value = sample.outcome.cost;
@@ -52,6 +47,17 @@ double MultiplierSearch::Value(const Sample& sample,
         multipliers.Over({at, at + 1}) * (sample.outcome.usage[at] - limit_);
   }
   return value;
+}
+
+Multipliers MultiplierSearch::Between(const Multipliers& a,
+                                      const Multipliers& b,
+                                      double share) const {
+  std::vector<double> by_moment(samples_[0]->outcome.usage.size());
+  for (int at = 0; at < std::ssize(by_moment); ++at) {
+    by_moment[at] =
+        (1 - share) * a.Over({at, at + 1}) + share * b.Over({at, at + 1});
+  }
+  return Multipliers(by_moment);
 }
 
 double MultiplierSearch::Overrun(const Bundle& bundle,

@@ -19,7 +19,6 @@
 #ifndef SHARDPLAN_CORE_SOLVER_MULTIPLIER_SEARCH_H_
 #define SHARDPLAN_CORE_SOLVER_MULTIPLIER_SEARCH_H_
 
-#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -55,11 +54,17 @@ class MultiplierSearch {
 
   // The sample's cost is finite.
   void Add(SamplePtr sample);
-  void RemoveIf(const std::function<bool(const Sample&)>& unwanted);
+  void Replace(std::vector<SamplePtr> samples) {
+    samples_ = std::move(samples);
+  }
   const std::vector<SamplePtr>& samples() const { return samples_; }
 
   // The sample's cost, with its usage beyond the limit at `multipliers`.
   double Value(const Sample& sample, const Multipliers& multipliers) const;
+
+  // That share of the way from `a` to `b`. There is a sample.
+  Multipliers Between(const Multipliers& a, const Multipliers& b,
+                      double share) const;
 
   // There is a sample. The multipliers add up to at most `cap`. The share
   // `spread` of them lies on all moments alike.

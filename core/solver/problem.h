@@ -51,6 +51,7 @@ class Multipliers {
     return before_[interval.end] - before_[interval.begin];
   }
   double total() const { return before_.empty() ? 0 : before_.back(); }
+  bool operator==(const Multipliers&) const = default;
 
  private:
   std::vector<double> before_;  // The sum over all earlier moments.

@@ -11,6 +11,7 @@ namespace {
 // What a visit costs beyond its loops.
 constexpr int kWorkPerCall = 50;
 constexpr double kSteepFall = 8;
+constexpr double kMostMomentum = 0.97;
 
 }  // namespace
 
@@ -71,7 +72,13 @@ void Relaxation::Restrict(const Domains& domains) {
     costs_[i] = domains[i] ? 0 : kForbidden;
   }
   absl::c_replace(message_storage_, kForbidden, 0.0);
+  streak_ = 0;
   SetMultipliers(multipliers_);
+}
+
+void Relaxation::Restore(const Snapshot& snapshot) {
+  absl::c_copy(snapshot.messages, message_storage_.begin());
+  multipliers_ = snapshot.multipliers;
 }
 
 Domains Relaxation::domains() const {
@@ -89,7 +96,9 @@ void Relaxation::SetMultipliers(const Multipliers& multipliers) {
     for (double& message : message_storage_) {
       if (message != kForbidden) message = 0;
     }
+    streak_ = 0;
   }
+  if (multipliers != multipliers_) streak_ /= 2;
   multipliers_ = multipliers;
   bound_ = -kForbidden;
   for (const auto& term : problem_.terms) term->SetMultipliers(multipliers_);
@@ -205,13 +214,38 @@ double Relaxation::Pass(bool forwards, double slack) {
   return bound;
 }
 
+void Relaxation::Extrapolate() {
+  const double momentum = std::min(streak_ / (streak_ + 2.0), kMostMomentum);
+  earlier_.resize(message_storage_.size());
+  for (size_t term = 0; term < problem_.terms.size(); ++term) {
+    const Term::Ports& ports = problem_.terms[term]->ports();
+    for (size_t i = 0; i < ports.size(); ++i) {
+      if (is_leaf(ports[i].variable)) continue;
+      double* const sent = messages_[first_port_[term] + i];
+      double* const earlier = &earlier_[sent - message_storage_.data()];
+      for (int label = 0; label < ports[i].label_count; ++label) {
+        const double now = sent[label];
+        if (momentum > 0 && now != kForbidden)
+          sent[label] += momentum * (now - earlier[label]);
+        earlier[label] = now;
+      }
+    }
+  }
+  effort_.Add(std::ssize(earlier_));
+  if (momentum > 0) bound_ = -kForbidden;
+}
+
 double Relaxation::Sweep(double cutoff) {
+  const double before = bound_;
+  if (before >= cutoff) return before;
+  Extrapolate();
   for (const bool forwards : {true, false}) {
     if (bound_ >= cutoff) break;
     // No pass lowers the bound, so a value that costs this much more than its
     // variable's best is past the cutoff.
     bound_ = Pass(forwards, /*slack=*/cutoff - bound_);
   }
+  streak_ = bound_ > before ? streak_ + 1 : 0;
   return bound_;
 }
 

@@ -5,6 +5,11 @@
 // costs of all variables and terms, each on its own, then add up to a bound.
 // Sweeps move the messages to raise it, by sequential reweighted message
 // passing (Kolmogorov, 2015).
+//
+// On long problems, sweep after sweep moves the messages a little in the same
+// direction. So each sweep first carries them on by a share of the last move,
+// as in Nesterov's method. That share grows while the bound rises, and starts
+// from 0 again when it falls. Any messages give a true bound.
 #ifndef SHARDPLAN_CORE_SOLVER_RELAXATION_H_
 #define SHARDPLAN_CORE_SOLVER_RELAXATION_H_
 
@@ -39,9 +44,18 @@ class Relaxation {
   void Restrict(const Domains& domains);
   void SetMultipliers(const Multipliers& multipliers);
 
+  // The messages and their multipliers, as a start for any part of the domains.
+  struct Snapshot {
+    std::vector<double> messages;
+    Multipliers multipliers;
+  };
+  size_t snapshot_size() const { return message_storage_.size(); }
+  Snapshot Save() const { return {message_storage_, multipliers_}; }
+  void Restore(const Snapshot& snapshot);  // SetMultipliers must follow.
+
   // Passes forwards and backwards, and returns the bound: no choice within the
   // domains that costs less than `cutoff` costs less than this. Drops values
-  // that no such choice has.
+  // that no such choice has. The bound may be below the last sweep's.
   double Sweep(double cutoff);
 
   const Problem& problem() const { return problem_; }
@@ -69,6 +83,8 @@ class Relaxation {
 
  private:
   void FindEdges();
+  // Carries the messages on in the direction that the last sweep moved them.
+  void Extrapolate();
   double* message(const Edge& edge) {
     return messages_[first_port_[edge.term] + edge.port];
   }
@@ -90,6 +106,10 @@ class Relaxation {
   std::vector<double> message_storage_;
   std::vector<double*> messages_;  // By port.
   double bound_ = -kForbidden;     // Of the last pass at these multipliers.
+  // The messages before the last sweep, and the sweeps in a row that have
+  // raised the bound.
+  std::vector<double> earlier_;
+  int streak_ = 0;
 
   std::vector<double> costs_left_;
   std::vector<double> by_label_;

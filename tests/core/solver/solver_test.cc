@@ -6,6 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include "core/solver/beam.h"
+#include "core/solver/branching.h"
+#include "core/solver/incumbent.h"
+#include "core/solver/progress.h"
 #include "core/solver/simplex.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -227,6 +231,142 @@ TEST(SolverTest, EndsAtTheFirstPollThatSaysSo) {
         absl::CancelledError());
     EXPECT_EQ(polls, last_poll);
   }
+}
+
+TEST(SolverTest, StopsLongBeforeTheLimitIfWorkDoesNotPay) {
+  // No split raises the bound to what the terms leave out.
+  const auto table = RandomProblem(3, {60, 60, 6});
+  Problem& problem = table->problem();
+  problem.evaluate = [stated = problem.evaluate](const Values& values) {
+    Outcome outcome = stated(values);
+    outcome.cost *= 1.0002;
+    return outcome;
+  };
+  const Result result =
+      *Solve(problem, {.relative_gap = 1e-4, .work_limit = 20'000'000'000});
+  EXPECT_LE(result.cost, 1.0003 * result.lower_bound);
+  EXPECT_LT(result.work, 2'000'000'000);
+}
+
+TEST(ProgressTest, StallsOnceTheGapHasStoodStillForLong) {
+  constexpr int64_t kMillion = 1'000'000;
+  const struct {
+    const char* why;
+    double wanted, first_gap, gap;
+    int64_t first_work, work;
+    bool stalls;
+  } kCases[] = {
+      {"little has been tried", 0.01, 0.011, 0.011, 10, 200, false},
+      {"little is left to gain", 0.01, 0.011, 0.011, 10, 400, true},
+      {"a wide gap is worth more work", 0.01, 0.2, 0.2, 10, 1400, false},
+      {"but not any amount", 0.01, 0.2, 0.19, 10, 1600, true},
+      {"a gain starts the wait again", 0.01, 0.2, 0.17, 10, 1600, false},
+      {"large problems move slowly", 0.01, 0.02, 0.02, 9000, 12000, false},
+      {"there is no choice yet", 0.01, kForbidden, kForbidden, 10, 9000, false},
+      {"the optimum is wanted", 0, 0.011, 0.011, 10, 9000, false},
+  };
+  for (const auto& c : kCases) {
+    Progress progress(c.wanted);
+    progress.Note(c.first_work * kMillion, c.first_gap);
+    progress.Note(c.work * kMillion, c.gap);
+    EXPECT_EQ(progress.stalled(), c.stalls) << c.why;
+  }
+}
+
+TEST(BeamTest, IsNeverWorseThanItsGuide) {
+  int helped = 0;
+  for (int seed = 0; seed < 20; ++seed) {
+    const auto table = RandomProblem(seed, {40, 160, 4});
+    Problem& problem = table->problem();
+    Effort effort({});
+    Relaxation relaxation(problem, effort);
+    relaxation.Sweep(kForbidden);
+    const auto cost = [&](const BeamResult& result) {
+      return problem.evaluate(result.values).cost;
+    };
+    const BeamResult wide = BeamSearch(relaxation, 256, 0, effort);
+    EXPECT_LE(cost(BeamSearch(relaxation, 1, 0, effort, {&wide.values})),
+              cost(wide));
+    helped += static_cast<int>(cost(BeamSearch(relaxation, 1, 0, effort)) >
+                               cost(wide));
+  }
+  EXPECT_GT(helped, 10);
+}
+
+TEST(IncumbentTest, SplicesChoicesThatOverrunAtDifferentMoments) {
+  // Each variable takes 1 at the first moment, or for more cost at the second.
+  constexpr int kCount = 200;
+  Problem problem = {.moments = 2};
+  problem.evaluate = [](const Values& values) {
+    const auto late =
+        static_cast<double>(std::count(values.begin(), values.end(), 1));
+    return Outcome{late, {kCount - late, late}};
+  };
+  Effort effort({});
+  Incumbent incumbent(problem, {.limit = 110}, effort);
+  incumbent.Splice(*incumbent.Try(Values(kCount, 1)),
+                   *incumbent.Try(Values(kCount, 0)));
+  EXPECT_EQ(incumbent.value(), 90);
+}
+
+TEST(BranchingTest, SplitsAHubBeforeAHeavierVariable) {
+  for (const int spokes : {8, 40}) {
+    std::vector<TableProblem::Node> nodes(2 + spokes, {{0, 0}, {0, 1}, {0, 1}});
+    nodes[1].usage[1] = 1000;
+    std::vector<TableProblem::Edge> edges;
+    edges.reserve(spokes);
+    for (int i = 0; i < spokes; ++i) {
+      edges.push_back({0, 2 + i, Matrix(2, 2, {0, 1, 1, 0})});
+    }
+    TableProblem table(std::move(nodes), std::move(edges), kForbidden);
+    Effort effort({});
+    const Relaxation relaxation(table.problem(), effort);
+    Values marked(2 + spokes);
+    marked[SplitDomains(relaxation, relaxation.domains(), {}).variable] = 1;
+    EXPECT_EQ(table.ByNode(marked)[spokes > 32 ? 0 : 1], 1) << spokes;
+  }
+}
+
+TEST(MatrixTest, SkipsOnlyLinesThatShortestPathsMakeNeedless) {
+  constexpr int kSize = 150;
+  std::mt19937 random(1);
+  std::vector<double> entries(size_t{kSize} * kSize);
+  const auto at = [&](size_t i, size_t j) -> double& {
+    return entries[i * kSize + j];
+  };
+  for (double& entry : entries) {
+    entry =
+        random() % 20 == 0 ? static_cast<double>(random() % 50) : kForbidden;
+  }
+  for (int i = 0; i < kSize; ++i) at(i, i) = 0;
+  for (int via = 0; via < kSize; ++via) {
+    for (int i = 0; i < kSize; ++i) {
+      for (int j = 0; j < kSize; ++j) {
+        at(i, j) = std::min(at(i, j), at(i, via) + at(via, j));
+      }
+    }
+  }
+  const Matrix plain(kSize, kSize, entries);
+  const Matrix paths = Matrix::OfShortestPaths(kSize, entries);
+  const std::vector<double> wanted(kSize);
+  int64_t plain_work = 0, paths_work = 0;
+  for (int round = 0; round < 100; ++round) {
+    std::vector<double> in(kSize), want(kSize), got(kSize);
+    for (double& cost : in) {
+      cost = random() % 5 == 0
+                 ? kForbidden
+                 : static_cast<double>(random() % (1 + 10 * round));
+    }
+    const auto view =
+        round % 2 == 0 ? &Matrix::RowsToColumns : &Matrix::ColumnsToRows;
+    const double scale = round % 3 == 0 ? 1 : 0.5;
+    plain_work +=
+        (plain.*view)().MinPlus(in.data(), scale, wanted.data(), want.data());
+    paths_work +=
+        (paths.*view)().MinPlus(in.data(), scale, wanted.data(), got.data());
+    EXPECT_EQ(got, want) << round;
+  }
+  EXPECT_LT(paths_work, plain_work);
 }
 
 TEST(SimplexTest, FindsTheOptimumAndItsDuals) {
