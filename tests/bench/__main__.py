@@ -9,6 +9,7 @@ from shardplan import ShardplanError
 from tests.bench import (
     bridge,
     guards,
+    hard,
     inference,
     jobs,
     overload,
@@ -27,6 +28,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "inference": inference.measure,
     "reshard": reshard.measure,
     "plan": plan.measure,
+    "hard": hard.measure,
     "jobs": jobs.measure,
     "bridge": bridge.measure,
     "guards": guards.measure,
