@@ -14,8 +14,7 @@ namespace shardplan {
 namespace {
 
 // The solver's work is limited in proportion to the problem, within bounds.
-constexpr int64_t kLeastSolverWork = 1'000'000'000;
-constexpr int64_t kLeastExactWork = 4'000'000'000;
+constexpr int64_t kLeastSolverWork = 4'000'000'000;
 constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
@@ -51,7 +50,8 @@ class Searcher {
         break;
       RETURN_IF_ERROR(Search(gap));
     }
-    if (has_split_tensors_ && fits() && !WithinGap(gap)) {
+    // This leaves the bound as it is, so it pays only if the gap is far off.
+    if (has_split_tensors_ && fits() && !WithinGap(3 * gap)) {
       options_.aligns_readers = true;
       RETURN_IF_ERROR(Try(std::max(gap, kRoughGap)).status());
     }
@@ -126,14 +126,13 @@ class Searcher {
 
     ASSIGN_OR_RETURN(
         const solver::Result result,
-        solver::Solve(problem,
-                      {.relative_gap = gap,
-                       .work_limit = std::clamp(
-                           kSweepsOfWork * sweep_work,
-                           gap == 0 ? kLeastExactWork : kLeastSolverWork,
-                           kMaxSolverWork.value),
-                       .interleaves = context_.program.overlap,
-                       .stop = [&] { return context_.pricing.stop.Check(); }}));
+        solver::Solve(
+            problem,
+            {.relative_gap = gap,
+             .work_limit = std::clamp(kSweepsOfWork * sweep_work,
+                                      kLeastSolverWork, kMaxSolverWork.value),
+             .interleaves = context_.program.overlap,
+             .stop = [&] { return context_.pricing.stop.Check(); }}));
     if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();

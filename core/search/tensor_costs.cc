@@ -155,8 +155,11 @@ struct TensorCosts {
                              : weight);
       }
     }
+    use.reads_apart = true;
+    int previous = kNone;
     for (const int index : timeline.ReadsOf(tensor)) {
       const int moment = timeline.reads()[index].moment;
+      use.reads_apart &= std::exchange(previous, moment) != moment;
       const size_t pass = timeline.SpanOf(CopyReuse::kWithinPass, moment);
       if (use.first_reads.size() <= pass) {
         use.first_reads.resize(pass + 1, moment);

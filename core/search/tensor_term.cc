@@ -37,7 +37,7 @@ double TensorTerm::Rent(const solver::Multipliers& multipliers, int born,
       rent += count * multipliers.Over({pass.first, pass.last + 1});
     });
   }
-  return use_.share * rent;
+  return rent;
 }
 
 void TensorTerm::Share(const solver::Multipliers& multipliers,
@@ -57,6 +57,8 @@ void TensorTerm::Share(const solver::Multipliers& multipliers,
   const bool once = reuse == CopyReuse::kAcrossMicrobatches;
   // A reader that this term does not see may have made the copy earlier.
   const bool unsure = !use_.first_reads.empty() && reuse != CopyReuse::kNever;
+  const double share =
+      reuse == CopyReuse::kNever && use_.reads_apart ? 1 : use_.share;
   for (size_t first = 0, end = 0; first < uses.size(); first = end) {
     const TensorUse::Use& maker = *uses[first];
     const Moments flight =
@@ -68,12 +70,13 @@ void TensorTerm::Share(const solver::Multipliers& multipliers,
          ++end) {
       until = std::max(until, uses[end]->until);
     }
-    sharing.copies += use_.share * (once ? maker.once_weight : maker.weight);
-    sharing.rent += once ? use_.share * multipliers.total()
-                         : Rent(multipliers, flight.first, flight.first, until);
+    sharing.copies += share * (once ? maker.once_weight : maker.weight);
+    sharing.rent +=
+        share * (once ? multipliers.total()
+                      : Rent(multipliers, flight.first, flight.first, until));
     if (!unsure) {
       sharing.flights +=
-          use_.share * multipliers.Over({flight.first, flight.last + 1});
+          share * multipliers.Over({flight.first, flight.last + 1});
     }
     sharing.source_until = unsure ? use_.first_reads[span] : flight.last;
   }
@@ -92,7 +95,8 @@ void TensorTerm::FindHorizons(const solver::Multipliers& multipliers) {
   for (const int until : moments) {
     Horizon horizon = {until, 0, 0};
     if (use_.owns_source) {
-      horizon.rent = Rent(multipliers, use_.born, use_.paid_until + 1, until);
+      horizon.rent =
+          use_.share * Rent(multipliers, use_.born, use_.paid_until + 1, until);
       horizon.late_rent =
           LabelsOf(0).has_bit()
               ? use_.share *

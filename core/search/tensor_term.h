@@ -53,6 +53,9 @@ struct TensorUse {
   // cost, and when any reader first reads in each pass.
   double share = 1;
   absl::InlinedVector<int, 2> first_reads;
+  // Whether no two readers read at one moment. Copies that are never reused are
+  // then this term's alone, and it pays for them in full.
+  bool reads_apart = false;
 };
 
 // Its ports are the source, each reader and then any choice of reuse. A reader
