@@ -97,7 +97,8 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
 
 // Below, `of` follows a heading: it is empty, or as in " of stage 3".
 
-std::string FormatTime(const v1::PlanSummary::Time& time, absl::string_view of) {
+std::string FormatTime(const v1::PlanSummary::Time& time,
+                       absl::string_view of) {
   Table rows = {{"spent on", "sent", "time"}};
   for (const auto& [name, cost] :
        {std::pair("forward kernels", time.forward()),
@@ -107,13 +108,14 @@ std::string FormatTime(const v1::PlanSummary::Time& time, absl::string_view of) 
         {"resharding weights", time.weights()},
         {"resharding gradients", time.gradients()},
         {"resharding activations", time.activations()},
-{"sending to other stages", time.sends()}}) {
+        {"sending to other stages", time.sends()}}) {
     if (cost.seconds() == 0) continue;
     rows.push_back(
         {name, FormatBytes(cost.bytes_sent()), FormatSeconds(cost.seconds())});
   }
   return rows.size() == 1 ? ""
-                          : absl::StrCat("\nTime", of, "\n", FormatTable(std::move(rows), "  "));
+                          : absl::StrCat("\nTime", of, "\n",
+                                         FormatTable(std::move(rows), "  "));
 }
 
 std::string FormatReplays(const Plan& plan, absl::string_view of) {
@@ -136,7 +138,7 @@ std::string FormatMemory(const Plan& plan, absl::string_view of) {
         {"optimizer state", memory.optimizer_state_bytes()},
         {"activations", memory.activations_bytes()},
         {"copies", memory.copies_bytes()},
-{"buffers", memory.buffers_bytes()}}) {
+        {"buffers", memory.buffers_bytes()}}) {
     if (bytes > 0) rows.push_back({name, FormatBytes(bytes)});
   }
   std::string title = absl::StrCat("Memory", of, " at its peak");
@@ -152,7 +154,9 @@ std::string FormatMemory(const Plan& plan, absl::string_view of) {
                       FormatTable(std::move(rows), "  "));
 }
 
-std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh) {
+// `stage_dim` matters only if the plan is a stage's.
+std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh,
+                          int32_t stage_dim) {
   if (plan.cost().collectives() == 0) return "  no collectives\n";
   Table rows = {{"collective", "over", "calls", "sent", "time"}};
   for (const v1::PlanSummary::Traffic& traffic : plan.summary().traffic()) {
@@ -163,6 +167,13 @@ std::string FormatTraffic(const Plan& plan, const v1::ProcessMesh& mesh) {
                     absl::StrCat(traffic.cost().collectives()),
                     FormatBytes(traffic.cost().bytes_sent()),
                     FormatSeconds(traffic.cost().seconds())});
+  }
+  if (const v1::Cost& sends = plan.summary().time().sends();
+      sends.collectives() > 0) {
+    rows.push_back({"between stages", FormatMeshDims({stage_dim}, mesh),
+                    absl::StrCat(sends.collectives()),
+                    FormatBytes(sends.bytes_sent()),
+                    FormatSeconds(sends.seconds())});
   }
   rows.push_back({"total", FormatMeshDims({}, mesh),
                   absl::StrCat(plan.cost().collectives()),
@@ -181,7 +192,8 @@ std::string FormatLayers(const Plan& plan, absl::string_view of) {
                     FormatSeconds(each.seconds())});
   }
   return rows.size() <= 2 ? ""
-                          : absl::StrCat("\nLayers", of, "\n", FormatTable(std::move(rows), "  "));
+                          : absl::StrCat("\nLayers", of, "\n",
+                                         FormatTable(std::move(rows), "  "));
 }
 
 // The table of the parameters, or that of the other inputs.
@@ -254,7 +266,8 @@ std::string FormatPlan(const v1::PlanGraphRequest& request, const Plan& plan) {
       plan.has_pipeline() ? FormatPipeline(plan.pipeline(), mesh) : "",
       FormatTime(busiest.summary().time(), of), FormatReplays(busiest, of),
       FormatMemory(fullest.plan, fullest.of), "\nTraffic", of, "\n",
-      FormatTraffic(busiest, mesh), FormatLayers(busiest, of),
+      FormatTraffic(busiest, mesh, plan.pipeline().mesh_dim()),
+      FormatLayers(busiest, of),
       FormatInputs(busiest, /*parameters=*/false, mesh, of),
       FormatInputs(busiest, /*parameters=*/true, mesh, of));
 }

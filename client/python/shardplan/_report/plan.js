@@ -31,14 +31,17 @@ function readStep({ process_mesh, memory_budget_bytes, plan }) {
   };
 }
 
-/** Also gives each plan its `stage` number, and marks the inputs that stand for others. */
+/** Also gives each plan its `stage` and its traffic to others, and marks what it exchanges. */
 function readPipeline(given, plans) {
+  const { mesh_dim: meshDim = 0, bubble = 0, tied_parameters: tied = [] } = given;
   const chunks = given.chunks.map(({ stage = 0, first_segment: first = 0, segment_count: count }) =>
     ({ stage, first, count }));
   const planOf = (chunk) => plans[chunks[chunk].stage];
   given.stages.forEach(({ aliases = [] }, stage) => {
-    plans[stage].stage = stage;
-    for (const { name, of } of aliases) plans[stage].values.get(name).aliasOf = of;
+    const plan = Object.assign(plans[stage], { stage });
+    const sends = { kind: "between stages", meshDims: [meshDim], cost: readCost(plan.time.sends) };
+    if (isCollective(sends)) plan.traffic.push(sends);
+    for (const { name, of } of aliases) plan.values.get(name).aliasOf = of;
   });
   const transfers = (given.transfers ?? []).map((transfer) => {
     const { from_chunk: from = 0, to_chunk: to = 0, output = 0, name } = transfer;
@@ -47,7 +50,6 @@ function readPipeline(given, plans) {
     planOf(to).values.get(name).isReceived = true;
     return { from, to, ending };
   });
-  const { mesh_dim: meshDim = 0, bubble = 0, tied_parameters: tied = [] } = given;
   return { meshDim, bubble, chunks, transfers, tied };
 }
 
@@ -63,7 +65,7 @@ function readPlan(mesh, microbatches, plan) {
     define(name, tensor, { parameter, frozen }));
 
   const nodes = (plan.nodes ?? []).map((planned, i) => {
-    const { node: call, strategy, role, segment = 0, backward_of: backwardOf } = planned;
+    const { node: call, strategy, role, backward_of: backwardOf } = planned;
     const node = {
       index: i,
       op: call.op,
@@ -71,7 +73,6 @@ function readPlan(mesh, microbatches, plan) {
       scope: plan.nodes[backwardOf]?.node.scope ?? call.scope,
       backwardOf,
       role,
-      segment,
       scratchBytes: Number(planned.scratch_bytes ?? 0),
       cost: readCost(strategy.cost),
       obligations: (strategy.obligations ?? []).map(({ kind, mesh_dims: meshDims = [], cost }) =>
@@ -140,8 +141,7 @@ function readGroups(stated, inputs, nodes) {
     return Object.assign(group, { sections: sections.map((given) => readSection(group, given)) });
   });
   for (const node of nodes.filter(isBackward)) {
-    const served = nodes[node.backwardOf] ?? nodes.find(({ segment }) => segment === node.segment);
-    node.section = served.section;
+    node.section = nodes[node.backwardOf].section;
     node.section.backward.push(node);
   }
   const layers = groups.flatMap((group) => group.sections).filter(isLayer);
@@ -191,7 +191,7 @@ function totalCost(items) {
   return total;
 }
 
-const isBackward = (node) => node.role !== "FORWARD";
+const isBackward = (node) => node.backwardOf !== undefined;
 const isLayer = (section) => section.group.family !== undefined;
 const isCollective = ({ cost }) => cost.calls > 0;
 const endingsOf = (node) => node.results.flatMap((result) => result.endings);

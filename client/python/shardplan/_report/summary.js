@@ -8,7 +8,7 @@ const TIME_KINDS = {
   weights: "Resharding weights",
   gradients: "Resharding gradients",
   activations: "Resharding activations",
-  sends: "Sending to other stages",
+  sends: "Between stages",
 };
 const MEMORY_KINDS = {
   weights_bytes: "Weights",
