@@ -25,7 +25,8 @@ class Memory(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         for tensor in pytree.tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+            # DTensor works out shapes on fake tensors, which only claim to be on a device.
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage().device.type != "meta":
                 self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         self.peak = max(self.peak, self.now)
         return result

@@ -166,8 +166,8 @@ def test_gathered_weights_are_freed_and_gathered_again(pool, fsdp_plan):
     ]
     assert len(gathers) > 1.5 * DEPTH
     peaks, written = zip(*pool.run(measure_step, fsdp_plan), strict=True)
-    # A plan leaves out a collective's two buffers, and gloo's two threads may each still hold those
-    # of an earlier one. Keeping every gathered weight would take more even so.
-    allowed = fsdp_plan.peak_memory_bytes + 6 * WEIGHT_BYTES
+    # A plan counts one buffer for a collective. Gloo needs two, and its two threads may each still
+    # hold those of an earlier one. Keeping every gathered weight would take more even so.
+    allowed = fsdp_plan.peak_memory_bytes + 5 * WEIGHT_BYTES
     assert max(peaks) <= allowed < (DEPTH + DEPTH / 4) * WEIGHT_BYTES
     assert max(written) == pytest.approx(fsdp_plan.cost.bytes_sent, rel=0.05)

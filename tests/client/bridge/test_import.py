@@ -174,6 +174,14 @@ def test_evaluation_leaves_room_for_the_optimizer(client, given, bytes_each):
     assert plan.evaluation.memory_budget_bytes == 10_000 - bytes_each * elements
 
 
+def test_evaluation_leaves_room_within_a_presets_budget(client):
+    model = nn.Sequential(nn.Dropout(), Around(lambda self, x: self.linear(x).sum()))
+    plan = planned(client, model, training=True, cluster={"hardware": {"device": "h100"}})
+    state_bytes = plan.summary.memory.optimizer_state_bytes
+    assert plan.memory_budget_bytes > state_bytes > 0
+    assert plan.evaluation.memory_budget_bytes == plan.memory_budget_bytes - state_bytes
+
+
 def test_a_model_trains_even_if_its_evaluation_cannot_be_planned(client):
     model = Around(lambda self, x: self.linear(x).sum() if self.training else x.nonzero())
     with pytest.warns(UserWarning, match=r"(?s)eval\(\) mode is not planned.*aten.nonzero"):

@@ -71,6 +71,8 @@ def without_new_fields(response):
     for entry in (*old["nodes"], *old["outputs"]):
         for field in ("role", "input_ties", "output_ties", "after_node"):
             entry.pop(field, None)
+        for field in ("segment", "scratch_bytes", "optimizer_seconds"):
+            entry.pop(field, None)
         entry.get("node", {}).pop("scope", None)
     return old
 
@@ -207,6 +209,7 @@ def test_the_migration_works_out_what_the_server_says(client, name):
         content = _migration.upgraded({"response": without_new_fields(said), "evaluation": None})
         migrated = json_format.ParseDict(content["response"], PlanGraphResponse())
         assert facts(migrated) == facts(said)
+        said.summary.time.ClearField("optimizer")  # The release did not price it.
         assert sums(migrated.summary) == pytest.approx(sums(said.summary), rel=1e-9, abs=0)
         seconds = [x.cost.seconds for x in migrated.summary.traffic]
         assert seconds == sorted(seconds, reverse=True)

@@ -87,8 +87,8 @@ def test_time_and_memory_by_kind_are_the_summarys(llama, show):
     plan = Plan(llama.mesh, copy.deepcopy(llama.response))
     summary = plan.response.summary
     # Each kind gets a figure of its own, whatever this plan has of it.
-    for number, name in enumerate(["forward", "backward", "weights", "gradients", "activations"]):
-        getattr(summary.time, name).seconds = number + 1
+    for field in summary.time.DESCRIPTOR.fields:
+        getattr(summary.time, field.name).seconds = field.number
     summary.memory.MergeFrom(
         PlanSummary.Memory(
             weights_bytes=1,
@@ -96,6 +96,7 @@ def test_time_and_memory_by_kind_are_the_summarys(llama, show):
             optimizer_state_bytes=3,
             activations_bytes=4,
             copies_bytes=5,
+            buffers_bytes=6,
         )
     )
     page = show(plan)
@@ -105,6 +106,9 @@ def test_time_and_memory_by_kind_are_the_summarys(llama, show):
         "Resharding weights": 3,
         "Resharding gradients": 4,
         "Resharding activations": 5,
+        "Recomputation": 6,
+        "Optimizer": 7,
+        "Between stages": 8,
     }
     assert kinds(page, "#memory-kinds") == {
         "Weights": 1,
@@ -112,6 +116,7 @@ def test_time_and_memory_by_kind_are_the_summarys(llama, show):
         "Optimizer state": 3,
         "Activations": 4,
         "Copies": 5,
+        "Buffers": 6,
     }
 
 
