@@ -234,17 +234,14 @@ TEST(SolverTest, EndsAtTheFirstPollThatSaysSo) {
 }
 
 TEST(SolverTest, StopsLongBeforeTheLimitIfWorkDoesNotPay) {
-  // No split raises the bound to what the terms leave out.
-  const auto table = RandomProblem(3, {60, 60, 6});
+  // Its relaxation is far too loose for any number of splits that is in reach.
+  const auto table = RandomProblem(1, {200, 900, 8});
   Problem& problem = table->problem();
-  problem.evaluate = [stated = problem.evaluate](const Values& values) {
-    Outcome outcome = stated(values);
-    outcome.cost *= 1.0002;
-    return outcome;
-  };
+  const Result hurried = *Solve(problem, {.work_limit = 100'000'000});
+  const double gap = (hurried.cost / hurried.lower_bound - 1) / 2;
   const Result result =
-      *Solve(problem, {.relative_gap = 1e-4, .work_limit = 20'000'000'000});
-  EXPECT_LE(result.cost, 1.0003 * result.lower_bound);
+      *Solve(problem, {.relative_gap = gap, .work_limit = 4'000'000'000});
+  EXPECT_GT(result.cost, (1 + gap) * result.lower_bound);
   EXPECT_LT(result.work, 2'000'000'000);
 }
 
