@@ -1,6 +1,7 @@
 #include "core/search/tensor_costs.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -167,6 +168,36 @@ struct TensorCosts {
     }
   }
 
+  RentShares ShareRent(absl::Span<const TensorUse::Reader> readers, int terms,
+                       CopyReuse reuse) const {
+    // Other copies are held throughout, or are not shared.
+    if (reuse != CopyReuse::kAlways && reuse != CopyReuse::kWithinPass) {
+      return {terms, {}};
+    }
+    std::vector<Moments> holds;
+    const int64_t count = std::ssize(readers);
+    for (int term = 0; term < terms; ++term) {
+      std::map<int, Moments> by_span;
+      for (int64_t i = term * count / terms; i < (term + 1) * count / terms;
+           ++i) {
+        for (const TensorUse::Uses* reads :
+             {&readers[i].plain, &readers[i].late}) {
+          for (const TensorUse::Use& read : *reads) {
+            Moments& hold =
+                by_span
+                    .try_emplace(timeline.SpanOf(reuse, read.moment),
+                                 Moments{read.moment, read.moment})
+                    .first->second;
+            hold = {std::min(hold.first, read.moment),
+                    std::max({hold.last, read.moment, read.until})};
+          }
+        }
+      }
+      for (const auto& [span, hold] : by_span) holds.push_back(hold);
+    }
+    return {terms, holds};
+  }
+
   void AddTerms(int tensor, const solver::Term::Ports& ports, TensorUse use) {
     auto readers = std::exchange(use.readers, {});
     const int64_t count = std::ssize(readers);
@@ -180,6 +211,11 @@ struct TensorCosts {
     if (count > TensorTerm::kMaxReaders) {
       terms = static_cast<int>(CeilDivide(count, kReadersPerSplitTerm));
       Split(tensor, ports, terms, absl::MakeSpan(readers), use);
+      auto shares = std::make_shared<std::vector<RentShares>>();
+      for (const CopyReuse reuse : use.reuses) {
+        shares->push_back(ShareRent(readers, terms, reuse));
+      }
+      use.rent_shares = std::move(shares);
     }
     for (int term = 0; term < terms; ++term) {
       solver::Term::Ports some = {ports[0]};

@@ -78,6 +78,10 @@ void TensorTerm::Share(const solver::Multipliers& multipliers,
       sharing.flights +=
           share * multipliers.Over({flight.first, flight.last + 1});
     }
+    if (use_.rent_shares) {
+      sharing.rent += (*use_.rent_shares)[sharing.reuse].Extra(
+          multipliers, {flight.first, until});
+    }
     sharing.source_until = unsure ? use_.first_reads[span] : flight.last;
   }
 }

@@ -4,12 +4,14 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/program/timeline.h"
 #include "core/search/late_index.h"
+#include "core/search/rent_shares.h"
 #include "core/solver/matrix.h"
 #include "core/solver/problem.h"
 
@@ -56,6 +58,8 @@ struct TensorUse {
   // Whether no two readers read at one moment. Copies that are never reused are
   // then this term's alone, and it pays for them in full.
   bool reads_apart = false;
+  // By reuse, if the terms share the tensor's cost.
+  std::shared_ptr<const std::vector<RentShares>> rent_shares;
 };
 
 // Its ports are the source, each reader and then any choice of reuse. A reader
