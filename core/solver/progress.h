@@ -8,7 +8,7 @@
 
 namespace shardplan::solver {
 
-// Tells when a search's work no longer pays: when the gap has not lost a tenth
+// Tells when a search's work no longer pays: when the gap has not lost 5%
 // of itself for a while. That while is a third of all the work so far, and at
 // least an amount that grows with what is left to gain.
 class Progress {
@@ -31,7 +31,7 @@ class Progress {
   bool stalled() const { return stalled_; }
 
  private:
-  static constexpr double kGain = 0.9;
+  static constexpr double kGain = 0.95;
   static constexpr double kPatience = 300e6;  // For each wanted gap.
   static constexpr double kMostGaps = 5;
 

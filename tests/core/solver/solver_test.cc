@@ -256,7 +256,7 @@ TEST(ProgressTest, StallsOnceTheGapHasStoodStillForLong) {
       {"little has been tried", 0.01, 0.011, 0.011, 10, 200, false},
       {"little is left to gain", 0.01, 0.011, 0.011, 10, 400, true},
       {"a wide gap is worth more work", 0.01, 0.2, 0.2, 10, 1400, false},
-      {"but not any amount", 0.01, 0.2, 0.19, 10, 1600, true},
+      {"but not any amount", 0.01, 0.2, 0.195, 10, 1600, true},
       {"a gain starts the wait again", 0.01, 0.2, 0.17, 10, 1600, false},
       {"large problems move slowly", 0.01, 0.02, 0.02, 9000, 12000, false},
       {"there is no choice yet", 0.01, kForbidden, kForbidden, 10, 9000, false},
