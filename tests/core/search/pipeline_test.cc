@@ -264,7 +264,7 @@ TEST(ScheduleTest, RunsOneForwardThenOneBackward) {
 }
 
 TEST(ScheduleTest, EarlierStagesHoldMoreMicrobatches) {
-  for (const auto [stage, others] : {std::pair(0, 3), std::pair(3, 0)}) {
+  for (const auto& [stage, others] : {std::pair(0, 3), std::pair(3, 0)}) {
     const Schedule schedule = {
         .microbatches = 100, .stages = 4, .stage = stage};
     EXPECT_THAT(schedule.OthersInFlight()[0][0], ElementsAre(others));
