@@ -75,9 +75,4 @@ Lanes& operator+=(Lanes& sum, const Lanes& more) {
   return sum;
 }
 
-double Dot(const Lanes& a, const Lanes& b) {
-  return a.kernels * b.kernels + a.beside * b.beside + a.sends * b.sends +
-         a.beside_once * b.beside_once + a.alone_once * b.alone_once;
-}
-
 }  // namespace shardplan

@@ -15,7 +15,7 @@ namespace shardplan {
 // it occupies some of the device's cores and of its memory bus.
 inline constexpr double kContention = 0.1;
 
-// What a phase's time is made of: seconds, or in a search what each counts for.
+// What a phase's time is made of, in seconds.
 struct Lanes {
   // Of each microbatch.
   double kernels = 0;  // With the reshards that they wait for.
@@ -33,23 +33,16 @@ class TimeSheet {
   explicit TimeSheet(const Timeline& timeline)
       : timeline_(&timeline), phases_(timeline.phases().size()) {}
 
-  std::vector<Lanes>& phases() { return phases_; }
   const std::vector<Lanes>& phases() const { return phases_; }
 
   // The entries that these go to.
   Lanes& At(int moment) { return phases_[timeline_->PhaseAt(moment)]; }
-  const Lanes& At(int moment) const {
-    return phases_[timeline_->PhaseAt(moment)];
-  }
   double& OfNode(int node) { return At(timeline_->MomentOf(node)).kernels; }
-  double OfNode(int node) const {
-    return At(timeline_->MomentOf(node)).kernels;
-  }
   double& OfReshard(const Read& read, bool once) {
-    return phases_[PhaseOf(read)].*LaneOf(read, once);
-  }
-  double OfReshard(const Read& read, bool once) const {
-    return phases_[PhaseOf(read)].*LaneOf(read, once);
+    if (read.beside == kNone) {
+      return once ? At(read.moment).alone_once : At(read.moment).kernels;
+    }
+    return once ? phases_[read.beside].beside_once : phases_[read.beside].beside;
   }
 
   // With A the kernels' seconds and H those beside them, a phase takes the
@@ -59,15 +52,6 @@ class TimeSheet {
   double HiddenSeconds(const Schedule& schedule) const;
 
  private:
-  int PhaseOf(const Read& read) const {
-    return read.beside == kNone ? timeline_->PhaseAt(read.moment) : read.beside;
-  }
-  static double Lanes::*LaneOf(const Read& read, bool once) {
-    if (read.beside == kNone)
-      return once ? &Lanes::alone_once : &Lanes::kernels;
-    return once ? &Lanes::beside_once : &Lanes::beside;
-  }
-
   const Timeline* timeline_;
   std::vector<Lanes> phases_;
 };
@@ -84,7 +68,6 @@ struct Ending {
 };
 
 Lanes& operator+=(Lanes& sum, const Lanes& more);
-double Dot(const Lanes& a, const Lanes& b);
 
 }  // namespace shardplan
 

@@ -18,8 +18,6 @@ constexpr int64_t kLeastSolverWork = 4'000'000'000;
 constexpr int64_t kSweepsOfWork = 200;
 // Close enough to tell whether the budget matters.
 constexpr double kRoughGap = 0.01;
-// How often a search tries other exposures of overlapped reshards.
-constexpr int kMostAdjustments = 6;
 // As measured on long chains of ordinary ops.
 constexpr int64_t kFormulationBytesPerNode = 1024;
 
@@ -28,8 +26,7 @@ class Searcher {
   explicit Searcher(const PlanContext& context)
       : context_(context),
         entries_("graph", kMaxSearchEntries, context.pricing.stop),
-        space_(context, entries_),
-        weights_(context) {
+        space_(context, entries_) {
     if (context.budget > 0) budget_ = static_cast<double>(context.budget);
   }
 
@@ -43,13 +40,6 @@ class Searcher {
           return node.replay != kNone && node.recompute == Recompute::kAlways;
         });
     RETURN_IF_ERROR(Search(gap));
-    for (int round = 0; program.overlap && round < kMostAdjustments && fits() &&
-                        !WithinGap(gap);
-         ++round) {
-      if (weights_.Adjust() <= bound_ * (1 + gap / 4 + solver::kRounding))
-        break;
-      RETURN_IF_ERROR(Search(gap));
-    }
     // This leaves the bound as it is, so it pays only if the gap is far off.
     if (has_split_tensors_ && fits() && !WithinGap(3 * gap)) {
       options_.aligns_readers = true;
@@ -101,7 +91,7 @@ class Searcher {
   absl::StatusOr<bool> Try(double gap) {
     RETURN_IF_ERROR(context_.pricing.stop.Expect(
         kFormulationBytesPerNode * std::ssize(context_.program.nodes)));
-    Formulation formulation(context_, space_, weights_, options_);
+    Formulation formulation(context_, space_, options_);
     solver::Problem& problem = formulation.problem();
     if (options_.counts_memory) problem.usage_limit = budget_;
 
@@ -131,33 +121,23 @@ class Searcher {
             {.relative_gap = gap,
              .work_limit = std::clamp(kSweepsOfWork * sweep_work,
                                       kLeastSolverWork, kMaxSolverWork.value),
-             .interleaves = context_.program.overlap,
              .stop = [&] { return context_.pricing.stop.Check(); }}));
     if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();
-    const Formulation::Quickest& quickest = formulation.quickest();
-    if (quickest.seconds < seconds_) {
-      decisions_ = formulation.Decide(quickest.values);
-      seconds_ = quickest.seconds;
-      peak_bytes_ = quickest.peak_bytes;
-    } else if (!fits()) {
+    if (getenv("DBG")) fprintf(stderr, "DBG nodes %d mem %d cost %.6g bound %.6g peak %.4g work %.3g\n", (int)context_.program.forward_nodes, options_.counts_memory, result.cost, result.lower_bound, result.peak_usage, (double)result.work);  // DBG
+    const bool fitted = result.peak_usage <= budget_;
+    if (!fits() || (fitted && result.cost < seconds_)) {
       decisions_ = formulation.Decide(result.values);
+      seconds_ = fitted ? result.cost : solver::kForbidden;
       peak_bytes_ = result.peak_usage;
     }
-    if (context_.program.overlap) {
-      if (result.peak_usage <= budget_)
-        weights_.Add(formulation.Clock(result.values));
-      if (!quickest.values.empty())
-        weights_.Add(formulation.Clock(quickest.values));
-    }
-    return result.peak_usage <= budget_;
+    return fitted;
   }
 
   const PlanContext& context_;
   WorkMeter entries_;
   Space space_;
-  Weights weights_;
   CostOptions options_;
   double budget_ = solver::kForbidden;
   double bound_ = 0;

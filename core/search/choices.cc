@@ -10,7 +10,7 @@ namespace shardplan {
 // Each variable goes just after the forward nodes that decide what is best for
 // it.
 Choices::Choices(const PlanContext& context, const Space& space,
-                 const TimeSheet& weights, ProblemBuilder& builder)
+                 const Weights& weights, ProblemBuilder& builder)
     : context_(context),
       program_(context.program),
       timeline_(context.timeline),
@@ -58,13 +58,13 @@ Handle Choices::OutputHandle(int index) {
                                menu.own.outputs[0]};
 }
 
-int Choices::AddNodeVariable(int index, const TimeSheet& weights) {
+int Choices::AddNodeVariable(int index, const Weights& weights) {
   const Node& node = program_.nodes[index];
   const Menu& menu = space_.OfNode(index);
   if (node.role == Role::kGradient || node.role == Role::kReplay) {
     return node_variables_[node.backward_of];
   }
-  const double own = weights.OfNode(index);
+  const double own = weights.OfNode(index).base;
   if (node.role == Role::kGiven) {
     const int variable = OutputHandle(node.given_for).variable;
     builder_.AddCosts(variable, ProblemBuilder::Values::kAll, own,
@@ -85,7 +85,7 @@ int Choices::AddNodeVariable(int index, const TimeSheet& weights) {
                  : *absl::c_max_element(anchors);
   }
   const double tied =
-      node.gradient == kNone ? 0 : weights.OfNode(node.gradient);
+      node.gradient == kNone ? 0 : weights.OfNode(node.gradient).base;
   std::vector<double>& costs = costs_[{&menu, own, tied}];
   for (size_t i = costs.size(); i < menu.own.seconds.size(); ++i) {
     costs.push_back(
@@ -102,12 +102,12 @@ Lanes Choices::EndingOf(const Read& read, int label) const {
       .ToLanes(output);
 }
 
-void Choices::AddEnding(const Read& read, const TimeSheet& weights) {
+void Choices::AddEnding(const Read& read, const Weights& weights) {
   const Handle handle = outputs_[read.slot];
   std::vector<double> costs;
   costs.reserve(handle.labels->size());
   for (const int label : *handle.labels) {
-    costs.push_back(Dot(weights.At(read.moment), EndingOf(read, label)));
+    costs.push_back(weights.OfEnding(EndingOf(read, label)));
   }
   builder_.AddCosts(handle.variable, ProblemBuilder::Values::kAll, 1, costs);
 }

@@ -11,6 +11,7 @@
 #include "core/plan/timing.h"
 #include "core/search/problem_builder.h"
 #include "core/search/space.h"
+#include "core/search/weights.h"
 
 namespace shardplan {
 
@@ -28,7 +29,7 @@ class Choices {
   // Borrows all but `weights`, and adds the variables to `builder`, with what
   // their kernels and endings cost.
   Choices(const PlanContext& context, const Space& space,
-          const TimeSheet& weights, ProblemBuilder& builder);
+          const Weights& weights, ProblemBuilder& builder);
 
   int VariableOf(int node) const { return node_variables_[node]; }
   Handle SourceOf(int tensor) const { return sources_[tensor]; }
@@ -44,11 +45,11 @@ class Choices {
   Decisions Decide(const solver::Values& values) const;
 
  private:
-  int AddNodeVariable(int index, const TimeSheet& weights);
+  int AddNodeVariable(int index, const Weights& weights);
   Handle Store(const Menu& menu, int near_node);
   Handle OutputHandle(int index);
   Lanes EndingOf(const Read& read, int label) const;
-  void AddEnding(const Read& read, const TimeSheet& weights);
+  void AddEnding(const Read& read, const Weights& weights);
   int LabelOf(Handle handle, const solver::Values& values) const {
     return (*handle.labels)[builder_.OptionOf(values, handle.variable)];
   }

@@ -13,9 +13,9 @@ namespace shardplan {
 // its own adds to the builder.
 class Formulation {
  public:
-  // Borrows the first three.
+  // Borrows `context` and `space`.
   Formulation(const PlanContext& context, const Space& space,
-              const Weights& weights, CostOptions options);
+              CostOptions options);
   Formulation(const Formulation&) = delete;
   Formulation& operator=(const Formulation&) = delete;
 
@@ -26,28 +26,17 @@ class Formulation {
   Decisions Decide(const solver::Values& values) const {
     return choices_.Decide(values);
   }
-  TimeSheet Clock(const solver::Values& values) const;
-
-  // Of the choices that were evaluated and fit, the one with the least
-  // amortized time, of which the solver's cost may be only a bound.
-  struct Quickest {
-    solver::Values values;
-    double seconds = solver::kForbidden;
-    double peak_bytes = solver::kForbidden;
-  };
-  const Quickest& quickest() const { return quickest_; }
 
  private:
-  solver::Outcome Evaluate(const solver::Values& values);
+  solver::Outcome Evaluate(const solver::Values& values) const;
 
   const PlanContext& context_;
   const Space& space_;
-  const Weights& weights_;
+  const Weights weights_;
   ProblemBuilder builder_;
   Choices choices_;
   bool has_split_tensors_;
   solver::Problem problem_;
-  Quickest quickest_;
 };
 
 }  // namespace shardplan

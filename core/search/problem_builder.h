@@ -36,7 +36,7 @@ class ProblemBuilder {
   int AddFreeVariable(int anchor, int options,
                       std::vector<double> footprints = {});
   int AnchorOf(int variable) const { return variables_[variable].anchor; }
-  // Gives each option a late twin. It comes before any cost, load or port.
+  // Gives each option a late twin. It comes before any load, hinge or port.
   void AllowLate(int variable);
 
   // These two add `scale` times a table by option to some of its values.
@@ -45,6 +45,9 @@ class ProblemBuilder {
                 absl::Span<const double> costs);
   void AddLoad(int variable, Values values, solver::Interval interval,
                double scale, absl::Span<const double> bytes);
+  // Borrows `weight`. This is for a cost that it has at its base weight.
+  void AddHinged(int variable, Values values, const solver::Weight& weight,
+                 absl::Span<const double> costs);
   void Forbid(int variable, Values values);
 
   solver::Port PortOf(Handle handle, LateIndex labels);

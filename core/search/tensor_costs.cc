@@ -25,8 +25,8 @@ struct TensorCosts {
     const Tensor& tensor = program.tensors[read.tensor];
     const bool accumulates = tensor.persistent && tensor.producer != kNone;
     return {read.moment, until, read.flight,
-            weights.OfReshard(read, accumulates),
-            weights.OfReshard(read, /*once=*/true)};
+            &weights.OfReshard(read, accumulates),
+            &weights.OfReshard(read, /*once=*/true)};
   }
 
   // Returns each reader's handle. A node's own gradient needs no port.
@@ -111,16 +111,17 @@ struct TensorCosts {
     }
   }
 
-  // What a node's kernel holds, and what a replay of it costs.
+  // What a node's kernel holds and hides, and what a replay of it costs.
   void AddKernel(int node) {
     const bool is_replay = program.nodes[node].role == Role::kReplay;
     const Values values = is_replay ? Values::kLate : Values::kAll;
     const Menu::Part& part = space.PartOf(node);
     const int variable = choices.VariableOf(node);
-    if (is_replay)
-      builder.AddCosts(variable, values, weights.OfNode(node), part.seconds);
-    const Signature& signature = program.OpOf(node).signature;
-    if (signature.scratch.empty() && signature.exchanges.empty()) return;
+    if (is_replay && !options.counts_memory) return;
+    const solver::Weight& weight = weights.OfNode(node);
+    if (is_replay) builder.AddCosts(variable, values, weight.base, part.seconds);
+    builder.AddHinged(variable, values, weight, part.seconds);
+    if (!options.counts_memory || *absl::c_max_element(part.scratch_bytes) == 0) return;
     const int moment = timeline.MomentOf(node);
     builder.AddLoad(variable, values, {moment, moment + 1}, 1,
                     part.scratch_bytes);
@@ -128,32 +129,21 @@ struct TensorCosts {
 
   // Makes `use` one of several terms' equal shares.
   void Split(int tensor, const solver::Term::Ports& ports, int terms,
-             absl::Span<TensorUse::Reader> readers, TensorUse& use) {
+             TensorUse& use) {
     has_split_tensors = true;
     use.share = 1.0 / terms;
-    // Any reader may be the one that makes a copy.
-    double weight = 1;
-    double once_weight = 1;
     for (const int index : timeline.ReadsOf(tensor)) {
       const TensorUse::Use read = UseOf(timeline.reads()[index], 0);
-      weight = std::min(weight, read.weight);
-      once_weight = std::min(once_weight, read.once_weight);
+      const std::pair both(read.weight, read.once_weight);
+      if (!absl::c_linear_search(use.weights, both)) use.weights.push_back(both);
     }
-    for (auto& [plain, late] : readers) {
-      for (TensorUse::Uses* reads : {&plain, &late}) {
-        for (TensorUse::Use& read : *reads) {
-          read.weight = weight;
-          read.once_weight = once_weight;
-        }
-      }
-    }
+    const bool once = use.reuses[0] == CopyReuse::kAcrossMicrobatches;
+    const double weight = (once ? use.weights[0].second : use.weights[0].first)->base;
     for (size_t i = 2; options.aligns_readers && i < ports.size(); ++i) {
       if (ports[i - 1].label_count == use.seconds->rows() &&
           ports[i].label_count == use.seconds->rows()) {
         builder.AddTable(ports[i - 1], ports[i], *use.seconds,
-                         use.reuses[0] == CopyReuse::kAcrossMicrobatches
-                             ? once_weight
-                             : weight);
+                         weight);
       }
     }
     use.reads_apart = true;
@@ -199,18 +189,18 @@ struct TensorCosts {
   }
 
   void AddTerms(int tensor, const solver::Term::Ports& ports, TensorUse use) {
-    auto readers = std::exchange(use.readers, {});
+    const auto readers = std::exchange(use.readers, {});
     const int64_t count = std::ssize(readers);
-    if (count == 1 && !options.counts_memory) {
-      const TensorUse::Use& first = readers[0].plain[0];
-      const bool once = use.reuses[0] == CopyReuse::kAcrossMicrobatches;
-      return builder.AddTable(ports[0], ports[1], *use.seconds,
-                              once ? first.once_weight : first.weight);
+    const TensorUse::Use& first = readers[0].plain[0];
+    const solver::Weight& weight =
+        use.reuses[0] == CopyReuse::kAcrossMicrobatches ? *first.once_weight : *first.weight;
+    if (count == 1 && !options.counts_memory && weight.slopes.empty()) {
+      return builder.AddTable(ports[0], ports[1], *use.seconds, weight.base);
     }
     int terms = 1;
     if (count > TensorTerm::kMaxReaders) {
       terms = static_cast<int>(CeilDivide(count, kReadersPerSplitTerm));
-      Split(tensor, ports, terms, absl::MakeSpan(readers), use);
+      Split(tensor, ports, terms, use);
       auto shares = std::make_shared<std::vector<RentShares>>();
       for (const CopyReuse reuse : use.reuses) {
         shares->push_back(ShareRent(readers, terms, reuse));
@@ -266,7 +256,7 @@ struct TensorCosts {
   const Program& program;
   const Timeline& timeline;
   const Space& space;
-  const TimeSheet& weights;
+  const Weights& weights;
   const CostOptions options;
   Choices& choices;
   ProblemBuilder& builder;
@@ -277,7 +267,7 @@ struct TensorCosts {
 }  // namespace
 
 bool AddTensorCosts(const PlanContext& context, const Space& space,
-                    const TimeSheet& weights, CostOptions options,
+                    const Weights& weights, CostOptions options,
                     Choices& choices, ProblemBuilder& builder) {
   TensorCosts costs = {context.program, context.timeline, space,  weights,
                        options,         choices,          builder};
@@ -289,7 +279,7 @@ bool AddTensorCosts(const PlanContext& context, const Space& space,
     builder.AllowLate(choices.SourceOf(tensor).variable);
   }
   for (int node = 0;
-       options.counts_memory && node < std::ssize(context.program.nodes);
+       node < std::ssize(context.program.nodes);
        ++node) {
     costs.AddKernel(node);
   }

@@ -24,7 +24,7 @@ struct CostOptions {
 // readers. Offers the replays, and adds the kernels' scratch space.
 // Returns whether any tensor needed several terms.
 bool AddTensorCosts(const PlanContext& context, const Space& space,
-                    const TimeSheet& weights, CostOptions options,
+                    const Weights& weights, CostOptions options,
                     Choices& choices, ProblemBuilder& builder);
 
 }  // namespace shardplan

@@ -70,7 +70,12 @@ void TensorTerm::Share(const solver::Multipliers& multipliers,
          ++end) {
       until = std::max(until, uses[end]->until);
     }
-    sharing.copies += share * (once ? maker.once_weight : maker.weight);
+    double weight = (once ? maker.once_weight : maker.weight)->At(multipliers);
+    for (size_t i = 0; unsure && i < use_.weights.size(); ++i) {
+      const auto [usual, held] = use_.weights[i];
+      weight = std::min(weight, (once ? held : usual)->At(multipliers));
+    }
+    sharing.copies += share * weight;
     sharing.rent +=
         share * (once ? multipliers.total()
                       : Rent(multipliers, flight.first, flight.first, until));

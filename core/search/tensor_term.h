@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -24,8 +25,8 @@ struct TensorUse {
     int until;  // What it reads is held this long.
     // Of a reshard for it.
     Moments flight;
-    double weight = 1;
-    double once_weight = 1;  // If the copy is held across microbatches.
+    const solver::Weight* weight;
+    const solver::Weight* once_weight;  // If it is held across microbatches.
   };
   using Uses = absl::InlinedVector<Use, 2>;
   // Reads that are always in one placement: a node's, its gradient's and its
@@ -52,9 +53,10 @@ struct TensorUse {
   int late_from = kNone;    // To live this long, it needs a late label.
 
   // Where the readers are only some of the tensor's: this term's share of the
-  // cost, and when any reader first reads in each pass.
+  // cost, when any reader first reads in each pass, and all their weights.
   double share = 1;
   absl::InlinedVector<int, 2> first_reads;
+  std::vector<std::pair<const solver::Weight*, const solver::Weight*>> weights;
   // Whether no two readers read at one moment. Copies that are never reused are
   // then this term's alone, and it pays for them in full.
   bool reads_apart = false;

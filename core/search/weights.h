@@ -1,15 +1,13 @@
-// What each second counts for in the solver's cost, which must be a sum.
+// What each second counts for in the solver's cost, which is a stage's
+// amortized time.
 //
-// The cost is a stage's amortized time. With A a phase's kernels and H the
-// reshards beside them, that time has a part max(A + eH, H), which is no sum.
-// But for any *exposure* x from 0 to 1, it is at least
+// With A a phase's kernels and H the reshards beside them, that time has a part
 //
-//   (1 - x) * (A + eH) + x * H
+//   max(A + eH, H) = A + eH + max(0, (1 - e)H - A)
 //
-// So the least cost at any exposures is a bound. It is tight at x = 0 where the
-// kernels hide all, and at x = 1 where they do not. Each plan that is found is
-// a plane above the bound as a function of the exposures, and the highest point
-// under all the planes is the next to try.
+// whose last term is a hinge for the solver. Equal layers share two hinges: one
+// for the microbatch that also has the step's own reshards beside it, and one
+// for all others.
 #ifndef SHARDPLAN_CORE_SEARCH_WEIGHTS_H_
 #define SHARDPLAN_CORE_SEARCH_WEIGHTS_H_
 
@@ -17,41 +15,48 @@
 
 #include "core/plan/context.h"
 #include "core/plan/timing.h"
+#include "core/solver/problem.h"
 
 namespace shardplan {
 
 class Weights {
  public:
-  // Borrows the timeline. All exposures are 0.
+  // Borrows the timeline.
   explicit Weights(const PlanContext& context);
 
-  // They are from 0 to 1, and positive wherever there is a cost.
-  const TimeSheet& sheet() const { return weights_; }
-  double Weigh(const TimeSheet& seconds) const;
+  int hinges() const { return hinges_; }
 
-  // Learns of a plan that fits.
-  void Add(const TimeSheet& seconds);
-  // Moves to the most promising exposures, and returns the highest bound that
-  // any could give.
-  double Adjust();
+  const solver::Weight& OfNode(int node) const {
+    return At(timeline_.PhaseAt(timeline_.MomentOf(node))).kernels;
+  }
+  const solver::Weight& OfReshard(const Read& read, bool once) const {
+    if (read.beside != kNone) {
+      return once ? At(read.beside).beside_once : At(read.beside).beside;
+    }
+    return once ? once_ : At(timeline_.PhaseAt(read.moment)).kernels;
+  }
+  // Of the parts that no hinge has.
+  double OfEnding(const Lanes& seconds) const {
+    return seconds.sends + once_.base * seconds.alone_once;
+  }
+
+  // All but the usage.
+  solver::Outcome Weigh(const TimeSheet& seconds) const;
 
  private:
-  // A plan's cost at exposures of 0, and its slope along each.
-  struct Plane {
-    double cost;
-    std::vector<double> slopes;
+  // Of phases that are alike.
+  struct Kind {
+    solver::Weight kernels;
+    solver::Weight beside;
+    solver::Weight beside_once;
   };
+  const Kind& At(int phase) const { return kinds_[kind_of_[phase]]; }
 
-  // Equal layers share two exposures: for the one microbatch that has the
-  // step's own reshards beside it too, and for all others.
-  void Set(const std::vector<double>& exposures);
-
-  const double once_;       // The weight of what a step does once.
-  std::vector<int> kinds_;  // By phase.
-  int kind_count_ = 1;
-  TimeSheet weights_;
-  TimeSheet hidden_weights_;  // At exposures of 0.
-  std::vector<Plane> planes_;
+  const Timeline& timeline_;
+  solver::Weight once_;       // Of what a step does once.
+  std::vector<int> kind_of_;  // By phase.
+  std::vector<Kind> kinds_;
+  int hinges_ = 0;
 };
 
 }  // namespace shardplan

@@ -251,13 +251,14 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
   double stride = kFirstStride;
   for (int i = 0; i < rounds; ++i) {
     const Round round = RunRound(multipliers, width, region);
+    if (getenv("DBG2") && round.sample) { fprintf(stderr, "R%d w%d work %.3g lam %.4g bound %.5g inc %.5g | cost %.5g sur %.4g peak %.4g doubt %.3g th", i, width, (double)work(), multipliers.total(), region.bound, incumbent_.value(), round.sample->outcome.cost, round.sample->outcome.surcharge, round.sample->peak, round.doubt); for (int h = 0; h < problem_.hinges; ++h) fprintf(stderr, " %.2g", multipliers.OfHinge(h)); fprintf(stderr, "\n"); }  // DBG
     if (!round.sample || Satisfied(region)) break;
     mixture = {round.sample};
     if (round.sample->outcome.cost != kForbidden)
       multiplier_search_.Add(round.sample);
     NoteProgress(region.bound);
 
-    if (objective_.limit != kForbidden) {
+    if (objective_.limit != kForbidden || problem_.hinges > 0) {
       const double reached = Reached(multipliers);
       const std::optional<Proposal> proposal = NextProposal(reached, mixture);
       if (!proposal || Outweighs(*proposal, region, 1) || OutOfWork()) {

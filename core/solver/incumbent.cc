@@ -107,7 +107,7 @@ void Incumbent::SpliceInOrder(const Sample& dearer, const Sample& cheaper,
 
 void Incumbent::Splice(const Sample& dearer, const Sample& cheaper) {
   std::vector<int> variables = Differences(dearer.values, cheaper.values);
-  if (objective_.interleaves) {
+  if (problem_.hinges > 0) {
     SpliceInOrder(dearer, cheaper, Interleave(Stretches(variables)));
   }
   SpliceInOrder(dearer, cheaper, variables);

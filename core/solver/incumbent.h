@@ -14,7 +14,6 @@ namespace shardplan::solver {
 struct Objective {
   double limit;
   double penalty = kForbidden;
-  bool interleaves = false;  // As in Options.
 
   double Value(const Sample& sample) const {
     return sample.outcome.cost +
@@ -35,8 +34,8 @@ class Incumbent {
   // Tries choices that take the variables up to some point from one sample and
   // the rest from the other. At any one multiplier repeated parts of a problem
   // all choose alike, so only such a mixture uses up the limit. Neither
-  // sample needs to fit, if they overrun at different moments. If the
-  // objective interleaves, it also takes stretches from all over the problem.
+  // sample needs to fit, if they overrun at different moments. Hinges
+  // favour an even mixture, so then it also takes stretches from all over.
   void Splice(const Sample& dearer, const Sample& cheaper);
 
   // Tries each stretch of variables where `donor` differs from the best choice.

@@ -10,6 +10,7 @@ namespace shardplan::solver {
 namespace {
 
 constexpr size_t kMostKept = 32;  // Of unused samples, and of unused bundles.
+constexpr size_t kMostHingesPriced = 256;
 constexpr int kBundlesPerProposal = 4;
 constexpr double kNegligible = 1e-9;
 
@@ -40,7 +41,10 @@ void MultiplierSearch::Add(SamplePtr sample) {
 
 double MultiplierSearch::Value(const Sample& sample,
                                const Multipliers& multipliers) const {
-  double value = sample.outcome.cost;
+  double value = sample.outcome.cost - sample.outcome.surcharge;
+  for (size_t hinge = 0; hinge < sample.outcome.excesses.size(); ++hinge) {
+    value += multipliers.OfHinge(hinge) * sample.outcome.excesses[hinge];
+  }
   if (multipliers.total() == 0) return value;
   for (int at = 0; at < std::ssize(sample.outcome.usage); ++at) {
     value +=
@@ -57,7 +61,11 @@ Multipliers MultiplierSearch::Between(const Multipliers& a,
     by_moment[at] =
         (1 - share) * a.Over({at, at + 1}) + share * b.Over({at, at + 1});
   }
-  return Multipliers(by_moment);
+  std::vector<double> by_hinge(samples_[0]->outcome.excesses.size());
+  for (size_t i = 0; i < by_hinge.size(); ++i) {
+    by_hinge[i] = (1 - share) * a.OfHinge(i) + share * b.OfHinge(i);
+  }
+  return Multipliers(by_moment, std::move(by_hinge));
 }
 
 double MultiplierSearch::Overrun(const Bundle& bundle,
@@ -70,6 +78,21 @@ double MultiplierSearch::Overrun(const Bundle& bundle,
   return overrun;
 }
 
+std::vector<int> MultiplierSearch::BentHinges() const {
+  std::vector<std::pair<double, int>> bends;
+  for (int hinge = 0; hinge < std::ssize(samples_[0]->outcome.excesses); ++hinge) {
+    double most = 0;
+    for (const SamplePtr& sample : samples_) {
+      most = std::max(most, sample->outcome.excesses[hinge]);
+    }
+    if (most > 0) bends.emplace_back(-most, hinge);
+  }
+  std::sort(bends.begin(), bends.end());
+  std::vector<int> hinges(std::min(bends.size(), kMostHingesPriced));
+  for (size_t i = 0; i < hinges.size(); ++i) hinges[i] = bends[i].second;
+  return hinges;
+}
+
 MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
   double usage_unit = kForbidden;
   double cost_unit = kForbidden;
@@ -80,26 +103,39 @@ MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
   cost_unit += cap * usage_unit;
   const double multiplier_unit = cost_unit / usage_unit;
 
-  // Over the value, then each bundle's multiplier.
+  // Over the value, then each bundle's multiplier, then the hinges' prices.
+  const std::vector<int> hinges = BentHinges();
+  const size_t first_hinge = 1 + bundles_.size();
+  const size_t columns = first_hinge + hinges.size();
   std::vector<Constraint> constraints;
   for (const SamplePtr& sample : samples_) {
+    const Outcome& outcome = sample->outcome;
     Constraint& under_sample = constraints.emplace_back();
-    under_sample = {{1}, sample->outcome.cost / cost_unit};
+    under_sample = {{1}, std::max(0.0, outcome.cost - outcome.surcharge) / cost_unit};
     for (const Bundle& bundle : bundles_) {
-      under_sample.coefficients.push_back(
-          -Overrun(bundle, sample->outcome.usage) / usage_unit);
+      under_sample.coefficients.push_back(-Overrun(bundle, outcome.usage) / usage_unit);
+    }
+    for (const int hinge : hinges) {
+      under_sample.coefficients.push_back(-outcome.excesses[hinge] / cost_unit);
     }
   }
-  Constraint& under_cap = constraints.emplace_back();
-  under_cap = {std::vector<double>(1 + bundles_.size(), 1),
-               cap / multiplier_unit};
-  under_cap.coefficients[0] = 0;
+  constraints.push_back({std::vector<double>(columns), cap / multiplier_unit});
+  std::fill_n(constraints.back().coefficients.begin() + 1, bundles_.size(), 1);
+  for (size_t column = first_hinge; column < columns; ++column) {
+    constraints.push_back({std::vector<double>(columns), kMostHingePrice});
+    constraints.back().coefficients[column] = 1;
+  }
 
   const auto [x, duals] = MaximizeFirst(std::move(constraints), effort_);
-  Solution solution = {.multipliers = {x.begin() + 1, x.end()},
-                       .weights = {duals.begin(), duals.end() - 1},
-                       .value = x[0] * cost_unit,
-                       .overrun = duals.back() * usage_unit};
+  Solution solution = {
+      .multipliers = {x.begin() + 1, x.begin() + first_hinge},
+      .prices = std::vector<double>(samples_[0]->outcome.excesses.size()),
+      .weights = {duals.begin(), duals.begin() + samples_.size()},
+      .value = x[0] * cost_unit,
+      .overrun = duals[samples_.size()] * usage_unit};
+  for (size_t i = 0; i < hinges.size(); ++i) {
+    solution.prices[hinges[i]] = std::min(x[first_hinge + i], kMostHingePrice);
+  }
   // Past the cap by rounding, multipliers would not give a bound.
   const double total = absl::c_accumulate(solution.multipliers, 0.0);
   for (double& multiplier : solution.multipliers) {
@@ -152,7 +188,7 @@ Proposal MultiplierSearch::Propose(double cap, double spread) {
       by_moment[at] += (1 - spread) * weight * solution.multipliers[i];
     }
   }
-  Proposal proposal = {.multipliers = Multipliers(by_moment),
+  Proposal proposal = {.multipliers = Multipliers(by_moment, solution.prices),
                        .value = solution.value,
                        .capped = solution.overrun > kNegligible * limit_};
   std::vector<int> order(samples_.size());

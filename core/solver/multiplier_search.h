@@ -9,7 +9,8 @@
 // finds the highest point under all the planes, which is the next w to try. The
 // cheapest choice there is the next sample. The rounds end when that highest
 // point is no higher than what was reached. The program's duals weigh the
-// samples into a *mixture*, which fits on average.
+// samples into a *mixture*, which fits on average. The hinges' prices are
+// further multipliers, each with a cap of its own.
 //
 // For example, take one moment and a limit of 6. A sample of cost 10 and usage
 // 8 is the plane 10 + 2w, and one of cost 16 and usage 2 is 16 - 4w. They meet
@@ -78,12 +79,15 @@ class MultiplierSearch {
 
   struct Solution {
     std::vector<double> multipliers;  // By bundle.
+    std::vector<double> prices;  // By hinge.
     std::vector<double> weights;      // By sample.
     double value;
     double overrun;  // Of the mixture, at its worst bundle. At least 0.
   };
 
   double Overrun(const Bundle& bundle, const std::vector<double>& usage) const;
+  // Those with an excess in some sample, the greatest first.
+  std::vector<int> BentHinges() const;
   Solution Solve(double cap) const;
   // Adds a bundle of the moments where the mixture overruns by more than the
   // solution knows. Returns whether there are any.

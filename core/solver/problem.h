@@ -37,15 +37,25 @@ struct Interval {
   int end;
 };
 
-// Lagrange multipliers: what one unit of usage is charged at each moment.
+// A *hinge* is a part of the cost that is max(0, excess), for an excess that is
+// a sum over the variables and terms. It is at least any price from 0 to 1 times
+// the excess. The solver stays a little below 1, where costs could vanish.
+inline constexpr double kMostHingePrice = 0.995;
+
+// Lagrange multipliers: what one unit of usage is charged at each moment, and
+// each hinge's price.
 class Multipliers {
  public:
   Multipliers() = default;  // Nothing is charged.
-  explicit Multipliers(absl::Span<const double> per_moment)
-      : before_(per_moment.size() + 1) {
+  explicit Multipliers(absl::Span<const double> per_moment,
+                       std::vector<double> per_hinge = {})
+      : before_(per_moment.size() + 1), per_hinge_(std::move(per_hinge)) {
     std::partial_sum(per_moment.begin(), per_moment.end(), &before_[1]);
   }
 
+  double OfHinge(size_t hinge) const {
+    return hinge < per_hinge_.size() ? per_hinge_[hinge] : 0;
+  }
   double Over(Interval interval) const {
     if (before_.empty() || interval.end <= interval.begin) return 0;
     return before_[interval.end] - before_[interval.begin];
@@ -55,6 +65,26 @@ class Multipliers {
 
  private:
   std::vector<double> before_;  // The sum over all earlier moments.
+  std::vector<double> per_hinge_;
+};
+
+// What a cost counts for, if it is also a part of some hinges' excesses. It is
+// positive at any of their prices.
+struct Weight {
+  struct Slope {
+    int hinge;
+    double excess;
+  };
+  double base = 1;
+  absl::InlinedVector<Slope, 2> slopes;
+
+  double At(const Multipliers& multipliers) const {
+    double weight = base;
+    for (const auto [hinge, excess] : slopes) {
+      weight += excess * multipliers.OfHinge(hinge);
+    }
+    return weight;
+  }
 };
 
 // Its tables are indexed by value, and borrowed, so that variables share them.
@@ -64,7 +94,13 @@ struct Variable {
     absl::Span<const double> usage;
   };
 
+  // One that is in `costs` at its base weight.
+  struct Part {
+    const Weight* weight;
+    absl::Span<const double> costs;
+  };
   absl::Span<const double> costs;
+  std::vector<Part> hinged;
   absl::InlinedVector<Load, 2> loads;
   // Roughly how much usage each value brings about, in terms too. The search
   // first splits the variables where this differs most. May be empty.
@@ -112,6 +148,10 @@ using Values = std::vector<int>;  // By variable.
 struct Outcome {
   double cost = 0;
   std::vector<double> usage;  // By moment.
+  // What the hinges add to the cost, which is at least the sum of the positive
+  // excesses. It may be more, if a hinge stands for several.
+  double surcharge = 0;
+  std::vector<double> excesses;  // By hinge.
 };
 
 struct Problem {
@@ -119,6 +159,7 @@ struct Problem {
   std::vector<Variable> variables;
   std::vector<std::unique_ptr<Term>> terms;
   int moments = 0;
+  int hinges = 0;
   double usage_limit = kForbidden;
   // No allowed choice costs more. It sets the scale for trading cost for usage.
   double most_cost = 0;

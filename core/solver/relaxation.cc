@@ -109,6 +109,12 @@ void Relaxation::SetMultipliers(const Multipliers& multipliers) {
     for (size_t value = 0; value < costs.size(); ++value) {
       if (costs[value] != kForbidden) costs[value] = variable.costs[value];
     }
+    for (const auto& [weight, part] : variable.hinged) {
+      const double more = weight->At(multipliers_) - weight->base;
+      for (size_t value = 0; more != 0 && value < costs.size(); ++value) {
+        costs[value] += more * part[value];
+      }
+    }
     for (const auto& [interval, usage] : variable.loads) {
       const double multiplier = multipliers_.Over(interval);
       for (size_t value = 0; value < costs.size(); ++value) {

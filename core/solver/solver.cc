@@ -38,7 +38,7 @@ absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   Effort effort(options.stop);
   BranchAndBound search(
       problem,
-      {.limit = problem.usage_limit, .interleaves = options.interleaves},
+      {.limit = problem.usage_limit},
       options.relative_gap, options.work_limit, effort);
   search.Iterate();
   SamplePtr best = search.incumbent().best();

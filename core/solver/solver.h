@@ -18,9 +18,6 @@ struct Options {
   // A unit is about a nanosecond. If no choice fits by then, as much again goes
   // into the search for the least usage.
   int64_t work_limit = 1'000'000'000;
-  // Whether `evaluate` may favour a mixture of two choices that is spread
-  // evenly over the variables, so that such mixtures are worth trying too.
-  bool interleaves = false;
   // Polled often. It gives the error to end with, or OK to go on.
   std::function<absl::Status()> stop;
 };
