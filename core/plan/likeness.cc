@@ -32,16 +32,21 @@ Likeness FindLikeness(const Assembly& assembly) {
     own.insert(own.end(),
                {program.tensors[tensor].type, labeling.produced[tensor]});
   }
+  for (int node = 0; node < program.forward_nodes; ++node) {
+    const int replay = program.nodes[node].replay;
+    if (replay == kNone) continue;
+    traits[program.input_count + replay] = traits[program.input_count + node];
+  }
   for (int i = 0; i < std::ssize(timeline.reads()); ++i) {
     const int tensor = timeline.reads()[i].tensor;
     const int node = timeline.reads()[i].node;
     std::vector<int>& own =
         traits[node == kNone ? owner(tensor) : program.input_count + node];
-    own.insert(own.end(),
-               {program.tensors[tensor].type, labeling.produced[tensor],
-                labeling.read[i], static_cast<int>(ledger.accesses[i]),
-                ledger.accesses[i] == Access::kResharded &&
-                    labeling.Once(program, tensor)});
+    own.insert(own.end(), {node == kNone, program.tensors[tensor].type,
+                           labeling.produced[tensor], labeling.read[i],
+                           static_cast<int>(ledger.accesses[i]),
+                           ledger.accesses[i] == Access::kResharded &&
+                               labeling.Once(program, tensor)});
   }
 
   absl::flat_hash_map<std::pair<const Rule*, std::vector<int>>, int> numbers;

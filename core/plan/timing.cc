@@ -43,6 +43,7 @@ double TimeSheet::HiddenSeconds(const Schedule& schedule) const {
 Ending Ending::Of(const PlanContext& context, const Output& output,
                   double local_bytes) {
   const Program& program = context.program;
+  if (output.stays) return {};
   if (output.sent) {
     return {context.stages.StepCost(StepKind::kPermute, local_bytes)};
   }

@@ -42,7 +42,8 @@ class TimeSheet {
     if (read.beside == kNone) {
       return once ? At(read.moment).alone_once : At(read.moment).kernels;
     }
-    return once ? phases_[read.beside].beside_once : phases_[read.beside].beside;
+    return once ? phases_[read.beside].beside_once
+                : phases_[read.beside].beside;
   }
 
   // With A the kernels' seconds and H those beside them, a phase takes the

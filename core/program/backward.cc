@@ -67,7 +67,8 @@ class Differentiator {
     int output = kNone;
   };
 
-  absl::Status CheckSeed(absl::string_view field, absl::string_view name) const {
+  absl::Status CheckSeed(absl::string_view field,
+                         absl::string_view name) const {
     const int tensor = program_.Find(name);
     if (tensor == kNone || tensor < program_.input_count) {
       return Invalid(field, ": got ", Quote(name),
@@ -134,7 +135,8 @@ class Differentiator {
 
   DType MasterDType(int input) const {
     const DType stated = graph_.inputs[input].tensor.dtype;
-    return IsFloating(stated) ? training_.master_dtype.value_or(stated) : stated;
+    return IsFloating(stated) ? training_.master_dtype.value_or(stated)
+                              : stated;
   }
 
   absl::Status MarkTrained() {
@@ -163,8 +165,8 @@ class Differentiator {
         Flow& flow = flows_[inputs[slot]];
         if (flow.origin == kNone) flow.origin = node;
         if (!PassesGradient(node, slot)) continue;
-        widest = Promote(widest.value_or(flow.gradient_dtype),
-                         flow.gradient_dtype);
+        widest =
+            Promote(widest.value_or(flow.gradient_dtype), flow.gradient_dtype);
       }
       for (const int output : program_.nodes[node].outputs) {
         if (output == kNone) continue;
@@ -202,9 +204,9 @@ class Differentiator {
   void NameIfUnnamed(int tensor) {
     const Tensor& result = program_.tensors[tensor];
     if (!result.name.empty()) return;
-    program_.NameUniquely(tensor,
-                 absl::StrCat(program_.OpOf(result.producer).rule->op, "_",
-                              result.producer, ".out", result.slot));
+    program_.NameUniquely(
+        tensor, absl::StrCat(program_.OpOf(result.producer).rule->op, "_",
+                             result.producer, ".out", result.slot));
   }
 
   absl::Status AddNode(NodeCall call, Role role, int backward_of) {
@@ -219,9 +221,8 @@ class Differentiator {
                                 int served) {
     ASSIGN_OR_RETURN(const Rule* const rule,
                      rules_.Find(role == Role::kSum ? kSumOp : kFillOp));
-    RETURN_IF_ERROR(
-        AddNode({rule, std::move(inputs), std::move(attrs)}, role,
-                         flows_[served].origin));
+    RETURN_IF_ERROR(AddNode({rule, std::move(inputs), std::move(attrs)}, role,
+                            flows_[served].origin));
     return program_.nodes.back().outputs[0];
   }
 
@@ -275,11 +276,13 @@ class Differentiator {
     program_.outputs.push_back({.tensor = flows_[input].gradient,
                                 .gradient_of = input,
                                 .sent = stated.received_by != kNone,
+                                .stays = stated.stays,
                                 .tied_stages = stated.tied_stages});
     if (!stated.parameter) return absl::OkStatus();
     // Adam has two float32 moments. Unless the request says how the weights are
     // kept, it is taken to have float32 master weights too.
-    const bool keeps_master = !training_.master_dtype && !training_.compute_dtype;
+    const bool keeps_master =
+        !training_.master_dtype && !training_.compute_dtype;
     const DType master = MasterDType(input);
     program_.tensors[input].state_bytes_per_element =
         training_.optimizer_bytes_per_element.value_or(keeps_master ? 12 : 8) +
@@ -367,8 +370,8 @@ class Differentiator {
     NameIfUnnamed(tensor);
     if (tie.kind != Kind::kOutputGradient) return tensor;
     if (flows_[tensor].gradient == kNone) {
- RETURN_IF_ERROR(FillWithZeros(tensor));
-}
+      RETURN_IF_ERROR(FillWithZeros(tensor));
+    }
     return flows_[tensor].gradient;
   }
 
@@ -390,8 +393,7 @@ class Differentiator {
       type.dtype = flows_[forward.inputs[slot]].gradient_dtype;
     }
     call.output_specs = wanted;
-    const absl::Status status =
-        AddNode(std::move(call), Role::kGradient, node);
+    const absl::Status status = AddNode(std::move(call), Role::kGradient, node);
     if (!status.ok()) {
       return NoGradient(node, absl::StrCat(recipe->rule->op,
                                            " refuses it: ", status.message()));

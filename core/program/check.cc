@@ -22,8 +22,12 @@ absl::Status Explained(const absl::Status& error, absl::string_view context) {
 
 class Checker {
  public:
-  Checker(const Graph& graph, RuleBook& rules, const PlacementText& text, std::optional<DType> compute_dtype)
-      : graph_(graph), rules_(rules), text_(text), compute_dtype_(compute_dtype) {}
+  Checker(const Graph& graph, RuleBook& rules, const PlacementText& text,
+          std::optional<DType> compute_dtype)
+      : graph_(graph),
+        rules_(rules),
+        text_(text),
+        compute_dtype_(compute_dtype) {}
 
   absl::StatusOr<Program> Run(const Stop& stop) && {
     RETURN_IF_ERROR(
@@ -185,7 +189,10 @@ class Checker {
   }
 
   absl::Status AddOutput(const Graph::Output& output) {
-    Output result = {.tensor = program_.Find(output.name), .sent = output.sent, .gets_gradient = output.returns_gradient};
+    Output result = {.tensor = program_.Find(output.name),
+                     .sent = output.sent,
+                     .stays = output.stays,
+                     .gets_gradient = output.returns_gradient};
     if (result.tensor == kNone) return NotDefined("name", output.name);
     if (output.pin) {
       ASSIGN_OR_RETURN(result.pin, Fit(*output.pin, result.tensor));
@@ -244,8 +251,8 @@ class Checker {
 }  // namespace
 
 absl::StatusOr<Program> CheckGraph(const Graph& graph, RuleBook& rules,
-                                   const PlacementText& text,
-                                   const Stop& stop, std::optional<DType> compute_dtype) {
+                                   const PlacementText& text, const Stop& stop,
+                                   std::optional<DType> compute_dtype) {
   return Checker(graph, rules, text, compute_dtype).Run(stop);
 }
 

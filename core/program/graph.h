@@ -36,6 +36,7 @@ struct Graph {
     bool frozen = false;
     bool needs_gradient = false;
     int received_by = kNone;  // In a stage: the chunk that it is sent to.
+    bool stays = false;       // It comes from a chunk of the same stage.
     int tied_stages = 0;      // In a stage: how many store it, if it is tied.
   };
   struct Node {
@@ -54,6 +55,7 @@ struct Graph {
     std::optional<LooseDistAttr> pin;
     bool sent = false;              // In a stage: it goes to a later chunk,
     bool returns_gradient = false;  // which sends its gradient back.
+    bool stays = false;             // That chunk is of the same stage.
   };
   struct Pin {
     std::string tensor;

@@ -105,6 +105,7 @@ struct Output {
   std::optional<DistAttr> pin;
   int gradient_of = kNone;  // The input that it ends placed like.
   bool sent = false;        // To another chunk, at the end of its pass.
+  bool stays = false;       // That chunk is of the same stage.
   bool gets_gradient = false;
   int tied_stages = 0;  // Over which this gradient is summed, once in a step.
 };

@@ -23,7 +23,8 @@ StageCutter::StageCutter(const Graph& graph, const StepOptions& options,
     if (node.gradient != kNone) {
       const Ties& ties = program.OpOf(node.gradient).output_ties;
       for (size_t i = 0; i < ties.size(); ++i) {
-        returns[ties[i].slot] = program.nodes[node.gradient].outputs[i] != kNone;
+        returns[ties[i].slot] =
+            program.nodes[node.gradient].outputs[i] != kNone;
       }
     }
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
@@ -74,6 +75,7 @@ class StageCutter::Draft {
     return static_cast<int>(absl::c_upper_bound(split_, segment) -
                             split_.begin());
   }
+  bool IsOwn(int chunk) const { return (chunk - chunk_) % stages_ == 0; }
   bool IsHome(int tensor) const {
     return ChunkOf(cutter_.homes_[tensor]) == chunk_;
   }
@@ -135,10 +137,12 @@ class StageCutter::Draft {
       return known->second;
     }
     const std::map<int, bool> readers = ReadersOf(tensor);
-    Graph::Input input = {program_.tensors[tensor].name, program_.TypeOf(tensor)};
+    Graph::Input input = {program_.tensors[tensor].name,
+                          program_.TypeOf(tensor)};
     if (Travels(tensor) && !IsHome(tensor)) {
       input.needs_gradient = readers.at(chunk_);
       input.received_by = chunk_ / stages_;
+      input.stays = IsOwn(ChunkOf(cutter_.homes_[tensor]));
     } else {
       input = whole_.inputs[tensor];
       input.tied_stages = TiedStages(tensor, readers);
@@ -150,7 +154,7 @@ class StageCutter::Draft {
     }
     Note("input", program_.tensors[tensor].type, DTypeName(input.tensor.dtype),
          int{input.parameter}, int{input.frozen}, int{input.needs_gradient},
-         input.received_by, input.tied_stages);
+         input.received_by, int{input.stays}, input.tied_stages);
     stage_.inputs.push_back({tensor, chunk_});
     stage_.graph.inputs.push_back(input);
     return Define(tensor, input.name);
@@ -179,7 +183,8 @@ class StageCutter::Draft {
   void AddOutput(int tensor, int to_chunk, Graph::Output output) {
     const Local& local = Obtain(tensor);
     output.name = local.name;
-    Note("output", local.number, int{output.sent}, int{output.returns_gradient});
+    Note("output", local.number, int{output.sent}, int{output.stays},
+         int{output.returns_gradient});
     if (output.pin) NotePlacement(output.pin->dist_attr);
     stage_.outputs.push_back({tensor, to_chunk});
     stage_.graph.outputs.push_back(std::move(output));
@@ -217,7 +222,9 @@ class StageCutter::Draft {
       for (const auto& [chunk, returns_gradient] : ReadersOf(tensor)) {
         if (chunk == chunk_) continue;
         AddOutput(tensor, chunk,
-                  {.sent = true, .returns_gradient = returns_gradient});
+                  {.sent = true,
+                   .returns_gradient = returns_gradient,
+                   .stays = IsOwn(chunk)});
       }
     }
     AddSeeds();

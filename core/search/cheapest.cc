@@ -34,8 +34,10 @@ class Searcher {
     const Program& program = context_.program;
     RETURN_IF_ERROR(space_.Build());
     // Only the problem with memory has replays, even pinned ones.
+    // Hinges take too many rounds to be priced twice.
     options_.counts_memory =
         LeastStoredBytes() > budget_ ||
+        (program.overlap && context_.budget > 0) ||
         absl::c_any_of(program.nodes, [](const Node& node) {
           return node.replay != kNone && node.recompute == Recompute::kAlways;
         });
@@ -125,7 +127,6 @@ class Searcher {
     if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
     has_split_tensors_ = formulation.has_split_tensors();
-    if (getenv("DBG")) fprintf(stderr, "DBG nodes %d mem %d cost %.6g bound %.6g peak %.4g work %.3g\n", (int)context_.program.forward_nodes, options_.counts_memory, result.cost, result.lower_bound, result.peak_usage, (double)result.work);  // DBG
     const bool fitted = result.peak_usage <= budget_;
     if (!fits() || (fitted && result.cost < seconds_)) {
       decisions_ = formulation.Decide(result.values);

@@ -12,8 +12,8 @@ Formulation::Formulation(const PlanContext& context, const Space& space,
       space_(space),
       weights_(context),
       choices_(context, space, weights_, builder_),
-      has_split_tensors_(AddTensorCosts(context, space, weights_,
-                                        options, choices_, builder_)) {
+      has_split_tensors_(AddTensorCosts(context, space, weights_, options,
+                                        choices_, builder_)) {
   builder_.Build(problem_);
   for (const Read& read : context.timeline.reads()) {
     const int type = context.program.tensors[read.tensor].type;
@@ -30,7 +30,8 @@ solver::Outcome Formulation::Evaluate(const solver::Values& values) const {
   const Labeling labeling = choices_.Label(values);
   Ledger ledger =
       Tally(context_.program, context_.timeline, space_.placements(), labeling);
-  solver::Outcome outcome = weights_.Weigh(choices_.Clock(values, labeling, ledger));
+  solver::Outcome outcome =
+      weights_.Weigh(choices_.Clock(values, labeling, ledger));
   outcome.usage = std::move(ledger.bytes);
   return outcome;
 }

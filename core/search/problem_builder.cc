@@ -58,10 +58,12 @@ void ProblemBuilder::AddCosts(int variable, Values values, double scale,
   own = Intern(std::move(sum));
 }
 
-void ProblemBuilder::AddHinged(int variable, Values values, const solver::Weight& weight,
+void ProblemBuilder::AddHinged(int variable, Values values,
+                               const solver::Weight& weight,
                                absl::Span<const double> costs) {
   if (weight.slopes.empty()) return;
-  variables_[variable].variable.hinged.push_back({&weight, Intern(Spread(variable, values, 1, costs))});
+  variables_[variable].variable.hinged.push_back(
+      {&weight, Intern(Spread(variable, values, 1, costs))});
 }
 
 void ProblemBuilder::Forbid(int variable, Values values) {

@@ -24,7 +24,10 @@ absl::StatusOr<Plan> PlanByFollowing(const PlanContext& context,
         continue;
       }
       ASSIGN_OR_RETURN(Decisions decisions, FollowPins(context, reuse));
-      decisions.replayed.assign(decisions.replayed.size(), replays == 1);
+      for (int node = 0; replays == 1 && node < context.program.forward_nodes;
+           ++node) {
+        decisions.replayed[node] = context.program.nodes[node].replay != kNone;
+      }
       ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, decisions));
       if (Fits(plan)) return plan;
       if (!least || plan.peak_memory_bytes < least->peak_memory_bytes) {

@@ -119,9 +119,11 @@ struct TensorCosts {
     const int variable = choices.VariableOf(node);
     if (is_replay && !options.counts_memory) return;
     const solver::Weight& weight = weights.OfNode(node);
-    if (is_replay) builder.AddCosts(variable, values, weight.base, part.seconds);
+    if (is_replay)
+      builder.AddCosts(variable, values, weight.base, part.seconds);
     builder.AddHinged(variable, values, weight, part.seconds);
-    if (!options.counts_memory || *absl::c_max_element(part.scratch_bytes) == 0) return;
+    if (!options.counts_memory || *absl::c_max_element(part.scratch_bytes) == 0)
+      return;
     const int moment = timeline.MomentOf(node);
     builder.AddLoad(variable, values, {moment, moment + 1}, 1,
                     part.scratch_bytes);
@@ -135,15 +137,16 @@ struct TensorCosts {
     for (const int index : timeline.ReadsOf(tensor)) {
       const TensorUse::Use read = UseOf(timeline.reads()[index], 0);
       const std::pair both(read.weight, read.once_weight);
-      if (!absl::c_linear_search(use.weights, both)) use.weights.push_back(both);
+      if (!absl::c_linear_search(use.weights, both))
+        use.weights.push_back(both);
     }
     const bool once = use.reuses[0] == CopyReuse::kAcrossMicrobatches;
-    const double weight = (once ? use.weights[0].second : use.weights[0].first)->base;
+    const double weight =
+        (once ? use.weights[0].second : use.weights[0].first)->base;
     for (size_t i = 2; options.aligns_readers && i < ports.size(); ++i) {
       if (ports[i - 1].label_count == use.seconds->rows() &&
           ports[i].label_count == use.seconds->rows()) {
-        builder.AddTable(ports[i - 1], ports[i], *use.seconds,
-                         weight);
+        builder.AddTable(ports[i - 1], ports[i], *use.seconds, weight);
       }
     }
     use.reads_apart = true;
@@ -193,7 +196,8 @@ struct TensorCosts {
     const int64_t count = std::ssize(readers);
     const TensorUse::Use& first = readers[0].plain[0];
     const solver::Weight& weight =
-        use.reuses[0] == CopyReuse::kAcrossMicrobatches ? *first.once_weight : *first.weight;
+        use.reuses[0] == CopyReuse::kAcrossMicrobatches ? *first.once_weight
+                                                        : *first.weight;
     if (count == 1 && !options.counts_memory && weight.slopes.empty()) {
       return builder.AddTable(ports[0], ports[1], *use.seconds, weight.base);
     }
@@ -278,9 +282,7 @@ bool AddTensorCosts(const PlanContext& context, const Space& space,
     if (lifetime.lasting_from == kNone && lifetime.reborn == kNone) continue;
     builder.AllowLate(choices.SourceOf(tensor).variable);
   }
-  for (int node = 0;
-       node < std::ssize(context.program.nodes);
-       ++node) {
+  for (int node = 0; node < std::ssize(context.program.nodes); ++node) {
     costs.AddKernel(node);
   }
   for (int tensor = 0; tensor < tensors; ++tensor) costs.Add(tensor);

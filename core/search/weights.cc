@@ -26,14 +26,16 @@ Weights::Weights(const PlanContext& context)
   const double once = once_.base;
   constexpr double kBare = 1 - kContention;
   for (size_t phase = 0; phase < traits.size(); ++phase) {
-    const auto [entry, is_new] = known.try_emplace(std::move(traits[phase]), kinds_.size());
+    const auto [entry, is_new] =
+        known.try_emplace(std::move(traits[phase]), kinds_.size());
     kind_of_[phase] = entry->second;
     if (!is_new) continue;
     const int special = hinges_++;
     const int usual = hinges_++;
-    kinds_.push_back({{1, {{special, -once}, {usual, once - 1}}},
-                      {kContention, {{special, kBare * once}, {usual, kBare * (1 - once)}}},
-                      {kContention * once, {{special, kBare * once}}}});
+    kinds_.push_back(
+        {{1, {{special, -once}, {usual, once - 1}}},
+         {kContention, {{special, kBare * once}, {usual, kBare * (1 - once)}}},
+         {kContention * once, {{special, kBare * once}}}});
   }
 }
 
@@ -44,16 +46,18 @@ solver::Outcome Weights::Weigh(const TimeSheet& seconds) const {
     const Kind& kind = At(phase);
     double excesses[2] = {};
     outcome.cost += OfEnding(lanes);
-    for (const auto& [weight, own] : {std::pair(&kind.kernels, lanes.kernels),
-                                      std::pair(&kind.beside, lanes.beside),
-                                      std::pair(&kind.beside_once, lanes.beside_once)}) {
+    for (const auto& [weight, own] :
+         {std::pair(&kind.kernels, lanes.kernels),
+          std::pair(&kind.beside, lanes.beside),
+          std::pair(&kind.beside_once, lanes.beside_once)}) {
       outcome.cost += weight->base * own;
       for (const auto [hinge, excess] : weight->slopes) {
         excesses[hinge % 2] += excess * own;
         outcome.excesses[hinge] += excess * own;
       }
     }
-    outcome.surcharge += std::max(excesses[0], 0.0) + std::max(excesses[1], 0.0);
+    outcome.surcharge +=
+        std::max(excesses[0], 0.0) + std::max(excesses[1], 0.0);
   }
   outcome.cost += outcome.surcharge;
   return outcome;

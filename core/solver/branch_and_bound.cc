@@ -203,6 +203,10 @@ std::optional<Proposal> BranchAndBound::NextProposal(
     multiplier_cap_ *= kCapGrowth;
     proposal = multiplier_search_.Propose(multiplier_cap_, spread);
   }
+  while (proposal.prices_capped &&
+         proposal.value - reached <= Tolerance(reached)) {
+    proposal = multiplier_search_.Propose(multiplier_cap_, spread);
+  }
   mixture = proposal.mixture;
   if (proposal.value - reached <= Tolerance(reached)) return std::nullopt;
   return proposal;
@@ -251,7 +255,6 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
   double stride = kFirstStride;
   for (int i = 0; i < rounds; ++i) {
     const Round round = RunRound(multipliers, width, region);
-    if (getenv("DBG2") && round.sample) { fprintf(stderr, "R%d w%d work %.3g lam %.4g bound %.5g inc %.5g | cost %.5g sur %.4g peak %.4g doubt %.3g th", i, width, (double)work(), multipliers.total(), region.bound, incumbent_.value(), round.sample->outcome.cost, round.sample->outcome.surcharge, round.sample->peak, round.doubt); for (int h = 0; h < problem_.hinges; ++h) fprintf(stderr, " %.2g", multipliers.OfHinge(h)); fprintf(stderr, "\n"); }  // DBG
     if (!round.sample || Satisfied(region)) break;
     mixture = {round.sample};
     if (round.sample->outcome.cost != kForbidden)
@@ -262,7 +265,7 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
       const double reached = Reached(multipliers);
       const std::optional<Proposal> proposal = NextProposal(reached, mixture);
       if (!proposal || Outweighs(*proposal, region, 1) || OutOfWork()) {
-        Recombine(mixture);
+        Recombine(mixture, region);
         if (Satisfied(region) || OutOfWork()) break;
       }
       if (!proposal && incumbent_.value() == kForbidden) break;
@@ -296,10 +299,17 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
   return mixture;
 }
 
-void BranchAndBound::Recombine(std::vector<SamplePtr> mixture) {
+void BranchAndBound::Recombine(std::vector<SamplePtr> mixture,
+                               const Region& region) {
   mixture.resize(std::min(mixture.size(), kMostRecombined));
   if (mixture.size() < 2 || objective_.penalty != kForbidden) return;
   if (std::exchange(recombined_, mixture) == mixture) return;
+  if (problem_.hinges > 0 && region.is_root) {
+    if (!tuning_)
+      tuning_.emplace(problem_, objective_.limit, incumbent_, effort_);
+    tuning_->Run(multiplier_search_.samples(), region.multipliers.total());
+    if (Satisfied(region)) return;
+  }
   for (const SamplePtr& cheaper : mixture) {
     if (cheaper->peak <= objective_.limit) continue;
     if (cheaper->outcome.cost >= incumbent_.value()) continue;

@@ -14,6 +14,7 @@
 #include "core/solver/problem.h"
 #include "core/solver/progress.h"
 #include "core/solver/relaxation.h"
+#include "core/solver/tuning.h"
 
 namespace shardplan::solver {
 
@@ -83,7 +84,7 @@ class BranchAndBound {
   // Whether a harder round could close much of the region's gap.
   bool WorthHarderRound(const Round& round, int width,
                         const Region& region) const;
-  void Recombine(std::vector<SamplePtr> mixture);
+  void Recombine(std::vector<SamplePtr> mixture, const Region& region);
   void Branch(Region region, const std::vector<SamplePtr>& mixture);
 
   const Problem& problem_;
@@ -97,6 +98,7 @@ class BranchAndBound {
   Relaxation relaxation_;
   MultiplierSearch multiplier_search_;
   Incumbent incumbent_;
+  std::optional<Tuning> tuning_;  // Once it is needed.
   Progress progress_;
   std::vector<SamplePtr> recombined_;      // The last mixture that was.
   std::multimap<double, Region> regions_;  // By bound.

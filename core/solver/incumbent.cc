@@ -36,22 +36,6 @@ std::vector<absl::Span<const int>> Stretches(absl::Span<const int> variables) {
   return stretches;
 }
 
-// Orders the stretches so that any prefix is spread evenly over all of them.
-// Steps of the golden ratio fall in with no period that the problem may have.
-std::vector<int> Interleave(absl::Span<const absl::Span<const int>> stretches) {
-  std::vector<std::pair<uint32_t, size_t>> turns;
-  turns.reserve(stretches.size());
-  for (size_t i = 0; i < stretches.size(); ++i) {
-    turns.emplace_back(static_cast<uint32_t>(i * 0x9E3779B9U), i);
-  }
-  absl::c_sort(turns);
-  std::vector<int> variables;
-  for (const auto& [turn, i] : turns) {
-    variables.insert(variables.end(), stretches[i].begin(), stretches[i].end());
-  }
-  return variables;
-}
-
 Values Take(Values values, const Values& donor,
             absl::Span<const int> variables) {
   for (const int variable : variables) values[variable] = donor[variable];
@@ -91,7 +75,8 @@ void Incumbent::SpliceInOrder(const Sample& dearer, const Sample& cheaper,
     if (sample->peak == kForbidden) return false;
     const std::vector<double>& usage = sample->outcome.usage;
     const auto at = absl::c_max_element(usage) - usage.begin();
-    return dearer.outcome.usage[at] > std::max(objective_.limit, cheaper.outcome.usage[at]);
+    return dearer.outcome.usage[at] >
+           std::max(objective_.limit, cheaper.outcome.usage[at]);
   };
   int most = 0;
   for (int too_many = static_cast<int>(variables.size());
@@ -107,9 +92,6 @@ void Incumbent::SpliceInOrder(const Sample& dearer, const Sample& cheaper,
 
 void Incumbent::Splice(const Sample& dearer, const Sample& cheaper) {
   std::vector<int> variables = Differences(dearer.values, cheaper.values);
-  if (problem_.hinges > 0) {
-    SpliceInOrder(dearer, cheaper, Interleave(Stretches(variables)));
-  }
   SpliceInOrder(dearer, cheaper, variables);
   absl::c_reverse(variables);
   SpliceInOrder(dearer, cheaper, variables);

@@ -34,8 +34,7 @@ class Incumbent {
   // Tries choices that take the variables up to some point from one sample and
   // the rest from the other. At any one multiplier repeated parts of a problem
   // all choose alike, so only such a mixture uses up the limit. Neither
-  // sample needs to fit, if they overrun at different moments. Hinges
-  // favour an even mixture, so then it also takes stretches from all over.
+  // sample needs to fit, if they overrun at different moments.
   void Splice(const Sample& dearer, const Sample& cheaper);
 
   // Tries each stretch of variables where `donor` differs from the best choice.

@@ -11,6 +11,8 @@ namespace {
 
 constexpr size_t kMostKept = 32;  // Of unused samples, and of unused bundles.
 constexpr size_t kMostHingesPriced = 256;
+constexpr double kFirstPriceCap = 0.125;
+constexpr double kPriceCapGrowth = 2;
 constexpr int kBundlesPerProposal = 4;
 constexpr double kNegligible = 1e-9;
 
@@ -80,7 +82,8 @@ double MultiplierSearch::Overrun(const Bundle& bundle,
 
 std::vector<int> MultiplierSearch::BentHinges() const {
   std::vector<std::pair<double, int>> bends;
-  for (int hinge = 0; hinge < std::ssize(samples_[0]->outcome.excesses); ++hinge) {
+  for (int hinge = 0; hinge < std::ssize(samples_[0]->outcome.excesses);
+       ++hinge) {
     double most = 0;
     for (const SamplePtr& sample : samples_) {
       most = std::max(most, sample->outcome.excesses[hinge]);
@@ -111,9 +114,11 @@ MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
   for (const SamplePtr& sample : samples_) {
     const Outcome& outcome = sample->outcome;
     Constraint& under_sample = constraints.emplace_back();
-    under_sample = {{1}, std::max(0.0, outcome.cost - outcome.surcharge) / cost_unit};
+    under_sample = {
+        {1}, std::max(0.0, outcome.cost - outcome.surcharge) / cost_unit};
     for (const Bundle& bundle : bundles_) {
-      under_sample.coefficients.push_back(-Overrun(bundle, outcome.usage) / usage_unit);
+      under_sample.coefficients.push_back(-Overrun(bundle, outcome.usage) /
+                                          usage_unit);
     }
     for (const int hinge : hinges) {
       under_sample.coefficients.push_back(-outcome.excesses[hinge] / cost_unit);
@@ -122,7 +127,8 @@ MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
   constraints.push_back({std::vector<double>(columns), cap / multiplier_unit});
   std::fill_n(constraints.back().coefficients.begin() + 1, bundles_.size(), 1);
   for (size_t column = first_hinge; column < columns; ++column) {
-    constraints.push_back({std::vector<double>(columns), kMostHingePrice});
+    constraints.push_back({std::vector<double>(columns),
+                           price_caps_[hinges[column - first_hinge]]});
     constraints.back().coefficients[column] = 1;
   }
 
@@ -134,7 +140,8 @@ MultiplierSearch::Solution MultiplierSearch::Solve(double cap) const {
       .value = x[0] * cost_unit,
       .overrun = duals[samples_.size()] * usage_unit};
   for (size_t i = 0; i < hinges.size(); ++i) {
-    solution.prices[hinges[i]] = std::min(x[first_hinge + i], kMostHingePrice);
+    solution.prices[hinges[i]] =
+        std::min(x[first_hinge + i], price_caps_[hinges[i]]);
   }
   // Past the cap by rounding, multipliers would not give a bound.
   const double total = absl::c_accumulate(solution.multipliers, 0.0);
@@ -174,6 +181,7 @@ void MultiplierSearch::Forget(const Solution& solution) {
 }
 
 Proposal MultiplierSearch::Propose(double cap, double spread) {
+  price_caps_.resize(samples_[0]->outcome.excesses.size(), kFirstPriceCap);
   Solution solution = Solve(cap);
   for (int i = 0; i < kBundlesPerProposal && AddBundle(solution); ++i) {
     solution = Solve(cap);
@@ -191,6 +199,14 @@ Proposal MultiplierSearch::Propose(double cap, double spread) {
   Proposal proposal = {.multipliers = Multipliers(by_moment, solution.prices),
                        .value = solution.value,
                        .capped = solution.overrun > kNegligible * limit_};
+  for (size_t i = 0; i < price_caps_.size(); ++i) {
+    double& most = price_caps_[i];
+    if (solution.prices[i] < most * (1 - kNegligible) ||
+        most == kMostHingePrice)
+      continue;
+    proposal.prices_capped = true;
+    most = std::min(kPriceCapGrowth * most, kMostHingePrice);
+  }
   std::vector<int> order(samples_.size());
   absl::c_iota(order, 0);
   absl::c_stable_sort(order, [&](int a, int b) {

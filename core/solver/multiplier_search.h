@@ -44,6 +44,8 @@ struct Proposal {
   // a higher bound, unless they are `capped`.
   double value = 0;
   bool capped = false;  // Higher multipliers would raise the value.
+  // So might higher prices of hinges, which the next proposal may have.
+  bool prices_capped = false;
   // The samples whose mixture would be best, by falling weight.
   std::vector<SamplePtr> mixture;
 };
@@ -79,7 +81,7 @@ class MultiplierSearch {
 
   struct Solution {
     std::vector<double> multipliers;  // By bundle.
-    std::vector<double> prices;  // By hinge.
+    std::vector<double> prices;       // By hinge.
     std::vector<double> weights;      // By sample.
     double value;
     double overrun;  // Of the mixture, at its worst bundle. At least 0.
@@ -98,6 +100,8 @@ class MultiplierSearch {
   Effort& effort_;
   std::vector<SamplePtr> samples_;
   std::vector<Bundle> bundles_;
+  // By hinge. They rise in stages, since far too high prices teach nothing.
+  std::vector<double> price_caps_;
 };
 
 }  // namespace shardplan::solver

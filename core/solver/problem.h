@@ -38,8 +38,9 @@ struct Interval {
 };
 
 // A *hinge* is a part of the cost that is max(0, excess), for an excess that is
-// a sum over the variables and terms. It is at least any price from 0 to 1 times
-// the excess. The solver stays a little below 1, where costs could vanish.
+// a sum over the variables and terms. It is at least any price from 0 to 1
+// times the excess. The solver stays a little below 1, where costs could
+// vanish.
 inline constexpr double kMostHingePrice = 0.995;
 
 // Lagrange multipliers: what one unit of usage is charged at each moment, and

@@ -36,10 +36,8 @@ SamplePtr FindLeastPeak(Problem& problem, const Options& options,
 
 absl::StatusOr<Result> Solve(Problem& problem, const Options& options) {
   Effort effort(options.stop);
-  BranchAndBound search(
-      problem,
-      {.limit = problem.usage_limit},
-      options.relative_gap, options.work_limit, effort);
+  BranchAndBound search(problem, {.limit = problem.usage_limit},
+                        options.relative_gap, options.work_limit, effort);
   search.Iterate();
   SamplePtr best = search.incumbent().best();
   if (!best || best->peak > problem.usage_limit) {

@@ -173,10 +173,15 @@ TEST(PlannerTest, RepeatsAReshardOnlyIfTheBudgetDemands) {
     EXPECT_EQ(plan.peak_memory_bytes, 8200);
 
     model.cluster.memory_bytes = 8199;
-    EXPECT_EQ(model.Try().status(),
-              absl::FailedPreconditionError(
-                  "cluster.memory_bytes: got 8199, but no plan was found that "
-                  "fits; the least memory reached is 8200 bytes"));
+    EXPECT_EQ(
+        model.Try().status(),
+        absl::FailedPreconditionError(absl::StrCat(
+            "cluster.memory_bytes: got 8199, but no plan was found that "
+            "fits; the least memory reached is 8200 bytes. That peak is "
+            "100% activations. What would help: ",
+            model.query.policy == Policy::kPropagate ? "the policy CHEAPEST; "
+                                                     : "",
+            "a smaller batch; fewer pins; more processes")));
   }
 }
 
@@ -210,7 +215,8 @@ TEST(PlannerTest, PlansAGraphWithoutNodes) {
   const Plan plan =
       Model().Input("x", {4}).At(Placed({{0}})).Output("x", {}).Try().value();
   EXPECT_EQ(plan.cost.collectives, 1);
-  EXPECT_EQ(plan.peak_memory_bytes, 8 + 16);
+  // The shard, the whole, and the gather's buffer.
+  EXPECT_EQ(plan.peak_memory_bytes, 8 + 16 + 16);
 }
 
 TEST(PlannerTest, RefusesTablesPastTheLimitButPropagates) {

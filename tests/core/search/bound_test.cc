@@ -38,6 +38,9 @@ double Stated(const solver::Problem& problem, const solver::Values& values,
   double sum = 0;
   for (size_t i = 0; i < values.size(); ++i) {
     sum += problem.variables[i].costs[values[i]];
+    for (const auto& [weight, costs] : problem.variables[i].hinged) {
+      sum += (weight->At(multipliers) - weight->base) * costs[values[i]];
+    }
     for (const auto& [interval, usage] : problem.variables[i].loads) {
       sum += multipliers.Over(interval) * usage[values[i]];
     }
@@ -82,18 +85,7 @@ void ExpectBounded(const Model& model, bool counts_memory,
                                false, meter,   pricing.stop};
   Space space(context, meter);
   ASSERT_EQ(space.Build(), absl::OkStatus());
-  Weights weights(context);
-  if (program.overlap) {
-    // Makes every phase's exposure count.
-    TimeSheet slow(timeline);
-    for (Lanes& lanes : slow.phases()) lanes = {.kernels = 1, .beside = 2};
-    weights.Add(slow);
-    for (Lanes& lanes : slow.phases()) lanes = {.kernels = 1.5};
-    weights.Add(slow);
-    weights.Adjust();
-  }
-  Formulation formulation(context, space, weights,
-                          {.counts_memory = counts_memory});
+  Formulation formulation(context, space, {.counts_memory = counts_memory});
   ASSERT_TRUE(formulation.has_split_tensors());
   solver::Problem& problem = formulation.problem();
   // Wholly random values share hardly any copy, so most start from a good plan.
@@ -124,13 +116,17 @@ void ExpectBounded(const Model& model, bool counts_memory,
       const double multiplier = outcome.cost / outcome.usage[at] / charged;
       by_moment[at] += multiplier;
     }
-    const solver::Multipliers multipliers(by_moment);
+    std::vector<double> prices(problem.hinges);
+    for (double& price : prices) price = static_cast<double>(random() % 8) / 8;
+    const solver::Multipliers multipliers(by_moment, prices);
 
     const solver::Values twin = BestTwin(formulation, values, multipliers);
     // Only a replay makes a twin another plan, which is then no worse at these
     // multipliers.
     const auto charge = [&](const solver::Outcome& of) {
-      return absl::c_inner_product(by_moment, of.usage, of.cost);
+      return absl::c_inner_product(by_moment, of.usage,
+                                   of.cost - of.surcharge) +
+             absl::c_inner_product(prices, of.excesses, 0.0);
     };
     const double real =
         std::min(charge(outcome), charge(problem.evaluate(twin)));

@@ -29,12 +29,8 @@ void ExpectOptimal(Model model, int64_t budget, double seconds) {
     const double bound = plan->lower_bound_seconds.value();
     EXPECT_LE(bound, seconds * (1 + kRounding));
     EXPECT_GE(plan->seconds(), seconds * (1 - kRounding));
-    EXPECT_EQ(plan->gap_missed,
-              plan->seconds() > bound * (1 + gap + kRounding));
-    // Only the bound on overlap is one that branching does not close.
-    const bool overlap = model.query.training && model.query.training->overlap;
-    EXPECT_TRUE(overlap || !plan->gap_missed);
-    EXPECT_LE(plan->seconds(), seconds * (1 + gap + kRounding));
+    EXPECT_LE(plan->seconds(), bound * (1 + gap + kRounding));
+    EXPECT_FALSE(plan->gap_missed);
     EXPECT_TRUE(budget == 0 || plan->peak_memory_bytes <= budget);
   }
 }

@@ -221,8 +221,13 @@ class TensorOracle {
       const auto [first, arrived] =
           sees_all ? copy.flight : Moments{copy.moment, copy.moment};
       const int last = std::max(arrived, copy.until);
+      double weight = (once ? copy.once_weight : copy.weight)->At(multipliers_);
+      if (!sees_all) {
+        const auto [usual, held] = use_.weights[0];
+        weight = std::min(weight, (once ? held : usual)->At(multipliers_));
+      }
       cost +=
-          (once ? copy.once_weight : copy.weight) * seconds +
+          weight * seconds +
           use_.bytes[label] * (once ? multipliers_.total()
                                     : Held(first, last) + Others(first, last));
       if (sees_all && seconds > use_.local_seconds) {
@@ -268,15 +273,18 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
       use.late_from = random.From(backward, last);
     solver::Term::Ports ports = {{0, {}, LateIndex(count, has_bit).size()}};
     // Reads at one moment agree in all but how long they hold.
-    const std::vector<double> weights = random.Row(last + 1, 2);
+    std::vector<solver::Weight> weights(last + 1);
+    for (solver::Weight& weight : weights)
+      weight = {2.0 + random.Below(2), {{0, 1.0 - random.Below(3)}}};
+    const solver::Weight once = {0.5};
     const int early = random.Below(2), tardy = early == 0 ? random.Below(3) : 0;
     const auto read_at = [&](int moment) {
       return TensorUse::Use{
           moment,
           random.Below(2) == 0 ? moment : random.From(moment, last),
           {moment - early, std::min(moment + tardy, last)},
-          1 + weights[moment],
-          0.5};
+          &weights[moment],
+          &once};
     };
     for (int i = 1; i <= readers; ++i) {
       TensorUse::Reader reader = {{read_at(random.From(1, last - 1))}};
@@ -303,11 +311,12 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
       ports.push_back({1 + readers, {}, static_cast<int>(use.reuses.size())});
     if (random.Below(4) == 0) {
       use.share = 0.5;
+      use.weights = {{&weights[0], &once}};
       use.first_reads = {random.Below(2), backward};
     }
 
-    const solver::Multipliers multipliers(
-        random.Row(last + 1, random.Below(3)));
+    const solver::Multipliers multipliers(random.Row(last + 1, random.Below(3)),
+                                          {0.5});
     TensorTerm term(ports, use, timeline);
     term.SetMultipliers(multipliers);
     finite += ExpectBruteForce(term, random, TensorOracle(use, multipliers));
@@ -318,7 +327,9 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
 TEST(TensorTermTest, AgreesWithTheExampleInItsHeader) {
   const solver::Matrix seconds(2, 2, {0, 3, 0, 0});
   const std::vector<double> bytes = {1, 2};
-  const TensorUse::Reader a = {{{1, 1, {1, 1}}}}, b = {{{2, 2, {2, 2}}}};
+  const solver::Weight one;
+  const TensorUse::Reader a = {{{1, 1, {1, 1}, &one}}},
+                          b = {{{2, 2, {2, 2}, &one}}};
   TensorTerm term({{0, {}, 2}, {1, {}, 2}, {2, {}, 2}},
                   {&seconds, bytes, {a, b}}, SomeTimeline());
   term.SetMultipliers({});

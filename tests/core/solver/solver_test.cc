@@ -156,38 +156,36 @@ TEST(SolverTest, LetsOnlySomeOfManyEqualPartsGiveWay) {
   EXPECT_EQ(result.peak_usage, 700);
 }
 
-TEST(SolverTest, SpreadsAMixtureEvenlyIfAsked) {
-  // Every fourth variable can save 1 of usage for 1 of cost, and half must.
-  constexpr int kParts = 64;
-  std::vector<TableProblem::Node> nodes(4 * kParts, {{0}, {0}, {0, 1}});
-  std::vector<TableProblem::Edge> edges;
-  for (int i = 0; i < 4 * kParts; i += 4) nodes[i] = {{1, 2}, {1, 0}, {0, 1}};
-  for (int i = 1; i < 4 * kParts; ++i) {
-    const int rows = i % 4 == 1 ? 2 : 1, columns = i % 4 == 0 ? 2 : 1;
-    edges.push_back(
-        {i - 1, i, Matrix(rows, columns, std::vector<double>(rows * columns))});
+TEST(SolverTest, FillsEachRepeatedHingeUpToItsBend) {
+  // Each of a part's four variables can save 1 by adding 2 to an excess of -4.
+  // So two of them should, in every part, and no price of the hinge says which.
+  constexpr int kParts = 64, kPerPart = 4;
+  const std::vector<std::vector<double>> costs(kPerPart, {2, 1});
+  const std::vector<double> excess = {-1, 1};
+  const Weight hinged = {0, {{0, 1}}};
+  Problem problem = {
+      .moments = 1, .hinges = 1, .most_cost = 4 * kParts * kPerPart};
+  for (int i = 0; i < kParts * kPerPart; ++i) {
+    problem.variables.push_back({costs[i % kPerPart], {{&hinged, excess}}});
   }
-  TableProblem table(std::move(nodes), std::move(edges), kParts / 2.0);
-  Problem& problem = table.problem();
-  const auto evaluate = problem.evaluate;
-  for (const bool interleaves : {false, true}) {
-    int shortest = kParts;  // Of the longest runs of equal parts that fit.
-    problem.evaluate = [&](const Values& values) {
-      const Values by_node = table.ByNode(values);
-      int longest = 1;
-      for (int i = 4, run = 1; i < 4 * kParts; i += 4) {
-        run = by_node[i] == by_node[i - 4] ? run + 1 : 1;
-        longest = std::max(longest, run);
+  problem.evaluate = [&](const Values& values) {
+    Outcome outcome = {.usage = {0}, .excesses = {0}};
+    for (int first = 0; first < kParts * kPerPart; first += kPerPart) {
+      double own = 0;
+      for (int i = first; i < first + kPerPart; ++i) {
+        outcome.cost += costs[0][values[i]];
+        own += excess[values[i]];
       }
-      const Outcome outcome = evaluate(values);
-      if (outcome.usage[0] == problem.usage_limit) {
-        shortest = std::min(shortest, longest);
-      }
-      return outcome;
-    };
-    ASSERT_TRUE(Solve(problem, {.interleaves = interleaves})->fits);
-    EXPECT_EQ(shortest <= 3, interleaves) << shortest;
-  }
+      outcome.excesses[0] += own;
+      outcome.surcharge += std::max(own, 0.0);
+    }
+    outcome.cost += outcome.surcharge;
+    return outcome;
+  };
+  const Result result = *Solve(problem, {.relative_gap = 0.02});
+  EXPECT_LE(result.cost, 1.02 * 6 * kParts);
+  EXPECT_NEAR(result.lower_bound, 6 * kParts, 0.02 * 6 * kParts);
+  EXPECT_LE(result.lower_bound, 6 * kParts);
 }
 
 TEST(SolverTest, WorkIsLimitedByCountAndRepeatsExactly) {
