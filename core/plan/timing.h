@@ -12,8 +12,9 @@
 namespace shardplan {
 
 // While a collective runs beside kernels, it takes this share of their speed:
-// it occupies some of the device's cores and of its memory bus.
-inline constexpr double kContention = 0.1;
+// it occupies some of the device's cores and of its memory bus. This is the
+// mean slowdown that arXiv 2507.03114 measured on four kinds of GPU.
+inline constexpr double kContention = 0.19;
 
 // What a phase's time is made of, in seconds.
 struct Lanes {

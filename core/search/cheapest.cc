@@ -23,8 +23,9 @@ constexpr int64_t kFormulationBytesPerNode = 1024;
 
 class Searcher {
  public:
-  explicit Searcher(const PlanContext& context)
+  Searcher(const PlanContext& context, bool wants_least_peak)
       : context_(context),
+        wants_least_peak_(wants_least_peak),
         entries_("graph", kMaxSearchEntries, context.pricing.stop),
         space_(context, entries_) {
     if (context.budget > 0) budget_ = static_cast<double>(context.budget);
@@ -33,6 +34,8 @@ class Searcher {
   absl::StatusOr<SearchResult> Run(double gap) {
     const Program& program = context_.program;
     RETURN_IF_ERROR(space_.Build());
+    if (!wants_least_peak_ && LeastStoredBytes() > budget_)
+      return SearchResult{.fits = false};
     // Only the problem with memory has replays, even pinned ones.
     // Hinges take too many rounds to be priced twice.
     options_.counts_memory =
@@ -123,6 +126,7 @@ class Searcher {
             {.relative_gap = gap,
              .work_limit = std::clamp(kSweepsOfWork * sweep_work,
                                       kLeastSolverWork, kMaxSolverWork.value),
+             .wants_least_peak = wants_least_peak_,
              .stop = [&] { return context_.pricing.stop.Check(); }}));
     if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
@@ -137,6 +141,7 @@ class Searcher {
   }
 
   const PlanContext& context_;
+  const bool wants_least_peak_;
   WorkMeter entries_;
   Space space_;
   CostOptions options_;
@@ -153,8 +158,9 @@ class Searcher {
 }  // namespace
 
 absl::StatusOr<SearchResult> FindCheapest(const PlanContext& context,
-                                          double relative_gap) {
-  return Searcher(context).Run(relative_gap);
+                                          double relative_gap,
+                                          bool wants_least_peak) {
+  return Searcher(context, wants_least_peak).Run(relative_gap);
 }
 
 }  // namespace shardplan

@@ -15,8 +15,10 @@ struct SearchResult {
   double lower_bound;  // On the amortized time.
 };
 
+// Without `wants_least_peak`, a result that does not fit says nothing else.
 absl::StatusOr<SearchResult> FindCheapest(const PlanContext& context,
-                                          double relative_gap);
+                                          double relative_gap,
+                                          bool wants_least_peak);
 
 }  // namespace shardplan
 

@@ -4,12 +4,12 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/plan/follow.h"
 #include "core/plan/join_stages.h"
 #include "core/plan/labeling.h"
+#include "core/search/boundaries.h"
 #include "core/search/split_search.h"
 
 namespace shardplan {
@@ -17,6 +17,7 @@ namespace {
 
 // How far a boundary may be from where the kernels alone would put it.
 constexpr int kReach = 16;
+constexpr double kRounding = 1e-8;
 
 absl::StatusOr<Schedule> ScheduleOf(const ProcessMesh& mesh,
                                     const Training& training) {
@@ -81,100 +82,6 @@ absl::StatusOr<Split> GivenSplit(const std::vector<int>& counts, int chunks,
                  segments);
 }
 
-// Plans the stages of one split in turn. Whichever comes first decides how a
-// tensor lies on its way between two chunks, or a tied parameter in all.
-class Stages {
- public:
-  Stages(const Program& whole, StagePlanner& planner, const Schedule& schedule)
-      : whole_(whole), planner_(planner), schedule_(schedule) {}
-
-  // Takes those placements from a plan without stages instead.
-  void Prescribe(std::vector<DistAttr> by_tensor) {
-    prescribed_ = std::move(by_tensor);
-  }
-
-  absl::StatusOr<std::vector<Plan>> Run(const std::vector<StageGraph>& stages,
-                                        bool backwards) {
-    agreed_.clear();
-    std::vector<Plan> plans(stages.size());
-    for (int turn = 0; turn < schedule_.stages; ++turn) {
-      schedule_.stage = backwards ? schedule_.stages - 1 - turn : turn;
-      const StageGraph& stage = stages[schedule_.stage];
-      Plan& plan = plans[schedule_.stage];
-      // Two chunks of one stage may disagree, until both are pinned.
-      do {
-        ASSIGN_OR_RETURN(plan,
-                         planner_.Run(Pinned(stage), stage.options, schedule_));
-      } while (!Agree(stage, plan));
-    }
-    return plans;
-  }
-
- private:
-  using Key = std::pair<int, int>;  // A tensor, and any chunk that receives it.
-
-  static std::optional<Key> KeyOfInput(const StageGraph& stage, size_t i) {
-    const auto [tensor, chunk] = stage.inputs[i];
-    if (stage.graph.inputs[i].tied_stages > 0) return Key(tensor, kNone);
-    if (stage.graph.inputs[i].received_by != kNone) return Key(tensor, chunk);
-    return std::nullopt;
-  }
-  static std::optional<Key> KeyOfOutput(const StageGraph& stage, size_t i) {
-    const auto [tensor, chunk] = stage.outputs[i];
-    return chunk == kNone ? std::nullopt : std::optional(Key(tensor, chunk));
-  }
-
-  const DistAttr* PlacementOf(std::optional<Key> key) const {
-    if (!key) return nullptr;
-    if (!prescribed_.empty()) return &prescribed_[key->first];
-    // No node can be given a gradient that is cut along a dim of size 1.
-    const TensorSpec& type = whole_.TypeOf(key->first);
-    if (key->second != kNone && ElementCount(type.shape) == 1)
-      return &type.dist_attr;
-    const auto agreed = agreed_.find(*key);
-    return agreed == agreed_.end() ? nullptr : &agreed->second;
-  }
-
-  Graph Pinned(const StageGraph& stage) const {
-    Graph graph = stage.graph;
-    for (size_t i = 0; i < graph.inputs.size(); ++i) {
-      if (const DistAttr* const placement = PlacementOf(KeyOfInput(stage, i))) {
-        graph.inputs[i].tensor.dist_attr = *placement;
-        graph.inputs[i].pinned = true;
-      }
-    }
-    for (size_t i = 0; i < graph.outputs.size(); ++i) {
-      if (const DistAttr* const placement =
-              PlacementOf(KeyOfOutput(stage, i))) {
-        graph.outputs[i].pin = {*placement};
-      }
-    }
-    return graph;
-  }
-
-  // Records the plan's placements. Returns whether it has all that are agreed.
-  bool Agree(const StageGraph& stage, const Plan& plan) {
-    bool agrees = true;
-    const auto record = [&](std::optional<Key> key, const DistAttr& placement) {
-      agrees &= !key ||
-                agreed_.try_emplace(*key, placement).first->second == placement;
-    };
-    for (size_t i = 0; i < stage.outputs.size(); ++i) {
-      record(KeyOfOutput(stage, i), plan.outputs[i].tensor.dist_attr);
-    }
-    for (size_t i = 0; i < stage.inputs.size(); ++i) {
-      record(KeyOfInput(stage, i), plan.inputs[i].tensor.dist_attr);
-    }
-    return agrees;
-  }
-
-  const Program& whole_;
-  StagePlanner& planner_;
-  Schedule schedule_;
-  std::vector<DistAttr> prescribed_;
-  absl::flat_hash_map<Key, DistAttr> agreed_;
-};
-
 // By tensor: as the policy PROPAGATE produces it, and if it is sent, without
 // its partials.
 absl::StatusOr<std::vector<DistAttr>> Propagated(const PlanContext& whole) {
@@ -213,17 +120,14 @@ absl::StatusOr<Plan> PlanStages(const PlanContext& whole,
       Split split,
       given ? GivenSplit(asked.chunk_segments, chunks, cutter.segments())
             : BalancedSplit(LeastKernelSeconds(whole), chunks));
-  Stages stages(whole.program, planner, schedule);
-  std::optional<double> bound;
+  FoundSplit found;
+  std::vector<DistAttr> prescribed;
   if (query.policy == Policy::kPropagate) {
-    ASSIGN_OR_RETURN(std::vector<DistAttr> placements, Propagated(whole));
-    stages.Prescribe(std::move(placements));
+    ASSIGN_OR_RETURN(prescribed, Propagated(whole));
   } else {
-    ASSIGN_OR_RETURN(FoundSplit found,
-                     FindSplit(whole, cutter, planner, schedule, split,
-                               given ? 0 : kReach, query.relative_gap));
-    split = std::move(found.split);
-    bound = found.lower_bound_seconds;
+    ASSIGN_OR_RETURN(found, FindSplit(whole, cutter, planner, schedule, split,
+                                      given ? 0 : kReach, query.relative_gap));
+    split = found.split;
   }
   std::vector<StageGraph> graphs;
   graphs.reserve(schedule.stages);
@@ -231,21 +135,19 @@ absl::StatusOr<Plan> PlanStages(const PlanContext& whole,
     graphs.push_back(cutter.Cut(split, schedule.stages, stage));
   }
 
-  std::optional<Plan> best;
-  for (const bool backwards : {false, true}) {
-    ASSIGN_OR_RETURN(std::vector<Plan> plans, stages.Run(graphs, backwards));
-    Plan plan = JoinStages(whole.program, split, schedule, asked.mesh_dim,
-                           graphs, std::move(plans));
-    plan.lower_bound_seconds = bound;
-    if (!best ||
-        (Fits(plan) && (!Fits(*best) || plan.seconds() < best->seconds()))) {
-      best = std::move(plan);
-    }
-    if (!bound ||
-        (Fits(*best) && best->seconds() <= *bound * (1 + query.relative_gap)))
-      break;
+  Boundaries boundaries(whole.program, graphs, planner, schedule);
+  RETURN_IF_ERROR(boundaries.PlanInTurn(prescribed));
+  if (!found.stage_bounds.empty()) {
+    // A stage's own search may leave it one gap above its bound, with any pins.
+    for (double& goal : found.stage_bounds)
+      goal *= 1 + 2 * query.relative_gap + kRounding;
+    RETURN_IF_ERROR(boundaries.Negotiate(found.stage_bounds));
   }
-  return *std::move(best);
+  Plan plan = JoinStages(whole.program, split, schedule, asked.mesh_dim, graphs,
+                         boundaries.TakePlans());
+  if (query.policy != Policy::kPropagate)
+    plan.lower_bound_seconds = found.lower_bound_seconds;
+  return plan;
 }
 
 }  // namespace

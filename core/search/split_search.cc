@@ -59,8 +59,7 @@ class SplitSearch {
       if (ends.empty()) return FoundSplit{start_, bound};
       bound = Seconds(ends);
       const Bound::From roughest = Roughest(ends);
-      if (roughest == Bound::From::kFinal)
-        return FoundSplit{ToSplit(ends), bound};
+      if (roughest == Bound::From::kFinal) return Found(ends, bound);
       if (searches_left_ <= 0 || failures_left_ <= 0) break;
       for (int stage = 0; stage < stages_; ++stage) {
         if (BoundOf(stage, ends).from != roughest) continue;
@@ -72,7 +71,8 @@ class SplitSearch {
     const Ends& best = *absl::c_min_element(
         tried,
         [&](const Ends& a, const Ends& b) { return Seconds(a) < Seconds(b); });
-    return FoundSplit{Seconds(best) == kNever ? start_ : ToSplit(best), bound};
+    return Seconds(best) == kNever ? FoundSplit{start_, bound}
+                                   : Found(best, bound);
   }
 
  private:
@@ -148,6 +148,14 @@ class SplitSearch {
     Split split(start_.begin(), start_.begin() + fixed_);
     split.insert(split.end(), ends.begin() + 1, ends.end());
     return split;
+  }
+
+  FoundSplit Found(const Ends& ends, double bound) {
+    FoundSplit found = {ToSplit(ends), bound};
+    for (int stage = 0; stage < stages_; ++stage) {
+      found.stage_bounds.push_back(BoundOf(stage, ends).seconds);
+    }
+    return found;
   }
 
   // Keeps those that no other beats in both the most and the sum.
@@ -226,7 +234,8 @@ class SplitSearch {
           cut.graph, cut.options, schedule, budgeted ? budget_ : 0,
           [&](const PlanContext& context) -> absl::Status {
             ASSIGN_OR_RETURN(const SearchResult found,
-                             FindCheapest(context, relative_gap_));
+                             FindCheapest(context, relative_gap_,
+                                          /*wants_least_peak=*/false));
             const bool is_final =
                 budgeted || budget_ == 0 ||
                 found.peak_bytes <= static_cast<double>(budget_);

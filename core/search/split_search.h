@@ -27,6 +27,8 @@ Split BalancedSplit(const std::vector<double>& seconds, int chunks);
 struct FoundSplit {
   Split split;
   double lower_bound_seconds;
+  // On its stages' amortized times. Empty if no split was found that fits.
+  std::vector<double> stage_bounds;
 };
 
 // Considers the splits that differ from `start` only in the boundaries among

@@ -40,8 +40,9 @@ absl::StatusOr<Plan> PlanByFollowing(const PlanContext& context,
 
 absl::StatusOr<Plan> PlanBySearch(const PlanContext& context,
                                   const Graph& graph, double relative_gap) {
-  ASSIGN_OR_RETURN(const SearchResult found,
-                   FindCheapest(context, relative_gap));
+  ASSIGN_OR_RETURN(
+      const SearchResult found,
+      FindCheapest(context, relative_gap, /*wants_least_peak=*/true));
   ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, found.decisions));
   plan.lower_bound_seconds =
       found.lower_bound * context.program.schedule.Length();

@@ -24,7 +24,8 @@ SamplePtr FindLeastPeak(Problem& problem, const Options& options,
     search.Iterate();
     const SamplePtr& best = search.incumbent().best();
     const double least = search.lower_bound() / penalty;
-    const bool settled = search.within_gap() || least > best->peak - 0.5;
+    const bool settled = !options.wants_least_peak || search.within_gap() ||
+                         least > best->peak - 0.5;
     if (best->peak <= problem.usage_limit || search.exhausted() ||
         (settled && least > problem.usage_limit + 0.5)) {
       return best;

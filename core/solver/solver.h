@@ -18,6 +18,8 @@ struct Options {
   // A unit is about a nanosecond. If no choice fits by then, as much again goes
   // into the search for the least usage.
   int64_t work_limit = 1'000'000'000;
+  // If not, that search ends as soon as it knows that no choice fits.
+  bool wants_least_peak = true;
   // Polled often. It gives the error to end with, or OK to go on.
   std::function<absl::Status()> stop;
 };
