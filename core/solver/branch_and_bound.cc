@@ -183,6 +183,13 @@ BranchAndBound::Round BranchAndBound::RunRound(const Multipliers& multipliers,
           beam.excess - beam.least_excess, region.bound - first_bound, settled};
 }
 
+bool BranchAndBound::SeeksFit(const Proposal& proposal) const {
+  return proposal.capped && objective_.penalty == kForbidden &&
+         multiplier_cap_ < problem_.most_cost &&
+         incumbent_.value() != kForbidden &&
+         !WithinGap(proposal.value, relative_gap_);
+}
+
 std::optional<Proposal> BranchAndBound::NextProposal(
     double reached, std::vector<SamplePtr>& mixture) {
   if (multiplier_search_.samples().empty()) return std::nullopt;
@@ -208,7 +215,9 @@ std::optional<Proposal> BranchAndBound::NextProposal(
     proposal = multiplier_search_.Propose(multiplier_cap_, spread);
   }
   mixture = proposal.mixture;
-  if (proposal.value - reached <= Tolerance(reached)) return std::nullopt;
+  if (proposal.value - reached <= Tolerance(reached) && !SeeksFit(proposal)) {
+    return std::nullopt;
+  }
   return proposal;
 }
 
@@ -288,7 +297,8 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
         multipliers = multiplier_search_.Between(region.multipliers,
                                                  proposal->multipliers, share);
         // Rough answers are enough only while the multipliers are far off.
-        if (round.doubt < proposal->value - reached) continue;
+        if (round.doubt < proposal->value - reached || SeeksFit(*proposal))
+          continue;
       }
     }
     if (OutOfWork() || width > widest / 2 ||

@@ -74,6 +74,9 @@ class BranchAndBound {
   Round RunRound(const Multipliers& multipliers, int width, Region& region);
   // The value of the best sample at these multipliers.
   double Reached(const Multipliers& multipliers) const;
+  // Whether the samples overrun, and are far cheaper than the best choice. Then
+  // higher multipliers may give a good one that fits, if not a better bound.
+  bool SeeksFit(const Proposal& proposal) const;
   // The next multipliers to try, unless none promises a better bound.
   std::optional<Proposal> NextProposal(double reached,
                                        std::vector<SamplePtr>& mixture);

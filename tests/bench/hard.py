@@ -56,11 +56,10 @@ def _range_figures(model: str, plans: Sequence[Plan], percent: float) -> Iterato
     """The plans are by rising budget."""
     if over := [plan for plan in plans if plan.peak_memory_bytes > plan.memory_budget_bytes]:
         raise RuntimeError(f"{over[0]} is over its budget")
-    widest = max(plans, key=lambda plan: plan.gap or 0)
-    assert widest.gap is not None
-    basis = f"{len(plans)} budgets from {_megabytes(plans[0])} to {_megabytes(plans[-1])}"
-    basis += f"; widest at {_megabytes(widest)}"
-    yield Figure(f"{model}: widest gap", 100 * widest.gap, "%", "at most", percent, basis)
+    gaps = sorted(((100 * (plan.gap or 0), _megabytes(plan)) for plan in plans), reverse=True)
+    basis = f"{len(plans)} budgets from {_megabytes(plans[0])} to {_megabytes(plans[-1])}; "
+    basis += ", ".join(f"{gap:.1f}% in {budget}" for gap, budget in gaps[:3])
+    yield Figure(f"{model}: widest gap", gaps[0][0], "%", "at most", percent, basis)
 
     less, more = max(
         ((less, more) for i, less in enumerate(plans) for more in plans[i + 1 :]),
