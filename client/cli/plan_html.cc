@@ -17,7 +17,9 @@ std::string Gzip(const std::string& text) {
   namespace io = google::protobuf::io;
   std::string packed;
   io::StringOutputStream sink(&packed);
-  io::GzipOutputStream gzip(&sink);
+  io::GzipOutputStream::Options options;
+  options.compression_level = 9;
+  io::GzipOutputStream gzip(&sink, options);
   io::CodedOutputStream(&gzip).WriteString(text);
   gzip.Close();
   return packed;
@@ -31,10 +33,10 @@ std::string HexToBase64(absl::string_view hex) {
 
 std::string FormatPlanHtml(const v1::PlanGraphRequest& request,
                            const v1::PlanGraphResponse& plan) {
-  const std::string data = absl::StrCat(
-      R"({"process_mesh":)", ToJson(request.process_mesh()),
-      R"(,"memory_budget_bytes":)", BudgetBytes(request, plan),
-      R"(,"plan":)", ToJson(plan), "}");
+  const std::string data =
+      absl::StrCat(R"({"process_mesh":)", ToJson(request.process_mesh()),
+                   R"(,"memory_budget_bytes":)", BudgetBytes(request, plan),
+                   R"(,"plan":)", ToJson(plan), "}");
   return absl::StrReplaceAll(
       kReportPage, {{"${style}", kReportStyle},
                     {"${style_hash}", HexToBase64(kReportStyleSha256)},

@@ -34,6 +34,7 @@ def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str
         "memory_budget_bytes": memory_budget_bytes,
         "plan": _fields(plan),
     }
+    text = json.dumps(data, separators=(",", ":"))
     style, script = _joined(".css"), _joined(".js")
     return string.Template(_joined(".html")).substitute(
         style=style,
@@ -41,7 +42,7 @@ def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         # In base64, no name can be taken for markup.
-        data=_base64(gzip.compress(json.dumps(data).encode(), compresslevel=6, mtime=0)),
+        data=_base64(gzip.compress(text.encode(), compresslevel=9, mtime=0)),
     )
 
 
