@@ -7,7 +7,7 @@ from contextlib import closing
 from shardplan import FailedPreconditionError
 from tests.bench.plan import gap_figure, run_alone, training_request
 from tests.bench.processes import Peer
-from tests.bench.report import Figure, Turns
+from tests.bench.report import Figure, Turns, duration
 from tests.workloads import JOBS, job_request
 
 _ROUNDS = 3
@@ -31,12 +31,14 @@ def _job(xla: Peer, name: str, rounds: int) -> Iterator[Figure]:
         theirs.append(xla.run("propagation", request=pinned))
         runs.append(run_alone(request))
     plan, turns = runs[0].plan, Turns([run.cpu_seconds for run in runs], theirs)
-    peak, budget = plan.peak_memory_bytes / 1e9, plan.memory_budget_bytes / 1e9
-    if name not in _TARGETS:
-        basis = f"{gap_figure(name, plan, 0).basis}; gap {plan.gap:.2%}; CPU {turns}"
-        yield Figure(f"{name}: planned peak", peak, " GB", "at most", budget, basis)
-        return
-    ratio, percent = _TARGETS[name]
-    yield Figure(f"{name}: planned peak", peak, " GB", "at most", budget, "")
-    yield Figure(f"{name}: CPU / Shardy", turns.ratio, "x", "at most", ratio, str(turns))
-    yield gap_figure(name, plan, percent)
+    assert plan.gap is not None
+    basis = (
+        f"{plan.peak_memory_bytes / 1e9:.1f} GB, for a step of {duration(plan.cost.seconds)} with "
+        f"a gap of {plan.gap:.2%}, in {duration(runs[0].cpu_seconds)} of CPU"
+    )
+    share = 100 * plan.peak_memory_bytes / plan.memory_budget_bytes
+    yield Figure(f"{name}: peak / budget", share, "%", "at most", 100, basis)
+    if name in _TARGETS:
+        ratio, percent = _TARGETS[name]
+        yield Figure(f"{name}: CPU / Shardy", turns.ratio, "x", "at most", ratio, str(turns))
+        yield gap_figure(name, plan, percent)
