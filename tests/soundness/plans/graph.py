@@ -22,6 +22,7 @@ class Graph:
         self.mesh = mesh
         self.request = Request(process_mesh={"shape": mesh}, cluster=random_cluster(mesh, rng))
         self.types: dict[str, TensorType] = {}
+        self.scope = ""  # Of the nodes that are added next.
 
     def _name(self, stem: str, tensor: TensorType) -> str:
         name = f"{stem}_{len(self.types)}"
@@ -54,7 +55,7 @@ class Graph:
         types = [self.types.get(name) for name in inputs]
         results = target.trial(types, attrs | {"output_shapes": output_shapes}, seed=0).outputs
         names = [self._name(op, TensorType(r.shape, r.dtype)) if r else "" for r in results]
-        node = self.request.graph.nodes.add(op=op, inputs=inputs, outputs=names)
+        node = self.request.graph.nodes.add(op=op, inputs=inputs, outputs=names, scope=self.scope)
         node.attrs.update(attrs)
         if target.op.reads_output_shapes:
             for result in results:

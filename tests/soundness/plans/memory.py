@@ -1,20 +1,15 @@
-"""A plan's peak memory on the busiest process, from its steps alone."""
+"""A plan's peak memory on the busiest process, by the rules of docs/guides/planning.md."""
 
 import collections
-import dataclasses
 import itertools
-import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from tests.soundness.plans.plan import Node, Plan, Read
-from tests.soundness.plans.roles import kind_of_results
-from tests.soundness.simulator.answer import Placed
-from tests.soundness.simulator.costs import busiest_bytes, busiest_shape
-from tests.soundness.simulator.kernel_costs import VIEWS
-from tests.soundness.simulator.layout import Placement, WrongAnswerError
+from tests.soundness.plans.precision import total_state_bytes
+from tests.soundness.plans.schedule import passes
+from tests.soundness.plans.timeline import Buffer, Timeline
 
-_DEFAULT_OPTIMIZER_BYTES = 12
+# Before and after all moments.
+_START, _END = -1, 10**9
 
 
 class Peak(NamedTuple):
@@ -23,81 +18,86 @@ class Peak(NamedTuple):
     node: int | None
 
 
-@dataclasses.dataclass
-class _Buffer:
-    """It is held from its first moment to its last, both included."""
+def _lifetimes(timeline: Timeline) -> dict[Buffer, tuple[int, int]]:
+    """In one microbatch, each buffer's first moment and its last."""
+    stage, beside = timeline.plan.stage, timeline.beside()
+    # By phase and by pass.
+    starts, ends = {}, {}
+    for now, moment in enumerate(timeline.moments):
+        for key in moment.phase, moment.phase[:2]:
+            starts.setdefault(key, now)
+            ends[key] = now
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
 
-    kind: str
-    bytes: int
-    first: int
-    last: int
+    def hold(buffer: Buffer, first: int, last: int) -> None:
+        so_far = (_START, _END) if buffer.lasting else lifetimes.get(buffer, (first, last))
+        lifetimes[buffer] = min(first, so_far[0]), max(last, so_far[1])
+
+    for name, buffer in timeline.inputs.items():
+        if name in stage.received:
+            start = starts[stage.received[name].to_chunk, False]
+            hold(buffer, start, start)
+        else:
+            hold(buffer, _START, _END)
+    for action in timeline.actions:
+        first = last = action.moment
+        if action.overlapped:
+            first, last = min(first, starts[beside[action]]), max(last, ends[beside[action]])
+        for buffer in action.uses:
+            hold(buffer, action.moment, last)
+        for buffer in *action.makes, action.workspace:
+            hold(buffer, first, last)
+    for index, (action, buffer) in timeline.outputs.items():
+        hold(buffer, action.moment, ends[action.phase[:2]] if index in stage.sent else _END)
+    return lifetimes
 
 
-def _moments(plan: Plan) -> list[Node | Read]:
-    """The nodes, with each output straight after the last one that names its tensor."""
-    last_named = plan.last_nodes()
-    after = collections.defaultdict(list)
-    for output in plan.outputs:
-        after[last_named.get(output.name)].append(output)
-    return after[None] + [m for n, node in enumerate(plan.nodes) for m in (node, *after[n])]
+def _of_other_microbatches(
+    timeline: Timeline, lifetimes: dict[Buffer, tuple[int, int]]
+) -> dict[int, collections.Counter[str]]:
+    """By chunk, the most that the other microbatches in flight hold during any of its passes."""
+    plan, moments = timeline.plan, timeline.moments
+    turn = sum(not moment.phase.backward for moment in moments)
+    saved = {chunk: collections.Counter() for chunk in plan.stage.chunks}
+    for buffer, (first, last) in lifetimes.items():
+        if _START < first < turn <= last:
+            saved[moments[first].phase.chunk][buffer.kind] += buffer.bytes
+    in_flight, states = collections.Counter(), collections.defaultdict(set)
+    for chunk, backward, _ in passes(plan.stage, plan.microbatches):
+        in_flight[chunk] += not backward
+        states[chunk].add(tuple(in_flight[other] - (other <= chunk) for other in saved))
+        in_flight[chunk] -= backward
+
+    def load(counts: tuple[int, ...]) -> collections.Counter[str]:
+        held = collections.Counter()
+        for count, kinds in zip(counts, saved.values(), strict=True):
+            held.update({kind: count * size for kind, size in kinds.items()})
+        return held
+
+    # Among equal loads, the summary describes the one with the most microbatches.
+    return {
+        chunk: load(max(some, key=lambda counts: (load(counts).total(), sum(counts), counts)))
+        for chunk, some in states.items()
+    }
 
 
-def _optimizer_bytes(plan: Plan) -> int:
-    training = plan.request.training
-    is_stated = training.HasField("optimizer_bytes_per_element")
-    rate = training.optimizer_bytes_per_element if is_stated else _DEFAULT_OPTIMIZER_BYTES
-    shapes = (busiest_shape(plan.tensors[name], plan.mesh) for name in plan.gradients())
-    return sum(math.ceil(rate * math.prod(shape)) for shape in shapes)
-
-
-def memory_at_peak(plan: Plan, kinds: Mapping[str, str]) -> Peak:
-    """A buffer goes by the tensor that it is made for, so a view has the kind of its base."""
-    moments = _moments(plan)
-    end = len(moments)
-    buffers: list[_Buffer] = []
-    # By tensor, the buffer that it was produced in; by tensor and placement, its latest copy.
-    sources: dict[str, _Buffer] = {}
-    copies: dict[tuple[str, Placement], _Buffer] = {}
-
-    def allocate(kind: str, tensor: Placed, first: int, last: int) -> _Buffer:
-        buffers.append(_Buffer(kind, busiest_bytes(tensor, plan.mesh), first, last))
-        return buffers[-1]
-
-    def perform(read: Read, now: int) -> _Buffer:
-        key = (read.name, read.needed.placement)
-        if read.reused and key not in copies:
-            raise WrongAnswerError(f"{read.name!r} is reused, but no reshard has put it there")
-        buffer = copies[key] if read.reused else sources[read.name]
-        buffer.last = max(buffer.last, now)
-        if read.steps:
-            kind = "gradients" if kinds[read.name] == "gradients" else "copies"
-            buffer = copies[key] = allocate(kind, read.needed, now, now)
-        return buffer
-
-    for given in plan.response.inputs:
-        sources[given.name] = allocate(kinds[given.name], plan.tensors[given.name], 0, end)
-    for now, moment in enumerate(moments):
-        if isinstance(moment, Read):
-            perform(moment, now).last = end
-            continue
-        operands = [perform(read, now) for read in moment.reads if read and not read.shape_only]
-        is_view = moment.target.name in VIEWS
-        for name, tensor in zip(moment.names, moment.answer.outputs, strict=True):
-            if tensor:
-                # A forward result without a name has no entry of its own.
-                kind = kinds[name] if name else kind_of_results(moment, kinds)
-                kind = "copies" if kind == "weights" else kind
-                sources[name] = operands[0] if is_view else allocate(kind, tensor, now, now)
-
-    changes = [0] * (end + 2)
-    for buffer in buffers:
-        changes[buffer.first] += buffer.bytes
-        changes[buffer.last + 1] -= buffer.bytes
-    totals = list(itertools.accumulate(changes))
-    peak = totals.index(max(totals))
-    held = collections.Counter(optimizer_state=_optimizer_bytes(plan))
-    for buffer in buffers:
-        if buffer.first <= peak <= buffer.last:
+def memory_at_peak(timeline: Timeline) -> Peak:
+    moments, lifetimes = timeline.moments, _lifetimes(timeline)
+    held = collections.Counter(optimizer_state=total_state_bytes(timeline.plan))
+    others = _of_other_microbatches(timeline, lifetimes)
+    changes = [0] * (len(moments) + 1)
+    for buffer, (first, last) in lifetimes.items():
+        changes[max(first, 0)] += buffer.bytes
+        changes[min(last + 1, len(moments))] -= buffer.bytes
+    totals = [
+        own + others[moment.phase.chunk].total()
+        for own, moment in zip(itertools.accumulate(changes), moments, strict=False)
+    ]
+    peak = totals.index(max(totals)) if moments else 0
+    for buffer, (first, last) in lifetimes.items():
+        if first <= peak <= last:
             held[buffer.kind] += buffer.bytes
-    begun = sum(isinstance(moment, Node) for moment in moments[: peak + 1])
+    if moments:
+        held.update(others[moments[peak].phase.chunk])
+    begun = sum(moment.node is not None for moment in moments[: peak + 1])
     return Peak(held, begun - 1 if begun else None)

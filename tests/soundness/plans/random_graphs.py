@@ -215,3 +215,54 @@ def tangled_graph(rules: Mapping[str, Rule], seed: str) -> Request:
     if rng.random() < 0.15:
         g.request.ClearField("training")
     return _finish(g, rng, lambda name: is_floating(g.types[name].dtype or "float32"))
+
+
+def _add_stages(request: Request, segments: int, rng: random.Random) -> None:
+    """They lie along a new last mesh dim, so that the pins keep their meaning."""
+    stages = rng.randint(2, min(segments, 3))
+    virtual = 2 if segments >= 2 * stages and rng.random() < 0.5 else 1
+    pipeline = request.training.pipeline
+    pipeline.mesh_dim, pipeline.virtual_stages = len(request.process_mesh.shape), virtual
+    request.process_mesh.shape.append(stages)
+    request.cluster.links.extend(random_cluster((stages,), rng).links)
+    if virtual > 1:
+        request.training.microbatches = stages
+    if rng.random() < 0.5:
+        ends = [0, *sorted(rng.sample(range(1, segments), stages * virtual - 1)), segments]
+        pipeline.chunk_segments.extend(end - start for start, end in itertools.pairwise(ends))
+
+
+def with_training_options(plan: Plan, seed: str) -> Request:
+    """The request of a training plan, divided into layers and with a draw of each option."""
+    rng, request = random.Random(seed), changed(plan.request)
+    graph, training = request.graph, request.training
+    request.cluster.memory_bytes = 0
+    layer = 0
+    for position, node in enumerate(graph.nodes):
+        layer += position > 0 and rng.random() < 0.25
+        node.scope = f"layer.{layer}"
+        node.recompute = rng.choice((0, 0, 0, 0, node.ALWAYS, node.ALWAYS, node.NEVER))
+    training.microbatches = rng.choice((0, 2, 2, 3))
+    training.recompute, training.overlap = rng.random() < 0.5, rng.random() < 0.5
+    training.master_dtype = rng.choice(("", "", "float64"))
+    training.reduce_dtype = rng.choice(("", "", "bfloat16", "float64"))
+    if rng.random() < 0.3:
+        # The nodes still read float32, which the graph was drawn for.
+        training.compute_dtype = "float32"
+        for given in graph.inputs:
+            if given.parameter:
+                given.tensor.dtype = rng.choice(("bfloat16", "float64"))
+    for given in graph.inputs:
+        if not (given.parameter or "int" in given.tensor.dtype or given.tensor.dist_attr.partial):
+            given.needs_gradient = rng.random() < 0.2
+    differentiated = {
+        plan.nodes[n.backward_of].names[0] for n in plan.nodes if n.target.is_gradient
+    }
+    named = [name for node in graph.nodes for name in node.outputs if name in differentiated]
+    for name in rng.sample(named, min(len(named), rng.choice((0, 0, 1, 2)))):
+        if name != training.loss:
+            training.output_gradients.append(name)
+            graph.outputs.add(name=name)
+    if layer and rng.random() < 0.6:
+        _add_stages(request, layer + 1, rng)
+    return request

@@ -6,23 +6,24 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from shardplan.v1.summary_pb2 import PlanSummary
 from tests.soundness.plans.memory import Peak
-from tests.soundness.plans.plan import Plan, Read, expect
+from tests.soundness.plans.plan import Plan, Read, Response, expect, times
+from tests.soundness.plans.timing import costs_by_kind, sends
 from tests.soundness.simulator.answer import Placed, decode_tensor
-from tests.soundness.simulator.costs import Cost, check_cost, step_cost, total
+from tests.soundness.simulator.costs import Cost, check_cost, total
+from tests.soundness.simulator.kernel_costs import VIEWS
 from tests.soundness.simulator.reshards import Reshard
 
 
 def _collectives(plan: Plan) -> Iterator[tuple[Hashable, Cost]]:
     for read in plan.reads():
-        tensor = read.produced
-        for step in read.steps:
+        for step, cost in zip(read.steps, read.step_costs, strict=True):
             key = Reshard.Step.Kind.Value(step.kind), "", tuple(sorted(step.mesh_dims))
-            yield key, step_cost(step.kind, step.mesh_dims, tensor, plan.mesh, plan.request.cluster)
-            tensor = tensor._replace(placement=step.result)
+            yield key, times(plan.repeats(read), cost)
     for node in plan.nodes:
         exchanges = node.answer.exchanges
         mesh_dims = node.answer.obligations[exchanges[0].owed] if exchanges else ()
-        yield (0, node.op, mesh_dims), node.kernel_cost._replace(compute_seconds=0)
+        cost = node.kernel_cost._replace(compute_seconds=0)
+        yield (0, node.op, mesh_dims), times(plan.microbatches, cost)
 
 
 def _check_traffic(plan: Plan) -> None:
@@ -42,16 +43,29 @@ def _check_traffic(plan: Plan) -> None:
 
 def _check_time(plan: Plan, kinds: Mapping[str, str]) -> None:
     costs = collections.defaultdict(list)
-    for node in plan.nodes:
-        costs["forward" if node.backward_of is None else "backward"].append(node.kernel_cost)
-    for read in plan.reads():
-        costs[kinds[read.name]].append(read.cost)
+    for kind, cost in costs_by_kind(plan, kinds):
+        costs[kind].append(cost)
     for kind in PlanSummary.Time.DESCRIPTOR.fields_by_name:
         check_cost(f"time.{kind}", getattr(plan.response.summary.time, kind), total(costs[kind]))
 
 
+def _check_replays(plan: Plan) -> None:
+    costs = collections.defaultdict(list)
+    for node in plan.nodes:
+        if node.role == Response.REPLAY and node.target.name not in VIEWS:
+            costs[node.op].append(times(plan.microbatches, node.kernel_cost))
+    rows = plan.response.summary.replays
+    stated, counts = (
+        sorted((r.op, r.count) for r in rows),
+        sorted((op, len(c)) for op, c in costs.items()),
+    )
+    expect(stated == counts, f"the replays are {stated}, expected {counts}")
+    for row in rows:
+        check_cost(f"the replays of {row.op}", row.cost, total(costs[row.op]))
+
+
 def _check_memory(memory: PlanSummary.Memory, peak: Peak) -> None:
-    for kind in "weights", "gradients", "optimizer_state", "activations", "copies":
+    for kind in "weights", "gradients", "optimizer_state", "activations", "copies", "buffers":
         stated, held = getattr(memory, f"{kind}_bytes"), peak.bytes[kind]
         expect(stated == held, f"memory.{kind}_bytes is {stated}, expected {held}")
     node = memory.node if memory.HasField("node") else None
@@ -99,10 +113,29 @@ class _Traits:
 
     @staticmethod
     def _move(read: Read) -> Read:
-        return read._replace(name="")
+        """A layer at the end of a pass overlaps less, but is not planned otherwise for that."""
+        return read._replace(name="", overlapped=False)
 
 
-def _check_input_groups(plan: Plan, traits: _Traits) -> None:
+def _zero_levels(plan: Plan, kinds: Mapping[str, str]) -> dict[str, int]:
+    """By trained parameter. It counts as gathered if a weight that is computed from it is."""
+    levels, reduced = collections.Counter(), set()
+    for node in reversed(plan.nodes):
+        for read in node.reads:
+            if read and not read.shape_only and kinds[read.name] == "weights":
+                own = (1 if read.once else 3) if read.cost.collectives else 0
+                levels[read.name] = max(own, *(levels[name] for name in (read.name, *node.names)))
+        if node.role == Response.ACCUMULATE and node.reads[0].cost.collectives:
+            reduced.update(node.names)
+    return {
+        name: levels[name]
+        + (levels[name] == 1 and read.name in reduced and not read.cost.collectives)
+        for name, read in plan.trained().items()
+        if plan.microbatches > 1
+    }
+
+
+def _check_input_groups(plan: Plan, traits: _Traits, levels: Mapping[str, int]) -> None:
     indices = {given.name: index for index, given in enumerate(plan.response.inputs)}
     groups = plan.response.summary.input_groups
     members = [_expanded(group.names) for group in groups]
@@ -117,14 +150,22 @@ def _check_input_groups(plan: Plan, traits: _Traits) -> None:
         expected = [] if read_as == [plan.tensors[names[0]]] else read_as
         stated = [decode_tensor(spec, plan.mesh) for spec in group.read_as]
         expect(stated == expected, f"{what} has read_as {stated}, expected {expected}")
+        level = group.zero_level if group.HasField("zero_level") else None
+        wanted = {levels.get(name) for name in names}
+        expect({level} == wanted, f"{what} has zero_level {level}, expected {wanted}")
 
 
 def _check_sections(plan: Plan, traits: _Traits) -> None:
     groups, inputs = plan.response.summary.section_groups, plan.response.inputs
     sections = [section for group in groups for section in group.sections]
     forward = [n for s in sections for n in range(s.first_node, s.first_node + s.node_count)]
-    is_whole = sorted(forward) == list(range(len(plan.request.graph.nodes)))
+    is_whole = sorted(forward) == list(range(len(plan.stage.positions)))
     expect(is_whole, "not every node is in one section")
+    runs = [
+        plan.nodes[s.first_node : s.first_node + s.node_count] for s in sections if s.node_count
+    ]
+    segments = sorted(segment for run in runs for segment in {node.segment for node in run})
+    expect(len(set(segments)) == len(segments) == len(runs), "the sections are not the segments")
     owned = sorted(index for section in sections for index in section.inputs)
     expect(owned == list(range(len(inputs))), "not every input is in one section")
 
@@ -132,8 +173,9 @@ def _check_sections(plan: Plan, traits: _Traits) -> None:
     for position, node in enumerate(plan.nodes):
         serving[position if node.backward_of is None else node.backward_of].append(position)
     endings = collections.defaultdict(list)
-    for read in plan.outputs:
-        endings[read.name].append(read.cost)
+    for output, read, send in zip(plan.response.outputs, plan.outputs, sends(plan), strict=True):
+        optimizer = Cost(compute_seconds=output.optimizer_seconds)
+        endings[read.name] += [times(plan.repeats(read), read.cost), optimizer, send]
 
     def nodes_of(section: PlanSummary.Section) -> list[int]:
         own = range(section.first_node, section.first_node + section.node_count)
@@ -141,9 +183,10 @@ def _check_sections(plan: Plan, traits: _Traits) -> None:
 
     def cost_of(section: PlanSummary.Section) -> Cost:
         nodes = [plan.nodes[position] for position in nodes_of(section)]
-        names = [inputs[i].name for i in section.inputs] + [n for x in nodes for n in x.names]
-        costs = [node.kernel_cost for node in nodes]
-        costs += [read.cost for node in nodes for read in node.reads if read]
+        names = [inputs[i].name for i in section.inputs]
+        names += [name for node in nodes if node.role != Response.REPLAY for name in node.names]
+        costs = [times(plan.microbatches, node.kernel_cost) for node in nodes]
+        costs += [times(plan.repeats(r), r.cost) for node in nodes for r in node.reads if r]
         return total(costs + [cost for name in names for cost in endings[name]])
 
     def content_of(section: PlanSummary.Section) -> list[object]:
@@ -172,7 +215,8 @@ def check_summary(plan: Plan, kinds: Mapping[str, str], peak: Peak) -> None:
     """Raises WrongAnswerError unless its sums are right, and its groups are whole and alike."""
     _check_traffic(plan)
     _check_time(plan, kinds)
+    _check_replays(plan)
     _check_memory(plan.response.summary.memory, peak)
     traits = _Traits(plan)
-    _check_input_groups(plan, traits)
+    _check_input_groups(plan, traits, _zero_levels(plan, kinds))
     _check_sections(plan, traits)

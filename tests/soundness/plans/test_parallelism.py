@@ -37,8 +37,12 @@ def collectives(reads):
 def test_a_large_batch_is_data_parallel(server):
     plan = checked_plan(server, step("mlp", batch=128, link=NETWORK))
     assert operand_cuts(plan, "matmul") == [(0, None)] * 4
-    assert not collectives(read for node in plan.nodes for read in node.reads)
-    assert collectives(plan.gradients().values()) == {"ALL_REDUCE"}
+    reads = [read for node in plan.nodes for read in node.reads if read]
+    assert not collectives(read for read in reads if read.name not in plan.gradients())
+    # The two halves of an all-reduce cost no more than it, and divide the optimizer's work.
+    assert collectives(plan.gradients().values()) == {"REDUCE_SCATTER"}
+    assert collectives(reads) == {"ALL_GATHER"}
+    assert not regathered_parameters(plan)
 
 
 def test_a_large_batch_under_a_budget_is_fully_sharded(server):

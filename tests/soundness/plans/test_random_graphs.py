@@ -12,12 +12,14 @@ from tests.soundness.plans.random_graphs import (
     graph_around,
     pinned_like,
     tangled_graph,
+    with_training_options,
 )
 from tests.soundness.simulator.calls import CUSTOM_OPS
 from tests.soundness.simulator.features import CUT, OBLIGATIONS, features_of
+from tests.soundness.simulator.requests import changed
 from tests.soundness.simulator.reshards import STEP_KINDS
 
-TANGLES = 100
+TANGLES, TANGLES_WITH_OPTIONS = 100, 40
 LEAST_GRAPHS_PER_OP, MOST_GRAPHS_PER_OP = 2, 30
 
 
@@ -68,4 +70,21 @@ def test_tangles(server):
         if number % 2:
             executed_plan(server, pinned_like(plan, f"pins/{number}"))
     wanted = {*STEP_KINDS, *OBLIGATIONS, "reused", "shape_only", "empty shard", REGATHERED}
+    assert wanted - found == set()
+
+
+def test_tangles_with_training_options(server):
+    found = set()
+    for number in range(TANGLES_WITH_OPTIONS):
+        request = tangled_graph(server.rules, f"options/{number}")
+        if request.HasField("training"):
+            propagated = checked_plan(server, changed(request, policy=inference_pb2.PROPAGATE))
+            request = with_training_options(propagated._replace(request=request), f"{number}")
+            found |= plan_features(executed_plan(server, request, tight=number % 2))
+    wanted = {
+        *("mixed precision", "ACCUMULATE", "weights once", "gradients once", "REPLAY"),
+        *("weights overlapped", "gradients overlapped"),
+        *("gradient from an output", "gradient for an input"),
+        *("stages", "interleaved", "tied parameter", "gradient skips a chunk", "alias"),
+    }
     assert wanted - found == set()

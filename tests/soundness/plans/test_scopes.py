@@ -1,4 +1,4 @@
-"""Scopes shape a plan's summary, and nothing else."""
+"""Without recomputation, overlap or stages, scopes shape only the segments and the summary."""
 
 import pytest
 
@@ -16,10 +16,14 @@ def with_scopes(request, scope_of):
 
 
 def undescribed(plan):
-    """All of the response, the fingerprint included, but for its scopes and summary."""
+    """All of the response, the fingerprint included, but for its scopes, segments and summary."""
     response = changed(plan.response)
     response.ClearField("summary")
+    # These are added up by segment, so their last digits may differ.
+    response.cost.seconds = round(response.cost.seconds, 12)
+    response.lower_bound_seconds = round(response.lower_bound_seconds, 12)
     for planned in response.nodes:
+        planned.ClearField("segment")
         planned.node.ClearField("scope")
     return response
 

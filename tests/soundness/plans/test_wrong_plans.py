@@ -11,6 +11,7 @@ from tests.soundness.plans.graph import Graph
 from tests.soundness.plans.plan import Response, read_plan
 from tests.soundness.plans.planning import checked_plan, workload
 from tests.soundness.plans.promises import check_promises
+from tests.soundness.plans.small_model import small_model
 from tests.soundness.simulator.layout import WrongAnswerError
 from tests.soundness.simulator.requests import changed
 
@@ -89,7 +90,7 @@ def test_execution_rejects(server, plan, corrupt, fault):
         (skip_a_reduction, "the steps end at"),
         (misstate_the_peak, "peak_memory_bytes is"),
         (exceed_the_budget, "exceed the budget"),
-        (misstate_the_traffic, "the plan has cost.bytes_sent"),
+        (misstate_the_traffic, "the plan's cost.bytes_sent is"),
         (ignore_a_pin, "misses its pin"),
     ],
 )
@@ -179,4 +180,145 @@ def test_rejects_a_group_of_unlike_inputs(server, layered):
     response.summary.ClearField("input_groups")
     response.summary.input_groups.extend(layered.response.summary.input_groups)
     with pytest.raises(WrongAnswerError, match=r"input group .* is not planned alike"):
+        check_promises(read_plan(request, response, server.rules))
+
+
+@pytest.fixture(scope="module")
+def staged(server):
+    """Its first stage has the embedding and two layers, and its second a layer and the head."""
+    request = small_model(
+        server.rules,
+        "PROPAGATE",
+        parts=("tie", "skip"),
+        layers=3,
+        stages=2,
+        replayed=("dropout", "gelu"),
+        compute_dtype="bfloat16",
+        microbatches=3,
+        overlap=True,
+        pipeline={"chunk_segments": [3, 2]},
+    )
+    plan = checked_plan(server, request)
+    execute(plan, server.rules)
+    return plan
+
+
+def first_stage(response):
+    return response.pipeline.stages[0].plan
+
+
+def replays(response, op):
+    return [n for n in first_stage(response).nodes if n.role == Response.REPLAY and n.node.op == op]
+
+
+def reshards(stage, is_weight):
+    weights = {given.name for given in stage.inputs if given.parameter}
+    return [
+        reshard
+        for node in stage.nodes
+        if node.role == Response.FORWARD
+        for name, reshard in zip(node.node.inputs, node.strategy.reshards, strict=True)
+        if reshard.steps and (name in weights) == is_weight
+    ]
+
+
+def replay_with_another_mask(response):
+    later, earlier = replays(response, "dropout")
+    later.backward_of = earlier.backward_of
+
+
+def replay_with_one_mask_for_all_shards(response):
+    replays(response, "dropout")[0].strategy.obligations[0].mesh_dims.pop()
+
+
+def lose_an_activation(response):
+    del response.pipeline.transfers[0]
+
+
+def lose_a_gradient(response):
+    response.pipeline.transfers.pop()
+
+
+def cross_two_transfers(response):
+    one, other = response.pipeline.transfers[:2]
+    one.name, other.name = other.name, one.name
+
+
+def forget_a_tie(response):
+    response.pipeline.ClearField("tied_parameters")
+
+
+def reshard_an_activation_once(response):
+    reshards(first_stage(response), is_weight=False)[0].once = True
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "when_run", "when_read"),
+    [
+        (replay_with_another_mask, "differ|does not belong", "not in the segment that it serves"),
+        (replay_with_one_mask_for_all_shards, "differ|does not belong", "does not repeat its"),
+        (lose_an_activation, "nothing has sent", "not the gradient of what went the other way"),
+        (lose_a_gradient, "nothing has sent", "is sent nowhere"),
+        (cross_two_transfers, "values differ|local shape", "arrives otherwise|as another tensor"),
+        (forget_a_tie, "the gradient of .* values differ", "the tied parameters are"),
+        (reshard_an_activation_once, "microbatch 1.* values differ", "should not have once"),
+    ],
+)
+def test_both_checks_reject_a_wrong_step(server, staged, corrupt, when_run, when_read):
+    response = changed(staged.response)
+    corrupt(response)
+    wrong = read_plan(staged.request, response, server.rules)
+    with pytest.raises(WrongAnswerError, match=when_run):
+        execute(wrong, server.rules)
+    with pytest.raises(WrongAnswerError, match=when_read):
+        check_promises(wrong)
+
+
+def flip(message, field):
+    setattr(message, field, not getattr(message, field))
+
+
+def pin_every(op, recompute):
+    def pin(request, _):
+        for node in request.graph.nodes:
+            if node.op == op:
+                node.recompute = type(node).Recompute.Value(recompute)
+
+    return pin
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "fault"),
+    [
+        (lambda q, _: setattr(q.training, "reduce_dtype", "bfloat16"), "is of another type"),
+        (lambda q, _: setattr(q.training, "optimizer_bytes_per_element", 4), "optimizer_seconds"),
+        (lambda q, _: flip(q.training, "overlap"), "should have overlapped False"),
+        (lambda q, _: q.training.pipeline.chunk_segments.reverse(), "not the given one"),
+        (pin_every("gelu", "NEVER"), "allows no such replay"),
+        (pin_every("rms_norm", "ALWAYS"), "is kept, but its node is pinned ALWAYS"),
+        (
+            lambda _, r: flip(reshards(first_stage(r), True)[0], "overlapped"),
+            "should have overlapped",
+        ),
+        (lambda _, r: flip(reshards(first_stage(r), True)[0], "once"), "the plan's cost"),
+        (lambda _, r: flip(first_stage(r).outputs[-1].reshard, "once"), "should not have once"),
+        (lambda _, r: add(first_stage(r).cost, "hidden_seconds"), "cost.hidden_seconds is"),
+        (lambda _, r: add(first_stage(r), "peak_memory_bytes"), "peak_memory_bytes is"),
+        (
+            lambda _, r: add(first_stage(r).summary.memory, "buffers_bytes"),
+            "memory.buffers_bytes is",
+        ),
+        (lambda _, r: add(first_stage(r).summary.replays[0], "count"), "the replays are"),
+        (lambda _, r: add(first_stage(r).summary.input_groups[0], "zero_level"), "has zero_level"),
+        (lambda _, r: add(first_stage(r).outputs[0].send, "seconds"), "the send of"),
+        (lambda _, r: add(r.pipeline.stages[0], "warmup"), "a warmup is"),
+        (lambda _, r: add(r.pipeline.chunks[1], "forward_seconds"), "forward_seconds is"),
+        (lambda _, r: add(r.cost, "idle_seconds"), "cost.idle_seconds is"),
+        (lambda _, r: add(r.pipeline, "bubble", 0.01), "the bubble is"),
+    ],
+)
+def test_rejects_a_wrong_account_of_the_step(server, staged, corrupt, fault):
+    request, response = changed(staged.request), changed(staged.response)
+    corrupt(request, response)
+    with pytest.raises(WrongAnswerError, match=fault):
         check_promises(read_plan(request, response, server.rules))

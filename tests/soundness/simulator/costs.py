@@ -81,6 +81,17 @@ def step_cost(kind: str, mesh_dims: MeshDims, before: Placed, mesh: Mesh, cluste
     return Cost(sent, 1, latency + sent / min(link.bytes_per_second for link in links))
 
 
+def price_step(
+    stated: cost_pb2.Cost, kind: str, dims: MeshDims, before: Placed, mesh: Mesh, cluster: Cluster
+) -> Cost:
+    """The simulator has no copy of the hardware presets, so on those it takes the stated time."""
+    if not cluster.HasField("hardware"):
+        return step_cost(kind, dims, before, mesh, cluster)
+    plain = Cluster(links=[{"bytes_per_second": 1}] * len(mesh))
+    cost = step_cost(kind, dims, before, mesh, plain)
+    return cost._replace(communication_seconds=stated.communication_seconds * cost.collectives)
+
+
 def random_cluster(mesh: Mesh, rng: random.Random) -> Cluster:
     """Rates at which, on tiny tensors, any of latency, traffic, flops and memory may dominate."""
     links = [

@@ -8,7 +8,7 @@ import numpy as np
 from shardplan.v1 import placement_pb2, reshard_pb2, service_pb2_grpc
 from tests.soundness.simulator.answer import Placed, decode_tensor, encode_placement, encode_tensor
 from tests.soundness.simulator.collectives import Shards, Step, run_step
-from tests.soundness.simulator.costs import Cluster, Cost, check_cost, step_cost, total
+from tests.soundness.simulator.costs import Cluster, Cost, check_cost, price_step, total
 from tests.soundness.simulator.layout import Mesh, MeshDims, Placement, WrongAnswerError
 from tests.soundness.simulator.server import DEADLINE_SECONDS
 from tests.soundness.simulator.shards import gather, same_values, scatter
@@ -83,7 +83,7 @@ def read_reshard(
         except WrongAnswerError as error:
             raise WrongAnswerError(f"steps[{position}]: {error}") from None
         steps.append(step)
-        costs.append(step_cost(step.kind, step.mesh_dims, tensor, mesh, cluster))
+        costs.append(price_step(message.cost, step.kind, step.mesh_dims, tensor, mesh, cluster))
         check_cost(f"steps[{position}]", message.cost, costs[-1])
         tensor = tensor._replace(placement=step.result)
     if tensor.placement != target:
