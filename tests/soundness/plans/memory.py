@@ -60,7 +60,7 @@ def _of_other_microbatches(
     turn = sum(not moment.phase.backward for moment in moments)
     saved = {chunk: collections.Counter() for chunk in plan.stage.chunks}
     for buffer, (first, last) in lifetimes.items():
-        if _START < first < turn <= last:
+        if _START < first < turn <= min(last, len(moments) - 1):
             saved[moments[first].phase.chunk][buffer.kind] += buffer.bytes
     in_flight, states = collections.Counter(), collections.defaultdict(set)
     for chunk, backward, _ in passes(plan.stage, plan.microbatches):

@@ -8,8 +8,9 @@ from tests.soundness.simulator.costs import Cost, check_cost, price_step
 
 
 def chunk_of_output(stage: Plan, index: int) -> int:
-    output = stage.response.outputs[index]
-    return stage.stage.chunk_of(stage.nodes[output.after_node].segment)
+    node = stage.nodes[stage.response.outputs[index].after_node]
+    served = node if node.backward_of is None else stage.nodes[node.backward_of]
+    return stage.stage.chunk_of(served.segment)
 
 
 def _check_split(plan: Plan) -> None:
