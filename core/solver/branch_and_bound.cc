@@ -268,7 +268,8 @@ std::vector<SamplePtr> BranchAndBound::Explore(Region& region) {
     mixture = {round.sample};
     if (round.sample->outcome.cost != kForbidden)
       multiplier_search_.Add(round.sample);
-    NoteProgress(region.bound);
+    // Hinges' prices take many rounds in which nothing seems to be gained.
+    if (problem_.hinges == 0 || !region.is_root) NoteProgress(region.bound);
 
     if (objective_.limit != kForbidden || problem_.hinges > 0) {
       const double reached = Reached(multipliers);
@@ -317,8 +318,11 @@ void BranchAndBound::Recombine(std::vector<SamplePtr> mixture,
   if (problem_.hinges > 0 && region.is_root) {
     if (!tuning_)
       tuning_.emplace(problem_, objective_.limit, incumbent_, effort_);
-    tuning_->Run(multiplier_search_.samples(), region.multipliers.total());
-    if (Satisfied(region)) return;
+    for (SamplePtr& tuned : tuning_->Run(multiplier_search_.samples(),
+                                         region.multipliers.total())) {
+      multiplier_search_.Add(std::move(tuned));
+    }
+    if (incumbent_.value() != kForbidden) return;
   }
   for (const SamplePtr& cheaper : mixture) {
     if (cheaper->peak <= objective_.limit) continue;

@@ -36,7 +36,8 @@ void EraseIdle(const std::vector<double>& weights, std::vector<T>& items) {
 void MultiplierSearch::Add(SamplePtr sample) {
   const auto same = [&](const SamplePtr& known) {
     return known->outcome.cost == sample->outcome.cost &&
-           known->outcome.usage == sample->outcome.usage;
+           known->outcome.excesses == sample->outcome.excesses &&
+ known->outcome.usage == sample->outcome.usage;
   };
   if (absl::c_none_of(samples_, same)) samples_.push_back(std::move(sample));
 }
@@ -65,6 +66,8 @@ Multipliers MultiplierSearch::Between(const Multipliers& a,
   }
   std::vector<double> by_hinge(samples_[0]->outcome.excesses.size());
   for (size_t i = 0; i < by_hinge.size(); ++i) {
+    // Halving would never reach 0, where most prices belong.
+    if (b.OfHinge(i) == 0) continue;
     by_hinge[i] = (1 - share) * a.OfHinge(i) + share * b.OfHinge(i);
   }
   return Multipliers(by_moment, std::move(by_hinge));

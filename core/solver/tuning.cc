@@ -1,6 +1,7 @@
 #include "core/solver/tuning.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -15,7 +16,8 @@ constexpr int kContext = 12;
 constexpr size_t kMostMoves = 64;
 constexpr int kMostPasses = 3;
 constexpr int kMostDescents = 4;
-constexpr double kPriceStep = 2;
+constexpr double kPriceStep = 1.5;
+constexpr double kSamePrice = 0.1;
 
 double Merit(const Sample& sample, double price) {
   return sample.outcome.cost + (price == 0 ? 0 : price * sample.peak);
@@ -87,7 +89,8 @@ SamplePtr Tuning::Descend(SamplePtr sample, const std::vector<Move>& moves,
   return sample;
 }
 
-void Tuning::Run(const std::vector<SamplePtr>& samples, double price) {
+std::vector<SamplePtr> Tuning::Run(const std::vector<SamplePtr>& samples,
+                                   double price) {
   std::vector<SamplePtr> ranked = samples;
   const auto better = [&](const SamplePtr& a, const SamplePtr& b) {
     return Merit(*a, price) < Merit(*b, price);
@@ -95,20 +98,26 @@ void Tuning::Run(const std::vector<SamplePtr>& samples, double price) {
   absl::c_stable_sort(ranked, better);
   const std::vector<Move> moves = FindMoves(ranked);
   SamplePtr start = ranked[0];
-  for (const SamplePtr& sample : tuned_)
-    start = std::min(start, sample, better);
+  if (absl::c_linear_search(ends_, start) &&
+      std::abs(price - last_price_) <= kSamePrice * price) {
+    return {};
+  }
+  last_price_ = price;
+  std::vector<SamplePtr> ends;
 
   // Looks for one on each side of the limit, to splice.
   SamplePtr over;
   SamplePtr under;
   for (int i = 0; i < kMostDescents && !(over && under); ++i) {
     start = Descend(start, moves, price);
-    tuned_.push_back(start);
+    ends.push_back(start);
     (start->peak > limit_ ? over : under) = start;
     if (price == 0) break;
     price *= start->peak > limit_ ? kPriceStep : 1 / kPriceStep;
   }
   if (over && under) incumbent_.Splice(*under, *over);
+  ends_.insert(ends_.end(), ends.begin(), ends.end());
+  return ends;
 }
 
 }  // namespace shardplan::solver

@@ -24,8 +24,8 @@ class Tuning {
          Effort& effort);
 
   // Starts from the best of the `samples`, of which there is one. `price` is
-  // about what a unit of usage is worth.
-  void Run(const std::vector<SamplePtr>& samples, double price);
+  // about what a unit of usage is worth. Returns where its descents ended.
+  std::vector<SamplePtr> Run(const std::vector<SamplePtr>& samples, double price);
 
  private:
   // Sets the variables of one role.
@@ -44,7 +44,8 @@ class Tuning {
   Effort& effort_;
   // The variables that have one place in repeated parts.
   std::vector<std::vector<int>> roles_;
-  std::vector<SamplePtr> tuned_;  // Where descents have ended.
+  std::vector<SamplePtr> ends_;  // Of all descents.
+  double last_price_ = 0;
 };
 
 }  // namespace shardplan::solver
