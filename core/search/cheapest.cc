@@ -114,9 +114,10 @@ class Searcher {
     }
     entries.Add(solver_entries);
     RETURN_IF_ERROR(entries.Check());
-    // The search for the least peak has tables of its own.
-    const int64_t searches = options_.counts_memory ? 2 : 1;
-    RETURN_IF_ERROR(context_.pricing.stop.Expect(searches * solver_entries *
+    // A search holds its messages twice, and the one for the least peak has
+    // tables of its own.
+    const int64_t copies = options_.counts_memory ? 4 : 2;
+    RETURN_IF_ERROR(context_.pricing.stop.Expect(copies * solver_entries *
                                                  int64_t{sizeof(double)}));
 
     ASSIGN_OR_RETURN(

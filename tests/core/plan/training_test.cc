@@ -3,6 +3,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "core/plan/assemble.h"
+#include "core/plan/follow.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/core/support/model.h"
@@ -219,6 +221,59 @@ TEST(TrainingTest, RefusesRatherThanLoseAGradient) {
     EXPECT_THAT(std::string(model.Try().status().message()),
                 AllOf(StartsWith(std::string(c.field)),
                       HasSubstr(std::string(c.detail))));
+  }
+}
+
+// The time and the held bytes of a stack of the guide's layers.
+std::pair<double, double> AtZeroLevel(int level, bool overlap, int layers) {
+  Model model = {.mesh = {8}, .cluster = {.links = {{50e9, 0}}}};
+  model.Input("x0", {int64_t{8} * 16384, 8192}, DType::kBFloat16)
+      .At(Placed({{0}, {}}));
+  for (int i = 0; i < layers; ++i) {
+    model.Parameter(absl::StrCat("w", i), {8192, 8192}).At(Placed({{0}, {}}));
+    const std::string result = absl::StrCat("x", i + 1);
+    model.Node(absl::StrCat(result, " = matmul(x", i, ", w", i, ")"))
+        .In(absl::StrCat("layer.", i))
+        .Pin(result, Placed({{0}, {}}));
+  }
+  model.TrainOn(absl::StrCat("x", layers));
+  model.query.training = {.loss = "loss",
+                          .compute_dtype = DType::kBFloat16,
+                          .microbatches = 8,
+                          .overlap = overlap};
+  const ProcessMesh mesh = model.Mesh();
+  const Pricing pricing = {Cluster::Create(mesh, model.cluster).value()};
+  const Program program = model.Check();
+  const Timeline timeline(program);
+  WorkMeter meter("graph", kMaxGraphWork, pricing.stop);
+  const PlanContext context = {mesh,  pricing, program,     timeline,
+                               false, meter,   pricing.stop};
+  const Decisions held =
+      FollowPins(context, CopyReuse::kAcrossMicrobatches).value();
+  Decisions decisions =
+      level == 1 ? held : FollowPins(context, CopyReuse::kWithinPass).value();
+  if (level == 2) decisions.reuses = held.reuses;
+  const Plan plan = Assemble(context, model.query.graph, decisions).value();
+  EXPECT_EQ(plan.summary.input_groups.back().zero_level, level);
+  const Summary::Memory& memory = plan.summary.memory;
+  return {plan.seconds(), plan.peak_memory_bytes - memory.activations_bytes};
+}
+
+TEST(TrainingTest, AgreesWithTheGuidesWorkedExample) {
+  const struct {
+    int level;
+    double milliseconds, overlapped_milliseconds, megabytes;
+  } kCases[] = {
+      {1, 142.3, 136.6, 520}, {2, 172.4, 140.1, 285}, {3, 207.6, 146.8, 151}};
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.level);
+    for (const bool overlap : {false, true}) {
+      const auto [seconds, bytes] = AtZeroLevel(c.level, overlap, 4);
+      const auto [more_seconds, more_bytes] = AtZeroLevel(c.level, overlap, 5);
+      EXPECT_NEAR(1e3 * (more_seconds - seconds),
+                  overlap ? c.overlapped_milliseconds : c.milliseconds, 0.05);
+      EXPECT_NEAR((more_bytes - bytes) / 1e6, c.megabytes, 0.5);
+    }
   }
 }
 
