@@ -89,10 +89,10 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
           ? absl::StrCat(", and ", CountBackwardNodes(plan), " backward")
           : "",
       "\n", FormatTable(std::move(rows), "  "),
-      plan.gap_missed()
-          ? "The requested gap was missed: more search had stopped paying, or "
-            "was past its limit.\n"
-          : "");
+      plan.gap_missed() ? "The requested gap was missed. The plan is valid, "
+                          "but a quicker one "
+                          "may exist.\n"
+                        : "");
 }
 
 // Below, `of` follows a heading: it is empty, or as in " of stage 3".

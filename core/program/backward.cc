@@ -58,6 +58,7 @@ class Differentiator {
     int shares_seen = 0;
     Ids shares;  // Those that are not yet summed.
     int gradient = kNone;
+    bool is_weight = false;  // Also if it is computed in another stage.
     DType gradient_dtype = DType::kFloat32;
   };
 
@@ -108,8 +109,20 @@ class Differentiator {
       output->gets_gradient = true;
     }
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
-      const Output& output = program_.outputs[i];
-      if (output.gets_gradient) seeds_.push_back({output.tensor, i});
+      Output& output = program_.outputs[i];
+      if (!output.gets_gradient) continue;
+      seeds_.push_back({output.tensor, i});
+      const TensorSpec& type = program_.TypeOf(output.tensor);
+      // The planner cuts a dim of size 1 only if there is no other.
+      if (!output.pin && ElementCount(type.shape) == 1)
+        output.pin = type.dist_attr;
+      if (output.pin &&
+          output.pin->cuts != ForGradient(type.shape, *output.pin).cuts) {
+        return Invalid(Indexed("graph.outputs", i),
+                       ".dist_attr: got a cut along a dim of size 1, but no "
+                       "gradient can be "
+                       "handed in that way");
+      }
     }
     return absl::OkStatus();
   }
@@ -126,8 +139,7 @@ class Differentiator {
   // loses much in a narrow dtype. So it is made as wide as the master weights.
   DType GradientDType(int tensor, DType master) const {
     const DType own = program_.TypeOf(tensor).dtype;
-    if (program_.tensors[tensor].kind != TensorKind::kWeight ||
-        !IsFloating(own) || !IsFloating(master)) {
+    if (!flows_[tensor].is_weight || !IsFloating(own) || !IsFloating(master)) {
       return own;
     }
     return training_.reduce_dtype.value_or(Promote(own, master));
@@ -151,7 +163,9 @@ class Differentiator {
       }
       flows_[i].trained =
           input.needs_gradient || (input.parameter && !input.frozen);
-      flows_[i].gradient_dtype = GradientDType(i, MasterDType(i));
+      flows_[i].is_weight = input.parameter || input.gradient_dtype;
+      flows_[i].gradient_dtype =
+          GradientDType(i, input.gradient_dtype.value_or(MasterDType(i)));
       if (!flows_[i].trained || IsInexact(input.tensor.dtype)) continue;
       return Invalid(Indexed("graph.inputs", i), ".tensor.dtype: got ",
                      DTypeName(input.tensor.dtype), " for ", Quote(input.name),
@@ -160,10 +174,13 @@ class Differentiator {
     for (int node = 0; node < program_.forward_nodes; ++node) {
       const Ids& inputs = program_.nodes[node].inputs;
       std::optional<DType> widest;  // Of the gradients that it passes on.
+      bool of_weights = true;
       for (int slot = 0; slot < std::ssize(inputs); ++slot) {
         if (inputs[slot] == kNone) continue;
         Flow& flow = flows_[inputs[slot]];
         if (flow.origin == kNone) flow.origin = node;
+        of_weights &= flow.is_weight ||
+                      program_.OpOf(node).signature.inputs[slot].shape_only;
         if (!PassesGradient(node, slot)) continue;
         widest =
             Promote(widest.value_or(flow.gradient_dtype), flow.gradient_dtype);
@@ -174,7 +191,10 @@ class Differentiator {
         flows_[output] = {
             .trained = widest && IsInexact(own),
             .origin = node,
-            .gradient_dtype = GradientDType(output, widest.value_or(own))};
+            .is_weight = program_.tensors[output].kind == TensorKind::kWeight ||
+                         (widest && of_weights)};
+        flows_[output].gradient_dtype =
+            GradientDType(output, widest.value_or(own));
       }
     }
     return absl::OkStatus();
@@ -240,14 +260,18 @@ class Differentiator {
     flows_[tensor].gradient = gradient;
   }
 
-  absl::Status FillWithZeros(int tensor) {
-    std::vector<Attr> attrs = {{"value", 0.0}};
+  // Returns a share of the tensor's gradient that no other node makes.
+  absl::StatusOr<int> Fill(int tensor, Role role) {
+    std::vector<Attr> attrs = {{"value", role == Role::kSeed ? 1.0 : 0.0}};
     const DType dtype = flows_[tensor].gradient_dtype;
     if (dtype != program_.TypeOf(tensor).dtype) {
       attrs.insert(attrs.begin(), {"dtype", DTypeName(dtype)});
     }
-    ASSIGN_OR_RETURN(const int zeros, AddHelper(Role::kZeros, {tensor},
-                                                std::move(attrs), tensor));
+    return AddHelper(role, {tensor}, std::move(attrs), tensor);
+  }
+
+  absl::Status FillWithZeros(int tensor) {
+    ASSIGN_OR_RETURN(const int zeros, Fill(tensor, Role::kZeros));
     SetGradient(tensor, zeros);
     return absl::OkStatus();
   }
@@ -256,10 +280,9 @@ class Differentiator {
   absl::Status AddSeeds() {
     for (const auto [tensor, output] : seeds_) {
       if (program_.nodes[flows_[tensor].origin].chunk != chunk_) continue;
-      const bool given = output != kNone;
-      ASSIGN_OR_RETURN(const int share,
-                       AddHelper(given ? Role::kGiven : Role::kSeed, {tensor},
-                                 {{"value", given ? 0.0 : 1.0}}, tensor));
+      ASSIGN_OR_RETURN(
+          const int share,
+          Fill(tensor, output == kNone ? Role::kSeed : Role::kGiven));
       program_.nodes.back().given_for = output;
       RETURN_IF_ERROR(AddShare(tensor, share));
     }
@@ -430,6 +453,14 @@ class Differentiator {
 };
 
 }  // namespace
+
+DistAttr ForGradient(ShapeView shape, const DistAttr& dist_attr) {
+  DistAttr usable = {dist_attr.cuts};
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] == 1) usable.cuts[dim] = {};
+  }
+  return usable;
+}
 
 absl::Status AddBackwardPass(const Graph& graph, const Training& training,
                              RuleBook& rules, Program& program) {

@@ -37,7 +37,9 @@ struct Graph {
     bool needs_gradient = false;
     int received_by = kNone;  // In a stage: the chunk that it is sent to.
     bool stays = false;       // It comes from a chunk of the same stage.
-    int tied_stages = 0;      // In a stage: how many store it, if it is tied.
+    // In a stage, of a weight that it receives: if that is not its own dtype.
+    std::optional<DType> gradient_dtype;
+    int tied_stages = 0;  // In a stage: how many store it, if it is tied.
   };
   struct Node {
     std::string op;

@@ -44,7 +44,7 @@ std::vector<std::vector<Schedule::Counts>> Schedule::OthersInFlight() const {
   for (std::vector<Counts>& all : states) {
     absl::c_sort(all, [](const Counts& a, const Counts& b) {
       const int more = absl::c_accumulate(a, 0) - absl::c_accumulate(b, 0);
-      return more != 0 ? more > 0 : a > b;
+      return more != 0 ? more > 0 : a < b;
     });
     all.erase(std::unique(all.begin(), all.end()), all.end());
   }

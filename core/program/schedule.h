@@ -32,7 +32,8 @@ struct Schedule {
 
   // By chunk: each distinct state in which one of its passes runs. A state
   // counts the other microbatches that each chunk holds for their backward
-  // passes. The state with the most comes first.
+  // passes. The state with the most comes first, and of several the most even
+  // one.
   std::vector<std::vector<Counts>> OthersInFlight() const;
 };
 

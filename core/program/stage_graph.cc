@@ -15,6 +15,7 @@ StageCutter::StageCutter(const Graph& graph, const StepOptions& options,
       options_(options),
       program_(program),
       uses_(program.tensors.size()),
+      gradient_dtypes_(program.tensors.size()),
       homes_(program.tensors.size()) {
   for (int index = 0; index < program.forward_nodes; ++index) {
     const Node& node = program.nodes[index];
@@ -23,8 +24,11 @@ StageCutter::StageCutter(const Graph& graph, const StepOptions& options,
     if (node.gradient != kNone) {
       const Ties& ties = program.OpOf(node.gradient).output_ties;
       for (size_t i = 0; i < ties.size(); ++i) {
-        returns[ties[i].slot] =
-            program.nodes[node.gradient].outputs[i] != kNone;
+        const int share = program.nodes[node.gradient].outputs[i];
+        if (share == kNone) continue;
+        returns[ties[i].slot] = true;
+        gradient_dtypes_[node.inputs[ties[i].slot]] =
+            program.TypeOf(share).dtype;
       }
     }
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
@@ -141,6 +145,11 @@ class StageCutter::Draft {
                           program_.TypeOf(tensor)};
     if (Travels(tensor) && !IsHome(tensor)) {
       input.needs_gradient = readers.at(chunk_);
+      if (input.needs_gradient &&
+          cutter_.gradient_dtypes_[tensor] != input.tensor.dtype) {
+        input.gradient_dtype = cutter_.gradient_dtypes_[tensor];
+        Note(DTypeName(*input.gradient_dtype));
+      }
       input.received_by = chunk_ / stages_;
       input.stays = IsOwn(ChunkOf(cutter_.homes_[tensor]));
     } else {

@@ -56,6 +56,7 @@ class StageCutter {
   std::vector<int> first_nodes_;  // By segment, and one more.
   // These are by tensor.
   std::vector<absl::InlinedVector<Use, 2>> uses_;  // In order.
+  std::vector<DType> gradient_dtypes_;             // Where it has a gradient.
   std::vector<int> homes_;  // The segment that produces or first reads it.
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
 
 namespace shardplan {
@@ -39,8 +40,8 @@ absl::StatusOr<Plan> Boundaries::PlanStage(int stage, Agreed& agreed) {
         graph.outputs[i].pin = {known->second};
       }
     });
-    ASSIGN_OR_RETURN(Plan plan,
-                     planner_.Run(graph, stages_[stage].options, schedule_));
+    ASSIGN_OR_RETURN(Plan plan, planner_.Run(graph, stages_[stage].options,
+                                             schedule_, budget_));
     bool agrees = true;
     ForEachEnd(stage, [&](Key key, bool is_input, size_t i) {
       const DistAttr& own =
@@ -97,12 +98,27 @@ absl::StatusOr<bool> Boundaries::Try(const Agreed& changes) {
   return true;
 }
 
+absl::Status Boundaries::Relax(int64_t budget) {
+  budget_ = budget;
+  for (Plan& plan : plans_) plan.memory_budget_bytes = budget;
+  if (!absl::c_all_of(plans_, Fits)) return absl::OkStatus();
+  for (int stage = 0; stage < schedule_.stages; ++stage) {
+    ASSIGN_OR_RETURN(Plan plan, PlanStage(stage, agreed_));
+    if (Fits(plan)) plans_[stage] = std::move(plan);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Boundaries::Negotiate(absl::Span<const double> goals) {
-  // Each try plans two stages or more, so this bounds the work.
+  constexpr int64_t kMostWork = 1'500'000'000;
+  const int64_t last_work = planner_.solver_work() + kMostWork;
   int tries_left = 16 + schedule_.stages;
+  const auto may_try = [&] {
+    return tries_left > 0 && planner_.solver_work() < last_work;
+  };
   for (bool gained = true; gained;) {
     gained = false;
-    for (int stage = 0; stage < schedule_.stages && tries_left > 0; ++stage) {
+    for (int stage = 0; stage < schedule_.stages && may_try(); ++stage) {
       const Plan& plan = plans_[stage];
       if (Fits(plan) && plan.time.Amortized(schedule_) <= goals[stage])
         continue;
@@ -115,7 +131,7 @@ absl::Status Boundaries::Negotiate(absl::Span<const double> goals) {
       for (const auto& wish : wishes) {
         if (wishes.size() > 1) offers.push_back({wish});
       }
-      for (size_t i = 0; i < offers.size() && tries_left-- > 0; ++i) {
+      for (size_t i = 0; i < offers.size() && may_try(); ++i, --tries_left) {
         ASSIGN_OR_RETURN(const bool better, Try(offers[i]));
         gained |= better;
       }

@@ -18,11 +18,12 @@ class Boundaries {
  public:
   // Borrows all but `schedule`. The stages were cut from `whole`.
   Boundaries(const Program& whole, const std::vector<StageGraph>& stages,
-             StagePlanner& planner, const Schedule& schedule)
+             StagePlanner& planner, const Schedule& schedule, int64_t budget)
       : whole_(whole),
         stages_(stages),
         planner_(planner),
-        schedule_(schedule) {}
+        schedule_(schedule),
+        budget_(budget) {}
 
   // Plans the stages in turn. Whichever comes first decides, unless
   // `prescribed` has a placement for each tensor of the whole program.
@@ -31,6 +32,9 @@ class Boundaries {
   // Lets each stage that does not fit, or whose amortized time is above its
   // goal, choose freely. Keeps those of its wishes that make the step quicker.
   absl::Status Negotiate(absl::Span<const double> goals);
+
+  // Takes a larger budget. If all the plans fit it, they are made quicker.
+  absl::Status Relax(int64_t budget);
 
   std::vector<Plan> TakePlans() { return std::move(plans_); }
 
@@ -52,6 +56,7 @@ class Boundaries {
   const std::vector<StageGraph>& stages_;
   StagePlanner& planner_;
   Schedule schedule_;
+  int64_t budget_;
   Agreed agreed_;
   std::vector<Plan> plans_;
 };

@@ -46,7 +46,7 @@ class Searcher {
         });
     RETURN_IF_ERROR(Search(gap));
     // This leaves the bound as it is, so it pays only if the gap is far off.
-    if (has_split_tensors_ && fits() && !WithinGap(3 * gap)) {
+    if (can_align_ && fits() && !WithinGap(3 * gap)) {
       options_.aligns_readers = true;
       RETURN_IF_ERROR(Try(std::max(gap, kRoughGap)).status());
     }
@@ -54,7 +54,7 @@ class Searcher {
         space_.tie_break() *
         static_cast<double>(context_.timeline.reads().size());
     return SearchResult{std::move(decisions_), fits(), peak_bytes_,
-                        std::max(0.0, bound_ - tie_breaks - rounding_)};
+                        std::max(0.0, bound_ - tie_breaks - rounding_), work_};
   }
 
  private:
@@ -129,9 +129,10 @@ class Searcher {
                                       kLeastSolverWork, kMaxSolverWork.value),
              .wants_least_peak = wants_least_peak_,
              .stop = [&] { return context_.pricing.stop.Check(); }}));
+    work_ += result.work;
     if (!options_.aligns_readers) bound_ = std::max(bound_, result.lower_bound);
     rounding_ = problem.most_cost * std::numeric_limits<double>::epsilon();
-    has_split_tensors_ = formulation.has_split_tensors();
+    can_align_ = formulation.can_align();
     const bool fitted = result.peak_usage <= budget_;
     if (!fits() || (fitted && result.cost < seconds_)) {
       decisions_ = formulation.Decide(result.values);
@@ -148,8 +149,9 @@ class Searcher {
   CostOptions options_;
   double budget_ = solver::kForbidden;
   double bound_ = 0;
+  int64_t work_ = 0;
   double rounding_ = 0;  // What may be lost beside the highest options' costs.
-  bool has_split_tensors_ = false;
+  bool can_align_ = false;
   // The best so far.
   double seconds_ = solver::kForbidden;  // Amortized, if it fits.
   double peak_bytes_ = 0;

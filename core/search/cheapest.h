@@ -13,6 +13,7 @@ struct SearchResult {
   bool fits;
   double peak_bytes;
   double lower_bound;  // On the amortized time.
+  int64_t work;        // The solver's.
 };
 
 // Without `wants_least_peak`, a result that does not fit says nothing else.

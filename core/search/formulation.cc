@@ -12,8 +12,8 @@ Formulation::Formulation(const PlanContext& context, const Space& space,
       space_(space),
       weights_(context),
       choices_(context, space, weights_, builder_),
-      has_split_tensors_(AddTensorCosts(context, space, weights_, options,
-                                        choices_, builder_)) {
+      can_align_(AddTensorCosts(context, space, weights_, options, choices_,
+                                builder_)) {
   builder_.Build(problem_);
   for (const Read& read : context.timeline.reads()) {
     const int type = context.program.tensors[read.tensor].type;

@@ -21,7 +21,7 @@ class Formulation {
 
   solver::Problem& problem() { return problem_; }
   const ProblemBuilder& builder() const { return builder_; }
-  bool has_split_tensors() const { return has_split_tensors_; }
+  bool can_align() const { return can_align_; }
 
   Decisions Decide(const solver::Values& values) const {
     return choices_.Decide(values);
@@ -35,7 +35,7 @@ class Formulation {
   const Weights weights_;
   ProblemBuilder builder_;
   Choices choices_;
-  bool has_split_tensors_;
+  bool can_align_;
   solver::Problem problem_;
 };
 

@@ -50,12 +50,22 @@ std::vector<absl::string_view> Remedies(const GraphQuery& query,
     if (!query.training->recompute) remedies.push_back("training.recompute");
     remedies.push_back(
         "a smaller batch in the graph, with more training.microbatches");
-    if (query.training->overlap)
+    if (query.training->overlap &&
+        memory.buffers_bytes >
+            plan.peak_memory_bytes - plan.memory_budget_bytes) {
       remedies.push_back("leaving out training.overlap");
+    }
     if (query.training->pipeline &&
         query.training->pipeline->virtual_stages > 1) {
       remedies.push_back("fewer training.pipeline.virtual_stages");
     }
+  }
+  if (!state_fits && query.training) {
+    remedies.push_back(
+        "narrower dtypes, or fewer training.optimizer_bytes_per_element");
+  }
+  if (query.training && query.training->pipeline) {
+    remedies.push_back("other training.pipeline.chunk_segments");
   }
   if (!query.graph.pins.empty() ||
       absl::c_any_of(query.graph.inputs, [](const Graph::Input& input) {

@@ -1,6 +1,7 @@
 #include "core/search/pipeline.h"
 
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "core/plan/follow.h"
 #include "core/plan/join_stages.h"
 #include "core/plan/labeling.h"
+#include "core/program/backward.h"
+#include "core/program/segments.h"
 #include "core/search/boundaries.h"
 #include "core/search/split_search.h"
 
@@ -17,7 +20,6 @@ namespace {
 
 // How far a boundary may be from where the kernels alone would put it.
 constexpr int kReach = 16;
-constexpr double kRounding = 1e-8;
 
 absl::StatusOr<Schedule> ScheduleOf(const ProcessMesh& mesh,
                                     const Training& training) {
@@ -82,8 +84,8 @@ absl::StatusOr<Split> GivenSplit(const std::vector<int>& counts, int chunks,
                  segments);
 }
 
-// By tensor: as the policy PROPAGATE produces it, and if it is sent, without
-// its partials.
+// By tensor: as the policy PROPAGATE produces it, and if it is sent, as its
+// gradient can be.
 absl::StatusOr<std::vector<DistAttr>> Propagated(const PlanContext& whole) {
   ASSIGN_OR_RETURN(const Decisions decisions,
                    FollowPins(whole, CopyReuse::kAlways));
@@ -94,10 +96,29 @@ absl::StatusOr<std::vector<DistAttr>> Propagated(const PlanContext& whole) {
     const Tensor& tensor = whole.program.tensors[i];
     all.push_back(placements.all(tensor.type)[labeling.produced[i]]);
     if (tensor.producer != kNone || tensor.kind != TensorKind::kWeight) {
-      all.back().partials = {};
+      all.back() =
+          ForGradient(whole.program.types[tensor.type].shape, all.back());
     }
   }
   return all;
+}
+
+// By segment: of the parameters that it is the first to read.
+std::vector<double> WeightBytes(const Program& program) {
+  std::vector<double> bytes(program.nodes[program.forward_nodes - 1].segment +
+                            1);
+  const std::vector<Ids> first_reads = FirstReads(program);
+  for (int node = 0; node < program.forward_nodes; ++node) {
+    for (const int input : first_reads[node]) {
+      if (program.tensors[input].kind != TensorKind::kWeight) continue;
+      const TensorSpec& type = program.TypeOf(input);
+      bytes[program.nodes[node].segment] +=
+          static_cast<double>(ElementCount(type.shape)) *
+          (ByteSize(type.dtype) +
+           program.tensors[input].state_bytes_per_element);
+    }
+  }
+  return bytes;
 }
 
 absl::StatusOr<Plan> PlanStages(const PlanContext& whole,
@@ -117,37 +138,75 @@ absl::StatusOr<Plan> PlanStages(const PlanContext& whole,
   }
   const bool given = !asked.chunk_segments.empty();
   ASSIGN_OR_RETURN(
-      Split split,
+      const Split split,
       given ? GivenSplit(asked.chunk_segments, chunks, cutter.segments())
             : BalancedSplit(LeastKernelSeconds(whole), chunks));
-  FoundSplit found;
-  std::vector<DistAttr> prescribed;
+  // `settle` plans the stages of a split.
+  const auto join = [&](const Split& cuts, int64_t budget,
+                        const auto& settle) -> absl::StatusOr<Plan> {
+    std::vector<StageGraph> graphs;
+    graphs.reserve(schedule.stages);
+    for (int stage = 0; stage < schedule.stages; ++stage) {
+      graphs.push_back(cutter.Cut(cuts, schedule.stages, stage));
+    }
+    Boundaries boundaries(whole.program, graphs, planner, schedule, budget);
+    RETURN_IF_ERROR(settle(boundaries));
+    return JoinStages(whole.program, cuts, schedule, asked.mesh_dim, graphs,
+                      boundaries.TakePlans());
+  };
   if (query.policy == Policy::kPropagate) {
-    ASSIGN_OR_RETURN(prescribed, Propagated(whole));
-  } else {
-    ASSIGN_OR_RETURN(found, FindSplit(whole, cutter, planner, schedule, split,
-                                      given ? 0 : kReach, query.relative_gap));
-    split = found.split;
-  }
-  std::vector<StageGraph> graphs;
-  graphs.reserve(schedule.stages);
-  for (int stage = 0; stage < schedule.stages; ++stage) {
-    graphs.push_back(cutter.Cut(split, schedule.stages, stage));
+    ASSIGN_OR_RETURN(const std::vector<DistAttr> placements, Propagated(whole));
+    return join(split, whole.budget, [&](Boundaries& boundaries) {
+      return boundaries.PlanInTurn(placements);
+    });
   }
 
-  Boundaries boundaries(whole.program, graphs, planner, schedule);
-  RETURN_IF_ERROR(boundaries.PlanInTurn(prescribed));
+  ASSIGN_OR_RETURN(FoundSplit found,
+                   FindSplit(whole, cutter, planner, schedule, split,
+                             given ? 0 : kReach, query.relative_gap));
+  // A stage's own search may leave it one gap above its bound, with any pins.
+  for (double& goal : found.stage_bounds)
+    goal *= 1 + 2 * query.relative_gap + kPlanRounding;
+  std::optional<Plan> best;
+  const auto consider = [&](Plan plan) {
+    const auto rank = [](const Plan& of) {
+      return std::pair(Fits(of) ? 0 : of.peak_memory_bytes, of.seconds());
+    };
+    if (!best || rank(plan) < rank(*best)) best = std::move(plan);
+  };
   if (!found.stage_bounds.empty()) {
-    // A stage's own search may leave it one gap above its bound, with any pins.
-    for (double& goal : found.stage_bounds)
-      goal *= 1 + 2 * query.relative_gap + kRounding;
-    RETURN_IF_ERROR(boundaries.Negotiate(found.stage_bounds));
+    ASSIGN_OR_RETURN(
+        Plan plan, join(found.split, whole.budget, [&](Boundaries& boundaries) {
+          RETURN_IF_ERROR(boundaries.PlanInTurn({}));
+          return boundaries.Negotiate(found.stage_bounds);
+        }));
+    if (Fits(plan)) consider(std::move(plan));
   }
-  Plan plan = JoinStages(whole.program, split, schedule, asked.mesh_dim, graphs,
-                         boundaries.TakePlans());
-  if (query.policy != Policy::kPropagate)
-    plan.lower_bound_seconds = found.lower_bound_seconds;
-  return plan;
+  // The bounds do not see how unequal chunks stall the schedule.
+  if (best && found.split != split &&
+      best->seconds() > found.lower_bound_seconds *
+                            (1 + 2 * query.relative_gap + kPlanRounding)) {
+    ASSIGN_OR_RETURN(Plan plan,
+                     join(split, whole.budget, [&](Boundaries& boundaries) {
+                       return boundaries.PlanInTurn({});
+                     }));
+    consider(std::move(plan));
+  }
+  // The least memory must not depend on the budget, or the figure that a
+  // refusal names might be refused too.
+  const std::set<Split> leanest = {
+      split, given ? split : BalancedSplit(WeightBytes(whole.program), chunks)};
+  for (const Split& lean : leanest) {
+    if (best && Fits(*best)) break;
+    ASSIGN_OR_RETURN(Plan plan,
+                     join(lean, /*budget=*/1, [&](Boundaries& boundaries) {
+                       RETURN_IF_ERROR(boundaries.PlanInTurn({}));
+                       return boundaries.Relax(whole.budget);
+                     }));
+    consider(std::move(plan));
+  }
+  best->lower_bound_seconds = found.lower_bound_seconds;
+  return *std::move(best);
 }
 
 }  // namespace

@@ -12,9 +12,6 @@
 namespace shardplan {
 namespace {
 
-// Plans and bounds are summed in different orders, and without tie-breaks.
-constexpr double kRounding = 1e-8;
-
 absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
                                      const GraphQuery& query,
                                      const Pricing& pricing) {
@@ -25,7 +22,8 @@ absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
   }
   return StagePlanner(mesh, rules, query, pricing)
       .Run(query.graph, options,
-           {query.training ? query.training->microbatches : 1});
+           {query.training ? query.training->microbatches : 1},
+           pricing.cluster.memory_bytes());
 }
 
 }  // namespace
@@ -49,7 +47,7 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
   if (std::optional<double>& bound = plan.lower_bound_seconds) {
     bound = std::min(*bound, plan.seconds());
     plan.gap_missed =
-        plan.seconds() > *bound * (1 + query.relative_gap + kRounding);
+        plan.seconds() > *bound * (1 + query.relative_gap + kPlanRounding);
   }
   return plan;
 }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -35,9 +36,7 @@ class SplitSearch {
         budget_(whole.budget),
         relative_gap_(relative_gap),
         stages_(schedule.stages),
-        fixed_(static_cast<int>(start.size()) - stages_),
-        searches_left_(kSearchesPerStage * stages_ + kMoreSearches),
-        failures_left_(stages_ + kMoreFailures) {
+        fixed_(static_cast<int>(start.size()) - stages_) {
     const int first = fixed_ == 0 ? 0 : start[fixed_ - 1];
     ends_.push_back({first, first});
     for (int stage = 0; stage < stages_; ++stage) {
@@ -52,34 +51,37 @@ class SplitSearch {
   }
 
   absl::StatusOr<FoundSplit> Run() && {
-    std::vector<Ends> tried;
-    double bound = 0;
-    while (true) {
-      ASSIGN_OR_RETURN(const Ends ends, Best());
-      if (ends.empty()) return FoundSplit{start_, bound};
-      bound = Seconds(ends);
-      const Bound::From roughest = Roughest(ends);
-      if (roughest == Bound::From::kFinal) return Found(ends, bound);
-      if (searches_left_ <= 0 || failures_left_ <= 0) break;
-      for (int stage = 0; stage < stages_; ++stage) {
-        if (BoundOf(stage, ends).from != roughest) continue;
-        RETURN_IF_ERROR(Refine(stage, ends));
-        if (BoundOf(stage, ends).seconds == kNever) break;
-      }
-      tried.push_back(ends);
+    Ends ends(start_.begin() + fixed_, start_.end());
+    ends.insert(ends.begin(), ends_[0].least);
+    ASSIGN_OR_RETURN(const Ends roughly_best, Best(kNever));
+    const double rough_bound = Seconds(roughly_best);
+    // The first bounds are those of `start`, which is often the best.
+    while (Roughest(ends) != Bound::From::kFinal && Seconds(ends) != kNever) {
+      RETURN_IF_ERROR(Refine(ends));
     }
-    const Ends& best = *absl::c_min_element(
-        tried,
-        [&](const Ends& a, const Ends& b) { return Seconds(a) < Seconds(b); });
-    return Seconds(best) == kNever ? FoundSplit{start_, bound}
-                                   : Found(best, bound);
+    best_ = ends;
+    const int64_t last_work = 2 * planner_.solver_work() + kMoreWork;
+    for (int round = 0;; ++round) {
+      ASSIGN_OR_RETURN(ends, Best(Seconds(best_)));
+      if (ends.empty()) return FoundSplit{start_, rough_bound};
+      const double bound = Seconds(ends);
+      if (Roughest(ends) == Bound::From::kFinal && bound < Seconds(best_))
+        best_ = ends;
+      if (Seconds(best_) <= bound * (1 + relative_gap_ / 2))
+        return Found(best_, bound);
+      if (round == kMostRounds || planner_.solver_work() > last_work) {
+        // This one may fit, which is more than is known of any other.
+        return Found(Seconds(best_) == kNever ? ends : best_, bound);
+      }
+      RETURN_IF_ERROR(Refine(ends));
+    }
   }
 
  private:
-  static constexpr int kSearchesPerStage = 8;
-  static constexpr int kMoreSearches = 64;
-  // A search that finds nothing that fits is the slowest kind.
-  static constexpr int kMoreFailures = 16;
+  static constexpr int kMostRounds = 400;
+  // Other splits get as much of the solver's work as the first, and this.
+  static constexpr int64_t kMoreWork = 3'000'000'000;
+  static constexpr int kWorkPerCutNode = 64;
 
   // Where the first stage's last chunk begins, then where each stage's ends.
   using Ends = std::vector<int>;
@@ -172,8 +174,10 @@ class SplitSearch {
   }
   static constexpr double kTie = 1e-13;
 
-  // Empty if no split is left that could fit.
-  absl::StatusOr<Ends> Best() {
+  // Empty if no split is left that could fit. Some split takes `cutoff`.
+  absl::StatusOr<Ends> Best(double cutoff) {
+    // No stage of a better split is slower than this.
+    const double slowest = cutoff / StepSeconds(schedule_, 1, 1) * (1 + kTie);
     // By the number of stages, and by where they end.
     std::vector<std::vector<std::vector<Prefix>>> prefixes = {{{Prefix{}}}};
     for (int stage = 0; stage < stages_; ++stage) {
@@ -186,7 +190,9 @@ class SplitSearch {
           const double seconds = BoundOf(stage, begin, end).seconds;
           const std::vector<Prefix>& shorter =
               prefixes[stage][begin - begins.least];
-          for (int i = 0; seconds != kNever && i < std::ssize(shorter); ++i) {
+          for (int i = 0; seconds != kNever && seconds <= slowest &&
+                          i < std::ssize(shorter);
+               ++i) {
             longer.push_back({std::max(shorter[i].most, seconds),
                               shorter[i].sum + seconds, begin, i});
           }
@@ -212,44 +218,94 @@ class SplitSearch {
     return ends;
   }
 
-  absl::Status Refine(int stage, const Ends& ends) {
-    // All that comes before is one chunk, and so is all that follows. Then the
-    // stage sends the least that it could, however the others are cut.
-    Ends merged(stages_ + 1, ends[0]);
-    merged[stage] = ends[stage];
-    merged[stage + 1] = ends[stage + 1];
+  // All that comes before is one chunk, and so is all that follows. Then the
+  // stage sends the least that it could, however the others are cut.
+  StageGraph Cut(int stage, int begin, int end) {
+    Ends merged(stages_ + 1, ends_[0].least);
+    merged[stage] = begin;
+    merged[stage + 1] = end;
     std::fill(merged.begin() + stage + 2, merged.end(), start_.back());
-    const StageGraph cut = cutter_.Cut(ToSplit(merged), stages_, stage);
+    StageGraph cut = cutter_.Cut(ToSplit(merged), stages_, stage);
     planner_.meter().Add(kWorkPerCutNode * std::ssize(cut.graph.nodes));
+    return cut;
+  }
 
-    Bound& bound = BoundOf(stage, ends);
-    const bool budgeted = bound.from == Bound::From::kNoBudget;
+  int LikenessOf(int stage, int begin, int end) {
+    // With one chunk, a stage's graph depends on its segments alone.
+    const auto [entry, is_new] =
+        likeness_of_.try_emplace({fixed_ == 0 ? 0 : stage, begin, end});
+    if (is_new) {
+      entry->second =
+          likenesses_
+              .try_emplace(Cut(stage, begin, end).likeness, likenesses_.size())
+              .first->second;
+    }
+    return entry->second;
+  }
+
+  // Without the budget, it holds for all stages that are alike.
+  absl::StatusOr<Bound> Search(int stage, int begin, int end, bool budgeted) {
+    std::optional<Bound>& known =
+        known_[{LikenessOf(stage, begin, end), budgeted ? stage : kNone}];
+    if (known) return *known;
+    const StageGraph cut = Cut(stage, begin, end);
     // No stage has more microbatches in flight than the first.
     Schedule schedule = schedule_;
     schedule.stage = budgeted ? stage : 0;
-    std::optional<Bound>& known =
-        known_[{cut.likeness, budgeted ? stage : kNone}];
-    if (!known) {
-      RETURN_IF_ERROR(planner_.With(
-          cut.graph, cut.options, schedule, budgeted ? budget_ : 0,
-          [&](const PlanContext& context) -> absl::Status {
-            ASSIGN_OR_RETURN(const SearchResult found,
-                             FindCheapest(context, relative_gap_,
-                                          /*wants_least_peak=*/false));
-            const bool is_final =
-                budgeted || budget_ == 0 ||
-                found.peak_bytes <= static_cast<double>(budget_);
-            known = {found.fits ? found.lower_bound : kNever,
-                     is_final ? Bound::From::kFinal : Bound::From::kNoBudget};
-            return absl::OkStatus();
-          }));
-      --searches_left_;
-      if (known->seconds == kNever) --failures_left_;
-    }
-    bound = {std::max(bound.seconds, known->seconds), known->from};
-    return absl::OkStatus();
+    RETURN_IF_ERROR(planner_.With(
+        cut.graph, cut.options, schedule, budgeted ? budget_ : 0,
+        [&](const PlanContext& context) -> absl::Status {
+          ASSIGN_OR_RETURN(
+              const SearchResult found,
+              planner_.Search(context, /*wants_least_peak=*/false));
+          const bool is_final =
+              budgeted || budget_ == 0 ||
+              found.peak_bytes <= static_cast<double>(budget_);
+          known = {found.fits ? found.lower_bound : kNever,
+                   is_final ? Bound::From::kFinal : Bound::From::kNoBudget};
+          return absl::OkStatus();
+        }));
+    return *known;
   }
-  static constexpr int kWorkPerCutNode = 64;
+
+  static void Raise(Bound& bound, const Bound& better) {
+    bound = {std::max(bound.seconds, better.seconds), better.from};
+  }
+
+  // Shares a bound with the stages near `ends` that are alike. Each would
+  // otherwise take a round of its own.
+  void Share(const Ends& ends, int length, int likeness, const Bound& found) {
+    for (int stage = 0; stage < stages_; ++stage) {
+      const int first = std::max({ends[stage] - kNear, ends_[stage].least,
+                                  ends_[stage + 1].least - length});
+      const int last = std::min({ends[stage] + kNear, ends_[stage].most,
+                                 ends_[stage + 1].most - length});
+      for (int begin = first; begin <= last; ++begin) {
+        Bound& bound = BoundOf(stage, begin, begin + length);
+        if (bound.from == Bound::From::kKernels &&
+            LikenessOf(stage, begin, begin + length) == likeness) {
+          Raise(bound, found);
+        }
+      }
+    }
+  }
+  static constexpr int kNear = 4;
+
+  // Improves the roughest of the split's bounds.
+  absl::Status Refine(const Ends& ends) {
+    const Bound::From roughest = Roughest(ends);
+    const bool budgeted = roughest == Bound::From::kNoBudget;
+    for (int stage = 0; stage < stages_ && Seconds(ends) != kNever; ++stage) {
+      if (BoundOf(stage, ends).from != roughest) continue;
+      const int begin = ends[stage];
+      const int end = ends[stage + 1];
+      ASSIGN_OR_RETURN(const Bound found, Search(stage, begin, end, budgeted));
+      Raise(BoundOf(stage, ends), found);
+      if (!budgeted)
+        Share(ends, end - begin, LikenessOf(stage, begin, end), found);
+    }
+    return planner_.meter().Check();
+  }
 
   const StageCutter& cutter_;
   StagePlanner& planner_;
@@ -258,13 +314,14 @@ class SplitSearch {
   const int64_t budget_;
   const double relative_gap_;
   const int stages_;
-  const int fixed_;  // How many chunks stay as they are.
-  int searches_left_;
-  int failures_left_;
+  const int fixed_;                         // How many chunks stay as they are.
   std::vector<Range> ends_;                 // As Ends are.
   std::vector<std::vector<Bound>> bounds_;  // By stage, begin and end.
+  Ends best_;  // Of the splits whose bounds are final, or else `start`.
+  absl::flat_hash_map<std::string, int> likenesses_;
+  absl::flat_hash_map<std::tuple<int, int, int>, int> likeness_of_;
   // By likeness, and with the budget by stage.
-  absl::flat_hash_map<std::pair<std::string, int>, std::optional<Bound>> known_;
+  absl::flat_hash_map<std::pair<int, int>, std::optional<Bound>> known_;
 };
 
 }  // namespace

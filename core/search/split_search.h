@@ -5,8 +5,8 @@
 // starts with a rough bound, from its kernels alone. Dynamic programming finds
 // the best split at the bounds so far, and the stages of that split then get
 // better ones: first from a search without the budget, which equal stages
-// share, and then from one with it. That ends when the best split's bounds are
-// all final.
+// share, and then from one with it. That ends when a split whose bounds are all
+// final is near enough to the best.
 #ifndef SHARDPLAN_CORE_SEARCH_SPLIT_SEARCH_H_
 #define SHARDPLAN_CORE_SEARCH_SPLIT_SEARCH_H_
 

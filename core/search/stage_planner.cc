@@ -38,17 +38,6 @@ absl::StatusOr<Plan> PlanByFollowing(const PlanContext& context,
   return *std::move(least);
 }
 
-absl::StatusOr<Plan> PlanBySearch(const PlanContext& context,
-                                  const Graph& graph, double relative_gap) {
-  ASSIGN_OR_RETURN(
-      const SearchResult found,
-      FindCheapest(context, relative_gap, /*wants_least_peak=*/true));
-  ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, found.decisions));
-  plan.lower_bound_seconds =
-      found.lower_bound * context.program.schedule.Length();
-  return plan;
-}
-
 }  // namespace
 
 StagePlanner::StagePlanner(const ProcessMesh& mesh, RuleBook& rules,
@@ -77,20 +66,39 @@ absl::Status StagePlanner::With(
               meter_, counted_stop_, budget, stages_});
 }
 
+absl::StatusOr<SearchResult> StagePlanner::Search(const PlanContext& context,
+                                                  bool wants_least_peak) {
+  ASSIGN_OR_RETURN(
+      SearchResult found,
+      FindCheapest(context, query_.relative_gap, wants_least_peak));
+  solver_work_ += found.work;
+  return found;
+}
+
+absl::StatusOr<Plan> StagePlanner::PlanBySearch(const PlanContext& context,
+                                                const Graph& graph) {
+  ASSIGN_OR_RETURN(const SearchResult found,
+                   Search(context, /*wants_least_peak=*/true));
+  ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, found.decisions));
+  plan.lower_bound_seconds =
+      found.lower_bound * context.program.schedule.Length();
+  return plan;
+}
+
 absl::StatusOr<Plan> StagePlanner::Run(const Graph& graph,
                                        const StepOptions& options,
-                                       const Schedule& schedule) {
+                                       const Schedule& schedule,
+                                       int64_t budget) {
   absl::StatusOr<Plan> plan;
   RETURN_IF_ERROR(
-      With(graph, options, schedule, pricing_.cluster.memory_bytes(),
-           [&](const PlanContext& context) {
-             plan = query_.policy == Policy::kPropagate
-                        ? PlanByFollowing(
-                              context, graph,
-                              options.training && options.training->recompute)
-                        : PlanBySearch(context, graph, query_.relative_gap);
-             return plan.status();
-           }));
+      With(graph, options, schedule, budget, [&](const PlanContext& context) {
+        plan = query_.policy == Policy::kPropagate
+                   ? PlanByFollowing(
+                         context, graph,
+                         options.training && options.training->recompute)
+                   : PlanBySearch(context, graph);
+        return plan.status();
+      }));
   return plan;
 }
 

@@ -12,6 +12,9 @@
 
 namespace shardplan {
 
+// Plans and bounds are summed in different orders, and without tie-breaks.
+inline constexpr double kPlanRounding = 1e-8;
+
 class StagePlanner {
  public:
   // Borrows all but `stages`. In a pipeline, `mesh` is one stage's.
@@ -23,6 +26,13 @@ class StagePlanner {
 
   WorkMeter& meter() { return meter_; }
 
+  // Of all its searches so far.
+  int64_t solver_work() const { return solver_work_; }
+
+  // With the query's gap. See FindCheapest.
+  absl::StatusOr<SearchResult> Search(const PlanContext& context,
+                                      bool wants_least_peak);
+
   // Makes the step's program, and shows it to `use` with the given budget.
   absl::Status With(const Graph& graph, const StepOptions& options,
                     const Schedule& schedule, int64_t budget,
@@ -32,9 +42,12 @@ class StagePlanner {
   // least memory. Any bound is on the schedule's length times the amortized
   // time.
   absl::StatusOr<Plan> Run(const Graph& graph, const StepOptions& options,
-                           const Schedule& schedule);
+                           const Schedule& schedule, int64_t budget);
 
  private:
+  absl::StatusOr<Plan> PlanBySearch(const PlanContext& context,
+                                    const Graph& graph);
+
   const ProcessMesh& mesh_;
   RuleBook& rules_;
   const GraphQuery& query_;
@@ -42,6 +55,7 @@ class StagePlanner {
   const ProcessGroup stages_;
   WorkMeter meter_;  // All stages share it.
   const Stop counted_stop_;
+  int64_t solver_work_ = 0;
 };
 
 inline bool Fits(const Plan& plan) {

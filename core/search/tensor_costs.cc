@@ -132,7 +132,6 @@ struct TensorCosts {
   // Makes `use` one of several terms' equal shares.
   void Split(int tensor, const solver::Term::Ports& ports, int terms,
              TensorUse& use) {
-    has_split_tensors = true;
     use.share = 1.0 / terms;
     for (const int index : timeline.ReadsOf(tensor)) {
       const TensorUse::Use read = UseOf(timeline.reads()[index], 0);
@@ -143,10 +142,12 @@ struct TensorCosts {
     const bool once = use.reuses[0] == CopyReuse::kAcrossMicrobatches;
     const double weight =
         (once ? use.weights[0].second : use.weights[0].first)->base;
-    for (size_t i = 2; options.aligns_readers && i < ports.size(); ++i) {
+    for (size_t i = 2; i < ports.size(); ++i) {
       if (ports[i - 1].label_count == use.seconds->rows() &&
           ports[i].label_count == use.seconds->rows()) {
-        builder.AddTable(ports[i - 1], ports[i], *use.seconds, weight);
+        can_align = true;
+        if (options.aligns_readers)
+          builder.AddTable(ports[i - 1], ports[i], *use.seconds, weight);
       }
     }
     use.reads_apart = true;
@@ -198,7 +199,8 @@ struct TensorCosts {
     const solver::Weight& weight =
         use.reuses[0] == CopyReuse::kAcrossMicrobatches ? *first.once_weight
                                                         : *first.weight;
-    if (count == 1 && !options.counts_memory && weight.slopes.empty()) {
+    if (count == 1 && !options.counts_memory && use.reuses.size() == 1 &&
+        weight.slopes.empty()) {
       return builder.AddTable(ports[0], ports[1], *use.seconds, weight.base);
     }
     int terms = 1;
@@ -251,7 +253,17 @@ struct TensorCosts {
     for (const solver::Port& port : ports) {
       anchor = std::max(anchor, builder.AnchorOf(port.variable));
     }
-    if (options.counts_memory) choices.ChooseReuse(tensor, anchor);
+    // Reshards that a phase waits for cost nothing while it waits longer for
+    // those beside it, so making a copy only once may then be slower.
+    const bool may_be_free =
+        LongestReuse(program, tensor) == CopyReuse::kAcrossMicrobatches &&
+        absl::c_any_of(timeline.ReadsOf(tensor), [&](int index) {
+          const Read& read = timeline.reads()[index];
+          return read.beside == kNone &&
+                 !weights.OfReshard(read, /*once=*/false).slopes.empty();
+        });
+    if (options.counts_memory || may_be_free)
+      choices.ChooseReuse(tensor, anchor);
     use.seconds = &space.Seconds(type);
     use.reuses = choices.ReusesOf(tensor).options;
     AddTerms(tensor, ports, std::move(use));
@@ -265,7 +277,7 @@ struct TensorCosts {
   Choices& choices;
   ProblemBuilder& builder;
   std::vector<Lifetime> lifetimes = FindLifetimes(program, timeline);
-  bool has_split_tensors = false;
+  bool can_align = false;
 };
 
 }  // namespace
@@ -286,7 +298,7 @@ bool AddTensorCosts(const PlanContext& context, const Space& space,
     costs.AddKernel(node);
   }
   for (int tensor = 0; tensor < tensors; ++tensor) costs.Add(tensor);
-  return costs.has_split_tensors;
+  return costs.can_align;
 }
 
 }  // namespace shardplan

@@ -22,7 +22,7 @@ struct CostOptions {
 
 // Adds a load for each tensor as it is produced, and a TensorTerm for its
 // readers. Offers the replays, and adds the kernels' scratch space.
-// Returns whether any tensor needed several terms.
+// Returns whether `aligns_readers` makes any difference.
 bool AddTensorCosts(const PlanContext& context, const Space& space,
                     const Weights& weights, CostOptions options,
                     Choices& choices, ProblemBuilder& builder);

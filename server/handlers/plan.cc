@@ -79,7 +79,7 @@ class PlanWriter {
     for (size_t i = 0; i < pipeline.stages.size(); ++i) {
       ReplyChunks chunks;
       std::atomic<int64_t> bytes = 0;
-      ReplyWriter writer(chunks, bytes, kMaxPlanGraphReplyBytes);
+      ReplyWriter writer(chunks, bytes, kMaxPlanReplyBytes);
       PlanWriter stage(pipeline.plans[i], writer);
       RETURN_IF_ERROR(stage.Write(mesh, stop));
       Response::Pipeline::Stage message;

@@ -224,6 +224,18 @@ TEST(TrainingTest, RefusesRatherThanLoseAGradient) {
   }
 }
 
+TEST(TrainingTest, RefusesAGivenGradientThatIsCutAlongASizeOf1) {
+  Model model;
+  model.Parameter("w", {1, 4})
+      .Node("y = tanh(w)")
+      .Output("y", Placed({{0}, {}}));
+  model.query.training = {.output_gradients = {"y"}};
+  EXPECT_THAT(
+      std::string(model.Try().status().message()),
+      ::testing::StartsWith(
+          "graph.outputs[0].dist_attr: got a cut along a dim of size 1"));
+}
+
 // The time and the held bytes of a stack of the guide's layers.
 std::pair<double, double> AtZeroLevel(int level, bool overlap, int layers) {
   Model model = {.mesh = {8}, .cluster = {.links = {{50e9, 0}}}};

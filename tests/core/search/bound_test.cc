@@ -86,7 +86,8 @@ void ExpectBounded(const Model& model, bool counts_memory,
   Space space(context, meter);
   ASSERT_EQ(space.Build(), absl::OkStatus());
   Formulation formulation(context, space, {.counts_memory = counts_memory});
-  ASSERT_TRUE(formulation.has_split_tensors());
+  // Readers that can be replayed are not aligned, but are split all the same.
+  ASSERT_TRUE(formulation.can_align() || model.query.training->recompute);
   solver::Problem& problem = formulation.problem();
   // Wholly random values share hardly any copy, so most start from a good plan.
   const solver::Values good = solver::Solve(problem, {}).value().values;

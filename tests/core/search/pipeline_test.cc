@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/substitute.h"
 #include "core/program/stage_graph.h"
 #include "core/rules/registry.h"
 #include "core/search/stage_planner.h"
@@ -247,6 +248,64 @@ TEST(PipelineTest, AgreesWithExhaustiveSearch) {
   }
 }
 
+// A layer for each width, on stages of one process each.
+Model Chain(const std::vector<int64_t>& widths, int stages) {
+  Model model = {.mesh = {1, stages}, .cluster = {}};
+  model.Input("x0", {1024, 1024});
+  for (size_t i = 0; i < widths.size(); ++i) {
+    const std::string scope = absl::StrCat("layer.", i);
+    model.Parameter(absl::StrCat("w", i), {1024, widths[i]});
+    model.Node(absl::Substitute("y$0 = matmul(x$0, w$0)", i)).In(scope);
+    model
+        .Node(absl::Substitute("x$1 = matmul(y$0, w$0)", i, i + 1),
+              {{"transpose_y", true}})
+        .In(scope);
+  }
+  model.TrainOn(absl::StrCat("x", widths.size()))
+      .In(model.query.graph.nodes.end()[-2].scope);
+  model.query.training->microbatches = 64;
+  model.query.training->pipeline = {kStageDim};
+  model.query.relative_gap = 0.01;
+  return model;
+}
+
+TEST(PipelineTest, SplitsEqualLayersEvenlyAmongManyStages) {
+  const Plan plan = Chain(std::vector<int64_t>(192, 1024), 48).Try().value();
+  EXPECT_FALSE(plan.gap_missed);
+  for (const Plan::Pipeline::Chunk& chunk : plan.pipeline->chunks) {
+    EXPECT_EQ(chunk.segment_count, 4);
+  }
+}
+
+TEST(PipelineTest, GivesAHeavyLayerAStageOfItsOwn) {
+  const Plan plan = Chain({4096, 4096, 4096, 4096, 16384}, 2).Try().value();
+  EXPECT_EQ(plan.pipeline->chunks[0].segment_count, 4);
+}
+
+TEST(PipelineTest, ReturnsACastWeightsGradientInFloat32) {
+  Model model = {.mesh = {2, 2}};
+  model.Input("x", {4, 4}, DType::kBFloat16).Parameter("w", {4, 4});
+  model.Node("c = cast(w)", {{"dtype", absl::string_view("bfloat16")}})
+      .In("layer.0");
+  model.Node("y = matmul(x, c)").In("layer.0");
+  model.Node("t = transpose(c)", {{"perm", IntList{1, 0}}}).In("layer.1");
+  model.Node("z = matmul(y, t)").In("layer.1").TrainOn("z").In("layer.1");
+  model.query.training->pipeline = {kStageDim};
+  const Plan plan = model.Try().value();
+  std::set<std::string> wide;
+  for (const Plan& stage : plan.pipeline->plans) {
+    for (int node = 0; node < std::ssize(stage.nodes); ++node) {
+      const TensorSpecs& results = stage.StrategyOf(node).answer.outputs;
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (results[i].absent || results[i].dtype != DType::kFloat32) continue;
+        wide.insert(stage.nodes[node].node.outputs[i]);
+      }
+    }
+  }
+  EXPECT_THAT(
+      wide, ElementsAre("c@GRAD", "c@GRAD.0", "c@GRAD.1", "t@GRAD", "w@GRAD"));
+}
+
 std::string Order(const Schedule& schedule) {
   std::string order;
   for (int turn = 0; turn < schedule.PassCount(); ++turn) {
@@ -269,6 +328,16 @@ TEST(ScheduleTest, EarlierStagesHoldMoreMicrobatches) {
         .microbatches = 100, .stages = 4, .stage = stage};
     EXPECT_THAT(schedule.OthersInFlight()[0][0], ElementsAre(others));
   }
+}
+
+// The terms go by the first state. By a lopsided one, the search would move all
+// its memory to the chunk that has the fewest microbatches in it.
+TEST(ScheduleTest, ListsTheMostEvenStateFirst) {
+  const Schedule schedule = {
+      .microbatches = 32, .stages = 16, .chunks = 2, .stage = 8};
+  const std::vector<Schedule::Counts> states = schedule.OthersInFlight()[1];
+  EXPECT_THAT(states[0], ElementsAre(15, 14));
+  EXPECT_THAT(states, ::testing::Contains(ElementsAre(29, 0)));
 }
 
 TEST(ScheduleTest, EqualStagesTakeAsLongAsTheFormulaSays) {

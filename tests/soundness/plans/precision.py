@@ -58,10 +58,20 @@ def _widest(dtypes: set[str]) -> str:
 def gradient_dtypes(plan: Plan, kinds: dict[str, str]) -> dict[str, str]:
     """By weight."""
     sources = {name: [dtype] for name, dtype in master_dtypes(plan).items()}
+    # A weight that another stage computes shows by its gradient, which that stage checks.
+    inputs = {given.name: given for given in plan.response.inputs if not given.parameter}
+    sources |= {
+        output.gradient_of: [output.tensor.dtype]
+        for index, output in enumerate(plan.response.outputs)
+        if index in plan.stage.sent
+        and output.gradient_of in inputs
+        and output.tensor.dtype != inputs[output.gradient_of].tensor.dtype
+    }
     for node in plan.nodes[: len(plan.stage.positions)]:
         read = [r.name for r in node.reads if r and not r.shape_only]
         masters = list(dict.fromkeys(dtype for name in read for dtype in sources.get(name, ())))
-        sources.update({name: masters for name in node.names if kinds.get(name) == "weights"})
+        if read and all(name in sources or kinds.get(name) == "weights" for name in read):
+            sources.update(dict.fromkeys(node.names, masters))
     stated = plan.request.training.reduce_dtype
     return {
         name: stated or _widest({plan.tensors[name].dtype, *masters})

@@ -81,7 +81,7 @@ class _Gradients:
             self.accumulated.add(tensor)
         else:
             expect(node.backward_of == self._origins[tensor], f"it does not serve {tensor!r}")
-        self._add(node.names[0], tensor, is_given=role == Response.GIVEN)
+        self._add(node.names[0], tensor)
 
     def _check_fill(self, message: Response.Node, node: Node, tensor: str) -> None:
         expect(node.op == "full_like", "it has another role")
@@ -95,11 +95,9 @@ class _Gradients:
         fills = node.attrs.get("value") == is_loss and (is_loss or tensor not in self._shares)
         expect(node.role == wanted and fills, "it has another role")
 
-    def _add(self, share: str, tensor: str, is_given: bool = False) -> None:
-        """A gradient that is handed in has its tensor's own dtype, even if that is a weight."""
-        dtypes = {} if is_given else self._dtypes
+    def _add(self, share: str, tensor: str) -> None:
         made, of = self._plan.tensors[share], self._plan.tensors.get(tensor)
-        is_alike = of and (made.shape, made.dtype) == (of.shape, dtypes.get(tensor, of.dtype))
+        is_alike = of and (made.shape, made.dtype) == (of.shape, self._dtypes.get(tensor, of.dtype))
         expect(is_alike, f"{share!r} is tied to {tensor!r}, which is of another type")
         self._of[share] = tensor
         self._shares.setdefault(tensor, []).append(share)

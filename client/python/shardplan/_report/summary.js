@@ -78,8 +78,7 @@ function gapCard({ cost: { seconds }, boundSeconds, gapMissed }) {
   return figureCard("gap", "Gap", formatGap(seconds, boundSeconds), "above the lower bound",
     bar([["bound", boundSeconds], ["slack", seconds - boundSeconds]], seconds),
     el("p", "No plan in the search space beats ", secondsView(boundSeconds), ".",
-      gapMissed && " The requested gap was missed: more search had stopped paying, or was past " +
-        "its limit."));
+      gapMissed && " The requested gap was missed, so a quicker plan may exist."));
 }
 
 function peakView({ stage, nodes, memory }) {
