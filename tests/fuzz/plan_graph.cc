@@ -1,4 +1,5 @@
 // PlanGraph.
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/match.h"
@@ -15,8 +16,8 @@ using Request = v1::PlanGraphRequest;
 using Plan = v1::PlanGraphResponse;
 using Produced = std::map<std::string, const v1::TensorSpec*>;
 
-// Each tensor is produced once, and every reader gets it placed as it needs.
-// The plan costs the sum of these steps.
+// Each tensor is produced once, but for replays, and every reader gets it
+// placed as it needs. The plan costs the sum of these steps in each microbatch.
 Produced CheckSteps(const Plan& plan, const ProcessMesh& mesh) {
   Produced produced;
   const auto produce = [&](const std::string& name,
@@ -24,12 +25,15 @@ Produced CheckSteps(const Plan& plan, const ProcessMesh& mesh) {
     ValidTensor(tensor, mesh);
     REQUIRE(name.empty() || produced.emplace(name, &tensor).second);
   };
+  const int microbatches = std::max(plan.microbatches(), 1);
+  double seconds = 0;
+  double once_seconds = 0;
   const auto read = [&](const std::string& name, const v1::Reshard& reshard,
                         const v1::TensorSpec& needed) {
+    if (reshard.once()) once_seconds += reshard.cost().seconds();
     if (name.empty() || reshard.reused() || reshard.shape_only()) return;
     CheckReshard(reshard, *produced.at(name), ValidTensor(needed, mesh), mesh);
   };
-  double seconds = 0;
   for (const auto& input : plan.inputs()) produce(input.name(), input.tensor());
   for (const Plan::Node& step : plan.nodes()) {
     const v1::Strategy& strategy = step.strategy();
@@ -37,17 +41,26 @@ Produced CheckSteps(const Plan& plan, const ProcessMesh& mesh) {
       read(step.node().inputs(i), strategy.reshards(i), strategy.inputs(i));
     }
     for (int i = 0; i < step.node().outputs_size(); ++i) {
-      produce(step.node().outputs(i), strategy.outputs(i));
+      const std::string& name = step.node().outputs(i);
+      if (step.role() != Plan::REPLAY) {
+        produce(name, strategy.outputs(i));
+      } else if (!name.empty()) {
+        REQUIRE(Bytes(*produced.at(name)) == Bytes(strategy.outputs(i)));
+      }
     }
     CheckCost(strategy.cost());
-    seconds += strategy.cost().seconds();
+    seconds += microbatches * strategy.cost().seconds();
   }
   for (const Plan::Output& output : plan.outputs()) {
     read(output.name(), output.reshard(), output.tensor());
-    seconds += output.reshard().cost().seconds();
+    const bool is_tied = output.optimizer_seconds() > 0;
+    seconds += microbatches * output.reshard().cost().seconds() +
+               (is_tied ? 1 : microbatches) * output.send().seconds() +
+               output.optimizer_seconds();
   }
-  CheckCost(plan.cost());
-  REQUIRE(AboutEqual(seconds, plan.cost().seconds()));
+  REQUIRE(AboutEqual(seconds, plan.cost().seconds() +
+                                  plan.cost().hidden_seconds() +
+                                  (microbatches - 1) * once_seconds));
   return produced;
 }
 
@@ -73,7 +86,15 @@ void CheckPins(const v1::Graph& graph, const Plan& plan,
 
 void CheckAlone(const Request& request, const Plan& plan) {
   const ProcessMesh mesh = server::DecodeMesh(request.process_mesh()).value();
-  CheckPins(request.graph(), plan, CheckSteps(plan, mesh), mesh);
+  CheckCost(plan.cost());
+  if (!plan.has_pipeline()) {
+    CheckPins(request.graph(), plan, CheckSteps(plan, mesh), mesh);
+  }
+  for (const Plan::Pipeline::Stage& stage : plan.pipeline().stages()) {
+    CheckSteps(stage.plan(), mesh);
+    REQUIRE(AtMost(stage.plan().cost().seconds(), plan.cost().seconds()));
+    REQUIRE(stage.plan().peak_memory_bytes() <= plan.peak_memory_bytes());
+  }
   const int64_t budget = request.cluster().memory_bytes();
   REQUIRE(plan.peak_memory_bytes() >= 0);
   REQUIRE(budget == 0 || plan.peak_memory_bytes() <= budget);
@@ -180,12 +201,39 @@ constexpr absl::string_view kVariations[] = {
          })pb",
     "relative_gap: 0 cluster { memory_bytes: 100000 }"};
 
+// Or one of these.
+constexpr absl::string_view kSteps[] = {
+    R"pb(training {
+           loss: "loss"
+           compute_dtype: "bfloat16"
+           microbatches: 4
+           recompute: true
+           overlap: true
+         }
+         fused: true)pb",
+    R"pb(process_mesh { shape: 2 }
+         cluster { links { latency_seconds: 0.1 } }
+         training {
+           output_gradients: "loss"
+           microbatches: 2
+           pipeline { mesh_dim: 1 }
+         })pb"};
+
 Texts Seeds() {
   Texts seeds;
   for (int chosen = 0; chosen < 1 << std::size(kVariations); ++chosen) {
     auto request = FromText<Request>(kLayer);
     for (size_t i = 0; i < std::size(kVariations); ++i) {
       if (chosen >> i & 1) request.MergeFrom(FromText<Request>(kVariations[i]));
+    }
+    seeds.push_back(Seed(kRpcs, request));
+  }
+  for (const absl::string_view step : kSteps) {
+    auto request = FromText<Request>(kLayer);
+    request.MergeFrom(FromText<Request>(step));
+    for (int i = 0; i < request.graph().nodes_size(); ++i) {
+      request.mutable_graph()->mutable_nodes(i)->set_scope(i < 2 ? "layer.0"
+                                                                 : "layer.1");
     }
     seeds.push_back(Seed(kRpcs, request));
   }

@@ -20,8 +20,9 @@ inline void CheckCost(const v1::Cost& cost) {
   REQUIRE(std::isfinite(cost.seconds()) && std::isfinite(cost.bytes_sent()));
   REQUIRE(cost.communication_seconds() >= 0 && cost.compute_seconds() >= 0);
   REQUIRE(cost.bytes_sent() >= 0 && cost.collectives() >= 0);
-  REQUIRE(AboutEqual(cost.seconds(),
-                     cost.communication_seconds() + cost.compute_seconds()));
+  REQUIRE(AboutEqual(cost.seconds() + cost.hidden_seconds(),
+                     cost.communication_seconds() + cost.compute_seconds() +
+                         cost.idle_seconds()));
 }
 
 // Requires that a further request could hold `message`.
