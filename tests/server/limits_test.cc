@@ -42,6 +42,18 @@ std::string ReshardOfBytes(int64_t bytes) {
                 v1::PlanReshardRequest::kProcessMeshFieldNumber, bytes);
 }
 
+// A training step with a segment for each of its nodes.
+std::string ChainBytes(int64_t nodes, absl::string_view training) {
+  std::string graph = "inputs { name: 'x0' tensor {} parameter: true }";
+  for (int64_t i = 0; i < nodes; ++i) {
+    absl::StrAppend(&graph, "nodes { op: 'relu' inputs: 'x", i, "' outputs: 'x",
+                    i + 1, "' scope: 'layer.", i, "' }");
+  }
+  return PlanBytes(
+      absl::StrCat("process_mesh { shape: [2, 1] } policy: PROPAGATE graph {",
+                   graph, "} training { loss: 'x", nodes, "' ", training, "}"));
+}
+
 std::string ListOfBytes(int64_t bytes) {
   // A 1-byte tag and, for megabytes, a 4-byte length.
   return BytesField(v1::ListStrategiesRequest::kRequestFieldNumber,
@@ -180,6 +192,15 @@ const LimitCase kCases[] = {
                      n);
      },
      "graph.nodes"},
+    {"max_microbatches", kPlanGraph,
+     [](int64_t n) { return ChainBytes(1, absl::StrCat("microbatches: ", n)); },
+     "training.microbatches"},
+    {"max_pipeline_chunks", kPlanGraph,
+     [](int64_t n) {
+       return ChainBytes(
+           n, absl::StrCat("pipeline { mesh_dim: 1 virtual_stages: ", n, "}"));
+     },
+     "training.pipeline"},
     {"max_batch_items", kBatchInferSpmd,
      [](int64_t n) {
        return Repeat(BatchBytes({InferBytes("op: 'relu' inputs {}")}), n);

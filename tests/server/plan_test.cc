@@ -50,7 +50,7 @@ TEST_F(PlanTest, AnswersInFull) {
   constexpr char kGather[] =
       "cost { seconds: 0.5 communication_seconds: 0.5 bytes_sent: 8 "
       "collectives: 1 }";
-  // At the peak, w and both copies of y are held.
+  // At the peak, w, both copies of y and the gather's buffer are held.
   ExpectMessage(
       plan,
       absl::StrCat("inputs { name: 'w' parameter: true frozen: true tensor ",
@@ -64,15 +64,16 @@ TEST_F(PlanTest, AnswersInFull) {
                 reshard { steps { kind: ALL_GATHER mesh_dims: 0 gathered_dim: 0
                                   result { dims_mapping: -1 } )",
                    kGather, "}", kGather, R"(} }
-      peak_memory_bytes: 32 )",
+      peak_memory_bytes: 48 )",
                    kTotal));
   ExpectMessage(
       summary,
       absl::StrCat(
           "traffic { kind: ALL_GATHER mesh_dims: 0 ", kGather, "}",
           R"(time { forward { seconds: 1 compute_seconds: 1 } backward {} gradients {} activations {}
+                recomputation {} optimizer {} sends {}
                 weights { seconds: 0.5 communication_seconds: 0.5 bytes_sent: 8 collectives: 1 } }
-         memory { weights_bytes: 8 copies_bytes: 24 node: 0 }
+         memory { weights_bytes: 8 copies_bytes: 24 buffers_bytes: 16 node: 0 }
          input_groups { names: "w" count: 1 }
          section_groups { name: "w" )",
           kTotal, R"(

@@ -86,7 +86,7 @@ std::vector<Job> Jobs() {
           MoveEveryCut,
           std::bind(PlanTraining, _1, Policy::kPropagate, 0),
           std::bind(PlanTraining, _1, Policy::kCheapest, 0),
-          std::bind(PlanTraining, _1, Policy::kCheapest, 2000)};
+          std::bind(PlanTraining, _1, Policy::kCheapest, 2200)};
 }
 
 // Starts `work` on all threads together, and waits for them.
