@@ -136,7 +136,8 @@ std::vector<std::string> ParseFlags(char* program,
   absl::SetProgramUsageMessage("see `shardplan --help`");
   absl::SetFlagsUsageConfig(
       {.version_string = [] { return "shardplan " SHARDPLAN_VERSION "\n"; }});
-  const std::vector<char*> rest = absl::ParseCommandLine(static_cast<int>(argv.size()), argv.data());
+  const std::vector<char*> rest =
+      absl::ParseCommandLine(static_cast<int>(argv.size()), argv.data());
   return {rest.begin() + 1, rest.end()};
 }
 

@@ -32,7 +32,7 @@ absl::StatusOr<v1::TensorDistAttr> ParsePlacement(absl::string_view text,
                                                   const v1::ProcessMesh& mesh);
 // "tp" or "1".
 absl::StatusOr<int32_t> ParseMeshDim(absl::string_view text,
- const v1::ProcessMesh& mesh);
+                                     const v1::ProcessMesh& mesh);
 // "0,9,31".
 absl::StatusOr<std::vector<int64_t>> ParseProcessIds(absl::string_view text);
 // BANDWIDTH[+LATENCY] for each link: "50GB/s+20us,450GB/s".

@@ -94,13 +94,13 @@ absl::Status Plan(const Invocation& call) {
 }  // namespace
 
 Command PlanCommand() {
-  return {
-      .name = "plan",
-      .summary = "place a whole model or its training step",
-      .help = kHelp,
-      .flags = WithStepFlags(WithLinkFlags({"policy", "gap", "html", "memory",
-                              "device_memory", "flops", "memory_bandwidth"})),
-      .run = Plan};
+  return {.name = "plan",
+          .summary = "place a whole model or its training step",
+          .help = kHelp,
+          .flags = WithStepFlags(
+              WithLinkFlags({"policy", "gap", "html", "memory", "device_memory",
+                             "flops", "memory_bandwidth"})),
+          .run = Plan};
 }
 
 }  // namespace shardplan::cli

@@ -14,7 +14,8 @@
 #include "client/cli/terminal.h"
 #include "core/base/status_macros.h"
 
-ABSL_FLAG(std::string, microbatches, "", "how many times a step runs the graph");
+ABSL_FLAG(std::string, microbatches, "",
+          "how many times a step runs the graph");
 ABSL_FLAG(std::optional<bool>, recompute, std::nullopt,
           "let the planner recompute ops to meet the budget");
 ABSL_FLAG(std::optional<bool>, overlap, std::nullopt,

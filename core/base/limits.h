@@ -46,11 +46,12 @@ inline constexpr Limit kMaxSearchEntries = {"max_search_entries", 150'000'000};
 inline constexpr Limit kMaxSolverWork = {"max_solver_work", 30'000'000'000};
 
 inline constexpr Limit kCoreLimits[] = {
-    kMaxTensorRank,  kMaxTensorElements,   kMaxMeshRank,
-    kMaxProcesses,   kMaxOperands,         kMaxSignatureBytes,
-    kMaxReshardWork, kMaxReshardTableWork, kMaxStrategyWork,
-    kMaxStrategies,  kMaxListedOperands,   kMaxGraphNodes,
-    kMaxGraphWork,   kMaxSearchEntries,    kMaxSolverWork, kMaxMicrobatches, kMaxPipelineChunks};
+    kMaxTensorRank,   kMaxTensorElements,   kMaxMeshRank,
+    kMaxProcesses,    kMaxOperands,         kMaxSignatureBytes,
+    kMaxReshardWork,  kMaxReshardTableWork, kMaxStrategyWork,
+    kMaxStrategies,   kMaxListedOperands,   kMaxGraphNodes,
+    kMaxGraphWork,    kMaxSearchEntries,    kMaxSolverWork,
+    kMaxMicrobatches, kMaxPipelineChunks};
 
 }  // namespace shardplan
 

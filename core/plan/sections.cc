@@ -43,7 +43,8 @@ std::vector<Draft> FindSections(const Assembly& assembly) {
   for (int node = 0; node < program.forward_nodes; ++node) {
     const std::optional<absl::string_view> scope = scopes[node];
     const absl::string_view layer = LayerOf(scope.value_or(""));
-    if (node == 0 || program.nodes[node].segment != program.nodes[node - 1].segment) {
+    if (node == 0 ||
+        program.nodes[node].segment != program.nodes[node - 1].segment) {
       drafts.push_back({{.first_node = node}, layer});
     }
     Draft& draft = drafts.back();
@@ -64,7 +65,8 @@ std::vector<Draft> FindSections(const Assembly& assembly) {
       of_node.push_back(of_node[plan.nodes[node].backward_of]);
     }
     drafts[of_node[node]].nodes.push_back(node);
-    drafts[of_node[node]].section.cost += plan.placed[plan.nodes[node].placed].step_cost;
+    drafts[of_node[node]].section.cost +=
+        plan.placed[plan.nodes[node].placed].step_cost;
   }
   for (int input = 0; input < program.input_count; ++input) {
     drafts[of_input[input]].section.inputs.push_back(input);

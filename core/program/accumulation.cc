@@ -36,7 +36,8 @@ absl::Status AddAccumulators(RuleBook& rules, Program& program) {
     output.tensor = node.outputs[0];
     program.tensors[output.tensor].kind = TensorKind::kGradient;
     program.tensors[output.tensor].persistent = true;
-    program.NameUniquely(output.tensor, program.tensors[gradient].name + ".sum");
+    program.NameUniquely(output.tensor,
+                         program.tensors[gradient].name + ".sum");
   }
   std::vector<int> order;
   for (int node = 0; node < std::ssize(followers); ++node) {

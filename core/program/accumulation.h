@@ -10,8 +10,8 @@ namespace shardplan {
 
 // Passes each parameter's gradient through a node whose result, the
 // accumulator, is held throughout and becomes the output. The node is placed
-// like any other, so an accumulator that stays partial is ZeRO-1's, and one that
-// is cut is ZeRO-2's or ZeRO-3's.
+// like any other, so an accumulator that stays partial is ZeRO-1's, and one
+// that is cut is ZeRO-2's or ZeRO-3's.
 absl::Status AddAccumulators(RuleBook& rules, Program& program);
 
 }  // namespace shardplan

@@ -14,7 +14,8 @@ namespace shardplan {
 // Errors name the request's field, and the node or tensor. Floating-point
 // parameters take any `compute_dtype`.
 absl::StatusOr<Program> CheckGraph(const Graph& graph, RuleBook& rules,
-                                   const PlacementText& text, const Stop& stop, std::optional<DType> compute_dtype);
+                                   const PlacementText& text, const Stop& stop,
+                                   std::optional<DType> compute_dtype);
 
 }  // namespace shardplan
 

@@ -149,7 +149,8 @@ class Fusion {
     }
     for (int slot = 0; slot < std::ssize(node.outputs); ++slot) {
       const int result = node.outputs[slot];
-      if (result != kNone && !IsWritten(result)) spared.push_back(inputs + slot);
+      if (result != kNone && !IsWritten(result))
+        spared.push_back(inputs + slot);
     }
     if (spared.empty()) return;
     // Repeated layers go on sharing their ops.

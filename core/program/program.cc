@@ -115,7 +115,8 @@ absl::StatusOr<int> Program::InternOp(NodeCall& call) {
 }
 
 int Program::AddInput(const TensorSpec& spec) {
-  tensors.push_back({.type = InternType(spec.shape, spec.dtype), .persistent = true});
+  tensors.push_back(
+      {.type = InternType(spec.shape, spec.dtype), .persistent = true});
   return input_count++;
 }
 

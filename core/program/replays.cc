@@ -17,7 +17,8 @@ void ForEachValueRead(const Program& program, int node, Visit visit) {
   const Ids& inputs = program.nodes[node].inputs;
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     if (inputs[slot] == kNone) continue;
-    if (!program.OpOf(node).signature.inputs[slot].shape_only) visit(inputs[slot]);
+    if (!program.OpOf(node).signature.inputs[slot].shape_only)
+      visit(inputs[slot]);
   }
 }
 

@@ -22,7 +22,6 @@ absl::string_view LayerOf(absl::string_view path) {
   return layer;
 }
 
-
 std::vector<Ids> FirstReads(const Program& program) {
   std::vector<Ids> inputs(program.forward_nodes);
   std::vector<bool> seen(program.input_count);

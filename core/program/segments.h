@@ -25,7 +25,8 @@ std::vector<Ids> FirstReads(const Program& program);
 // By forward node. Unset: as for the node before. A graph without scopes has
 // only its parameters' names to go by. Data that is first read after the last
 // of them, as labels are, ends the last layer.
-std::vector<std::optional<absl::string_view>> FindScopes(const Graph& graph, const Program& program);
+std::vector<std::optional<absl::string_view>> FindScopes(
+    const Graph& graph, const Program& program);
 
 // Sets each forward node's segment and chunk. `program` was made of `graph`.
 void MarkSegments(const Graph& graph, Program& program);

@@ -19,7 +19,8 @@ namespace {
 absl::Status CheckTraining(const Training& training) {
   if (training.loss.empty() && training.output_gradients.empty()) {
     return Invalid(
-        "training.loss: got '', but no node produces a tensor of that name, and "
+        "training.loss: got '', but no node produces a tensor of that name, "
+        "and "
         "there are no output_gradients");
   }
   // With the largest tensors, this still keeps every sum finite.

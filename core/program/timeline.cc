@@ -42,8 +42,9 @@ bool InOnePass(const Phase& a, const Phase& b) {
 CopyReuse LongestReuse(const Program& program, int tensor) {
   const int producer = program.tensors[tensor].producer;
   if (producer == kNone) {
-    const bool is_constant = program.schedule.microbatches > 1 &&
-                             program.tensors[tensor].kind == TensorKind::kWeight;
+    const bool is_constant =
+        program.schedule.microbatches > 1 &&
+        program.tensors[tensor].kind == TensorKind::kWeight;
     return is_constant ? CopyReuse::kAcrossMicrobatches : CopyReuse::kAlways;
   }
   const Node& node = program.nodes[producer];
@@ -80,7 +81,8 @@ Timeline::Timeline(const Program& program)
     }
     const Signature& signature = program.OpOf(index).signature;
     for (int slot = 0; slot < std::ssize(node.inputs); ++slot) {
-      if (node.inputs[slot] == kNone || signature.inputs[slot].shape_only) continue;
+      if (node.inputs[slot] == kNone || signature.inputs[slot].shape_only)
+        continue;
       add(node.inputs[slot], index, slot);
     }
     node_moments_.push_back(moments_);

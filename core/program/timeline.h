@@ -43,7 +43,8 @@ struct Read {
   int node;   // kNone for an output.
   int slot;   // Among the node's inputs, or among the program's outputs.
   int until;  // What it reads is held this long.
-  // If it reshards: when that is in flight, and any phase whose kernels hide it.
+  // If it reshards: when that is in flight, and any phase whose kernels hide
+  // it.
   Moments flight;
   int beside = kNone;
 };

@@ -118,7 +118,8 @@ absl::Status Space::PriceReshards() {
                                      : table.seconds(from, to) + tie_break_);
       }
     }
-    seconds_[type] = solver::Matrix::OfShortestPaths(static_cast<int>(all.size()), std::move(entries));
+    seconds_[type] = solver::Matrix::OfShortestPaths(
+        static_cast<int>(all.size()), std::move(entries));
   }
   return absl::OkStatus();
 }

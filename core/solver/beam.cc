@@ -39,7 +39,8 @@ class Beam {
         problem_(relaxation.problem()),
         width_(width),
         magnitude_(4 * cost_scale),
-        effort_(effort), guides_(guides) {
+        effort_(effort),
+        guides_(guides) {
     AssignSlots();
   }
 
@@ -67,7 +68,7 @@ class Beam {
     double excess = 0;
     uint64_t fingerprint = 0;  // Of the labels that unfinished terms have.
     std::vector<int> values;   // By slot.
-    uint32_t guides = 0;  // Those that go on from here, as bits.
+    uint32_t guides = 0;       // Those that go on from here, as bits.
   };
   struct Choice {
     int parent;
@@ -113,7 +114,9 @@ class Beam {
       freed_by[last].push_back(slot_.back());
       absl::c_copy(freed_by[variable], std::back_inserter(free));
     }
-    states_ = {{.values = std::vector<int>(slots), .guides = static_cast<uint32_t>((uint64_t{1} << guides_.size()) - 1)}};
+    states_ = {
+        {.values = std::vector<int>(slots),
+         .guides = static_cast<uint32_t>((uint64_t{1} << guides_.size()) - 1)}};
   }
 
   // Finds what each value adds in any state, and which terms may add more.
@@ -176,7 +179,8 @@ class Beam {
 
   void Expand(int parent) {
     const State& state = states_[parent];
-    if (state.excess >= threshold_ && state.guides == 0) return Drop(state.excess);
+    if (state.excess >= threshold_ && state.guides == 0)
+      return Drop(state.excess);
     uint64_t kept = state.fingerprint;
     absl::InlinedVector<std::pair<const int*, size_t>, 8> additions;
     for (const Edge& edge : started_) {
@@ -339,7 +343,8 @@ class Beam {
 }  // namespace
 
 BeamResult BeamSearch(const Relaxation& relaxation, int width,
-                      double cost_scale, Effort& effort, absl::Span<const Values* const> guides) {
+                      double cost_scale, Effort& effort,
+                      absl::Span<const Values* const> guides) {
   return Beam(relaxation, width, cost_scale, effort, guides).Run();
 }
 

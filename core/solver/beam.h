@@ -25,7 +25,8 @@ struct BeamResult {
 // there are at most 32. So the result is no worse than any of them that lies
 // within the domains, and takes the better part wherever two choices meet.
 BeamResult BeamSearch(const Relaxation& relaxation, int width,
-                      double cost_scale, Effort& effort, absl::Span<const Values* const> guides = {});
+                      double cost_scale, Effort& effort,
+                      absl::Span<const Values* const> guides = {});
 
 }  // namespace shardplan::solver
 

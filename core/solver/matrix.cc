@@ -27,8 +27,9 @@ struct Line {
 };
 
 template <bool kScaled>
-ABSL_ATTRIBUTE_ALWAYS_INLINE inline void Lower(const std::array<Line, kLinesAtOnce>& lines, double scale,
-           size_t size, double* __restrict out) {
+ABSL_ATTRIBUTE_ALWAYS_INLINE inline void Lower(
+    const std::array<Line, kLinesAtOnce>& lines, double scale, size_t size,
+    double* __restrict out) {
   for (size_t j = 0; j < size; ++j) {
     double least = out[j];
     for (const auto& [offset, entries] : lines) {

@@ -26,7 +26,11 @@ class Matrix {
     friend class Matrix;
     View(int ins, int outs, const double* by_in, const double* by_out,
          bool shortest)
-        : ins_(ins), outs_(outs), by_in_(by_in), by_out_(by_out), shortest_(shortest) {}
+        : ins_(ins),
+          outs_(outs),
+          by_in_(by_in),
+          by_out_(by_out),
+          shortest_(shortest) {}
 
     size_t ins_;
     size_t outs_;
@@ -39,7 +43,8 @@ class Matrix {
   Matrix(int rows, int columns, std::vector<double> entries);
 
   // A square one with a diagonal of 0, in which no detour is cheaper:
-  // entry(i, k) is at most entry(i, j) + entry(j, k). That makes its products quicker.
+  // entry(i, k) is at most entry(i, j) + entry(j, k). That makes its products
+  // quicker.
   static Matrix OfShortestPaths(int size, std::vector<double> entries);
 
   int rows() const { return rows_; }

@@ -37,7 +37,7 @@ void MultiplierSearch::Add(SamplePtr sample) {
   const auto same = [&](const SamplePtr& known) {
     return known->outcome.cost == sample->outcome.cost &&
            known->outcome.excesses == sample->outcome.excesses &&
- known->outcome.usage == sample->outcome.usage;
+           known->outcome.usage == sample->outcome.usage;
   };
   if (absl::c_none_of(samples_, same)) samples_.push_back(std::move(sample));
 }

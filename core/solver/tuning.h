@@ -25,7 +25,8 @@ class Tuning {
 
   // Starts from the best of the `samples`, of which there is one. `price` is
   // about what a unit of usage is worth. Returns where its descents ended.
-  std::vector<SamplePtr> Run(const std::vector<SamplePtr>& samples, double price);
+  std::vector<SamplePtr> Run(const std::vector<SamplePtr>& samples,
+                             double price);
 
  private:
   // Sets the variables of one role.

@@ -50,24 +50,32 @@ TEST(FusionTest, FindsChains) {
     std::vector<absl::string_view> nodes;
     absl::string_view want;
   } kCases[] = {
-      {"a chain", {"a = relu(x)", "b = exp(a)", "y = tanh(b)"},
+      {"a chain",
+       {"a = relu(x)", "b = exp(a)", "y = tanh(b)"},
        "relu>a exp<a>b tanh<b"},
-      {"a matmul is no link", {"a = relu(x)", "b = matmul(a, w)", "y = exp(b)"}, ""},
+      {"a matmul is no link",
+       {"a = relu(x)", "b = matmul(a, w)", "y = exp(b)"},
+       ""},
       {"nor is a softmax", {"a = relu(x)", "b = softmax(a)", "y = exp(b)"}, ""},
       {"nor a sum", {"a = relu(x)", "b = sum(a)", "y = exp(b)"}, ""},
       {"a node waits for its reader",
        {"a = silu(x)", "b = matmul(x, w)", "y = multiply(a, b)"},
        "silu>a multiply<a"},
       {"what others read is written",
-       {"a = relu(x)", "b = exp(a)", "y = matmul(a, b)"}, "exp<a"},
+       {"a = relu(x)", "b = exp(a)", "y = matmul(a, b)"},
+       "exp<a"},
       {"no path leaves a chain and comes back",
-       {"a = relu(x)", "b = matmul(a, w)", "y = add(a, b)"}, ""},
-      {"an input is read once", {"a = relu(x)", "y = multiply(a, x)"},
+       {"a = relu(x)", "b = matmul(a, w)", "y = add(a, b)"},
+       ""},
+      {"an input is read once",
+       {"a = relu(x)", "y = multiply(a, x)"},
        "relu>a multiply<a<x"},
-      {"a view is no break", {"a = relu(x)", "b = flatten(a)", "y = exp(b)"},
+      {"a view is no break",
+       {"a = relu(x)", "b = flatten(a)", "y = exp(b)"},
        "relu>a exp<b"},
       {"a smaller tensor has a kernel of its own",
-       {"a = sum(x)", "b = exp(a)", "y = add(x, b)"}, ""},
+       {"a = sum(x)", "b = exp(a)", "y = add(x, b)"},
+       ""},
   };
   for (const auto& c : kCases) {
     Model model = Square();
@@ -102,7 +110,10 @@ TEST(FusionTest, AChainCostsAsMuchAsOneKernel) {
     Model one = Square(), three = Square();
     one.cluster = three.cluster = cluster;
     one.Node("y = relu(x)").Output("y");
-    three.Node("a = relu(x)").Node("b = exp(a)").Node("y = tanh(b)").Output("y");
+    three.Node("a = relu(x)")
+        .Node("b = exp(a)")
+        .Node("y = tanh(b)")
+        .Output("y");
     const double seconds = one.Try().value().cost.seconds();
     EXPECT_DOUBLE_EQ(three.Try().value().cost.seconds(), 3 * seconds);
     three.query.fused = true;
