@@ -1,7 +1,6 @@
 #include "core/program/backward.h"
 
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +10,7 @@
 #include "absl/container/node_hash_map.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/program/flows.h"
 #include "core/program/gradient_call.h"
 
 namespace shardplan {
@@ -29,10 +29,10 @@ class Differentiator {
         training_(training),
         rules_(rules),
         program_(program),
-        flows_(program.tensors.size()) {}
+        sums_(program.tensors.size()) {}
 
   absl::Status Run() {
-    RETURN_IF_ERROR(MarkTrained());
+    ASSIGN_OR_RETURN(flows_, FindFlows(graph_, training_, program_));
     RETURN_IF_ERROR(FindSeeds());
     CountShares();
     for (int node = program_.forward_nodes - 1; node >= 0; --node) {
@@ -50,16 +50,12 @@ class Differentiator {
   }
 
  private:
-  // Of a forward tensor.
-  struct Flow {
-    bool trained = false;  // It changes with some trained parameter.
-    int origin = kNone;    // Its producer, or an input's first reader.
-    int share_count = 0;   // How many gradients add up to its own.
+  // Of a forward tensor's gradient.
+  struct Sum {
+    int share_count = 0;  // How many gradients add up to it.
     int shares_seen = 0;
     Ids shares;  // Those that are not yet summed.
     int gradient = kNone;
-    bool is_weight = false;  // Also if it is computed in another stage.
-    DType gradient_dtype = DType::kFloat32;
   };
 
   // Where a gradient enters: at the loss, or else at an output.
@@ -128,80 +124,11 @@ class Differentiator {
   }
 
   bool PassesGradient(int node, int slot) const {
-    const Ids& inputs = program_.nodes[node].inputs;
-    if (slot >= std::ssize(inputs) || inputs[slot] == kNone) return false;
-    const Operand& operand = program_.OpOf(node).signature.inputs[slot];
-    return flows_[inputs[slot]].trained && !operand.shape_only &&
-           !operand.detached;
-  }
-
-  // A weight's gradient is summed over processes and microbatches, which
-  // loses much in a narrow dtype. So it is made as wide as the master weights.
-  DType GradientDType(int tensor, DType master) const {
-    const DType own = program_.TypeOf(tensor).dtype;
-    if (!flows_[tensor].is_weight || !IsFloating(own) || !IsFloating(master)) {
-      return own;
-    }
-    return training_.reduce_dtype.value_or(Promote(own, master));
-  }
-
-  DType MasterDType(int input) const {
-    const DType stated = graph_.inputs[input].tensor.dtype;
-    return IsFloating(stated) ? training_.master_dtype.value_or(stated)
-                              : stated;
-  }
-
-  absl::Status MarkTrained() {
-    for (int i = 0; i < program_.input_count; ++i) {
-      const Graph::Input& input = graph_.inputs[i];
-      if (input.needs_gradient &&
-          (input.parameter || !IsInexact(input.tensor.dtype))) {
-        return Invalid(Indexed("graph.inputs", i),
-                       ".needs_gradient: got true for ", Quote(input.name),
-                       ", but it is for floating-point inputs that are no "
-                       "parameters");
-      }
-      flows_[i].trained =
-          input.needs_gradient || (input.parameter && !input.frozen);
-      flows_[i].is_weight = input.parameter || input.gradient_dtype;
-      flows_[i].gradient_dtype =
-          GradientDType(i, input.gradient_dtype.value_or(MasterDType(i)));
-      if (!flows_[i].trained || IsInexact(input.tensor.dtype)) continue;
-      return Invalid(Indexed("graph.inputs", i), ".tensor.dtype: got ",
-                     DTypeName(input.tensor.dtype), " for ", Quote(input.name),
-                     ", but only a frozen parameter may be of an exact type");
-    }
-    for (int node = 0; node < program_.forward_nodes; ++node) {
-      const Ids& inputs = program_.nodes[node].inputs;
-      std::optional<DType> widest;  // Of the gradients that it passes on.
-      bool of_weights = true;
-      for (int slot = 0; slot < std::ssize(inputs); ++slot) {
-        if (inputs[slot] == kNone) continue;
-        Flow& flow = flows_[inputs[slot]];
-        if (flow.origin == kNone) flow.origin = node;
-        of_weights &= flow.is_weight ||
-                      program_.OpOf(node).signature.inputs[slot].shape_only;
-        if (!PassesGradient(node, slot)) continue;
-        widest =
-            Promote(widest.value_or(flow.gradient_dtype), flow.gradient_dtype);
-      }
-      for (const int output : program_.nodes[node].outputs) {
-        if (output == kNone) continue;
-        const DType own = program_.TypeOf(output).dtype;
-        flows_[output] = {
-            .trained = widest && IsInexact(own),
-            .origin = node,
-            .is_weight = program_.tensors[output].kind == TensorKind::kWeight ||
-                         (widest && of_weights)};
-        flows_[output].gradient_dtype =
-            GradientDType(output, widest.value_or(own));
-      }
-    }
-    return absl::OkStatus();
+    return shardplan::PassesGradient(program_, flows_, node, slot);
   }
 
   bool HasGradient(int tensor) const {
-    return tensor != kNone && flows_[tensor].share_count > 0;
+    return tensor != kNone && sums_[tensor].share_count > 0;
   }
 
   bool IsNeeded(int node) const {
@@ -210,12 +137,12 @@ class Differentiator {
   }
 
   void CountShares() {
-    for (const Seed& seed : seeds_) ++flows_[seed.tensor].share_count;
+    for (const Seed& seed : seeds_) ++sums_[seed.tensor].share_count;
     for (int node = program_.forward_nodes - 1; node >= 0; --node) {
       if (!IsNeeded(node)) continue;
       const Ids& inputs = program_.nodes[node].inputs;
       for (int slot = 0; slot < std::ssize(inputs); ++slot) {
-        if (PassesGradient(node, slot)) ++flows_[inputs[slot]].share_count;
+        if (PassesGradient(node, slot)) ++sums_[inputs[slot]].share_count;
       }
     }
   }
@@ -257,7 +184,7 @@ class Differentiator {
 
   void SetGradient(int tensor, int gradient) {
     Mark(gradient, tensor, "");
-    flows_[tensor].gradient = gradient;
+    sums_[tensor].gradient = gradient;
   }
 
   // Returns a share of the tensor's gradient that no other node makes.
@@ -291,49 +218,43 @@ class Differentiator {
 
   absl::Status AddOutput(int input) {
     const Graph::Input& stated = graph_.inputs[input];
-    if (flows_[input].gradient == kNone) {
+    if (sums_[input].gradient == kNone) {
       // Another stage's gradient must still reach this copy of the parameter.
       if (stated.tied_stages == 0) return absl::OkStatus();
       RETURN_IF_ERROR(FillWithZeros(input));
     }
-    program_.outputs.push_back({.tensor = flows_[input].gradient,
+    program_.outputs.push_back({.tensor = sums_[input].gradient,
                                 .gradient_of = input,
                                 .sent = stated.received_by != kNone,
                                 .stays = stated.stays,
                                 .tied_stages = stated.tied_stages});
     if (!stated.parameter) return absl::OkStatus();
-    // Adam has two float32 moments. Unless the request says how the weights are
-    // kept, it is taken to have float32 master weights too.
-    const bool keeps_master =
-        !training_.master_dtype && !training_.compute_dtype;
-    const DType master = MasterDType(input);
     program_.tensors[input].state_bytes_per_element =
-        training_.optimizer_bytes_per_element.value_or(keeps_master ? 12 : 8) +
-        (master == program_.TypeOf(input).dtype ? 0 : ByteSize(master));
+        StateBytesPerElement(stated, training_, program_.TypeOf(input).dtype);
     return absl::OkStatus();
   }
 
   // Sums a tensor's shares as soon as the last is there, to free them early.
   absl::Status AddShare(int tensor, int share) {
-    Flow& flow = flows_[tensor];
-    if (flow.share_count == 1) {
+    Sum& sum = sums_[tensor];
+    if (sum.share_count == 1) {
       SetGradient(tensor, share);
       return absl::OkStatus();
     }
-    const std::string suffix = absl::StrCat(".", flow.shares_seen++);
+    const std::string suffix = absl::StrCat(".", sum.shares_seen++);
     Mark(share, tensor, suffix);
-    flow.shares.push_back(share);
-    const bool complete = flow.shares_seen == flow.share_count;
-    if (!complete && std::ssize(flow.shares) < kMaxOperands.value) {
+    sum.shares.push_back(share);
+    const bool complete = sum.shares_seen == sum.share_count;
+    if (!complete && std::ssize(sum.shares) < kMaxOperands.value) {
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const int sum,
-                     AddHelper(Role::kSum, flow.shares, {}, tensor));
-    flow.shares = {sum};
+    ASSIGN_OR_RETURN(const int total,
+                     AddHelper(Role::kSum, sum.shares, {}, tensor));
+    sum.shares = {total};
     if (complete) {
-      SetGradient(tensor, sum);
+      SetGradient(tensor, total);
     } else {
-      Mark(sum, tensor, suffix + ".sum");
+      Mark(total, tensor, suffix + ".sum");
     }
     return absl::OkStatus();
   }
@@ -392,10 +313,10 @@ class Differentiator {
     if (tensor == kNone) return kNone;
     NameIfUnnamed(tensor);
     if (tie.kind != Kind::kOutputGradient) return tensor;
-    if (flows_[tensor].gradient == kNone) {
+    if (sums_[tensor].gradient == kNone) {
       RETURN_IF_ERROR(FillWithZeros(tensor));
     }
-    return flows_[tensor].gradient;
+    return sums_[tensor].gradient;
   }
 
   absl::Status Differentiate(int node) {
@@ -444,7 +365,9 @@ class Differentiator {
   const Training& training_;
   RuleBook& rules_;
   Program& program_;
+  // These two are by forward tensor.
   std::vector<Flow> flows_;
+  std::vector<Sum> sums_;
   std::vector<Seed> seeds_;
   // Whose backward pass is being added.
   int segment_ = 0;
