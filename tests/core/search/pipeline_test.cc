@@ -33,8 +33,7 @@ using Frontiers = std::vector<std::vector<Optima::Point>>;
 class Pipelines {
  public:
   explicit Pipelines(const Model& model)
-      : model_(model),
-        training_(model.query.training.value()),
+      : training_(model.query.training.value()),
         schedule_{training_.microbatches,
                   static_cast<int>(model.mesh[kStageDim]),
                   training_.pipeline->virtual_stages},
@@ -163,7 +162,6 @@ class Pipelines {
     return true;
   }
 
-  const Model& model_;
   const Training& training_;
   const Schedule schedule_;
   const ProcessMesh mesh_;
