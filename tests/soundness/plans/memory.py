@@ -74,11 +74,11 @@ def _of_other_microbatches(
             held.update({kind: count * size for kind, size in kinds.items()})
         return held
 
-    # Among equal loads, the summary describes the one with the most microbatches.
-    return {
-        chunk: load(max(some, key=lambda counts: (load(counts).total(), sum(counts), counts)))
-        for chunk, some in states.items()
-    }
+    def rank(counts: tuple[int, ...]) -> tuple[int, int, list[int]]:
+        """Among equal loads, the summary has the most microbatches, spread most evenly."""
+        return load(counts).total(), sum(counts), [-count for count in counts]
+
+    return {chunk: load(max(some, key=rank)) for chunk, some in states.items()}
 
 
 def memory_at_peak(timeline: Timeline) -> Peak:

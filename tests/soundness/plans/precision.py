@@ -71,7 +71,7 @@ def gradient_dtypes(plan: Plan, kinds: dict[str, str]) -> dict[str, str]:
         read = [r.name for r in node.reads if r and not r.shape_only]
         masters = list(dict.fromkeys(dtype for name in read for dtype in sources.get(name, ())))
         if read and all(name in sources or kinds.get(name) == "weights" for name in read):
-            sources.update(dict.fromkeys(node.names, masters))
+            sources.update({name: masters for name in node.names if name})
     stated = plan.request.training.reduce_dtype
     return {
         name: stated or _widest({plan.tensors[name].dtype, *masters})
