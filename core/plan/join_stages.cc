@@ -41,9 +41,8 @@ void AddTransfers(const Split& split, const std::vector<StageGraph>& stages,
     for (int i = 0; i < std::ssize(stages[stage].outputs); ++i) {
       const auto [tensor, to] = stages[stage].outputs[i];
       if (to == kNone) continue;
-      const int segment = plan.nodes[plan.outputs[i].after_node].segment;
-      const auto from =
-          static_cast<int>(absl::c_upper_bound(split, segment) - split.begin());
+      const int from =
+          ChunkOf(split, plan.nodes[plan.outputs[i].after_node].segment);
       const Arrival& arrival = arrivals.at({tensor, to});
       pipeline.transfers.push_back({from, to, i, arrival.name});
       if (!given[i].empty())

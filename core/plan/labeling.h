@@ -23,9 +23,8 @@ struct Labeling {
   }
   // Whether the tensor is resharded only once in a step.
   bool Once(const Program& program, int tensor) const {
-    const Tensor& own = program.tensors[tensor];
     return reuses[tensor] == CopyReuse::kAcrossMicrobatches ||
-           (own.persistent && own.producer != kNone);
+           program.tensors[tensor].is_accumulator();
   }
 };
 

@@ -80,6 +80,8 @@ struct Tensor {
   bool persistent = false;
   int received_by = kNone;  // The chunk to which an earlier one sends it.
   double state_bytes_per_element = 0;  // The optimizer's, and master weights.
+
+  bool is_accumulator() const { return persistent && producer != kNone; }
 };
 
 struct Node {
@@ -137,6 +139,8 @@ class Program {
   const TensorSpec& TypeOf(int tensor) const {
     return types[tensors[tensor].type];
   }
+  // There is a forward node.
+  int SegmentCount() const { return nodes[forward_nodes - 1].segment + 1; }
   const TypedOp& OpOf(int node) const { return ops[nodes[node].op]; }
   const Pin* PinOf(int tensor) const {
     const bool pinned = tensor != kNone && tensors[tensor].pin != kNone;

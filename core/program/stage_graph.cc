@@ -4,7 +4,6 @@
 #include <set>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 
@@ -75,13 +74,9 @@ class StageCutter::Draft {
   // The cutter is only for training.
   Training& training() { return stage_.options.training.value(); }
 
-  int ChunkOf(int segment) const {
-    return static_cast<int>(absl::c_upper_bound(split_, segment) -
-                            split_.begin());
-  }
   bool IsOwn(int chunk) const { return (chunk - chunk_) % stages_ == 0; }
   bool IsHome(int tensor) const {
-    return ChunkOf(cutter_.homes_[tensor]) == chunk_;
+    return ChunkOf(split_, cutter_.homes_[tensor]) == chunk_;
   }
   // Each chunk that reads an input has its own, unless its gradients must meet
   // in every microbatch.
@@ -93,7 +88,7 @@ class StageCutter::Draft {
   std::map<int, bool> ReadersOf(int tensor) const {
     std::map<int, bool> readers;
     for (const auto [segment, returns_gradient] : cutter_.uses_[tensor]) {
-      readers[ChunkOf(segment)] |= returns_gradient;
+      readers[ChunkOf(split_, segment)] |= returns_gradient;
     }
     return readers;
   }
@@ -151,7 +146,7 @@ class StageCutter::Draft {
         Note(DTypeName(*input.gradient_dtype));
       }
       input.received_by = chunk_ / stages_;
-      input.stays = IsOwn(ChunkOf(cutter_.homes_[tensor]));
+      input.stays = IsOwn(ChunkOf(split_, cutter_.homes_[tensor]));
     } else {
       input = whole_.inputs[tensor];
       input.tied_stages = TiedStages(tensor, readers);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "core/program/graph.h"
 #include "core/program/program.h"
 #include "core/program/step.h"
@@ -14,6 +15,10 @@ namespace shardplan {
 // By chunk: the segment after its last. Chunk k is on stage k modulo their
 // number.
 using Split = std::vector<int>;
+
+inline int ChunkOf(const Split& split, int segment) {
+  return static_cast<int>(absl::c_upper_bound(split, segment) - split.begin());
+}
 
 // A stage's chunks as a graph of their own. They share no tensor, so that each
 // holds and frees a microbatch's memory by itself.

@@ -20,8 +20,7 @@ absl::Status CheckTraining(const Training& training) {
   if (training.loss.empty() && training.output_gradients.empty()) {
     return Invalid(
         "training.loss: got '', but no node produces a tensor of that name, "
-        "and "
-        "there are no output_gradients");
+        "and there are no output_gradients");
   }
   // With the largest tensors, this still keeps every sum finite.
   constexpr double kMostBytesPerElement = 1e6;

@@ -34,13 +34,12 @@ class Searcher {
   absl::StatusOr<SearchResult> Run(double gap) {
     const Program& program = context_.program;
     RETURN_IF_ERROR(space_.Build());
-    if (!wants_least_peak_ && LeastStoredBytes() > budget_)
-      return SearchResult{.fits = false};
+    const bool overflows = LeastStoredBytes() > budget_;
+    if (overflows && !wants_least_peak_) return SearchResult{.fits = false};
     // Only the problem with memory has replays, even pinned ones.
     // Hinges take too many rounds to be priced twice.
     options_.counts_memory =
-        LeastStoredBytes() > budget_ ||
-        (program.overlap && context_.budget > 0) ||
+        overflows || (program.overlap && context_.budget > 0) ||
         absl::c_any_of(program.nodes, [](const Node& node) {
           return node.replay != kNone && node.recompute == Recompute::kAlways;
         });

@@ -105,8 +105,7 @@ absl::StatusOr<std::vector<DistAttr>> Propagated(const PlanContext& whole) {
 
 // By segment: of the parameters that it is the first to read.
 std::vector<double> WeightBytes(const Program& program) {
-  std::vector<double> bytes(program.nodes[program.forward_nodes - 1].segment +
-                            1);
+  std::vector<double> bytes(program.SegmentCount());
   const std::vector<Ids> first_reads = FirstReads(program);
   for (int node = 0; node < program.forward_nodes; ++node) {
     for (const int input : first_reads[node]) {

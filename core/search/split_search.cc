@@ -329,8 +329,7 @@ class SplitSearch {
 std::vector<double> LeastKernelSeconds(const PlanContext& whole) {
   const Program& program = whole.program;
   const auto processes = static_cast<double>(whole.mesh.process_count());
-  std::vector<double> seconds(program.nodes[program.forward_nodes - 1].segment +
-                              1);
+  std::vector<double> seconds(program.SegmentCount());
   for (int index = 0; index < std::ssize(program.nodes); ++index) {
     const Node& node = program.nodes[index];
     if (node.role != Role::kForward && node.role != Role::kGradient) continue;

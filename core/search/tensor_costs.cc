@@ -22,8 +22,7 @@ using Values = ProblemBuilder::Values;
 
 struct TensorCosts {
   TensorUse::Use UseOf(const Read& read, int until) const {
-    const Tensor& tensor = program.tensors[read.tensor];
-    const bool accumulates = tensor.persistent && tensor.producer != kNone;
+    const bool accumulates = program.tensors[read.tensor].is_accumulator();
     return {read.moment, until, read.flight,
             &weights.OfReshard(read, accumulates),
             &weights.OfReshard(read, /*once=*/true)};
