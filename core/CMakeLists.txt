@@ -9,6 +9,7 @@ shardplan_add_folder(program shardplan_cost absl::node_hash_map)
 shardplan_add_folder(plan shardplan_inference shardplan_program)
 shardplan_add_folder(solver absl::flat_hash_map absl::inlined_vector absl::span absl::statusor)
 shardplan_add_folder(search shardplan_plan shardplan_solver)
+shardplan_add_folder(job shardplan_search)
 
 # The search's loops must be vectorised, and must round alike on every processor.
 set_source_files_properties(solver/matrix.cc solver/relaxation.cc search/tensor_term.cc

@@ -1,7 +1,7 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 
-set(topics catalog cost graph inference placement reshard service shards summary)
+set(topics catalog cost graph inference job placement reshard service shards summary)
 list(TRANSFORM topics REPLACE "(.+)" "${CMAKE_CURRENT_SOURCE_DIR}/shardplan/v1/\\1.proto"
      OUTPUT_VARIABLE schemas)
 list(TRANSFORM topics REPLACE "(.+)" "${generated}/shardplan/v1/\\1.pb.cc" OUTPUT_VARIABLE sources)

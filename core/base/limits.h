@@ -38,6 +38,9 @@ inline constexpr Limit kMaxGraphNodes = {"max_graph_nodes", 200'000};
 inline constexpr Limit kMaxMicrobatches = {"max_microbatches", 65'536};
 // The stages times their virtual stages.
 inline constexpr Limit kMaxPipelineChunks = {"max_pipeline_chunks", 512};
+// Of a job's model.
+inline constexpr Limit kMaxJobLayers = {"max_job_layers", 512};
+inline constexpr Limit kMaxJobCandidates = {"max_job_candidates", 100};
 // In the units of a WorkMeter: for all of one graph's strategies and reshards.
 inline constexpr Limit kMaxGraphWork = {"max_graph_work", 1'000'000'000};
 // The size of a graph search's tables, in entries of 8 bytes.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
@@ -85,29 +86,6 @@ absl::Status CheckDeviceCount(const ProcessMesh& mesh, int64_t devices) {
   return absl::OkStatus();
 }
 
-// Errors are about the fields of `hardware`.
-absl::StatusOr<Device> SettleDevice(const ProcessMesh& mesh,
-                                    const Hardware& hardware) {
-  ASSIGN_OR_RETURN(Device device, FindPreset(hardware.device));
-  RETURN_IF_ERROR(CheckDeviceCount(mesh, hardware.devices));
-  RETURN_IF_ERROR(Override("devices_per_node", hardware.devices_per_node,
-                           device.devices_per_node));
-  RETURN_IF_ERROR(
-      Override("memory_bytes", hardware.memory_bytes, device.memory_bytes));
-  RETURN_IF_ERROR(Override("memory_bytes_per_second",
-                           hardware.memory_bytes_per_second,
-                           device.memory_bytes_per_second));
-  RETURN_IF_ERROR(Override("flops_per_second", hardware.flops_per_second,
-                           device.flops_per_second));
-  RETURN_IF_ERROR(Override("node_bytes_per_second",
-                           hardware.node_bytes_per_second,
-                           device.node_bytes_per_second));
-  RETURN_IF_ERROR(Override("network_bytes_per_second",
-                           hardware.network_bytes_per_second,
-                           device.network_bytes_per_second));
-  return device;
-}
-
 absl::Status CheckNoRawRates(const ClusterSpec& spec) {
   const auto refuse = [](absl::string_view field, auto got,
                          absl::string_view instead) {
@@ -133,6 +111,64 @@ absl::Status CheckNoRawRates(const ClusterSpec& spec) {
 
 }  // namespace
 
+absl::StatusOr<Device> SettleDevice(const Hardware& hardware) {
+  ASSIGN_OR_RETURN(Device device, FindPreset(hardware.device));
+  RETURN_IF_ERROR(Override("devices_per_node", hardware.devices_per_node,
+                           device.devices_per_node));
+  RETURN_IF_ERROR(
+      Override("memory_bytes", hardware.memory_bytes, device.memory_bytes));
+  RETURN_IF_ERROR(Override("memory_bytes_per_second",
+                           hardware.memory_bytes_per_second,
+                           device.memory_bytes_per_second));
+  RETURN_IF_ERROR(Override("flops_per_second", hardware.flops_per_second,
+                           device.flops_per_second));
+  RETURN_IF_ERROR(Override("node_bytes_per_second",
+                           hardware.node_bytes_per_second,
+                           device.node_bytes_per_second));
+  RETURN_IF_ERROR(Override("network_bytes_per_second",
+                           hardware.network_bytes_per_second,
+                           device.network_bytes_per_second));
+  return device;
+}
+
+absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
+                                          const Sustained& fallback) {
+  constexpr double kLeastShare = 1e-3, kMostShare = 4;
+  Sustained settled = fallback;
+  for (const auto& [field, share] :
+       {std::pair("matmul", &Sustained::matmul_share),
+        std::pair("attention", &Sustained::attention_share),
+        std::pair("memory", &Sustained::memory_share),
+        std::pair("node", &Sustained::node_share),
+        std::pair("network", &Sustained::network_share)}) {
+    if (given.*share == 0) continue;
+    settled.*share = given.*share;
+    if (given.*share >= kLeastShare && given.*share <= kMostShare) continue;
+    return Invalid(field, "_share: got ", given.*share,
+                   ", but a share is from ", kLeastShare, " to ", kMostShare,
+                   ", or 0 to leave it alone");
+  }
+  if (given.launch_seconds == 0) return settled;
+  settled.launch_seconds = given.launch_seconds;
+  if (given.launch_seconds > 0 && given.launch_seconds <= 1) return settled;
+  return Invalid("launch_seconds: got ", given.launch_seconds,
+                 ", but it is from 0 to 1");
+}
+
+int64_t UsableBytes(const Device& device) {
+  return device.memory_bytes - device.memory_bytes / kReserveParts;
+}
+
+std::string DescribeDevices(const Device& device, int64_t count) {
+  constexpr double kGiB = 1 << 30;
+  return absl::StrFormat(
+      "%d %s device%s of %.4g GiB%s", count, device.name, count == 1 ? "" : "s",
+      static_cast<double>(device.memory_bytes) / kGiB,
+      count > device.devices_per_node
+          ? absl::StrCat(", ", device.devices_per_node, " to a node")
+          : "");
+}
+
 absl::string_view StepKindName(StepKind kind) {
   constexpr absl::string_view kNames[] = {
       "ALL_REDUCE", "ALL_GATHER", "REDUCE_SCATTER", "ALL_TO_ALL",
@@ -147,6 +183,10 @@ absl::StatusOr<Cluster> Cluster::Create(const ProcessMesh& mesh,
                    ", but a budget is positive, or 0 for none");
   }
   if (spec.hardware) return OfHardware(mesh, spec);
+  if (spec.sustained) {
+    return Invalid(
+        "cluster.sustained: got one, but there is no cluster.hardware");
+  }
   if (spec.links.empty()) spec.links.assign(mesh.rank(), kDefaultLink);
   if (std::ssize(spec.links) != mesh.rank()) {
     return Invalid("cluster.links: got ", spec.links.size(),
@@ -168,16 +208,26 @@ absl::StatusOr<Cluster> Cluster::Create(const ProcessMesh& mesh,
 absl::StatusOr<Cluster> Cluster::OfHardware(const ProcessMesh& mesh,
                                             const ClusterSpec& spec) {
   RETURN_IF_ERROR(CheckNoRawRates(spec));
-  const absl::StatusOr<Device> device = SettleDevice(mesh, *spec.hardware);
-  if (!device.ok()) return Within("cluster.hardware", device.status());
-  const int64_t usable_bytes =
-      device->memory_bytes - device->memory_bytes / kReserveParts;
-  Cluster cluster({.flops_per_second = device->flops_per_second,
-                   .memory_bytes_per_second =
-                       kStreamingShare * device->memory_bytes_per_second,
-                   .memory_bytes = spec.memory_bytes > 0 ? spec.memory_bytes
-                                                         : usable_bytes});
+  absl::StatusOr<Device> device = SettleDevice(*spec.hardware);
+  const absl::Status status =
+      device.ok() ? CheckDeviceCount(mesh, spec.hardware->devices)
+                  : device.status();
+  if (!status.ok()) return Within("cluster.hardware", status);
+  const absl::StatusOr<Sustained> sustained =
+      SettleSustained(spec.sustained.value_or(Sustained()), {1, 1, 1, 1, 1, 0});
+  if (!sustained.ok()) return Within("cluster.sustained", sustained.status());
+  device->node_bytes_per_second *= sustained->node_share;
+  device->network_bytes_per_second *= sustained->network_share;
+  Cluster cluster(
+      {.flops_per_second =
+           device->flops_per_second *
+           std::max({1.0, sustained->matmul_share, sustained->attention_share}),
+       .memory_bytes_per_second = kStreamingShare * sustained->memory_share *
+                                  device->memory_bytes_per_second,
+       .memory_bytes =
+           spec.memory_bytes > 0 ? spec.memory_bytes : UsableBytes(*device)});
   cluster.device_ = *device;
+  cluster.sustained_ = *sustained;
   double most_per_node = 1;
   for (int mesh_dim = 0; mesh_dim < mesh.rank(); ++mesh_dim) {
     cluster.ranks_per_node_.push_back(

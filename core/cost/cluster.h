@@ -81,6 +81,7 @@ struct ClusterSpec {
   double memory_bytes_per_second = 0;
   int64_t memory_bytes = 0;
   std::optional<Hardware> hardware;  // In place of the links and both rates.
+  std::optional<Sustained> sustained;
 };
 
 inline constexpr Link kDefaultLink = {.bytes_per_second = 50e9,
@@ -117,6 +118,20 @@ struct ProcessGroup {
   }
 };
 
+// The preset with its overrides. Errors are about the fields of `hardware`.
+absl::StatusOr<Device> SettleDevice(const Hardware& hardware);
+
+// The fields of `given`, and where one is 0, that of `fallback`. Errors are
+// about its fields.
+absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
+                                          const Sustained& fallback);
+
+// What a plan may allocate, if the request sets no budget.
+int64_t UsableBytes(const Device& device);
+
+// As in "64 h100 devices of 80 GiB, 8 to a node".
+std::string DescribeDevices(const Device& device, int64_t count);
+
 // The machines under one mesh. Its rates keep every cost finite.
 class Cluster {
  public:
@@ -126,6 +141,8 @@ class Cluster {
 
   // The preset with its overrides. Null with raw rates.
   const Device* device() const { return device_ ? &*device_ : nullptr; }
+  // With a device: as the request says, and no share is 0.
+  const Sustained& sustained() const { return sustained_; }
   // The most bandwidth and the least latency of any collective that spans
   // `mesh_dim`, alone or with others.
   const Link& link(int mesh_dim) const { return spec_.links[mesh_dim]; }
@@ -148,6 +165,7 @@ class Cluster {
 
   ClusterSpec spec_;  // Of raw rates, even where there is a device.
   std::optional<Device> device_;
+  Sustained sustained_;
   absl::InlinedVector<int64_t, 4> ranks_per_node_;  // By mesh dim.
 };
 

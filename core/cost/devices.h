@@ -24,6 +24,16 @@ struct CollectiveFit {
   double node_all_reduce_share;  // Among 8 or more, where switches may add up.
 };
 
+// How a whole run falls short of those. cost.proto explains each field.
+struct Sustained {
+  double matmul_share = 0;
+  double attention_share = 0;
+  double memory_share = 0;
+  double node_share = 0;
+  double network_share = 0;
+  double launch_seconds = 0;
+};
+
 // What the devices of one generation have in common.
 struct Architecture {
   // Multiples of the 16-bit rate. Matmuls of float32 run at half of it.
@@ -34,6 +44,7 @@ struct Architecture {
   KernelFit matmul;
   KernelFit attention;
   CollectiveFit collectives;
+  Sustained sustained;  // In published runs.
 };
 
 // Rates are the data sheet's, for one device and one direction.

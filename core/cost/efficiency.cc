@@ -71,19 +71,26 @@ double KernelSeconds(const Signature& signature, double flops, double bytes,
   const KernelFit& fit = signature.arithmetic == Arithmetic::kAttention
                              ? architecture.attention
                              : architecture.matmul;
-  const double start = IsLaunched(signature) ? fit.start_seconds : 0;
+  const Sustained& sustained = cluster.sustained();
+  const auto launched = [&](double seconds) {
+    if (!IsLaunched(signature)) return seconds;
+    return std::max(fit.start_seconds + seconds, sustained.launch_seconds);
+  };
   if (signature.arithmetic == Arithmetic::kNone) {
-    return start + bytes / cluster.memory_bytes_per_second();
+    return launched(bytes / cluster.memory_bytes_per_second());
   }
   if (signature.arithmetic == Arithmetic::kAttention && signature.is_gradient) {
     flops *= kAttentionGradientWork;
   }
+  const double share = signature.arithmetic == Arithmetic::kAttention
+                           ? sustained.attention_share
+                           : sustained.matmul_share;
   const double computing =
-      flops / (fit.flops_share * device->flops_per_second *
+      flops / (share * fit.flops_share * device->flops_per_second *
                RelativeFlops(architecture, ArithmeticDType(signature)));
   const double moving =
       bytes / (fit.memory_share * device->memory_bytes_per_second);
-  return start + std::hypot(computing, moving);
+  return launched(std::hypot(computing, moving));
 }
 
 ProcessGroup GroupOn(const Device& device, double processes, double per_node) {

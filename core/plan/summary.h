@@ -63,6 +63,7 @@ struct Summary {
   std::vector<InputGroup> input_groups;
   std::vector<SectionGroup> section_groups;
   std::vector<Replays> replays;
+  std::vector<Memory> memory_curve;
 };
 
 }  // namespace shardplan

@@ -69,6 +69,14 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Output> outputs;
   std::vector<Pin> pins;
+  std::string name;
+};
+
+struct Conventions {
+  int zero = 0;
+  bool flat_buffers = false;
+  bool regather_activations = false;
+  bool overlap_activations = false;
 };
 
 struct Training {
@@ -87,6 +95,7 @@ struct Training {
   bool recompute = false;
   bool overlap = false;
   std::optional<Pipeline> pipeline;
+  std::optional<Conventions> conventions;
 };
 
 }  // namespace shardplan

@@ -134,7 +134,9 @@ class Program {
   int input_count = 0;
   int forward_nodes = 0;
   Schedule schedule;
-  bool overlap = false;  // As in the request.
+  // These two are as in the request.
+  bool overlap = false;
+  Conventions conventions;
 
   const TensorSpec& TypeOf(int tensor) const {
     return types[tensors[tensor].type];

@@ -73,6 +73,7 @@ absl::StatusOr<Program> MakeStep(const Graph& graph, const StepOptions& options,
                                                training.compute_dtype));
   program.schedule = schedule;
   program.overlap = training.overlap;
+  program.conventions = training.conventions.value_or(Conventions());
   MarkSegments(graph, program);
   if (options.training) {
     RETURN_IF_ERROR(AddBackwardPass(graph, training, rules, program));

@@ -19,7 +19,7 @@ from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 from shardplan.v1 import summary_pb2 as shardplan_dot_v1_dot_summary__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardplan/v1/graph.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\x1a\x1ashardplan/v1/summary.proto\"\xe7\x05\n\x05Graph\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.Graph.Node\x12+\n\x07outputs\x18\x03 \x03(\x0b\x32\x1a.shardplan.v1.Graph.Output\x12%\n\x04pins\x18\x04 \x03(\x0b\x32\x17.shardplan.v1.Graph.Pin\x1az\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x11\n\tparameter\x18\x03 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x04 \x01(\x08\x12\x16\n\x0eneeds_gradient\x18\x05 \x01(\x08\x1a\x90\x02\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x0coutput_specs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\r\n\x05scope\x18\x06 \x01(\t\x12\x35\n\trecompute\x18\x07 \x01(\x0e\x32\".shardplan.v1.Graph.Node.Recompute\"=\n\tRecompute\x12\x19\n\x15RECOMPUTE_UNSPECIFIED\x10\x00\x12\t\n\x05NEVER\x10\x01\x12\n\n\x06\x41LWAYS\x10\x02\x1aG\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x1a^\n\x03Pin\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12\x16\n\x0eopen_mesh_dims\x18\x03 \x03(\x05\"\xaf\x06\n\x10PlanGraphRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12\"\n\x05graph\x18\x02 \x01(\x0b\x32\x13.shardplan.v1.Graph\x12&\n\x07\x63luster\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12$\n\x06policy\x18\x04 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12\x39\n\x08training\x18\x05 \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.Training\x12.\n\x0c\x63ustom_rules\x18\x06 \x03(\x0b\x32\x18.shardplan.v1.CustomRule\x12\x19\n\x0crelative_gap\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\x12\x64tensor_compatible\x18\x08 \x01(\x08\x12\r\n\x05\x66used\x18\t \x01(\x08\x12\x18\n\x10\x63ontext_parallel\x18\n \x01(\x08\x12\x17\n\x0f\x65xpert_parallel\x18\x0b \x01(\x08\x1aL\n\x08Pipeline\x12\x10\n\x08mesh_dim\x18\x01 \x01(\x05\x12\x16\n\x0evirtual_stages\x18\x02 \x01(\x05\x12\x16\n\x0e\x63hunk_segments\x18\x03 \x03(\x05\x1a\xb4\x02\n\x08Training\x12\x0c\n\x04loss\x18\x01 \x01(\t\x12(\n\x1boptimizer_bytes_per_element\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10output_gradients\x18\x03 \x03(\t\x12\x14\n\x0cmaster_dtype\x18\x04 \x01(\t\x12\x15\n\rcompute_dtype\x18\x05 \x01(\t\x12\x14\n\x0creduce_dtype\x18\x06 \x01(\t\x12\x14\n\x0cmicrobatches\x18\x07 \x01(\x05\x12\x11\n\trecompute\x18\x08 \x01(\x08\x12\x0f\n\x07overlap\x18\t \x01(\x08\x12\x39\n\x08pipeline\x18\n \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.PipelineB\x1e\n\x1c_optimizer_bytes_per_elementB\x0f\n\r_relative_gap\"\xe2\x10\n\x11PlanGraphResponse\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\x33\n\x05nodes\x18\x02 \x03(\x0b\x32$.shardplan.v1.PlanGraphResponse.Node\x12\x37\n\x07outputs\x18\x03 \x03(\x0b\x32&.shardplan.v1.PlanGraphResponse.Output\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x03\x12 \n\x13lower_bound_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12*\n\x07summary\x18\x08 \x01(\x0b\x32\x19.shardplan.v1.PlanSummary\x12\x12\n\ngap_missed\x18\t \x01(\x08\x12\x1b\n\x13memory_budget_bytes\x18\n \x01(\x03\x12\x14\n\x0cmicrobatches\x18\x0b \x01(\x05\x12:\n\x08pipeline\x18\x0c \x01(\x0b\x32(.shardplan.v1.PlanGraphResponse.Pipeline\x1a\xaa\x01\n\x03Tie\x12\x36\n\x04kind\x18\x01 \x01(\x0e\x32(.shardplan.v1.PlanGraphResponse.Tie.Kind\x12\r\n\x05index\x18\x02 \x01(\x05\"\\\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\n\n\x06OUTPUT\x10\x02\x12\x13\n\x0fOUTPUT_GRADIENT\x10\x03\x12\x12\n\x0eINPUT_GRADIENT\x10\x04\x1a\xf7\x02\n\x04Node\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x18.shardplan.v1.Graph.Node\x12(\n\x08strategy\x18\x02 \x01(\x0b\x32\x16.shardplan.v1.Strategy\x12\x18\n\x0b\x62\x61\x63kward_of\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x04role\x18\x04 \x01(\x0e\x32$.shardplan.v1.PlanGraphResponse.Role\x12\x37\n\ninput_ties\x18\x05 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.Tie\x12\x38\n\x0boutput_ties\x18\x06 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.Tie\x12\x0f\n\x07segment\x18\x07 \x01(\x05\x12\x15\n\rscratch_bytes\x18\x08 \x01(\x03\x12\x16\n\tgiven_for\x18\t \x01(\x05H\x01\x88\x01\x01\x42\x0e\n\x0c_backward_ofB\x0c\n\n_given_for\x1a\xe2\x01\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x07reshard\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Reshard\x12\x13\n\x0bgradient_of\x18\x04 \x01(\t\x12\x17\n\nafter_node\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11optimizer_seconds\x18\x06 \x01(\x01\x12 \n\x04send\x18\x07 \x01(\x0b\x32\x12.shardplan.v1.CostB\r\n\x0b_after_node\x1a\xee\x05\n\x08Pipeline\x12\x10\n\x08mesh_dim\x18\x01 \x01(\x05\x12>\n\x06stages\x18\x02 \x03(\x0b\x32..shardplan.v1.PlanGraphResponse.Pipeline.Stage\x12>\n\x06\x63hunks\x18\x03 \x03(\x0b\x32..shardplan.v1.PlanGraphResponse.Pipeline.Chunk\x12\x44\n\ttransfers\x18\x04 \x03(\x0b\x32\x31.shardplan.v1.PlanGraphResponse.Pipeline.Transfer\x12O\n\x0ftied_parameters\x18\x05 \x03(\x0b\x32\x36.shardplan.v1.PlanGraphResponse.Pipeline.TiedParameter\x12\x0e\n\x06\x62ubble\x18\x06 \x01(\x01\x1a\xb0\x01\n\x05Stage\x12-\n\x04plan\x18\x01 \x01(\x0b\x32\x1f.shardplan.v1.PlanGraphResponse\x12\x0e\n\x06warmup\x18\x02 \x01(\x05\x12\x45\n\x07\x61liases\x18\x03 \x03(\x0b\x32\x34.shardplan.v1.PlanGraphResponse.Pipeline.Stage.Alias\x1a!\n\x05\x41lias\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02of\x18\x02 \x01(\t\x1aw\n\x05\x43hunk\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x15\n\rfirst_segment\x18\x02 \x01(\x05\x12\x15\n\rsegment_count\x18\x03 \x01(\x05\x12\x17\n\x0f\x66orward_seconds\x18\x04 \x01(\x01\x12\x18\n\x10\x62\x61\x63kward_seconds\x18\x05 \x01(\x01\x1aN\n\x08Transfer\x12\x12\n\nfrom_chunk\x18\x01 \x01(\x05\x12\x10\n\x08to_chunk\x18\x02 \x01(\x05\x12\x0e\n\x06output\x18\x03 \x01(\x05\x12\x0c\n\x04name\x18\x04 \x01(\t\x1a-\n\rTiedParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x05\"|\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\x08\n\x04SEED\x10\x02\x12\t\n\x05ZEROS\x10\x03\x12\x0c\n\x08GRADIENT\x10\x04\x12\x07\n\x03SUM\x10\x05\x12\n\n\x06REPLAY\x10\x06\x12\x0e\n\nACCUMULATE\x10\x07\x12\t\n\x05GIVEN\x10\x08\x42\x16\n\x14_lower_bound_secondsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18shardplan/v1/graph.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\x1a\x1ashardplan/v1/summary.proto\"\xf5\x05\n\x05Graph\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.shardplan.v1.Graph.Node\x12+\n\x07outputs\x18\x03 \x03(\x0b\x32\x1a.shardplan.v1.Graph.Output\x12%\n\x04pins\x18\x04 \x03(\x0b\x32\x17.shardplan.v1.Graph.Pin\x12\x0c\n\x04name\x18\x05 \x01(\t\x1az\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x11\n\tparameter\x18\x03 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x04 \x01(\x08\x12\x16\n\x0eneeds_gradient\x18\x05 \x01(\x08\x1a\x90\x02\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12&\n\x05\x61ttrs\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12.\n\x0coutput_specs\x18\x05 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\r\n\x05scope\x18\x06 \x01(\t\x12\x35\n\trecompute\x18\x07 \x01(\x0e\x32\".shardplan.v1.Graph.Node.Recompute\"=\n\tRecompute\x12\x19\n\x15RECOMPUTE_UNSPECIFIED\x10\x00\x12\t\n\x05NEVER\x10\x01\x12\n\n\x06\x41LWAYS\x10\x02\x1aG\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x1a^\n\x03Pin\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12/\n\tdist_attr\x18\x02 \x01(\x0b\x32\x1c.shardplan.v1.TensorDistAttr\x12\x16\n\x0eopen_mesh_dims\x18\x03 \x03(\x05\"\xde\x07\n\x10PlanGraphRequest\x12/\n\x0cprocess_mesh\x18\x01 \x01(\x0b\x32\x19.shardplan.v1.ProcessMesh\x12\"\n\x05graph\x18\x02 \x01(\x0b\x32\x13.shardplan.v1.Graph\x12&\n\x07\x63luster\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Cluster\x12$\n\x06policy\x18\x04 \x01(\x0e\x32\x14.shardplan.v1.Policy\x12\x39\n\x08training\x18\x05 \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.Training\x12.\n\x0c\x63ustom_rules\x18\x06 \x03(\x0b\x32\x18.shardplan.v1.CustomRule\x12\x19\n\x0crelative_gap\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\x12\x64tensor_compatible\x18\x08 \x01(\x08\x12\r\n\x05\x66used\x18\t \x01(\x08\x12\x18\n\x10\x63ontext_parallel\x18\n \x01(\x08\x12\x17\n\x0f\x65xpert_parallel\x18\x0b \x01(\x08\x1aL\n\x08Pipeline\x12\x10\n\x08mesh_dim\x18\x01 \x01(\x05\x12\x16\n\x0evirtual_stages\x18\x02 \x01(\x05\x12\x16\n\x0e\x63hunk_segments\x18\x03 \x03(\x05\x1al\n\x0b\x43onventions\x12\x0c\n\x04zero\x18\x01 \x01(\x05\x12\x14\n\x0c\x66lat_buffers\x18\x02 \x01(\x08\x12\x1c\n\x14regather_activations\x18\x03 \x01(\x08\x12\x1b\n\x13overlap_activations\x18\x04 \x01(\x08\x1a\xf5\x02\n\x08Training\x12\x0c\n\x04loss\x18\x01 \x01(\t\x12(\n\x1boptimizer_bytes_per_element\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10output_gradients\x18\x03 \x03(\t\x12\x14\n\x0cmaster_dtype\x18\x04 \x01(\t\x12\x15\n\rcompute_dtype\x18\x05 \x01(\t\x12\x14\n\x0creduce_dtype\x18\x06 \x01(\t\x12\x14\n\x0cmicrobatches\x18\x07 \x01(\x05\x12\x11\n\trecompute\x18\x08 \x01(\x08\x12\x0f\n\x07overlap\x18\t \x01(\x08\x12\x39\n\x08pipeline\x18\n \x01(\x0b\x32\'.shardplan.v1.PlanGraphRequest.Pipeline\x12?\n\x0b\x63onventions\x18\x0b \x01(\x0b\x32*.shardplan.v1.PlanGraphRequest.ConventionsB\x1e\n\x1c_optimizer_bytes_per_elementB\x0f\n\r_relative_gap\"\xe9\x11\n\x11PlanGraphResponse\x12)\n\x06inputs\x18\x01 \x03(\x0b\x32\x19.shardplan.v1.Graph.Input\x12\x33\n\x05nodes\x18\x02 \x03(\x0b\x32$.shardplan.v1.PlanGraphResponse.Node\x12\x37\n\x07outputs\x18\x03 \x03(\x0b\x32&.shardplan.v1.PlanGraphResponse.Output\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x19\n\x11peak_memory_bytes\x18\x05 \x01(\x03\x12 \n\x13lower_bound_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12*\n\x07summary\x18\x08 \x01(\x0b\x32\x19.shardplan.v1.PlanSummary\x12\x12\n\ngap_missed\x18\t \x01(\x08\x12\x1b\n\x13memory_budget_bytes\x18\n \x01(\x03\x12\x14\n\x0cmicrobatches\x18\x0b \x01(\x05\x12:\n\x08pipeline\x18\x0c \x01(\x0b\x32(.shardplan.v1.PlanGraphResponse.Pipeline\x12@\n\x0b\x64\x65scription\x18\r \x01(\x0b\x32+.shardplan.v1.PlanGraphResponse.Description\x1a\xaa\x01\n\x03Tie\x12\x36\n\x04kind\x18\x01 \x01(\x0e\x32(.shardplan.v1.PlanGraphResponse.Tie.Kind\x12\r\n\x05index\x18\x02 \x01(\x05\"\\\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05INPUT\x10\x01\x12\n\n\x06OUTPUT\x10\x02\x12\x13\n\x0fOUTPUT_GRADIENT\x10\x03\x12\x12\n\x0eINPUT_GRADIENT\x10\x04\x1a\xf7\x02\n\x04Node\x12&\n\x04node\x18\x01 \x01(\x0b\x32\x18.shardplan.v1.Graph.Node\x12(\n\x08strategy\x18\x02 \x01(\x0b\x32\x16.shardplan.v1.Strategy\x12\x18\n\x0b\x62\x61\x63kward_of\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x32\n\x04role\x18\x04 \x01(\x0e\x32$.shardplan.v1.PlanGraphResponse.Role\x12\x37\n\ninput_ties\x18\x05 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.Tie\x12\x38\n\x0boutput_ties\x18\x06 \x03(\x0b\x32#.shardplan.v1.PlanGraphResponse.Tie\x12\x0f\n\x07segment\x18\x07 \x01(\x05\x12\x15\n\rscratch_bytes\x18\x08 \x01(\x03\x12\x16\n\tgiven_for\x18\t \x01(\x05H\x01\x88\x01\x01\x42\x0e\n\x0c_backward_ofB\x0c\n\n_given_for\x1a\xe2\x01\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x18.shardplan.v1.TensorSpec\x12&\n\x07reshard\x18\x03 \x01(\x0b\x32\x15.shardplan.v1.Reshard\x12\x13\n\x0bgradient_of\x18\x04 \x01(\t\x12\x17\n\nafter_node\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x19\n\x11optimizer_seconds\x18\x06 \x01(\x01\x12 \n\x04send\x18\x07 \x01(\x0b\x32\x12.shardplan.v1.CostB\r\n\x0b_after_node\x1a\xee\x05\n\x08Pipeline\x12\x10\n\x08mesh_dim\x18\x01 \x01(\x05\x12>\n\x06stages\x18\x02 \x03(\x0b\x32..shardplan.v1.PlanGraphResponse.Pipeline.Stage\x12>\n\x06\x63hunks\x18\x03 \x03(\x0b\x32..shardplan.v1.PlanGraphResponse.Pipeline.Chunk\x12\x44\n\ttransfers\x18\x04 \x03(\x0b\x32\x31.shardplan.v1.PlanGraphResponse.Pipeline.Transfer\x12O\n\x0ftied_parameters\x18\x05 \x03(\x0b\x32\x36.shardplan.v1.PlanGraphResponse.Pipeline.TiedParameter\x12\x0e\n\x06\x62ubble\x18\x06 \x01(\x01\x1a\xb0\x01\n\x05Stage\x12-\n\x04plan\x18\x01 \x01(\x0b\x32\x1f.shardplan.v1.PlanGraphResponse\x12\x0e\n\x06warmup\x18\x02 \x01(\x05\x12\x45\n\x07\x61liases\x18\x03 \x03(\x0b\x32\x34.shardplan.v1.PlanGraphResponse.Pipeline.Stage.Alias\x1a!\n\x05\x41lias\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02of\x18\x02 \x01(\t\x1aw\n\x05\x43hunk\x12\r\n\x05stage\x18\x01 \x01(\x05\x12\x15\n\rfirst_segment\x18\x02 \x01(\x05\x12\x15\n\rsegment_count\x18\x03 \x01(\x05\x12\x17\n\x0f\x66orward_seconds\x18\x04 \x01(\x01\x12\x18\n\x10\x62\x61\x63kward_seconds\x18\x05 \x01(\x01\x1aN\n\x08Transfer\x12\x12\n\nfrom_chunk\x18\x01 \x01(\x05\x12\x10\n\x08to_chunk\x18\x02 \x01(\x05\x12\x0e\n\x06output\x18\x03 \x01(\x05\x12\x0c\n\x04name\x18\x04 \x01(\t\x1a-\n\rTiedParameter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x05\x1a\x43\n\x0b\x44\x65scription\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08hardware\x18\x02 \x01(\t\x12\x13\n\x0bparallelism\x18\x03 \x03(\t\"|\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\x08\n\x04SEED\x10\x02\x12\t\n\x05ZEROS\x10\x03\x12\x0c\n\x08GRADIENT\x10\x04\x12\x07\n\x03SUM\x10\x05\x12\n\n\x06REPLAY\x10\x06\x12\x0e\n\nACCUMULATE\x10\x07\x12\t\n\x05GIVEN\x10\x08\x42\x16\n\x14_lower_bound_secondsb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.graph_pb2', globals())
@@ -27,45 +27,49 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _GRAPH._serialized_start=214
-  _GRAPH._serialized_end=957
-  _GRAPH_INPUT._serialized_start=391
-  _GRAPH_INPUT._serialized_end=513
-  _GRAPH_NODE._serialized_start=516
-  _GRAPH_NODE._serialized_end=788
-  _GRAPH_NODE_RECOMPUTE._serialized_start=727
-  _GRAPH_NODE_RECOMPUTE._serialized_end=788
-  _GRAPH_OUTPUT._serialized_start=790
-  _GRAPH_OUTPUT._serialized_end=861
-  _GRAPH_PIN._serialized_start=863
-  _GRAPH_PIN._serialized_end=957
-  _PLANGRAPHREQUEST._serialized_start=960
-  _PLANGRAPHREQUEST._serialized_end=1775
-  _PLANGRAPHREQUEST_PIPELINE._serialized_start=1371
-  _PLANGRAPHREQUEST_PIPELINE._serialized_end=1447
-  _PLANGRAPHREQUEST_TRAINING._serialized_start=1450
-  _PLANGRAPHREQUEST_TRAINING._serialized_end=1758
-  _PLANGRAPHRESPONSE._serialized_start=1778
-  _PLANGRAPHRESPONSE._serialized_end=3924
-  _PLANGRAPHRESPONSE_TIE._serialized_start=2244
-  _PLANGRAPHRESPONSE_TIE._serialized_end=2414
-  _PLANGRAPHRESPONSE_TIE_KIND._serialized_start=2322
-  _PLANGRAPHRESPONSE_TIE_KIND._serialized_end=2414
-  _PLANGRAPHRESPONSE_NODE._serialized_start=2417
-  _PLANGRAPHRESPONSE_NODE._serialized_end=2792
-  _PLANGRAPHRESPONSE_OUTPUT._serialized_start=2795
-  _PLANGRAPHRESPONSE_OUTPUT._serialized_end=3021
-  _PLANGRAPHRESPONSE_PIPELINE._serialized_start=3024
-  _PLANGRAPHRESPONSE_PIPELINE._serialized_end=3774
-  _PLANGRAPHRESPONSE_PIPELINE_STAGE._serialized_start=3350
-  _PLANGRAPHRESPONSE_PIPELINE_STAGE._serialized_end=3526
-  _PLANGRAPHRESPONSE_PIPELINE_STAGE_ALIAS._serialized_start=3493
-  _PLANGRAPHRESPONSE_PIPELINE_STAGE_ALIAS._serialized_end=3526
-  _PLANGRAPHRESPONSE_PIPELINE_CHUNK._serialized_start=3528
-  _PLANGRAPHRESPONSE_PIPELINE_CHUNK._serialized_end=3647
-  _PLANGRAPHRESPONSE_PIPELINE_TRANSFER._serialized_start=3649
-  _PLANGRAPHRESPONSE_PIPELINE_TRANSFER._serialized_end=3727
-  _PLANGRAPHRESPONSE_PIPELINE_TIEDPARAMETER._serialized_start=3729
-  _PLANGRAPHRESPONSE_PIPELINE_TIEDPARAMETER._serialized_end=3774
-  _PLANGRAPHRESPONSE_ROLE._serialized_start=3776
-  _PLANGRAPHRESPONSE_ROLE._serialized_end=3900
+  _GRAPH._serialized_end=971
+  _GRAPH_INPUT._serialized_start=405
+  _GRAPH_INPUT._serialized_end=527
+  _GRAPH_NODE._serialized_start=530
+  _GRAPH_NODE._serialized_end=802
+  _GRAPH_NODE_RECOMPUTE._serialized_start=741
+  _GRAPH_NODE_RECOMPUTE._serialized_end=802
+  _GRAPH_OUTPUT._serialized_start=804
+  _GRAPH_OUTPUT._serialized_end=875
+  _GRAPH_PIN._serialized_start=877
+  _GRAPH_PIN._serialized_end=971
+  _PLANGRAPHREQUEST._serialized_start=974
+  _PLANGRAPHREQUEST._serialized_end=1964
+  _PLANGRAPHREQUEST_PIPELINE._serialized_start=1385
+  _PLANGRAPHREQUEST_PIPELINE._serialized_end=1461
+  _PLANGRAPHREQUEST_CONVENTIONS._serialized_start=1463
+  _PLANGRAPHREQUEST_CONVENTIONS._serialized_end=1571
+  _PLANGRAPHREQUEST_TRAINING._serialized_start=1574
+  _PLANGRAPHREQUEST_TRAINING._serialized_end=1947
+  _PLANGRAPHRESPONSE._serialized_start=1967
+  _PLANGRAPHRESPONSE._serialized_end=4248
+  _PLANGRAPHRESPONSE_TIE._serialized_start=2499
+  _PLANGRAPHRESPONSE_TIE._serialized_end=2669
+  _PLANGRAPHRESPONSE_TIE_KIND._serialized_start=2577
+  _PLANGRAPHRESPONSE_TIE_KIND._serialized_end=2669
+  _PLANGRAPHRESPONSE_NODE._serialized_start=2672
+  _PLANGRAPHRESPONSE_NODE._serialized_end=3047
+  _PLANGRAPHRESPONSE_OUTPUT._serialized_start=3050
+  _PLANGRAPHRESPONSE_OUTPUT._serialized_end=3276
+  _PLANGRAPHRESPONSE_PIPELINE._serialized_start=3279
+  _PLANGRAPHRESPONSE_PIPELINE._serialized_end=4029
+  _PLANGRAPHRESPONSE_PIPELINE_STAGE._serialized_start=3605
+  _PLANGRAPHRESPONSE_PIPELINE_STAGE._serialized_end=3781
+  _PLANGRAPHRESPONSE_PIPELINE_STAGE_ALIAS._serialized_start=3748
+  _PLANGRAPHRESPONSE_PIPELINE_STAGE_ALIAS._serialized_end=3781
+  _PLANGRAPHRESPONSE_PIPELINE_CHUNK._serialized_start=3783
+  _PLANGRAPHRESPONSE_PIPELINE_CHUNK._serialized_end=3902
+  _PLANGRAPHRESPONSE_PIPELINE_TRANSFER._serialized_start=3904
+  _PLANGRAPHRESPONSE_PIPELINE_TRANSFER._serialized_end=3982
+  _PLANGRAPHRESPONSE_PIPELINE_TIEDPARAMETER._serialized_start=3984
+  _PLANGRAPHRESPONSE_PIPELINE_TIEDPARAMETER._serialized_end=4029
+  _PLANGRAPHRESPONSE_DESCRIPTION._serialized_start=4031
+  _PLANGRAPHRESPONSE_DESCRIPTION._serialized_end=4098
+  _PLANGRAPHRESPONSE_ROLE._serialized_start=4100
+  _PLANGRAPHRESPONSE_ROLE._serialized_end=4224
 # @@protoc_insertion_point(module_scope)

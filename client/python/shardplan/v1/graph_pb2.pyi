@@ -13,7 +13,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Graph(_message.Message):
-    __slots__ = ["inputs", "nodes", "outputs", "pins"]
+    __slots__ = ["inputs", "name", "nodes", "outputs", "pins"]
     class Input(_message.Message):
         __slots__ = ["frozen", "name", "needs_gradient", "parameter", "tensor"]
         FROZEN_FIELD_NUMBER: _ClassVar[int]
@@ -66,17 +66,30 @@ class Graph(_message.Message):
         tensor: str
         def __init__(self, tensor: _Optional[str] = ..., dist_attr: _Optional[_Union[_placement_pb2.TensorDistAttr, _Mapping]] = ..., open_mesh_dims: _Optional[_Iterable[int]] = ...) -> None: ...
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     PINS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Graph.Input]
+    name: str
     nodes: _containers.RepeatedCompositeFieldContainer[Graph.Node]
     outputs: _containers.RepeatedCompositeFieldContainer[Graph.Output]
     pins: _containers.RepeatedCompositeFieldContainer[Graph.Pin]
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Graph.Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Graph.Output, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[Graph.Pin, _Mapping]]] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Graph.Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Graph.Output, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[Graph.Pin, _Mapping]]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class PlanGraphRequest(_message.Message):
     __slots__ = ["cluster", "context_parallel", "custom_rules", "dtensor_compatible", "expert_parallel", "fused", "graph", "policy", "process_mesh", "relative_gap", "training"]
+    class Conventions(_message.Message):
+        __slots__ = ["flat_buffers", "overlap_activations", "regather_activations", "zero"]
+        FLAT_BUFFERS_FIELD_NUMBER: _ClassVar[int]
+        OVERLAP_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+        REGATHER_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+        ZERO_FIELD_NUMBER: _ClassVar[int]
+        flat_buffers: bool
+        overlap_activations: bool
+        regather_activations: bool
+        zero: int
+        def __init__(self, zero: _Optional[int] = ..., flat_buffers: bool = ..., regather_activations: bool = ..., overlap_activations: bool = ...) -> None: ...
     class Pipeline(_message.Message):
         __slots__ = ["chunk_segments", "mesh_dim", "virtual_stages"]
         CHUNK_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -87,8 +100,9 @@ class PlanGraphRequest(_message.Message):
         virtual_stages: int
         def __init__(self, mesh_dim: _Optional[int] = ..., virtual_stages: _Optional[int] = ..., chunk_segments: _Optional[_Iterable[int]] = ...) -> None: ...
     class Training(_message.Message):
-        __slots__ = ["compute_dtype", "loss", "master_dtype", "microbatches", "optimizer_bytes_per_element", "output_gradients", "overlap", "pipeline", "recompute", "reduce_dtype"]
+        __slots__ = ["compute_dtype", "conventions", "loss", "master_dtype", "microbatches", "optimizer_bytes_per_element", "output_gradients", "overlap", "pipeline", "recompute", "reduce_dtype"]
         COMPUTE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+        CONVENTIONS_FIELD_NUMBER: _ClassVar[int]
         LOSS_FIELD_NUMBER: _ClassVar[int]
         MASTER_DTYPE_FIELD_NUMBER: _ClassVar[int]
         MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +113,7 @@ class PlanGraphRequest(_message.Message):
         RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
         REDUCE_DTYPE_FIELD_NUMBER: _ClassVar[int]
         compute_dtype: str
+        conventions: PlanGraphRequest.Conventions
         loss: str
         master_dtype: str
         microbatches: int
@@ -108,7 +123,7 @@ class PlanGraphRequest(_message.Message):
         pipeline: PlanGraphRequest.Pipeline
         recompute: bool
         reduce_dtype: str
-        def __init__(self, loss: _Optional[str] = ..., optimizer_bytes_per_element: _Optional[float] = ..., output_gradients: _Optional[_Iterable[str]] = ..., master_dtype: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., reduce_dtype: _Optional[str] = ..., microbatches: _Optional[int] = ..., recompute: bool = ..., overlap: bool = ..., pipeline: _Optional[_Union[PlanGraphRequest.Pipeline, _Mapping]] = ...) -> None: ...
+        def __init__(self, loss: _Optional[str] = ..., optimizer_bytes_per_element: _Optional[float] = ..., output_gradients: _Optional[_Iterable[str]] = ..., master_dtype: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., reduce_dtype: _Optional[str] = ..., microbatches: _Optional[int] = ..., recompute: bool = ..., overlap: bool = ..., pipeline: _Optional[_Union[PlanGraphRequest.Pipeline, _Mapping]] = ..., conventions: _Optional[_Union[PlanGraphRequest.Conventions, _Mapping]] = ...) -> None: ...
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_RULES_FIELD_NUMBER: _ClassVar[int]
@@ -134,9 +149,18 @@ class PlanGraphRequest(_message.Message):
     def __init__(self, process_mesh: _Optional[_Union[_placement_pb2.ProcessMesh, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., cluster: _Optional[_Union[_cost_pb2.Cluster, _Mapping]] = ..., policy: _Optional[_Union[_inference_pb2.Policy, str]] = ..., training: _Optional[_Union[PlanGraphRequest.Training, _Mapping]] = ..., custom_rules: _Optional[_Iterable[_Union[_inference_pb2.CustomRule, _Mapping]]] = ..., relative_gap: _Optional[float] = ..., dtensor_compatible: bool = ..., fused: bool = ..., context_parallel: bool = ..., expert_parallel: bool = ...) -> None: ...
 
 class PlanGraphResponse(_message.Message):
-    __slots__ = ["cost", "fingerprint", "gap_missed", "inputs", "lower_bound_seconds", "memory_budget_bytes", "microbatches", "nodes", "outputs", "peak_memory_bytes", "pipeline", "summary"]
+    __slots__ = ["cost", "description", "fingerprint", "gap_missed", "inputs", "lower_bound_seconds", "memory_budget_bytes", "microbatches", "nodes", "outputs", "peak_memory_bytes", "pipeline", "summary"]
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    class Description(_message.Message):
+        __slots__ = ["hardware", "model", "parallelism"]
+        HARDWARE_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        PARALLELISM_FIELD_NUMBER: _ClassVar[int]
+        hardware: str
+        model: str
+        parallelism: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, model: _Optional[str] = ..., hardware: _Optional[str] = ..., parallelism: _Optional[_Iterable[str]] = ...) -> None: ...
     class Node(_message.Message):
         __slots__ = ["backward_of", "given_for", "input_ties", "node", "output_ties", "role", "scratch_bytes", "segment", "strategy"]
         BACKWARD_OF_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +277,7 @@ class PlanGraphResponse(_message.Message):
         def __init__(self, kind: _Optional[_Union[PlanGraphResponse.Tie.Kind, str]] = ..., index: _Optional[int] = ...) -> None: ...
     ACCUMULATE: PlanGraphResponse.Role
     COST_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     FORWARD: PlanGraphResponse.Role
     GAP_MISSED_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +298,7 @@ class PlanGraphResponse(_message.Message):
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     ZEROS: PlanGraphResponse.Role
     cost: _cost_pb2.Cost
+    description: PlanGraphResponse.Description
     fingerprint: str
     gap_missed: bool
     inputs: _containers.RepeatedCompositeFieldContainer[Graph.Input]
@@ -284,4 +310,4 @@ class PlanGraphResponse(_message.Message):
     peak_memory_bytes: int
     pipeline: PlanGraphResponse.Pipeline
     summary: _summary_pb2.PlanSummary
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Graph.Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[PlanGraphResponse.Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[PlanGraphResponse.Output, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., peak_memory_bytes: _Optional[int] = ..., lower_bound_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., summary: _Optional[_Union[_summary_pb2.PlanSummary, _Mapping]] = ..., gap_missed: bool = ..., memory_budget_bytes: _Optional[int] = ..., microbatches: _Optional[int] = ..., pipeline: _Optional[_Union[PlanGraphResponse.Pipeline, _Mapping]] = ...) -> None: ...
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Graph.Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[PlanGraphResponse.Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[PlanGraphResponse.Output, _Mapping]]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ..., peak_memory_bytes: _Optional[int] = ..., lower_bound_seconds: _Optional[float] = ..., fingerprint: _Optional[str] = ..., summary: _Optional[_Union[_summary_pb2.PlanSummary, _Mapping]] = ..., gap_missed: bool = ..., memory_budget_bytes: _Optional[int] = ..., microbatches: _Optional[int] = ..., pipeline: _Optional[_Union[PlanGraphResponse.Pipeline, _Mapping]] = ..., description: _Optional[_Union[PlanGraphResponse.Description, _Mapping]] = ...) -> None: ...

@@ -14,17 +14,18 @@ _sym_db = _symbol_database.Default()
 from shardplan.v1 import catalog_pb2 as shardplan_dot_v1_dot_catalog__pb2
 from shardplan.v1 import graph_pb2 as shardplan_dot_v1_dot_graph__pb2
 from shardplan.v1 import inference_pb2 as shardplan_dot_v1_dot_inference__pb2
+from shardplan.v1 import job_pb2 as shardplan_dot_v1_dot_job__pb2
 from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 from shardplan.v1 import shards_pb2 as shardplan_dot_v1_dot_shards__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/service.proto\x12\x0cshardplan.v1\x1a\x1ashardplan/v1/catalog.proto\x1a\x18shardplan/v1/graph.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x1ashardplan/v1/reshard.proto\x1a\x19shardplan/v1/shards.proto2\xb7\x05\n\x0cShardPlanner\x12L\n\tInferSpmd\x12\x1e.shardplan.v1.InferSpmdRequest\x1a\x1f.shardplan.v1.InferSpmdResponse\x12[\n\x0e\x42\x61tchInferSpmd\x12#.shardplan.v1.BatchInferSpmdRequest\x1a$.shardplan.v1.BatchInferSpmdResponse\x12L\n\tListRules\x12\x1e.shardplan.v1.ListRulesRequest\x1a\x1f.shardplan.v1.ListRulesResponse\x12X\n\rGetServerInfo\x12\".shardplan.v1.GetServerInfoRequest\x1a#.shardplan.v1.GetServerInfoResponse\x12U\n\x0cLocateShards\x12!.shardplan.v1.LocateShardsRequest\x1a\".shardplan.v1.LocateShardsResponse\x12R\n\x0bPlanReshard\x12 .shardplan.v1.PlanReshardRequest\x1a!.shardplan.v1.PlanReshardResponse\x12[\n\x0eListStrategies\x12#.shardplan.v1.ListStrategiesRequest\x1a$.shardplan.v1.ListStrategiesResponse\x12L\n\tPlanGraph\x12\x1e.shardplan.v1.PlanGraphRequest\x1a\x1f.shardplan.v1.PlanGraphResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/service.proto\x12\x0cshardplan.v1\x1a\x1ashardplan/v1/catalog.proto\x1a\x18shardplan/v1/graph.proto\x1a\x1cshardplan/v1/inference.proto\x1a\x16shardplan/v1/job.proto\x1a\x1ashardplan/v1/reshard.proto\x1a\x19shardplan/v1/shards.proto2\xff\x05\n\x0cShardPlanner\x12L\n\tInferSpmd\x12\x1e.shardplan.v1.InferSpmdRequest\x1a\x1f.shardplan.v1.InferSpmdResponse\x12[\n\x0e\x42\x61tchInferSpmd\x12#.shardplan.v1.BatchInferSpmdRequest\x1a$.shardplan.v1.BatchInferSpmdResponse\x12L\n\tListRules\x12\x1e.shardplan.v1.ListRulesRequest\x1a\x1f.shardplan.v1.ListRulesResponse\x12X\n\rGetServerInfo\x12\".shardplan.v1.GetServerInfoRequest\x1a#.shardplan.v1.GetServerInfoResponse\x12U\n\x0cLocateShards\x12!.shardplan.v1.LocateShardsRequest\x1a\".shardplan.v1.LocateShardsResponse\x12R\n\x0bPlanReshard\x12 .shardplan.v1.PlanReshardRequest\x1a!.shardplan.v1.PlanReshardResponse\x12[\n\x0eListStrategies\x12#.shardplan.v1.ListStrategiesRequest\x1a$.shardplan.v1.ListStrategiesResponse\x12L\n\tPlanGraph\x12\x1e.shardplan.v1.PlanGraphRequest\x1a\x1f.shardplan.v1.PlanGraphResponse\x12\x46\n\x07PlanJob\x12\x1c.shardplan.v1.PlanJobRequest\x1a\x1d.shardplan.v1.PlanJobResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.service_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _SHARDPLANNER._serialized_start=184
-  _SHARDPLANNER._serialized_end=879
+  _SHARDPLANNER._serialized_start=208
+  _SHARDPLANNER._serialized_end=975
 # @@protoc_insertion_point(module_scope)

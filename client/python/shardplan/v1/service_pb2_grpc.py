@@ -5,6 +5,7 @@ import grpc
 from shardplan.v1 import catalog_pb2 as shardplan_dot_v1_dot_catalog__pb2
 from shardplan.v1 import graph_pb2 as shardplan_dot_v1_dot_graph__pb2
 from shardplan.v1 import inference_pb2 as shardplan_dot_v1_dot_inference__pb2
+from shardplan.v1 import job_pb2 as shardplan_dot_v1_dot_job__pb2
 from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 from shardplan.v1 import shards_pb2 as shardplan_dot_v1_dot_shards__pb2
 
@@ -60,6 +61,11 @@ class ShardPlannerStub(object):
                 '/shardplan.v1.ShardPlanner/PlanGraph',
                 request_serializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.SerializeToString,
                 response_deserializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.FromString,
+                )
+        self.PlanJob = channel.unary_unary(
+                '/shardplan.v1.ShardPlanner/PlanJob',
+                request_serializer=shardplan_dot_v1_dot_job__pb2.PlanJobRequest.SerializeToString,
+                response_deserializer=shardplan_dot_v1_dot_job__pb2.PlanJobResponse.FromString,
                 )
 
 
@@ -125,6 +131,13 @@ class ShardPlannerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PlanJob(self, request, context):
+        """Ranks the layouts of a training job, and writes the trainer's config.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardPlannerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -167,6 +180,11 @@ def add_ShardPlannerServicer_to_server(servicer, server):
                     servicer.PlanGraph,
                     request_deserializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.FromString,
                     response_serializer=shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.SerializeToString,
+            ),
+            'PlanJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.PlanJob,
+                    request_deserializer=shardplan_dot_v1_dot_job__pb2.PlanJobRequest.FromString,
+                    response_serializer=shardplan_dot_v1_dot_job__pb2.PlanJobResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -314,5 +332,22 @@ class ShardPlanner(object):
         return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/PlanGraph',
             shardplan_dot_v1_dot_graph__pb2.PlanGraphRequest.SerializeToString,
             shardplan_dot_v1_dot_graph__pb2.PlanGraphResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PlanJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/shardplan.v1.ShardPlanner/PlanJob',
+            shardplan_dot_v1_dot_job__pb2.PlanJobRequest.SerializeToString,
+            shardplan_dot_v1_dot_job__pb2.PlanJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

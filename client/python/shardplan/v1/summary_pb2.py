@@ -16,7 +16,7 @@ from shardplan.v1 import placement_pb2 as shardplan_dot_v1_dot_placement__pb2
 from shardplan.v1 import reshard_pb2 as shardplan_dot_v1_dot_reshard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/summary.proto\x12\x0cshardplan.v1\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\"\x82\x0c\n\x0bPlanSummary\x12\x32\n\x07traffic\x18\x01 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Traffic\x12,\n\x04time\x18\x02 \x01(\x0b\x32\x1e.shardplan.v1.PlanSummary.Time\x12\x30\n\x06memory\x18\x03 \x01(\x0b\x32 .shardplan.v1.PlanSummary.Memory\x12:\n\x0cinput_groups\x18\x04 \x03(\x0b\x32$.shardplan.v1.PlanSummary.InputGroup\x12>\n\x0esection_groups\x18\x05 \x03(\x0b\x32&.shardplan.v1.PlanSummary.SectionGroup\x12\x32\n\x07replays\x18\x06 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Replays\x1ay\n\x07Traffic\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.shardplan.v1.Reshard.Step.Kind\x12\n\n\x02op\x18\x02 \x01(\t\x12\x11\n\tmesh_dims\x18\x03 \x03(\x05\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xbb\x02\n\x04Time\x12#\n\x07\x66orward\x18\x01 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12$\n\x08\x62\x61\x63kward\x18\x02 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12#\n\x07weights\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12%\n\tgradients\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\'\n\x0b\x61\x63tivations\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12)\n\rrecomputation\x18\x06 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12%\n\toptimizer\x18\x07 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12!\n\x05sends\x18\x08 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xbb\x01\n\x06Memory\x12\x15\n\rweights_bytes\x18\x01 \x01(\x03\x12\x17\n\x0fgradients_bytes\x18\x02 \x01(\x03\x12\x1d\n\x15optimizer_state_bytes\x18\x03 \x01(\x03\x12\x19\n\x11\x61\x63tivations_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63opies_bytes\x18\x05 \x01(\x03\x12\x11\n\x04node\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rbuffers_bytes\x18\x07 \x01(\x03\x42\x07\n\x05_node\x1a\x8c\x01\n\nInputGroup\x12\r\n\x05names\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\r\n\x05input\x18\x03 \x01(\x05\x12)\n\x07read_as\x18\x04 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x17\n\nzero_level\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_zero_level\x1a\x46\n\x07Replays\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12 \n\x04\x63ost\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xa0\x01\n\x07Section\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfirst_node\x18\x02 \x01(\x05\x12\x12\n\nnode_count\x18\x03 \x01(\x05\x12\x0e\n\x06inputs\x18\x04 \x03(\x05\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x16\n\x0eunusual_inputs\x18\x06 \x03(\x05\x12\x15\n\runusual_nodes\x18\x07 \x03(\x05\x1a\xbd\x01\n\x0cSectionGroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06\x66\x61mily\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x33\n\x08sections\x18\x03 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Section\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x18\n\x0busual_group\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\t\n\x07_familyB\x0e\n\x0c_usual_groupb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/summary.proto\x12\x0cshardplan.v1\x1a\x17shardplan/v1/cost.proto\x1a\x1cshardplan/v1/placement.proto\x1a\x1ashardplan/v1/reshard.proto\"\xba\x0c\n\x0bPlanSummary\x12\x32\n\x07traffic\x18\x01 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Traffic\x12,\n\x04time\x18\x02 \x01(\x0b\x32\x1e.shardplan.v1.PlanSummary.Time\x12\x30\n\x06memory\x18\x03 \x01(\x0b\x32 .shardplan.v1.PlanSummary.Memory\x12:\n\x0cinput_groups\x18\x04 \x03(\x0b\x32$.shardplan.v1.PlanSummary.InputGroup\x12>\n\x0esection_groups\x18\x05 \x03(\x0b\x32&.shardplan.v1.PlanSummary.SectionGroup\x12\x32\n\x07replays\x18\x06 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Replays\x12\x36\n\x0cmemory_curve\x18\x07 \x03(\x0b\x32 .shardplan.v1.PlanSummary.Memory\x1ay\n\x07Traffic\x12-\n\x04kind\x18\x01 \x01(\x0e\x32\x1f.shardplan.v1.Reshard.Step.Kind\x12\n\n\x02op\x18\x02 \x01(\t\x12\x11\n\tmesh_dims\x18\x03 \x03(\x05\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xbb\x02\n\x04Time\x12#\n\x07\x66orward\x18\x01 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12$\n\x08\x62\x61\x63kward\x18\x02 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12#\n\x07weights\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12%\n\tgradients\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\'\n\x0b\x61\x63tivations\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12)\n\rrecomputation\x18\x06 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12%\n\toptimizer\x18\x07 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12!\n\x05sends\x18\x08 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xbb\x01\n\x06Memory\x12\x15\n\rweights_bytes\x18\x01 \x01(\x03\x12\x17\n\x0fgradients_bytes\x18\x02 \x01(\x03\x12\x1d\n\x15optimizer_state_bytes\x18\x03 \x01(\x03\x12\x19\n\x11\x61\x63tivations_bytes\x18\x04 \x01(\x03\x12\x14\n\x0c\x63opies_bytes\x18\x05 \x01(\x03\x12\x11\n\x04node\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rbuffers_bytes\x18\x07 \x01(\x03\x42\x07\n\x05_node\x1a\x8c\x01\n\nInputGroup\x12\r\n\x05names\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\r\n\x05input\x18\x03 \x01(\x05\x12)\n\x07read_as\x18\x04 \x03(\x0b\x32\x18.shardplan.v1.TensorSpec\x12\x17\n\nzero_level\x18\x05 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_zero_level\x1a\x46\n\x07Replays\x12\n\n\x02op\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12 \n\x04\x63ost\x18\x03 \x01(\x0b\x32\x12.shardplan.v1.Cost\x1a\xa0\x01\n\x07Section\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfirst_node\x18\x02 \x01(\x05\x12\x12\n\nnode_count\x18\x03 \x01(\x05\x12\x0e\n\x06inputs\x18\x04 \x03(\x05\x12 \n\x04\x63ost\x18\x05 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x16\n\x0eunusual_inputs\x18\x06 \x03(\x05\x12\x15\n\runusual_nodes\x18\x07 \x03(\x05\x1a\xbd\x01\n\x0cSectionGroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06\x66\x61mily\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x33\n\x08sections\x18\x03 \x03(\x0b\x32!.shardplan.v1.PlanSummary.Section\x12 \n\x04\x63ost\x18\x04 \x01(\x0b\x32\x12.shardplan.v1.Cost\x12\x18\n\x0busual_group\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\t\n\x07_familyB\x0e\n\x0c_usual_groupb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.summary_pb2', globals())
@@ -24,19 +24,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _PLANSUMMARY._serialized_start=128
-  _PLANSUMMARY._serialized_end=1666
-  _PLANSUMMARY_TRAFFIC._serialized_start=467
-  _PLANSUMMARY_TRAFFIC._serialized_end=588
-  _PLANSUMMARY_TIME._serialized_start=591
-  _PLANSUMMARY_TIME._serialized_end=906
-  _PLANSUMMARY_MEMORY._serialized_start=909
-  _PLANSUMMARY_MEMORY._serialized_end=1096
-  _PLANSUMMARY_INPUTGROUP._serialized_start=1099
-  _PLANSUMMARY_INPUTGROUP._serialized_end=1239
-  _PLANSUMMARY_REPLAYS._serialized_start=1241
-  _PLANSUMMARY_REPLAYS._serialized_end=1311
-  _PLANSUMMARY_SECTION._serialized_start=1314
-  _PLANSUMMARY_SECTION._serialized_end=1474
-  _PLANSUMMARY_SECTIONGROUP._serialized_start=1477
-  _PLANSUMMARY_SECTIONGROUP._serialized_end=1666
+  _PLANSUMMARY._serialized_end=1722
+  _PLANSUMMARY_TRAFFIC._serialized_start=523
+  _PLANSUMMARY_TRAFFIC._serialized_end=644
+  _PLANSUMMARY_TIME._serialized_start=647
+  _PLANSUMMARY_TIME._serialized_end=962
+  _PLANSUMMARY_MEMORY._serialized_start=965
+  _PLANSUMMARY_MEMORY._serialized_end=1152
+  _PLANSUMMARY_INPUTGROUP._serialized_start=1155
+  _PLANSUMMARY_INPUTGROUP._serialized_end=1295
+  _PLANSUMMARY_REPLAYS._serialized_start=1297
+  _PLANSUMMARY_REPLAYS._serialized_end=1367
+  _PLANSUMMARY_SECTION._serialized_start=1370
+  _PLANSUMMARY_SECTION._serialized_end=1530
+  _PLANSUMMARY_SECTIONGROUP._serialized_start=1533
+  _PLANSUMMARY_SECTIONGROUP._serialized_end=1722
 # @@protoc_insertion_point(module_scope)

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PlanSummary(_message.Message):
-    __slots__ = ["input_groups", "memory", "replays", "section_groups", "time", "traffic"]
+    __slots__ = ["input_groups", "memory", "memory_curve", "replays", "section_groups", "time", "traffic"]
     class InputGroup(_message.Message):
         __slots__ = ["count", "input", "names", "read_as", "zero_level"]
         COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,7 @@ class PlanSummary(_message.Message):
         op: str
         def __init__(self, kind: _Optional[_Union[_reshard_pb2.Reshard.Step.Kind, str]] = ..., op: _Optional[str] = ..., mesh_dims: _Optional[_Iterable[int]] = ..., cost: _Optional[_Union[_cost_pb2.Cost, _Mapping]] = ...) -> None: ...
     INPUT_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_CURVE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     REPLAYS_FIELD_NUMBER: _ClassVar[int]
     SECTION_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -117,8 +118,9 @@ class PlanSummary(_message.Message):
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     input_groups: _containers.RepeatedCompositeFieldContainer[PlanSummary.InputGroup]
     memory: PlanSummary.Memory
+    memory_curve: _containers.RepeatedCompositeFieldContainer[PlanSummary.Memory]
     replays: _containers.RepeatedCompositeFieldContainer[PlanSummary.Replays]
     section_groups: _containers.RepeatedCompositeFieldContainer[PlanSummary.SectionGroup]
     time: PlanSummary.Time
     traffic: _containers.RepeatedCompositeFieldContainer[PlanSummary.Traffic]
-    def __init__(self, traffic: _Optional[_Iterable[_Union[PlanSummary.Traffic, _Mapping]]] = ..., time: _Optional[_Union[PlanSummary.Time, _Mapping]] = ..., memory: _Optional[_Union[PlanSummary.Memory, _Mapping]] = ..., input_groups: _Optional[_Iterable[_Union[PlanSummary.InputGroup, _Mapping]]] = ..., section_groups: _Optional[_Iterable[_Union[PlanSummary.SectionGroup, _Mapping]]] = ..., replays: _Optional[_Iterable[_Union[PlanSummary.Replays, _Mapping]]] = ...) -> None: ...
+    def __init__(self, traffic: _Optional[_Iterable[_Union[PlanSummary.Traffic, _Mapping]]] = ..., time: _Optional[_Union[PlanSummary.Time, _Mapping]] = ..., memory: _Optional[_Union[PlanSummary.Memory, _Mapping]] = ..., input_groups: _Optional[_Iterable[_Union[PlanSummary.InputGroup, _Mapping]]] = ..., section_groups: _Optional[_Iterable[_Union[PlanSummary.SectionGroup, _Mapping]]] = ..., replays: _Optional[_Iterable[_Union[PlanSummary.Replays, _Mapping]]] = ..., memory_curve: _Optional[_Iterable[_Union[PlanSummary.Memory, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,39 @@
+// What each trainer does by default, and which layouts it can run.
+#ifndef SHARDPLAN_CORE_JOB_TRAINERS_H_
+#define SHARDPLAN_CORE_JOB_TRAINERS_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "core/job/job.h"
+
+namespace shardplan {
+
+// A Trainer as a request states it.
+struct TrainerSpec {
+  std::string name;
+  std::optional<bool> overlap_data_parallel;
+  std::optional<bool> overlap_tensor_parallel;
+  std::string gradient_dtype;
+  std::optional<bool> fused;
+};
+
+// Errors are about "trainer.<field>".
+absl::StatusOr<Trainer> SettleTrainer(const TrainerSpec& spec);
+
+// As requests spell it.
+absl::string_view TrainerName(Trainer::Name name);
+
+// A sentence on why the job's trainer cannot run the layout, or nothing if it
+// can. `layout` passes CheckLayout, except that its stage_layers may be empty,
+// for a split that is yet to be found. The search calls this for every layout.
+std::optional<std::string> WhyNotRunnable(const Job& job, const Layout& layout);
+
+// What to give the trainer, or else a comment that says why it cannot be done.
+std::string ConfigFor(const Job& job, const Layout& layout);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_JOB_TRAINERS_H_
