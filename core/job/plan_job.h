@@ -59,6 +59,9 @@ struct JobAnswer {
   Sustained sustained;
 };
 
+// Checks all but the layouts. Errors name the request's fields.
+absl::StatusOr<Job> SettleJob(const JobQuery& query);
+
 // Errors name the request's fields.
 absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
                                   const RuleRegistry& rules, const Stop& stop);

@@ -1,0 +1,29 @@
+// Scales a job's times to agree with one step that was measured.
+#ifndef SHARDPLAN_CORE_JOB_CALIBRATION_H_
+#define SHARDPLAN_CORE_JOB_CALIBRATION_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "core/job/plan_job.h"
+
+namespace shardplan {
+
+struct Calibration {
+  double factor = 1;
+  std::string sentence;  // For the answer's assumptions.
+};
+
+// `fixed` is the request's layout. Errors are about "measured.<field>".
+absl::StatusOr<Calibration> Calibrate(const Job& job,
+                                      const PartialLayout& fixed,
+                                      const JobQuery::Measurement& measured,
+                                      const RuleRegistry& rules,
+                                      const Stop& stop);
+
+// Multiplies each of its times.
+void ScaleTimes(double factor, Candidate& candidate);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_JOB_CALIBRATION_H_

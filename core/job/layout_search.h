@@ -1,0 +1,26 @@
+// The search among a job's named layouts. docs/internals/search.md gives the
+// method.
+#ifndef SHARDPLAN_CORE_JOB_LAYOUT_SEARCH_H_
+#define SHARDPLAN_CORE_JOB_LAYOUT_SEARCH_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/base/stop.h"
+#include "core/job/candidate.h"
+#include "core/job/job.h"
+#include "core/rules/registry.h"
+
+namespace shardplan {
+
+// From 1 to `limit` candidates as PriceLayout gives them, in job.proto's order.
+// `fixed` passes CheckLayout.
+absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
+                                                     const PartialLayout& fixed,
+                                                     int limit,
+                                                     const RuleRegistry& rules,
+                                                     const Stop& stop);
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_JOB_LAYOUT_SEARCH_H_

@@ -1,0 +1,123 @@
+#include "core/job/plan_job.h"
+
+#include <utility>
+
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
+#include "core/job/calibration.h"
+#include "core/job/job_text.h"
+#include "core/job/layout_rules.h"
+#include "core/job/layout_search.h"
+
+namespace shardplan {
+namespace {
+
+constexpr int kDefaultCandidates = 5;
+// Far beyond any job, and a tensor of so many tokens can still be counted.
+constexpr int64_t kMostSequenceLength = 1 << 24;
+constexpr int64_t kMostTokens = int64_t{1} << 32;
+
+absl::Status CheckSizes(const JobQuery& query, const Transformer& model) {
+  const int64_t devices = query.hardware.devices;
+  if (devices < 1) {
+    return Invalid("hardware.devices: got ", devices,
+                   ", but a job has 1 or more");
+  }
+  if (devices > kMaxProcesses.value) {
+    return PastLimit("hardware.devices", devices, "devices", kMaxProcesses);
+  }
+  const int64_t length = query.sequence_length;
+  if (length < 1 || length > kMostSequenceLength) {
+    return Invalid("sequence_length: got ", length, ", but it is from 1 to ",
+                   kMostSequenceLength);
+  }
+  if (model.learned_positions > 0 && length > model.learned_positions) {
+    return Invalid("sequence_length: got ", length,
+                   ", but the model has learned embeddings for only ",
+                   model.learned_positions, " positions");
+  }
+  if (query.global_batch < 1 || query.global_batch > kMostTokens / length) {
+    return Invalid("global_batch: got ", query.global_batch,
+                   ", but it counts sequences, from 1 to ",
+                   kMostTokens / length, " of this length");
+  }
+  if (query.limit < 0) {
+    return Invalid("limit: got ", query.limit,
+                   ", but it is positive, or 0 for ", kDefaultCandidates);
+  }
+  if (query.limit > kMaxJobCandidates.value) {
+    return PastLimit("limit", query.limit, "candidates", kMaxJobCandidates);
+  }
+  return absl::OkStatus();
+}
+
+// Adds what follows from the candidate's layout and time.
+void Complete(const Job& job, const ModelCounts& model, bool with_request,
+              Candidate& candidate) {
+  const Layout& layout = candidate.layout;
+  candidate.tokens_per_second =
+      static_cast<double>(job.global_batch * job.sequence_length) /
+      candidate.step_seconds;
+  // The backward pass has twice the flops of the forward pass.
+  candidate.mfu =
+      3 * (model.matmul_flops_per_token + model.attention_flops_per_token) *
+      candidate.tokens_per_second /
+      (static_cast<double>(job.hardware.devices) * job.device.flops_per_second);
+  candidate.runnable = !WhyNotRunnable(job, layout);
+  candidate.config = ConfigFor(job, layout);
+  candidate.parallelism = DescribeLayout(job, layout);
+  if (with_request) candidate.request = RequestFor(job, layout);
+}
+
+}  // namespace
+
+absl::StatusOr<Job> SettleJob(const JobQuery& query) {
+  ASSIGN_OR_RETURN(Transformer model, ReadHfConfig(query.model));
+  const absl::StatusOr<Device> device = SettleDevice(query.hardware);
+  if (!device.ok()) return Within("hardware", device.status());
+  RETURN_IF_ERROR(CheckSizes(query, model));
+  ASSIGN_OR_RETURN(const Trainer trainer, SettleTrainer(query.trainer));
+  const absl::StatusOr<Sustained> sustained =
+      SettleSustained(query.sustained, device->architecture->sustained);
+  if (!sustained.ok()) return Within("sustained", sustained.status());
+  return Job{std::move(model),      query.hardware,     *device, *sustained,
+             query.sequence_length, query.global_batch, trainer};
+}
+
+absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
+                                  const RuleRegistry& rules, const Stop& stop) {
+  ASSIGN_OR_RETURN(const Job job, SettleJob(query));
+  if (const absl::Status status = CheckLayout(job, query.layout);
+      !status.ok()) {
+    return Within("layout", status);
+  }
+  JobAnswer answer = {
+      .hardware = DescribeDevices(job.device, job.hardware.devices),
+      .trainer = job.trainer,
+      .memory_budget_bytes = UsableBytes(job.device),
+      .assumptions = Assumptions(job),
+      .sustained = job.sustained};
+  ASSIGN_OR_RETURN(answer.model, CountModel(job, rules, stop));
+  if (query.measured) {
+    ASSIGN_OR_RETURN(
+        Calibration calibration,
+        Calibrate(job, query.layout, *query.measured, rules, stop));
+    answer.calibration = calibration.factor;
+    answer.assumptions.push_back(std::move(calibration.sentence));
+  }
+  ASSIGN_OR_RETURN(
+      answer.candidates,
+      SearchLayouts(job, query.layout,
+                    query.limit == 0 ? kDefaultCandidates : query.limit, rules,
+                    stop));
+  for (Candidate& candidate : answer.candidates) {
+    RETURN_IF_ERROR(stop.Check());
+    ScaleTimes(answer.calibration, candidate);
+    Complete(job, answer.model, query.with_requests, candidate);
+    if (&candidate == &answer.candidates.front()) continue;
+    for (Candidate::Stage& stage : candidate.stages) stage.memory_curve.clear();
+  }
+  return answer;
+}
+
+}  // namespace shardplan
