@@ -14,11 +14,8 @@ using Step = v1::Reshard::Step;
 static_assert(static_cast<int>(StepKind::kAllReduce) == Step::ALL_REDUCE &&
               static_cast<int>(StepKind::kMakePartial) == Step::Kind_MAX);
 
-namespace {
-
-Hardware DecodeHardware(const v1::Hardware& message) {
-  Hardware hardware = {.device = message.device(),
-                       .devices = message.devices()};
+absl::Status Decode(const v1::Hardware& message, Hardware& hardware) {
+  hardware = {.device = message.device(), .devices = message.devices()};
   if (message.has_devices_per_node()) {
     hardware.devices_per_node = message.devices_per_node();
   }
@@ -37,10 +34,18 @@ Hardware DecodeHardware(const v1::Hardware& message) {
   if (message.has_network_bytes_per_second()) {
     hardware.network_bytes_per_second = message.network_bytes_per_second();
   }
-  return hardware;
+  return CheckKnownFields(message);
 }
 
-}  // namespace
+absl::Status Decode(const v1::Sustained& message, Sustained& sustained) {
+  sustained = {.matmul_share = message.matmul_share(),
+               .attention_share = message.attention_share(),
+               .memory_share = message.memory_share(),
+               .node_share = message.node_share(),
+               .network_share = message.network_share(),
+               .launch_seconds = message.launch_seconds()};
+  return CheckKnownFields(message);
+}
 
 absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
                                       const ProcessMesh& mesh) {
@@ -58,9 +63,14 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
     spec.links.push_back({link.bytes_per_second(), link.latency_seconds()});
   }
   if (message.has_hardware()) {
-    const absl::Status known = CheckKnownFields(message.hardware());
-    if (!known.ok()) return Within("cluster.hardware", known);
-    spec.hardware = DecodeHardware(message.hardware());
+    const absl::Status status =
+        Decode(message.hardware(), spec.hardware.emplace());
+    if (!status.ok()) return Within("cluster.hardware", status);
+  }
+  if (message.has_sustained()) {
+    const absl::Status status =
+        Decode(message.sustained(), spec.sustained.emplace());
+    if (!status.ok()) return Within("cluster.sustained", status);
   }
   return Cluster::Create(mesh, std::move(spec));
 }

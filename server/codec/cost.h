@@ -10,6 +10,10 @@
 
 namespace shardplan::server {
 
+// Errors are about the message's own fields.
+absl::Status Decode(const v1::Hardware& message, Hardware& hardware);
+absl::Status Decode(const v1::Sustained& message, Sustained& sustained);
+
 // Errors are about "cluster".
 absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
                                       const ProcessMesh& mesh);

@@ -58,6 +58,8 @@ class GraphDecoder {
                           graph.outputs);
         case v1::Graph::kPinsFieldNumber:
           return AddPiece("graph.pins", *field.payload, pin_, graph.pins);
+        case v1::Graph::kNameFieldNumber:
+          return ReadName(field);
         default:
           return Within("graph", UnknownField(field.number, "Graph"));
       }
@@ -86,6 +88,17 @@ class GraphDecoder {
     if (entries_ <= kMaxGraphEntries.value) return absl::OkStatus();
     return PastLimit("graph", entries_, "entries or more", kMaxGraphEntries,
                      kExhausted);
+  }
+
+  absl::Status ReadName(const WireField& field) {
+    if (std::ssize(*field.payload) > kMaxGraphPieceBytes.value) {
+      return PastLimit("graph.name", field.payload->size(), "bytes",
+                       kMaxGraphPieceBytes, kExhausted);
+    }
+    v1::Graph message;  // Parsing checks that the name is UTF-8.
+    if (!Parse(field.bytes, message).ok()) return Unparsable("Graph", "graph");
+    request_.query.graph.name = message.name();
+    return absl::OkStatus();
   }
 
   template <typename Message, typename Piece>
@@ -245,6 +258,16 @@ absl::Status DecodeTraining(const v1::PlanGraphRequest::Training& message,
     training.microbatches = message.microbatches();
   training.recompute = message.recompute();
   training.overlap = message.overlap();
+  if (message.has_conventions()) {
+    const v1::PlanGraphRequest::Conventions& given = message.conventions();
+    const absl::Status known = CheckKnownFields(given);
+    if (!known.ok()) return Within("conventions", known);
+    training.conventions = {
+        .zero = given.zero(),
+        .flat_buffers = given.flat_buffers(),
+        .regather_activations = given.regather_activations(),
+        .overlap_activations = given.overlap_activations()};
+  }
   if (!message.has_pipeline()) return absl::OkStatus();
   const v1::PlanGraphRequest::Pipeline& pipeline = message.pipeline();
   const absl::Status known = CheckKnownFields(pipeline);

@@ -96,15 +96,19 @@ void Encode(const Plan::Pipeline::Stage& stage,
   }
 }
 
+void Encode(const Plan::Pipeline::Chunk& chunk,
+            Response::Pipeline::Chunk& message) {
+  message.set_stage(chunk.stage);
+  message.set_first_segment(chunk.first_segment);
+  message.set_segment_count(chunk.segment_count);
+  message.set_forward_seconds(chunk.forward_seconds);
+  message.set_backward_seconds(chunk.backward_seconds);
+}
+
 void Encode(const Plan::Pipeline& pipeline, Response::Pipeline& message) {
   message.set_mesh_dim(pipeline.mesh_dim);
   for (const Plan::Pipeline::Chunk& chunk : pipeline.chunks) {
-    Response::Pipeline::Chunk& encoded = *message.add_chunks();
-    encoded.set_stage(chunk.stage);
-    encoded.set_first_segment(chunk.first_segment);
-    encoded.set_segment_count(chunk.segment_count);
-    encoded.set_forward_seconds(chunk.forward_seconds);
-    encoded.set_backward_seconds(chunk.backward_seconds);
+    Encode(chunk, *message.add_chunks());
   }
   for (const auto& [from_chunk, to_chunk, output, name] : pipeline.transfers) {
     Response::Pipeline::Transfer& encoded = *message.add_transfers();
@@ -129,6 +133,27 @@ void Encode(const Ties& ties,
   }
 }
 
+void Encode(const Summary::Time& time, v1::PlanSummary::Time& message) {
+  Encode(time.forward, *message.mutable_forward());
+  Encode(time.backward, *message.mutable_backward());
+  Encode(time.weights, *message.mutable_weights());
+  Encode(time.gradients, *message.mutable_gradients());
+  Encode(time.activations, *message.mutable_activations());
+  Encode(time.recomputation, *message.mutable_recomputation());
+  Encode(time.optimizer, *message.mutable_optimizer());
+  Encode(time.sends, *message.mutable_sends());
+}
+
+void Encode(const Summary::Memory& memory, v1::PlanSummary::Memory& message) {
+  message.set_weights_bytes(memory.weights_bytes);
+  message.set_gradients_bytes(memory.gradients_bytes);
+  message.set_optimizer_state_bytes(memory.optimizer_state_bytes);
+  message.set_activations_bytes(memory.activations_bytes);
+  message.set_copies_bytes(memory.copies_bytes);
+  message.set_buffers_bytes(memory.buffers_bytes);
+  if (memory.node != kNone) message.set_node(memory.node);
+}
+
 void Encode(const Summary& summary, v1::PlanSummary& message) {
   for (const auto& [kind, op, mesh_dims, cost] : summary.traffic) {
     v1::PlanSummary::Traffic& traffic = *message.add_traffic();
@@ -137,29 +162,17 @@ void Encode(const Summary& summary, v1::PlanSummary& message) {
     Copy(mesh_dims, *traffic.mutable_mesh_dims());
     Encode(cost, *traffic.mutable_cost());
   }
-  v1::PlanSummary::Time& time = *message.mutable_time();
-  Encode(summary.time.forward, *time.mutable_forward());
-  Encode(summary.time.backward, *time.mutable_backward());
-  Encode(summary.time.weights, *time.mutable_weights());
-  Encode(summary.time.gradients, *time.mutable_gradients());
-  Encode(summary.time.activations, *time.mutable_activations());
-  Encode(summary.time.recomputation, *time.mutable_recomputation());
-  Encode(summary.time.optimizer, *time.mutable_optimizer());
-  Encode(summary.time.sends, *time.mutable_sends());
+  Encode(summary.time, *message.mutable_time());
   for (const auto& [op, count, cost] : summary.replays) {
     v1::PlanSummary::Replays& replays = *message.add_replays();
     replays.set_op(op);
     replays.set_count(count);
     Encode(cost, *replays.mutable_cost());
   }
-  v1::PlanSummary::Memory& memory = *message.mutable_memory();
-  memory.set_weights_bytes(summary.memory.weights_bytes);
-  memory.set_gradients_bytes(summary.memory.gradients_bytes);
-  memory.set_optimizer_state_bytes(summary.memory.optimizer_state_bytes);
-  memory.set_activations_bytes(summary.memory.activations_bytes);
-  memory.set_copies_bytes(summary.memory.copies_bytes);
-  memory.set_buffers_bytes(summary.memory.buffers_bytes);
-  if (summary.memory.node != kNone) memory.set_node(summary.memory.node);
+  Encode(summary.memory, *message.mutable_memory());
+  for (const Summary::Memory& point : summary.memory_curve) {
+    Encode(point, *message.add_memory_curve());
+  }
   for (const auto& [names, count, input, zero_level, read_as] :
        summary.input_groups) {
     v1::PlanSummary::InputGroup& group = *message.add_input_groups();

@@ -14,6 +14,10 @@ void Encode(const Plan::Output& output, v1::PlanGraphResponse::Output& message);
 void Encode(
     const Ties& ties,
     google::protobuf::RepeatedPtrField<v1::PlanGraphResponse::Tie>& messages);
+void Encode(const Summary::Time& time, v1::PlanSummary::Time& message);
+void Encode(const Summary::Memory& memory, v1::PlanSummary::Memory& message);
+void Encode(const Plan::Pipeline::Chunk& chunk,
+            v1::PlanGraphResponse::Pipeline::Chunk& message);
 void Encode(const Summary& summary, v1::PlanSummary& message);
 
 // The figures of the whole step, without the summary.
