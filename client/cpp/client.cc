@@ -74,6 +74,12 @@ absl::StatusOr<v1::PlanGraphResponse> Client::PlanGraph(
                                      options, kDefaultPlanTimeout);
 }
 
+absl::StatusOr<v1::PlanJobResponse> Client::PlanJob(
+    const v1::PlanJobRequest& request, const CallOptions& options) const {
+  return Call<v1::PlanJobResponse>(*connection_, "PlanJob", request, options,
+                                   kDefaultPlanTimeout);
+}
+
 absl::StatusOr<v1::ListRulesResponse> Client::ListRules(
     const v1::ListRulesRequest& request, const CallOptions& options) const {
   return Call<v1::ListRulesResponse>(*connection_, "ListRules", request,

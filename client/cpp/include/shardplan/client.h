@@ -11,6 +11,7 @@
 #include "shardplan/v1/catalog.pb.h"
 #include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
+#include "shardplan/v1/job.pb.h"
 #include "shardplan/v1/reshard.pb.h"
 #include "shardplan/v1/shards.pb.h"
 
@@ -29,7 +30,7 @@ struct TlsOptions {
 
 struct ClientOptions {
   // How long a call may take, retries included. May be infinite. Unset: 10
-  // minutes for PlanGraph, and 30 seconds for the others.
+  // minutes for PlanGraph and PlanJob, and 30 seconds for the others.
   std::optional<absl::Duration> timeout;
   // How long a call tries to connect again if this client has never reached a
   // server, so that a wrong address or certificate is reported soon.
@@ -85,6 +86,9 @@ class Client {
   absl::StatusOr<v1::PlanGraphResponse> PlanGraph(
       const v1::PlanGraphRequest& request,
       const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::PlanJobResponse> PlanJob(
+      const v1::PlanJobRequest& request, const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::ListRulesResponse> ListRules(
       const v1::ListRulesRequest& request = {},
