@@ -21,7 +21,6 @@ struct LayoutRequest {
   ClusterSpec cluster;
   GraphQuery query;
   bool context_parallel = false;
-  bool expert_parallel = false;
 };
 
 // `layout` passes CheckLayout. The graph is one microbatch of all the data

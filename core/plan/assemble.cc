@@ -29,7 +29,8 @@ class Assembler {
         placements_(context.program, context.mesh),
         labeling_(Label(context, decisions, placements_)),
         reshards_(context),
-        sheet_(context.timeline) {}
+        sheet_(context.timeline,
+               RoundsOf(program_.HasFlatBuffers(), program_.schedule)) {}
 
   absl::StatusOr<Plan> Run(const Graph& graph) && {
     FindReads();
@@ -90,13 +91,16 @@ class Assembler {
                      reshards_.Find(type, all[labeling_.produced[tensor]],
                                     all[labeling_.read[read]]));
     reshard.once = labeling_.Once(program_, tensor);
-    reshard.overlapped = context_.timeline.reads()[read].beside != kNone;
+    reshard.overlapped = context_.timeline.reads()[read].beside != kNone ||
+                         RunsBesideOwnPhase(program_, tensor, reshard);
     return reshard;
   }
 
   void Clock(int read, const Reshard& reshard) {
-    sheet_.OfReshard(context_.timeline.reads()[read], reshard.once) +=
-        reshard.cost.seconds();
+    const Read& at = context_.timeline.reads()[read];
+    (RunsBesideOwnPhase(program_, at.tensor, reshard)
+         ? sheet_.At(at.moment).beside
+         : sheet_.OfReshard(at, reshard.once)) += reshard.cost.seconds();
   }
 
   // Returns an index into the plan's `placed`.

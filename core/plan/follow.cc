@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -43,13 +44,26 @@ class Follower {
     }
     for (int tensor = 0; tensor < std::ssize(program_.tensors); ++tensor) {
       decisions_.reuses.push_back(
-          std::max(reuse_, LongestReuse(program_, tensor)));
+          std::max(ReuseOf(tensor), LongestReuse(program_, tensor)));
     }
     decisions_.replayed.resize(program_.forward_nodes);
     return std::move(decisions_);
   }
 
  private:
+  CopyReuse ReuseOf(int tensor) const {
+    if (!program_.conventions) return reuse_;
+    const bool again = program_.tensors[tensor].kind == TensorKind::kWeight
+                           ? program_.conventions->zero == 3
+                           : program_.conventions->regather_activations;
+    return again ? CopyReuse::kWithinPass : CopyReuse::kAcrossMicrobatches;
+  }
+
+  bool CutsAccumulators() const {
+    return program_.conventions ? program_.conventions->zero >= 2
+                                : reuse_ != CopyReuse::kAcrossMicrobatches;
+  }
+
   // An output without a pin stays cut as it was produced.
   DistAttr EndOf(const Output& output) const {
     if (output.gradient_of != kNone) return produced_[output.gradient_of];
@@ -69,8 +83,7 @@ class Follower {
     if (node.role == Role::kGiven) {
       return CutLike(signature, EndOf(program_.outputs[node.given_for]));
     }
-    if (node.role == Role::kAccumulate &&
-        reuse_ != CopyReuse::kAcrossMicrobatches) {
+    if (node.role == Role::kAccumulate && CutsAccumulators()) {
       return CutLike(signature, produced_[parameters_.at(node.outputs[0])]);
     }
     return Propagate(signature, context_.mesh, Direction::kForward, given);
@@ -94,7 +107,11 @@ class Follower {
     Strategy strategy = Follow(index, given);
     Answer answer = PlaceNode(index, strategy);
     if (!MeetsPins(program_, index, answer)) {
-      ASSIGN_OR_RETURN(strategy, CheapestThatMeetsPins(index, given));
+      const auto [entry, is_new] = met_.try_emplace(QuestionOf(index, given));
+      if (is_new) {
+        ASSIGN_OR_RETURN(entry->second, CheapestThatMeetsPins(index, given));
+      }
+      strategy = entry->second;
       answer = PlaceNode(index, strategy);
     }
     for (size_t slot = 0; slot < node.outputs.size(); ++slot) {
@@ -145,11 +162,50 @@ class Follower {
     return seconds;
   }
 
+  // All that CheapestThatMeetsPins depends on, which repeated layers share.
+  using Question = std::tuple<int, std::vector<DistAttr>, std::vector<int>>;
+  Question QuestionOf(int index, const TensorSpecs& given) const {
+    Question question = {program_.nodes[index].op, {}, {}};
+    auto& [op, placements, open_mesh_dims] = question;
+    for (const TensorSpec& input : given) placements.push_back(input.dist_attr);
+    for (const int output : program_.nodes[index].outputs) {
+      const Pin* const pin = program_.PinOf(output);
+      if (pin) placements.push_back(pin->dist_attr);
+      open_mesh_dims.push_back(pin ? pin->open_mesh_dims.bits() : kNone);
+    }
+    return question;
+  }
+
+  // Whether no result is cut by a mesh dim that its pin has elsewhere.
+  bool MayMeetPins(int index, const Strategy& strategy) const {
+    const Signature& signature = program_.OpOf(index).signature;
+    const Ids& outputs = program_.nodes[index].outputs;
+    for (size_t slot = 0; slot < outputs.size(); ++slot) {
+      const Pin* const pin = program_.PinOf(outputs[slot]);
+      const Dims& dims = signature.outputs[slot].dims;
+      for (int axis = 0; pin && axis < dims.size(); ++axis) {
+        const MeshDimSet cutting =
+            CutsOf(signature, strategy.cuts, dims[axis]).ToSet();
+        if (!(cutting - pin->dist_attr.cuts[axis].ToSet() - pin->open_mesh_dims)
+                 .empty()) {
+          return false;
+        }
+      }
+    }
+    return true;
+  }
+
   absl::StatusOr<Strategy> CheapestThatMeetsPins(int index,
                                                  const TensorSpecs& given) {
     StrategyOptions options = {.kept_kinds = pinned_kinds_};
     for (const TensorSpec& input : given) {
       options.kept_kinds |= KindsOf(input.dist_attr);
+    }
+    // Later cuts may take a mesh dim away from the rows that have arrived.
+    if (!program_.OpOf(index).signature.routing) {
+      options.explore = [&](const Strategy& strategy, FactorId, MeshDimSet) {
+        return MayMeetPins(index, strategy);
+      };
     }
     std::optional<Strategy> best;
     double least = 0;
@@ -184,6 +240,7 @@ class Follower {
   std::vector<DistAttr> produced_;            // By tensor.
   absl::flat_hash_map<int, int> parameters_;  // By gradient.
   ReshardMemo reshards_;
+  absl::flat_hash_map<Question, Strategy> met_;
   Decisions decisions_;
 };
 

@@ -10,7 +10,8 @@ namespace shardplan {
 // Unpinned inputs are replicated. A node whose results would miss their pins
 // takes the cheapest strategy that meets them. Copies are held as `reuse` says,
 // where they may be. Unless that is across microbatches, memory is short, and
-// accumulators are cut like their parameters. Only pinned replays run.
+// accumulators are cut like their parameters. Only pinned replays run. A
+// program's conventions take the place of `reuse`.
 absl::StatusOr<Decisions> FollowPins(const PlanContext& context,
                                      CopyReuse reuse);
 

@@ -106,6 +106,14 @@ class Tallier {
     const int produced = labeling_.produced[read.tensor];
     const std::vector<double>& bytes = placements_.bytes(type);
     Hold(source, read.flight.last);
+    // In a flat buffer, the smaller of the two is a part of the larger.
+    if (program_.HasFlatBuffers() && labeling_.Once(program_, read.tensor)) {
+      *copy = {label, span,
+               Allocate(read.tensor, Kind::kCopy,
+                        std::max(bytes[label] - bytes[produced], 0.0), step_,
+                        /*persistent=*/true)};
+      return copy->buffer;
+    }
     if (placements_.Communicates(type, produced, label)) {
       Allocate(kNone, Kind::kScratch, std::max(bytes[produced], bytes[label]),
                read.flight);

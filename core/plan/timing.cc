@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
+
 namespace shardplan {
 namespace {
 
@@ -21,8 +23,9 @@ StageTime TimeSheet::Total(const Schedule& schedule) const {
     (backward ? time.backward_seconds : time.forward_seconds)[chunk] +=
         usual + lanes.sends;
     (backward ? time.after_seconds : time.before_seconds) +=
-        Together(lanes.kernels, lanes.beside + lanes.beside_once) - usual +
-        lanes.alone_once;
+        Together(rounds_ * lanes.kernels,
+                 rounds_ * lanes.beside + lanes.beside_once) -
+        rounds_ * usual + lanes.alone_once;
   }
   return time;
 }
@@ -33,11 +36,23 @@ double TimeSheet::HiddenSeconds(const Schedule& schedule) const {
   };
   double seconds = 0;
   for (const Lanes& lanes : phases_) {
-    seconds +=
-        (schedule.microbatches - 1) * hidden(lanes.kernels, lanes.beside) +
-        hidden(lanes.kernels, lanes.beside + lanes.beside_once);
+    seconds += (schedule.microbatches - rounds_) *
+                   hidden(lanes.kernels, lanes.beside) +
+               hidden(rounds_ * lanes.kernels,
+                      rounds_ * lanes.beside + lanes.beside_once);
   }
   return seconds;
+}
+
+bool RunsBesideOwnPhase(const Program& program, int tensor,
+                        const Reshard& reshard) {
+  return program.conventions && program.conventions->overlap_activations &&
+         program.tensors[tensor].kind == TensorKind::kActivation &&
+         reshard.cost.collectives > 0 &&
+         absl::c_none_of(reshard.steps, [](const ReshardStep& step) {
+           return step.kind == StepKind::kAllReduce ||
+                  step.kind == StepKind::kAllToAll;
+         });
 }
 
 Ending Ending::Of(const PlanContext& context, const Output& output,
@@ -45,7 +60,10 @@ Ending Ending::Of(const PlanContext& context, const Output& output,
   const Program& program = context.program;
   if (output.stays) return {};
   if (output.sent) {
-    return {context.stages.StepCost(StepKind::kPermute, local_bytes)};
+    // Only an interleaved schedule has other work ready meanwhile.
+    return {.send = context.stages.StepCost(StepKind::kPermute, local_bytes),
+            .sends_beside = program.conventions && program.overlap &&
+                            program.schedule.chunks > 1};
   }
   if (output.gradient_of == kNone) return {};
   const Tensor& parameter = program.tensors[output.gradient_of];
@@ -63,6 +81,7 @@ Ending Ending::Of(const PlanContext& context, const Output& output,
 }
 
 Lanes Ending::ToLanes(const Output& output) const {
+  if (sends_beside) return {.beside = send.seconds()};
   if (output.sent) return {.sends = send.seconds()};
   return {.alone_once = send.seconds() + optimizer_seconds};
 }

@@ -30,9 +30,12 @@ struct Lanes {
 // By phase.
 class TimeSheet {
  public:
-  // Borrows `timeline`.
-  explicit TimeSheet(const Timeline& timeline)
-      : timeline_(&timeline), phases_(timeline.phases().size()) {}
+  // Borrows `timeline`. What a step does once hides behind the kernels of
+  // `rounds` microbatches.
+  explicit TimeSheet(const Timeline& timeline, int rounds = 1)
+      : timeline_(&timeline),
+        rounds_(rounds),
+        phases_(timeline.phases().size()) {}
 
   const std::vector<Lanes>& phases() const { return phases_; }
 
@@ -55,13 +58,27 @@ class TimeSheet {
 
  private:
   const Timeline* timeline_;
+  int rounds_;
   std::vector<Lanes> phases_;
 };
+
+// An interleaved stage runs a chunk on as many microbatches in a row as there
+// are stages, and flat buffers let the next chunk's weights move all that
+// while.
+inline int RoundsOf(bool flat_buffers, const Schedule& schedule) {
+  return flat_buffers && schedule.chunks > 1 ? schedule.stages : 1;
+}
+
+// Whether the reshard of a tensor runs beside the kernels of its own phase, as
+// the conventions let gathers and scatters of activations do.
+bool RunsBesideOwnPhase(const Program& program, int tensor,
+                        const Reshard& reshard);
 
 // What becomes of an output once it is placed.
 struct Ending {
   Cost send;  // To another chunk, or once in a step among tied parameters.
   double optimizer_seconds = 0;
+  bool sends_beside = false;  // The kernels do not wait for it.
 
   // `local_bytes` are the output's.
   static Ending Of(const PlanContext& context, const Output& output,

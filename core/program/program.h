@@ -136,8 +136,11 @@ class Program {
   Schedule schedule;
   // These two are as in the request.
   bool overlap = false;
-  Conventions conventions;
+  std::optional<Conventions> conventions;
 
+  bool HasFlatBuffers() const {
+    return conventions && conventions->flat_buffers;
+  }
   const TensorSpec& TypeOf(int tensor) const {
     return types[tensors[tensor].type];
   }

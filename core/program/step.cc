@@ -37,6 +37,17 @@ absl::Status CheckTraining(const Training& training) {
     return Invalid("training.", field, "_dtype: got ", DTypeName(*dtype),
                    ", but it is a floating-point type");
   }
+  if (const std::optional<Conventions>& conventions = training.conventions) {
+    if (conventions->zero < 0 || conventions->zero > 3) {
+      return Invalid("training.conventions.zero: got ", conventions->zero,
+                     ", but it is from 0 to 3");
+    }
+    if (training.recompute) {
+      return Invalid(
+          "training.recompute: got true, but with conventions only the nodes' "
+          "pins say what is recomputed");
+    }
+  }
   if (training.microbatches < 1) {
     return Invalid("training.microbatches: got ", training.microbatches,
                    ", but it is positive, or 0 for one");
@@ -73,12 +84,12 @@ absl::StatusOr<Program> MakeStep(const Graph& graph, const StepOptions& options,
                                                training.compute_dtype));
   program.schedule = schedule;
   program.overlap = training.overlap;
-  program.conventions = training.conventions.value_or(Conventions());
+  program.conventions = training.conventions;
   MarkSegments(graph, program);
   if (options.training) {
     RETURN_IF_ERROR(AddBackwardPass(graph, training, rules, program));
   }
-  if (schedule.microbatches > 1) {
+  if (schedule.microbatches > 1 || program.HasFlatBuffers()) {
     RETURN_IF_ERROR(AddAccumulators(rules, program));
   }
   if (options.fused) FusePointwise(program);

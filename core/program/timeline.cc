@@ -43,7 +43,7 @@ CopyReuse LongestReuse(const Program& program, int tensor) {
   const int producer = program.tensors[tensor].producer;
   if (producer == kNone) {
     const bool is_constant =
-        program.schedule.microbatches > 1 &&
+        (program.schedule.microbatches > 1 || program.HasFlatBuffers()) &&
         program.tensors[tensor].kind == TensorKind::kWeight;
     return is_constant ? CopyReuse::kAcrossMicrobatches : CopyReuse::kAlways;
   }
@@ -124,8 +124,11 @@ void Timeline::FindHolds(const Program& program) {
     const TensorKind kind = program.tensors[read.tensor].kind;
     if (!program.overlap || kind == TensorKind::kActivation) continue;
     const int beside = kind == TensorKind::kWeight ? phase - 1 : phase + 1;
-    if (beside < 0 || beside == std::ssize(phases_) ||
-        pass_of[beside] != pass_of[phase]) {
+    if (beside < 0 || beside == std::ssize(phases_)) continue;
+    // What moves within a flat buffer may do so during another chunk's pass.
+    if (program.HasFlatBuffers() && program.conventions->zero <= 1
+            ? phases_[beside].backward != phases_[phase].backward
+            : pass_of[beside] != pass_of[phase]) {
       continue;
     }
     read.beside = beside;

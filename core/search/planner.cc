@@ -17,6 +17,11 @@ absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
                                      const Pricing& pricing) {
   const StepOptions options = {query.training, query.fused};
   RETURN_IF_ERROR(CheckOptions(query.graph, options));
+  if (query.training && query.training->conventions &&
+      query.policy != Policy::kPropagate) {
+    return Invalid(
+        "policy: got CHEAPEST, but training.conventions needs PROPAGATE");
+  }
   if (query.training && query.training->pipeline) {
     return PlanPipeline(mesh, rules, query, pricing);
   }

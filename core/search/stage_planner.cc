@@ -29,7 +29,7 @@ absl::StatusOr<Plan> PlanByFollowing(const PlanContext& context,
         decisions.replayed[node] = context.program.nodes[node].replay != kNone;
       }
       ASSIGN_OR_RETURN(Plan plan, Assemble(context, graph, decisions));
-      if (Fits(plan)) return plan;
+      if (Fits(plan) || context.program.conventions) return plan;
       if (!least || plan.peak_memory_bytes < least->peak_memory_bytes) {
         least = std::move(plan);
       }
