@@ -35,6 +35,33 @@ struct Transformer {
     int64_t width = 0;         // The hidden units of one.
     int64_t shared_width = 0;  // Those of an MLP that every token passes too.
   };
+  // What decides the model's results but not its cost. Only the trainers'
+  // configs need it.
+  struct Numerics {
+    // Named as in a config's rope_parameters. 0: not given.
+    struct Rope {
+      std::string type;  // "default" if nothing is scaled.
+      double theta = 0;
+      double factor = 0;
+      double original_max_position_embeddings = 0;
+      double low_freq_factor = 0, high_freq_factor = 0;
+      double beta_fast = 0, beta_slow = 0;
+      double mscale = 0, mscale_all_dim = 0;
+    };
+    struct Router {
+      bool normalizes = false;  // The chosen experts' weights add up to 1.
+      double scale = 1;         // Then they are multiplied by this.
+      int64_t groups = 0;       // Of experts. 0: softmax scores, and no groups.
+      int64_t chosen_groups = 0;
+    };
+    std::string activation;  // As transformers names it.
+    double norm_epsilon = 0;
+    double score_cap = 0;
+    Rope rope;
+    Router router;
+    // The config's keys that ask for something which is not held here.
+    std::vector<std::string> other_keys;
+  };
 
   std::string type;  // The config's model_type.
   std::vector<Layer> layers;
@@ -68,6 +95,8 @@ struct Transformer {
   double embedding_dropout = 0;
   double attention_dropout = 0;
   double residual_dropout = 0;
+
+  Numerics numerics;
 
   // Sentences on what the config asks for that is not priced.
   std::vector<std::string> left_out;
