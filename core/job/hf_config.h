@@ -19,7 +19,8 @@ struct ConfigValue : std::variant<std::monostate, bool, double, std::string,
 };
 
 // The keys within an object follow its own and a dot, as in
-// "rope_parameters.partial_rotary_factor".
+// "rope_parameters.partial_rotary_factor". The object itself is a null, under
+// its key and a dot.
 using HfConfig = std::map<std::string, ConfigValue, std::less<>>;
 
 // Errors are about "model.<key>".
