@@ -43,6 +43,25 @@ double CausalShare(int64_t queries, int64_t keys, Convention convention) {
   return (queries <= keys) == convention.aligns_ends ? 1 - triangle : triangle;
 }
 
+// The share of the scores that the op computes. A window hides what a causal
+// mask would leave if the last `window` keys were not there.
+double VisitedShare(int64_t queries, int64_t keys, bool causal, int64_t window,
+                    Convention convention) {
+  if (!causal) return 1;
+  const double share = CausalShare(queries, keys, convention);
+  if (window == 0 || window >= keys || queries <= 0) return share;
+  const int64_t older = keys - window;
+  return share - CausalShare(queries, older, convention) *
+                     static_cast<double>(older) / static_cast<double>(keys);
+}
+
+// One of the two matmuls runs along the keys' width, and one along the values'.
+double MeanWidthShare(int64_t width, int64_t value_width) {
+  if (width <= 0 || value_width < 0) return 1;
+  return 0.5 +
+         0.5 * static_cast<double>(value_width) / static_cast<double>(width);
+}
+
 // Later queries see more keys. If a process swaps the second half of its
 // queries with its mirror, it has chunks 2r and 2n - 1 - 2r of 2n, so that all
 // n processes do the same work.
@@ -84,7 +103,8 @@ void HoldRepeatedHeads(const OpCall& call, const AttentionDims& d,
 // Declares q, k, v and the first output. Each query head must meet its own key
 // head, and a softmax needs all keys.
 absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
-                                     Convention convention) {
+                                     Convention convention,
+                                     int64_t window = 0) {
   for (const int input : {0, 1, 2}) RETURN_IF_ERROR(call.CheckRank(input, 4));
   const int head_axis = convention.head_axis;
   const int position_axis = head_axis == 1 ? 2 : 1;
@@ -126,7 +146,8 @@ absl::StatusOr<AttentionDims> Attend(const OpCall& call, SignatureBuilder& op,
   op.Expect(2, layout(keys, key_heads, value_width));
   op.Output(layout(queries, heads, value_width));
   op.Attends({batch, queries, keys, heads, width},
-             causal ? CausalShare(length, key_length, convention) : 1);
+             VisitedShare(length, key_length, causal, window, convention) *
+                 MeanWidthShare(call.Size(0, 3), call.Size(2, 3)));
 
   const AttentionDims d = {batch,     queries, keys,       heads,
                            key_heads, width,   value_width};
@@ -168,8 +189,9 @@ absl::StatusOr<Signature> ScaledDotProductAttention(const OpCall& call) {
 }
 
 // Declares q, k, v and all outputs of Paddle's ops.
-absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op) {
-  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, kPaddle));
+absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op,
+                                    int64_t window = 0) {
+  ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, kPaddle, window));
   const bool gives_weights = call.attrs.Bool("return_softmax");
   if (gives_weights && call.attrs.Bool("causal")) op.KeepWhole(d.queries);
   op.OutputIf(gives_weights, d.PerQuery() + d.keys);
@@ -180,8 +202,13 @@ absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op) {
 }
 
 absl::StatusOr<Signature> FlashAttention(const OpCall& call) {
+  const int64_t window = call.attrs.Int("window");
+  if (window < 0 || (window > 0 && !call.attrs.Bool("causal"))) {
+    return Invalid("attrs.window: got ", window, ", but ", call.op,
+                   " needs 0, or with causal a positive number of keys");
+  }
   SignatureBuilder op(call);
-  ASSIGN_OR_RETURN(const AttentionDims d, Flash(call, op));
+  ASSIGN_OR_RETURN(const AttentionDims d, Flash(call, op, window));
   DeclareMask(call, /*input=*/4, d, op);
   return op.Build();
 }
@@ -289,13 +316,17 @@ void AddAttentionRules(RuleRegistry& registry) {
   const AttrSpecs attrs = {gradient_attrs[0], gradient_attrs[1],
                            Bool("return_softmax", false),
                            Bool("is_test", false), Str("rng_name", "")};
+  const auto with_window = [](AttrSpecs specs) {
+    specs.push_back(Int("window", 0));
+    return specs;
+  };
   const char* const outputs = "out, softmax, softmax_lse, seed_offset";
   registry.Add(
-      {"flash_attn", "q, k, v, fixed_seed_offset?, attn_mask?", outputs, attrs,
-       FlashAttention},
+      {"flash_attn", "q, k, v, fixed_seed_offset?, attn_mask?", outputs,
+       with_window(attrs), FlashAttention},
       {.inputs = "q, k, v, out, softmax_lse, seed_offset, attn_mask?, out_grad",
        .outputs = "q_grad, k_grad, v_grad",
-       .attrs = gradient_attrs});
+       .attrs = with_window(gradient_attrs)});
   registry.Add({"flashmask_attention",
                 "q, k, v, startend_row_indices, fixed_seed_offset?", outputs,
                 attrs, FlashMaskAttention},

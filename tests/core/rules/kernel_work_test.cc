@@ -126,6 +126,15 @@ TEST(KernelWorkTest, CountsFlops) {
       {"and the first nearly none",
        "scaled_dot_product_attention 1x1x2x3 1x1x8x3 1x1x8x3 causal=true",
        4 * 3 * 2},
+      {"a window spares the triangle of older keys",
+       "flash_attn 1x8x1x3 1x8x1x3 1x8x1x3 causal=true window=2",
+       4 * 3 * (32 - 18)},
+      {"one that holds all keys spares no more",
+       "flash_attn 1x8x1x3 1x8x1x3 1x8x1x3 causal=true window=9", 4 * 3 * 32},
+      {"each of the last queries sees a whole window",
+       "flash_attn 1x2x1x3 1x8x1x3 1x8x1x3 causal=true window=4", 4 * 3 * 8},
+      {"narrower values make the second matmul smaller",
+       "flash_attn 1x8x1x4 1x8x1x4 1x8x1x2", 2 * (4 + 2) * 64},
       {"half of the 16 routes arrive", kCutExperts, 2 * 16 * 6 * 8},
   };
   for (const Amount& c : kCases) {

@@ -59,6 +59,12 @@ def executed(server, request):
     return plan
 
 
+@pytest.mark.parametrize("window", [1, 5, 30])
+def test_a_window_holds_across_the_cuts_of_the_sequence(server, window):
+    plan = executed(server, attention(server, FLASH, (4,), ("-", "0", "-"), window=window))
+    assert len(owing(plan, "BALANCE_QUERIES")) == 2
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
 @pytest.mark.parametrize("op", [FLASH, SDPA])

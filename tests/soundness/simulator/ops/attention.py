@@ -27,11 +27,11 @@ def _per_query_head(x: Tensor, heads: int) -> Tensor:
     return x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
-def _is_future(positions: Tensor | None, first: int, queries: int, keys: int) -> Tensor:
-    """Unless it is told their positions, a kernel counts its queries from `first`."""
+def _ages(positions: Tensor | None, first: int, queries: int, keys: int) -> Tensor:
+    """How far each key lies before each query. Without positions, queries count from `first`."""
     if positions is None:
         positions = first + torch.arange(queries)
-    return torch.arange(keys) > positions[:, None]
+    return positions[:, None] - torch.arange(keys)
 
 
 def _flash_attn(
@@ -46,6 +46,7 @@ def _flash_attn(
     causal: bool,
     return_softmax: bool,
     is_test: bool,
+    window: int,
 ) -> tuple[Tensor | None, ...]:
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3]:
         raise ValueError("q, k and v do not fit together")
@@ -56,8 +57,8 @@ def _flash_attn(
         scores = scores + attn_mask.expand(scores.shape)
     if causal:
         queries, keys = scores.shape[2:]
-        is_future = _is_future(process.query_positions("q", 1), keys - queries, queries, keys)
-        scores = scores.masked_fill(is_future, _MASKED_SCORE)
+        ages = _ages(process.query_positions("q", 1), keys - queries, queries, keys)
+        scores = scores.masked_fill((ages < 0) | (ages >= (window or math.inf)), _MASKED_SCORE)
     weights = scores.softmax(-1)
     if dropout > 0 and not is_test:
         noise = process.uniform([("q", 0), ("q", 2), ("q", 1), ("k", 1)])
@@ -87,7 +88,7 @@ def _scaled_dot_product(
     if attn_mask is not None:
         scores = scores + attn_mask.expand(scores.shape)
     if causal:
-        is_future = _is_future(process.query_positions("q", 2), 0, *scores.shape[2:])
+        is_future = _ages(process.query_positions("q", 2), 0, *scores.shape[2:]) < 0
         scores = scores.masked_fill(is_future, _MASKED_SCORE)
     if dropout == 0:
         return scores.softmax(-1) @ v, None
@@ -128,6 +129,7 @@ def _flashmask_attention(
         causal=causal,
         return_softmax=return_softmax,
         is_test=is_test,
+        window=0,
     )
 
 
@@ -152,6 +154,7 @@ def _draw_attention(d: Draw) -> Drawn:
 def _draw_flash_attn(d: Draw) -> Drawn:
     (q, k, v), attrs = _draw_attention(d)
     mask = (*d.with_ones((q[0], q[2], q[1])), k[1])
+    attrs = {**attrs, "window": d.pick(0, 1, 2, 3) if attrs["causal"] else 0}
     return [q, k, v, d.optional("fixed_seed_offset", (2,)), d.optional("attn_mask", mask)], attrs
 
 
@@ -231,12 +234,19 @@ def _draw_rotary_embedding(d: Draw) -> Drawn:
 
 def _arithmetic(position_dim: int, aligns_ends: bool) -> Arithmetic:
     def points(shapes: Mapping[str, Any], attrs: Attrs) -> float:
-        """A causal mask leaves the area below its diagonal."""
-        queries, keys = (shape[position_dim] for shape in attrs["input_shapes"][:2])
-        triangle = min(queries, keys) ** 2 / 2
-        beside = max(keys - queries, 0) * queries if aligns_ends else max(queries - keys, 0) * keys
-        share = (triangle + beside) / max(queries * keys, 1) if attrs["causal"] else 1
-        return math.prod(shapes["q"]) * keys * share
+        """A causal mask leaves the area below its diagonal, and a window a band along it."""
+        q, k, v = attrs["input_shapes"][:3]
+        queries, keys = q[position_dim], k[position_dim]
+
+        def below_diagonal(keys: int) -> float:
+            beside = (keys - queries) * queries if aligns_ends else (queries - keys) * keys
+            return min(queries, keys) ** 2 / 2 + max(beside, 0)
+
+        area = below_diagonal(keys)
+        if attrs.get("window"):
+            area -= below_diagonal(max(keys - attrs["window"], 0))
+        share = area / max(queries * keys, 1) if attrs["causal"] else 1
+        return math.prod(shapes["q"][:3]) * keys * share * (q[3] + v[3]) / 2 if q[3] else 0
 
     return Arithmetic(points)
 
