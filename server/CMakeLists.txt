@@ -7,7 +7,7 @@ shardplan_add_folder(log absl::status absl::strings absl::time)
 # Links neither Protobuf nor gRPC, so that ThreadSanitizer can check it.
 shardplan_add_folder(capacity shardplan_constants absl::cord)
 shardplan_add_folder(metrics shardplan_capacity shardplan_rules prometheus-cpp::core)
-shardplan_add_folder(codec shardplan_constants shardplan_search shardplan_proto OpenSSL::Crypto)
+shardplan_add_folder(codec shardplan_constants shardplan_job shardplan_proto OpenSSL::Crypto)
 # Serves nothing, so that fuzzers and benchmarks can call the handlers directly.
 shardplan_add_folder(handlers shardplan_codec shardplan_metrics absl::node_hash_set absl::time)
 shardplan_add_folder(calls shardplan_handlers shardplan_log)

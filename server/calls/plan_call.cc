@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "server/codec/sha256.h"
-#include "server/codec/sort_maps.h"
 
 namespace shardplan::server {
 
@@ -30,8 +29,9 @@ void PlanCall::JoinSearch() {
   std::string request = Flatten(request_);
   request_.Clear();
   // The search reads the very bytes that are hashed.
-  SortMaps(request);
-  const std::string key = Sha256(request);
+  sort_maps_(request);
+  // Two methods may be sent the same bytes.
+  const std::string key = record_.method().name + Sha256(request);
   FreeSlot();
 
   const SharedSearches::Joined joined = searches_.Join(

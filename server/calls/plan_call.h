@@ -13,7 +13,11 @@ namespace shardplan::server {
 // no thread, no place in a queue and no copy of the request.
 class PlanCall final : public LongCall {
  public:
-  using LongCall::LongCall;
+  // Makes equal requests equal bytes.
+  using SortMaps = void(std::string& request);
+
+  PlanCall(const CallRecord& record, UploadQueue& uploads, SortMaps* sort_maps)
+      : LongCall(record, uploads), sort_maps_(sort_maps) {}
 
  private:
   void OnRequest() override;
@@ -23,6 +27,7 @@ class PlanCall final : public LongCall {
   void StartSearch(std::string request) const;
   void LeaveSearch();
 
+  SortMaps* const sort_maps_;
   SharedSearches& searches_ = handler_.capacity.plan_searches;
   std::shared_ptr<SharedSearches::Search> search_;
   std::atomic<bool> has_joined_ = false;  // Set after `search_`.

@@ -2,9 +2,12 @@
 
 #include <grpcpp/server_builder.h>
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "server/calls/plan_call.h"
 #include "server/calls/quick_call.h"
+#include "server/codec/sort_maps.h"
 #include "server/constants/limits.h"
 #include "shardplan/v1/service.grpc.pb.h"
 
@@ -21,8 +24,8 @@ using Rpc = v1::ShardPlanner;
 // lets a request wait unread, but it is too costly for the quick methods.
 using LongMethods = Rpc::WithGenericMethod_BatchInferSpmd<
     Rpc::WithGenericMethod_ListRules<Rpc::WithGenericMethod_LocateShards<
-        Rpc::WithGenericMethod_ListStrategies<
-            Rpc::WithGenericMethod_PlanGraph<Rpc::Service>>>>>;
+        Rpc::WithGenericMethod_ListStrategies<Rpc::WithGenericMethod_PlanGraph<
+            Rpc::WithGenericMethod_PlanJob<Rpc::Service>>>>>>;
 using AllMethods =
     Rpc::WithRawCallbackMethod_InferSpmd<Rpc::WithRawCallbackMethod_PlanReshard<
         Rpc::WithRawCallbackMethod_GetServerInfo<LongMethods>>>;
@@ -60,9 +63,10 @@ class PlannerService final : public AllMethods,
       return context->method() ==
              absl::StrCat("/", kPlannerServiceName, "/", method.name);
     };
-    if (is_called(plan_)) {
-      return std::make_shared<PlanCall>(CallRecord(plan_, *context),
-                                        capacity_.plan_uploads)
+    for (const auto& [method, sort_maps] : plan_methods_) {
+      if (!is_called(method)) continue;
+      return std::make_shared<PlanCall>(CallRecord(method, *context),
+                                        capacity_.plan_uploads, sort_maps)
           ->Start();
     }
     for (const Method& method : long_methods_) {
@@ -90,6 +94,10 @@ class PlannerService final : public AllMethods,
   BoundHandler Bind(server::Handler* handler) const {
     return Bind(handler, capacity_.turns);
   }
+  BoundHandler BindPlan(server::Handler* handler) const {
+    return {handler,   kMaxPlanReplyBytes,    environment_,
+            capacity_, capacity_.plan_memory, capacity_.plans};
+  }
 
   const Environment& environment_;
   Capacity& capacity_;
@@ -108,11 +116,9 @@ class PlannerService final : public AllMethods,
       Define("LocateShards", Bind(HandleLocateShards), kMaxLocateBytes),
       Define("ListStrategies", Bind(HandleListStrategies, capacity_.searches),
              kMaxListStrategiesBytes)};
-  const Method plan_ =
-      Define("PlanGraph",
-             {HandlePlanGraph, kMaxPlanReplyBytes, environment_, capacity_,
-              capacity_.plan_memory, capacity_.plans},
-             kMaxPlanBytes);
+  const std::pair<Method, PlanCall::SortMaps*> plan_methods_[1] = {
+      {Define("PlanGraph", BindPlan(HandlePlanGraph), kMaxPlanBytes),
+       SortGraphMaps}};
 };
 
 }  // namespace

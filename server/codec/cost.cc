@@ -14,6 +14,33 @@ using Step = v1::Reshard::Step;
 static_assert(static_cast<int>(StepKind::kAllReduce) == Step::ALL_REDUCE &&
               static_cast<int>(StepKind::kMakePartial) == Step::Kind_MAX);
 
+namespace {
+
+void EncodeHardware(const Hardware& hardware, v1::Hardware& message) {
+  message.set_device(hardware.device);
+  message.set_devices(hardware.devices);
+  if (const auto& value = hardware.devices_per_node) {
+    message.set_devices_per_node(static_cast<int32_t>(*value));
+  }
+  if (const auto& value = hardware.memory_bytes) {
+    message.set_memory_bytes(*value);
+  }
+  if (const auto& value = hardware.memory_bytes_per_second) {
+    message.set_memory_bytes_per_second(*value);
+  }
+  if (const auto& value = hardware.flops_per_second) {
+    message.set_flops_per_second(*value);
+  }
+  if (const auto& value = hardware.node_bytes_per_second) {
+    message.set_node_bytes_per_second(*value);
+  }
+  if (const auto& value = hardware.network_bytes_per_second) {
+    message.set_network_bytes_per_second(*value);
+  }
+}
+
+}  // namespace
+
 absl::Status Decode(const v1::Hardware& message, Hardware& hardware) {
   hardware = {.device = message.device(), .devices = message.devices()};
   if (message.has_devices_per_node()) {
@@ -73,6 +100,30 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
     if (!status.ok()) return Within("cluster.sustained", status);
   }
   return Cluster::Create(mesh, std::move(spec));
+}
+
+void Encode(const Sustained& sustained, v1::Sustained& message) {
+  message.set_matmul_share(sustained.matmul_share);
+  message.set_attention_share(sustained.attention_share);
+  message.set_memory_share(sustained.memory_share);
+  message.set_node_share(sustained.node_share);
+  message.set_network_share(sustained.network_share);
+  message.set_launch_seconds(sustained.launch_seconds);
+}
+
+void Encode(const ClusterSpec& spec, v1::Cluster& message) {
+  for (const Link& link : spec.links) {
+    v1::Cluster::Link& encoded = *message.add_links();
+    encoded.set_bytes_per_second(link.bytes_per_second);
+    encoded.set_latency_seconds(link.latency_seconds);
+  }
+  message.set_flops_per_second(spec.flops_per_second);
+  message.set_memory_bytes_per_second(spec.memory_bytes_per_second);
+  message.set_memory_bytes(spec.memory_bytes);
+  if (spec.hardware) {
+    EncodeHardware(*spec.hardware, *message.mutable_hardware());
+  }
+  if (spec.sustained) Encode(*spec.sustained, *message.mutable_sustained());
 }
 
 void Encode(const Cost& cost, v1::Cost& message) {

@@ -18,6 +18,8 @@ absl::Status Decode(const v1::Sustained& message, Sustained& sustained);
 absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
                                       const ProcessMesh& mesh);
 
+void Encode(const Sustained& sustained, v1::Sustained& message);
+void Encode(const ClusterSpec& spec, v1::Cluster& message);
 void Encode(const Cost& cost, v1::Cost& message);
 void Encode(const Reshard& reshard, v1::Reshard& message);
 

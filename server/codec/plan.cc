@@ -5,6 +5,7 @@
 #include "server/codec/attrs.h"
 #include "server/codec/cost.h"
 #include "server/codec/placement.h"
+#include "server/codec/wire.h"
 
 namespace shardplan::server {
 namespace {
@@ -15,11 +16,6 @@ static_assert(static_cast<int>(Role::kForward) == Response::FORWARD &&
               static_cast<int>(Tie::Kind::kInput) == Response::Tie::INPUT &&
               static_cast<int>(Tie::Kind::kInputGradient) ==
                   Response::Tie::Kind_MAX);
-
-void Copy(const auto& numbers,
-          google::protobuf::RepeatedField<int32_t>& field) {
-  for (const int number : numbers) field.Add(number);
-}
 
 void EncodeGroup(const Summary::SectionGroup& group,
                  v1::PlanSummary::SectionGroup& message) {

@@ -6,16 +6,22 @@
 #include "absl/strings/str_cat.h"
 #include "server/codec/wire.h"
 #include "shardplan/v1/graph.pb.h"
+#include "shardplan/v1/job.pb.h"
 
 namespace shardplan::server {
 namespace {
 
+using ::google::protobuf::ListValue;
 using ::google::protobuf::Struct;
+using ::google::protobuf::Value;
 using Request = v1::PlanGraphRequest;
 
 // A longer map is left alone, so that sorting takes little memory.
 constexpr size_t kMostEntries = 4096;
 constexpr int kKeyFieldNumber = 1;
+constexpr int kValueFieldNumber = 2;
+// Protobuf does not parse values that are nested deeper.
+constexpr int kMostDepth = 50;
 
 // Visits the values of one length-delimited field, up to the first malformed
 // byte. The decoder reports that.
@@ -55,6 +61,14 @@ class MapSorter {
     sorted.copy(&request_[start], sorted.size());
   }
 
+  // Sorts a Struct, and all those within it.
+  void SortStruct(absl::string_view message, int depth = 0) {
+    ForEach(message, Struct::kFieldsFieldNumber, [&](const WireField& entry) {
+      SortValues(*entry.payload, kValueFieldNumber, depth);
+    });
+    Sort(message, Struct::kFieldsFieldNumber);
+  }
+
  private:
   struct Entry {
     absl::string_view key;
@@ -68,28 +82,49 @@ class MapSorter {
     return key;
   }
 
+  // Field `number` of `message` holds Values.
+  void SortValues(absl::string_view message, int number, int depth) {
+    if (depth == kMostDepth) return;
+    const auto sort_struct = [&](const WireField& object) {
+      SortStruct(*object.payload, depth + 1);
+    };
+    const auto sort_list = [&](const WireField& list) {
+      SortValues(*list.payload, ListValue::kValuesFieldNumber, depth + 1);
+    };
+    ForEach(message, number, [&](const WireField& value) {
+      ForEach(*value.payload, Value::kStructValueFieldNumber, sort_struct);
+      ForEach(*value.payload, Value::kListValueFieldNumber, sort_list);
+    });
+  }
+
   std::string& request_;
   std::vector<Entry> entries_;
 };
 
 }  // namespace
 
-void SortMaps(std::string& plan_request) {
-  MapSorter sorter(plan_request);
+void SortGraphMaps(std::string& plan_graph_request) {
+  MapSorter sorter(plan_graph_request);
   const auto sort_attrs = [&](const WireField& node) {
     ForEach(*node.payload, v1::Graph::Node::kAttrsFieldNumber,
             [&](const WireField& attrs) {
               sorter.Sort(*attrs.payload, Struct::kFieldsFieldNumber);
             });
   };
-  ForEach(plan_request, Request::kGraphFieldNumber,
+  ForEach(plan_graph_request, Request::kGraphFieldNumber,
           [&](const WireField& graph) {
             ForEach(*graph.payload, v1::Graph::kNodesFieldNumber, sort_attrs);
           });
-  ForEach(plan_request, Request::kCustomRulesFieldNumber,
+  ForEach(plan_graph_request, Request::kCustomRulesFieldNumber,
           [&](const WireField& rule) {
             sorter.Sort(*rule.payload, v1::CustomRule::kSizesFieldNumber);
           });
+}
+
+void SortJobMaps(std::string& plan_job_request) {
+  MapSorter sorter(plan_job_request);
+  ForEach(plan_job_request, v1::PlanJobRequest::kModelFieldNumber,
+          [&](const WireField& model) { sorter.SortStruct(*model.payload); });
 }
 
 }  // namespace shardplan::server

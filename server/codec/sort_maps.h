@@ -5,11 +5,12 @@
 
 namespace shardplan::server {
 
-// Puts the entries of each map in a serialized PlanGraphRequest in the order of
+// These put the entries of each map in a serialized request in the order of
 // their keys. Protobuf writes them in an order that differs from process to
 // process; after this, equal requests are equal bytes. The request keeps its
 // meaning, and whatever is malformed stays as it is.
-void SortMaps(std::string& plan_request);
+void SortGraphMaps(std::string& plan_graph_request);
+void SortJobMaps(std::string& plan_job_request);
 
 }  // namespace shardplan::server
 

@@ -70,6 +70,14 @@ auto SortedEntries(const Map& map) {
   return entries;
 }
 
+// Adds `values` to a repeated field of numbers or of strings.
+template <typename Field>
+void Copy(const auto& values, Field& field) {
+  for (const auto& value : values) {
+    *field.Add() = static_cast<typename Field::value_type>(value);
+  }
+}
+
 struct WireField {
   int number;
   absl::string_view bytes;                   // From its tag on.

@@ -23,6 +23,7 @@ inline constexpr Limit kMaxListStrategiesBytes = {
     "max_list_strategies_request_bytes", 4 * kMiB};
 inline constexpr Limit kMaxPlanBytes = {"max_plan_graph_request_bytes",
                                         64 * kMiB};
+inline constexpr Limit kMaxJobBytes = {"max_plan_job_request_bytes", kMiB};
 inline constexpr Limit kMaxListRulesBytes = {"max_list_rules_request_bytes",
                                              kKiB};
 inline constexpr Limit kMaxServerInfoBytes = {
@@ -31,7 +32,8 @@ inline constexpr Limit kMaxBatchItems = {"max_batch_items", 50'000};
 // Of all its items' searches together, in the units of a WorkMeter.
 inline constexpr Limit kMaxBatchWork = {"max_batch_work", 300'000'000};
 inline constexpr Limit kMaxReplyBytes = {"max_reply_bytes", 64 * kMiB};
-// A training step's plan takes about ten times the bytes of its graph.
+// A training step's plan takes about ten times the bytes of its graph. This
+// also bounds a job's reply, which may hold a graph for each candidate.
 inline constexpr Limit kMaxPlanReplyBytes = {"max_plan_graph_reply_bytes",
                                              512 * kMiB};
 // These two bound the memory of a PlanGraphRequest, which its size alone does
@@ -47,7 +49,7 @@ inline constexpr Limit kServerLimits[] = {
     kMaxReshardBytes,    kMaxListStrategiesBytes, kMaxListRulesBytes,
     kMaxServerInfoBytes, kMaxBatchItems,          kMaxBatchWork,
     kMaxReplyBytes,      kMaxPlanBytes,           kMaxPlanReplyBytes,
-    kMaxGraphPieceBytes, kMaxGraphEntries};
+    kMaxGraphPieceBytes, kMaxGraphEntries,        kMaxJobBytes};
 
 }  // namespace shardplan::server
 

@@ -32,6 +32,7 @@ Handler HandleLocateShards;
 Handler HandlePlanReshard;
 Handler HandleListStrategies;
 Handler HandlePlanGraph;
+Handler HandlePlanJob;
 
 }  // namespace shardplan::server
 

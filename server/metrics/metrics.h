@@ -49,7 +49,7 @@ struct MethodMetrics {
   prometheus::Gauge& in_flight;
 };
 
-// Where the answer to a PlanGraph request comes from.
+// Where the answer to a PlanGraph or PlanJob request comes from.
 enum class PlanSource { kCache, kSharedSearch, kOwnSearch };
 
 // Thread-safe, apart from adding series.
@@ -75,6 +75,7 @@ class Metrics {
   void CountPlanSearch() const { plan_searches_.Increment(); }
   // `gap` is the plan's excess over its lower bound, if it has one.
   void CountPlan(double seconds, size_t nodes, std::optional<double> gap) const;
+  void CountJob(double seconds) const { plan_seconds_.Observe(seconds); }
 
   // In Prometheus's text format.
   std::string Render() const;

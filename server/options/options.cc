@@ -33,9 +33,10 @@ ABSL_FLAG(int, workers, 0,
           "Threads for batches and other long calls, and as many again for "
           "long searches. 0 takes one per core that the container may use, and "
           "at least 2.");
-ABSL_FLAG(int, plan_workers, 0,
-          "Threads for PlanGraph, each of which plans one graph at a time. 0 "
-          "takes one per core that the container may use, and at least 2.");
+ABSL_FLAG(
+    int, plan_workers, 0,
+    "Threads for PlanGraph and PlanJob, each with one search at a time. 0 "
+    "takes one per core that the container may use, and at least 2.");
 ABSL_FLAG(int, max_queued_calls, 1024,
           "How many calls may wait for --workers, and as many again for a long "
           "search. More are refused with UNAVAILABLE.");

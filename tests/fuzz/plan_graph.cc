@@ -121,7 +121,7 @@ void CheckPlan(const Request& request, const Plan& plan) {
 // The server sorts a request's maps first, which must not change its meaning.
 bool RunSorted(absl::string_view bytes) {
   std::string sorted(bytes);
-  server::SortMaps(sorted);
+  server::SortGraphMaps(sorted);
   if (sorted != bytes) {
     Request before;
     Request after;
