@@ -62,7 +62,7 @@ class Assembler {
     plan_.time = sheet_.Total(program_.schedule);
     plan_.hidden_seconds = sheet_.HiddenSeconds(program_.schedule);
     plan_.summary = Summarize({graph, program_, context_.timeline, placements_,
-                               labeling_, ledger_, plan_});
+                               labeling_, ledger_, plan_, context_.mesh});
     return std::move(plan_);
   }
 

@@ -186,15 +186,6 @@ class Tallier {
 
 }  // namespace
 
-int Ledger::CountAt(const Timeline& timeline, const Buffer& buffer,
-                    int moment) const {
-  const int own =
-      buffer.held.first <= moment && moment <= buffer.held.last ? 1 : 0;
-  if (buffer.persistent || !timeline.Saves(buffer.held)) return own;
-  return own + (*others[timeline.ChunkAt(moment)])[timeline.ChunkAt(
-                   buffer.held.first)];
-}
-
 Ledger Tally(const Program& program, const Timeline& timeline,
              const Placements& placements, const Labeling& labeling) {
   return Tallier(program, timeline, placements, labeling).Run();

@@ -30,9 +30,6 @@ struct Ledger {
   std::vector<double> bytes;     // On the busiest process, by moment.
   // By chunk: the other microbatches in flight that its moments count.
   std::vector<const Schedule::Counts*> others;
-
-  // How many of the buffer there are at a moment.
-  int CountAt(const Timeline& timeline, const Buffer& buffer, int moment) const;
 };
 
 Ledger Tally(const Program& program, const Timeline& timeline,

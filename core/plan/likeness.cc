@@ -18,8 +18,8 @@ Ids LabelsRead(const Assembly& assembly, int tensor) {
 }
 
 Likeness FindLikeness(const Assembly& assembly) {
-  const auto& [graph, program, timeline, placements, labeling, ledger, plan] =
-      assembly;
+  const auto& [graph, program, timeline, placements, labeling, ledger, plan,
+               mesh] = assembly;
   // By input, then by node. An output's reshard counts with its producer.
   std::vector<std::vector<int>> traits(program.input_count +
                                        program.nodes.size());

@@ -78,6 +78,11 @@ struct Plan {
     std::vector<Transfer> transfers;
     std::vector<TiedParameter> tied_parameters;
   };
+  struct Description {
+    std::string model;
+    std::string hardware;
+    std::vector<std::string> parallelism;
+  };
 
   std::vector<Graph::Input> inputs;  // All pinned.
   std::vector<Node> nodes;
@@ -94,6 +99,7 @@ struct Plan {
   int64_t memory_budget_bytes = 0;
   Summary summary;
   std::optional<Pipeline> pipeline;
+  std::optional<Description> description;
 
   double seconds() const {
     return cost.seconds() - hidden_seconds + idle_seconds;

@@ -7,7 +7,9 @@
 
 #include "absl/algorithm/container.h"
 #include "core/base/folding.h"
+#include "core/plan/find_uses.h"
 #include "core/plan/likeness.h"
+#include "core/plan/memory_curve.h"
 #include "core/plan/sections.h"
 
 namespace shardplan {
@@ -64,47 +66,6 @@ void SumCosts(const Assembly& assembly, Summary& summary) {
   });
 }
 
-Summary::Memory MemoryAtPeak(const Assembly& assembly) {
-  const std::vector<double>& bytes = assembly.ledger.bytes;
-  const auto peak =
-      static_cast<int>(absl::c_max_element(bytes) - bytes.begin());
-  double weights = 0, gradients = 0, state = 0, activations = 0, copies = 0;
-  double scratch = 0;
-  for (const Buffer& buffer : assembly.ledger.buffers) {
-    const double held =
-        buffer.bytes * assembly.ledger.CountAt(assembly.timeline, buffer, peak);
-    if (buffer.kind == Buffer::Kind::kScratch) {
-      scratch += held;
-      continue;
-    }
-    const Tensor& tensor = assembly.program.tensors[buffer.tensor];
-    const bool is_copy = buffer.kind == Buffer::Kind::kCopy;
-    if (tensor.kind == TensorKind::kGradient) {
-      gradients += held;
-    } else if (!is_copy && tensor.kind == TensorKind::kActivation) {
-      activations += held;
-    } else if (is_copy || tensor.producer != kNone) {
-      copies += held;
-    } else {
-      const double own = assembly.placements.bytes(
-          tensor.type)[assembly.labeling.produced[buffer.tensor]];
-      weights += own;
-      state += held - own;
-    }
-  }
-  // The peak fits an integer, and rounding must not take a part past it.
-  const auto count = [&](double part) {
-    return static_cast<int64_t>(std::min(part, bytes[peak]));
-  };
-  return {count(weights),
-          count(gradients),
-          count(state),
-          count(activations),
-          count(copies),
-          count(scratch),
-          assembly.timeline.NodeAt(peak)};
-}
-
 std::vector<Summary::Replays> SumReplays(const Assembly& assembly) {
   std::map<std::string, Summary::Replays> by_op;
   for (int index = 0; index < std::ssize(assembly.plan.nodes); ++index) {
@@ -159,9 +120,9 @@ std::vector<int> ZeroLevels(const Assembly& assembly) {
 }
 
 std::vector<Summary::InputGroup> GroupInputs(const Assembly& assembly,
-                                             const Likeness& likeness) {
+                                             const Likeness& likeness,
+                                             const std::vector<int>& levels) {
   constexpr int kLevels = 5;  // With kNone.
-  const std::vector<int> levels = ZeroLevels(assembly);
   std::vector<Named> names;
   names.reserve(assembly.plan.inputs.size());
   for (int input = 0; input < assembly.program.input_count; ++input) {
@@ -189,10 +150,12 @@ std::vector<Summary::InputGroup> GroupInputs(const Assembly& assembly,
 
 Summary Summarize(const Assembly& assembly) {
   const Likeness likeness = FindLikeness(assembly);
-  Summary summary = {.memory = MemoryAtPeak(assembly),
-                     .input_groups = GroupInputs(assembly, likeness),
+  const std::vector<int> levels = ZeroLevels(assembly);
+  Summary summary = {.input_groups = GroupInputs(assembly, likeness, levels),
                      .section_groups = GroupSections(assembly, likeness),
-                     .replays = SumReplays(assembly)};
+                     .replays = SumReplays(assembly),
+                     .mesh_dim_uses = FindUses(assembly, levels)};
+  TraceMemory(assembly, summary);
   SumCosts(assembly, summary);
   return summary;
 }

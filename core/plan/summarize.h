@@ -15,6 +15,7 @@ struct Assembly {
   const Labeling& labeling;
   const Ledger& ledger;
   const Plan& plan;
+  const ProcessMesh& mesh;
 };
 
 Summary Summarize(const Assembly& assembly);

@@ -9,6 +9,7 @@
 
 #include "core/cost/cluster.h"
 #include "core/placement/tensor_spec.h"
+#include "core/plan/mesh_dim_use.h"
 
 namespace shardplan {
 
@@ -64,6 +65,7 @@ struct Summary {
   std::vector<SectionGroup> section_groups;
   std::vector<Replays> replays;
   std::vector<Memory> memory_curve;
+  std::vector<MeshDimUse> mesh_dim_uses;  // Only for the plan's description.
 };
 
 }  // namespace shardplan

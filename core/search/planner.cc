@@ -5,6 +5,7 @@
 
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/plan/describe.h"
 #include "core/search/over_budget.h"
 #include "core/search/pipeline.h"
 #include "core/search/stage_planner.h"
@@ -54,6 +55,7 @@ absl::StatusOr<Plan> PlanGraph(const ProcessMesh& mesh, RuleBook& rules,
     plan.gap_missed =
         plan.seconds() > *bound * (1 + query.relative_gap + kPlanRounding);
   }
+  plan.description = Describe(plan, query.graph, mesh, pricing.cluster);
   return plan;
 }
 

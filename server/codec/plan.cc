@@ -80,6 +80,13 @@ void EncodeTotals(const Plan& plan, Response& message) {
   message.set_gap_missed(plan.gap_missed);
   message.set_memory_budget_bytes(plan.memory_budget_bytes);
   if (plan.microbatches > 1) message.set_microbatches(plan.microbatches);
+  if (!plan.description) return;
+  Response::Description& description = *message.mutable_description();
+  description.set_model(plan.description->model);
+  description.set_hardware(plan.description->hardware);
+  for (const std::string& sentence : plan.description->parallelism) {
+    description.add_parallelism(sentence);
+  }
 }
 
 void Encode(const Plan::Pipeline::Stage& stage,
