@@ -29,20 +29,32 @@ std::string HexToBase64(absl::string_view hex) {
   return absl::Base64Escape(absl::HexStringToBytes(hex));
 }
 
-}  // namespace
-
-std::string FormatPlanHtml(const v1::PlanGraphRequest& request,
-                           const v1::PlanGraphResponse& plan) {
-  const std::string data =
-      absl::StrCat(R"({"process_mesh":)", ToJson(request.process_mesh()),
-                   R"(,"memory_budget_bytes":)", BudgetBytes(request, plan),
-                   R"(,"plan":)", ToJson(plan), "}");
+std::string Page(const std::string& data) {
   return absl::StrReplaceAll(
       kReportPage, {{"${style}", kReportStyle},
                     {"${style_hash}", HexToBase64(kReportStyleSha256)},
                     {"${script}", kReportScript},
                     {"${script_hash}", HexToBase64(kReportScriptSha256)},
                     {"${data}", absl::Base64Escape(Gzip(data))}});
+}
+
+}  // namespace
+
+std::string FormatPlanHtml(const v1::PlanGraphRequest& request,
+                           const v1::PlanGraphResponse& plan) {
+  return Page(
+      absl::StrCat(R"({"process_mesh":)", ToJson(request.process_mesh()),
+                   R"(,"memory_budget_bytes":)", BudgetBytes(request, plan),
+                   R"(,"plan":)", ToJson(plan), "}"));
+}
+
+std::string FormatJobHtml(v1::PlanJobRequest request, v1::PlanJobResponse job) {
+  // These are large, and the page shows none of them.
+  request.clear_model();
+  for (auto& candidate : *job.mutable_candidates()) candidate.clear_request();
+  if (job.has_free_plan()) job.mutable_free_plan()->clear_request();
+  return Page(absl::StrCat(R"({"request":)", ToJson(request), R"(,"job":)",
+                           ToJson(job), "}"));
 }
 
 }  // namespace shardplan::cli

@@ -1,7 +1,7 @@
-"""Puts a plan into the report's template, as client/cli/plan_html.cc does too.
+"""Puts a plan or a job into the report's template, as client/cli/plan_html.cc does too.
 
 page.html takes the style sheets and the scripts of this folder, each joined in the order of their
-names, and the plan. All else happens in the browser.
+names, and the data. All else happens in the browser.
 """
 
 import base64
@@ -21,10 +21,11 @@ from google.protobuf.struct_pb2 import Value
 from shardplan import _encode
 from shardplan.placement import Mesh
 from shardplan.v1.graph_pb2 import PlanGraphResponse
+from shardplan.v1.job_pb2 import PlanJobRequest, PlanJobResponse
 
 
 def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str:
-    """The whole page."""
+    """The page about a plan."""
     plan = copy.deepcopy(plan)
     for part in plan, *(stage.plan for stage in plan.pipeline.stages):
         for planned in part.nodes:
@@ -34,6 +35,22 @@ def render(mesh: Mesh, memory_budget_bytes: int, plan: PlanGraphResponse) -> str
         "memory_budget_bytes": memory_budget_bytes,
         "plan": _fields(plan),
     }
+    return _page(data)
+
+
+def render_job(request: PlanJobRequest, job: PlanJobResponse) -> str:
+    """The page about a job."""
+    request, job = copy.deepcopy(request), copy.deepcopy(job)
+    # These are large, and the page shows none of them.
+    request.ClearField("model")
+    for candidate in job.candidates:
+        candidate.ClearField("request")
+    if job.HasField("free_plan"):
+        job.free_plan.ClearField("request")
+    return _page({"request": _fields(request), "job": _fields(job)})
+
+
+def _page(data: object) -> str:
     text = json.dumps(data, separators=(",", ":"))
     style, script = _joined(".css"), _joined(".js")
     return string.Template(_joined(".html")).substitute(
