@@ -54,7 +54,7 @@ inline constexpr Limit kCoreLimits[] = {
     kMaxReshardWork,  kMaxReshardTableWork, kMaxStrategyWork,
     kMaxStrategies,   kMaxListedOperands,   kMaxGraphNodes,
     kMaxGraphWork,    kMaxSearchEntries,    kMaxSolverWork,
-    kMaxMicrobatches, kMaxPipelineChunks};
+    kMaxMicrobatches, kMaxPipelineChunks, kMaxJobLayers, kMaxJobCandidates};
 
 }  // namespace shardplan
 

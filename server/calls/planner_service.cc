@@ -116,9 +116,10 @@ class PlannerService final : public AllMethods,
       Define("LocateShards", Bind(HandleLocateShards), kMaxLocateBytes),
       Define("ListStrategies", Bind(HandleListStrategies, capacity_.searches),
              kMaxListStrategiesBytes)};
-  const std::pair<Method, PlanCall::SortMaps*> plan_methods_[1] = {
+  const std::pair<Method, PlanCall::SortMaps*> plan_methods_[2] = {
       {Define("PlanGraph", BindPlan(HandlePlanGraph), kMaxPlanBytes),
-       SortGraphMaps}};
+       SortGraphMaps},
+      {Define("PlanJob", BindPlan(HandlePlanJob), kMaxJobBytes), SortJobMaps}};
 };
 
 }  // namespace

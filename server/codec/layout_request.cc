@@ -87,7 +87,6 @@ void Encode(const LayoutRequest& request, Request& message) {
   message.set_dtensor_compatible(query.dtensor_compatible);
   message.set_fused(query.fused);
   message.set_context_parallel(request.context_parallel);
-  message.set_expert_parallel(request.expert_parallel);
 }
 
 }  // namespace shardplan::server
