@@ -2,7 +2,7 @@
 
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.client import Client
-from shardplan.cost import Cluster, Cost, Hardware, Link
+from shardplan.cost import Cluster, Cost, Hardware, Link, Sustained
 from shardplan.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -12,7 +12,7 @@ from shardplan.errors import (
     ShardplanError,
     UnavailableError,
 )
-from shardplan.graph import Graph
+from shardplan.graph import Conventions, Graph
 from shardplan.inference import (
     Answer,
     CustomRule,
@@ -24,9 +24,12 @@ from shardplan.inference import (
     Strategy,
     StrategyList,
 )
+from shardplan.job import Layout, Measurement, Recompute, Trainer
+from shardplan.job_plan import Candidate, CandidateStage, FreePlan, JobPlan, ModelCounts
 from shardplan.pipeline import Chunk, Pipeline, Transfer
 from shardplan.placement import Mesh, MeshDim, Reduce, Tensor
 from shardplan.plan import (
+    Description,
     Plan,
     PlannedInput,
     PlannedNode,
@@ -45,20 +48,29 @@ __version__ = "0.1.0"
 __all__ = [
     "Answer",
     "Attr",
+    "Candidate",
+    "CandidateStage",
     "Chunk",
     "Client",
     "Cluster",
+    "Conventions",
     "Cost",
     "CustomRule",
     "DeadlineExceededError",
+    "Description",
     "Exchange",
     "FailedPreconditionError",
+    "FreePlan",
     "Graph",
     "Hardware",
     "InvalidArgumentError",
+    "JobPlan",
+    "Layout",
     "Link",
+    "Measurement",
     "Mesh",
     "MeshDim",
+    "ModelCounts",
     "NotFoundError",
     "Obligation",
     "ObligationKind",
@@ -71,6 +83,7 @@ __all__ = [
     "PlannedPipeline",
     "Policy",
     "Query",
+    "Recompute",
     "Reduce",
     "Reshard",
     "ResourceExhaustedError",
@@ -85,9 +98,11 @@ __all__ = [
     "StepKind",
     "Strategy",
     "StrategyList",
+    "Sustained",
     "Tensor",
     "Tie",
     "Tls",
+    "Trainer",
     "Transfer",
     "UnavailableError",
 ]

@@ -9,11 +9,13 @@ from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.cost import Cost
 from shardplan.errors import ShardplanError
 from shardplan.inference import Answer, Exchange, Obligation, Strategy, StrategyList
+from shardplan.pipeline import Chunk
 from shardplan.placement import Mesh, Tensor
 from shardplan.reshard import Reshard, Step
 from shardplan.shards import Shard, ShardLayout
 from shardplan.v1.catalog_pb2 import GetServerInfoResponse, ListRulesResponse
 from shardplan.v1.cost_pb2 import Cost as CostMessage
+from shardplan.v1.graph_pb2 import PlanGraphResponse
 from shardplan.v1.inference_pb2 import InferSpmdResponse, ListStrategiesResponse
 from shardplan.v1.inference_pb2 import Obligation as ObligationMessage
 from shardplan.v1.inference_pb2 import Strategy as StrategyMessage
@@ -76,6 +78,11 @@ def cost(message: CostMessage) -> Cost:
         hidden_seconds=message.hidden_seconds,
         idle_seconds=message.idle_seconds,
     )
+
+
+def chunk(message: PlanGraphResponse.Pipeline.Chunk) -> Chunk:
+    segments = range(message.first_segment, message.first_segment + message.segment_count)
+    return Chunk(message.stage, segments, message.forward_seconds, message.backward_seconds)
 
 
 def tensor(spec: TensorSpec, mesh: Mesh) -> Tensor:

@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import get_args
+from typing import Any, TypeVar, get_args
+
+from google.protobuf.message import Message
 
 from shardplan import _checks
 from shardplan._attrs import encode_attrs
@@ -16,6 +18,8 @@ from shardplan.v1.inference_pb2 import CustomRule as CustomRuleMessage
 from shardplan.v1.inference_pb2 import InferSpmdRequest
 from shardplan.v1.placement_pb2 import ProcessMesh, TensorDistAttr, TensorSpec
 from shardplan.v1.reshard_pb2 import PlanReshardRequest
+
+_M = TypeVar("_M", bound=Message)
 
 
 def infer_request(query: Query) -> InferSpmdRequest:
@@ -76,13 +80,22 @@ def policy(value: object) -> str:
 
 
 def cluster(value: object) -> ClusterMessage | None:
+    return message("cluster", value, Cluster, ClusterMessage)
+
+
+def message(field: str, value: Any, value_type: type[Any], message_type: type[_M]) -> _M | None:
+    """From a dataclass with the message's fields, the message itself, or a dict in its form."""
     if value is None:
         return None
-    if isinstance(value, Cluster):
-        return ClusterMessage(**dataclasses.asdict(value))
-    if not isinstance(value, Mapping | ClusterMessage):
-        raise _checks.mismatch("cluster", value, "a Cluster or a dict")
-    return read_message("cluster", value, ClusterMessage)
+    if isinstance(value, value_type):
+        return message_type(**dataclasses.asdict(value, dict_factory=_spelled_as_in_schema))
+    if not isinstance(value, Mapping | message_type):
+        raise _checks.mismatch(field, value, f"a {value_type.__name__} or a dict")
+    return read_message(field, value, message_type)
+
+
+def _spelled_as_in_schema(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: v.upper() if name == "recompute" and v else v for name, v in fields}
 
 
 def dist_attr(field: str, tensor: Tensor, mesh: Mesh) -> TensorDistAttr:

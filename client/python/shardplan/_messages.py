@@ -39,10 +39,10 @@ def _read_json(given: str | bytes) -> Any:
     text = text.removeprefix("\N{BYTE ORDER MARK}")
     if not text.lstrip().startswith("{"):
         raise ValueError(f"got {text[:40]!r}, expected a JSON object")
-    return json.loads(text, object_pairs_hook=_distinct_keys)
+    return json.loads(text, object_pairs_hook=distinct_keys)
 
 
-def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields:

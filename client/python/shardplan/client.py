@@ -7,16 +7,20 @@ from shardplan import _checks, _decode, _encode
 from shardplan._batching import send_in_batches
 from shardplan._cache import AnswerCache, cache_key
 from shardplan._messages import read_message
+from shardplan._model_config import ModelConfig, encode_config
 from shardplan._transport import Connection, Deadline, checked_timeout
 from shardplan.catalog import Rule, ServerInfo
-from shardplan.cost import ClusterLike
+from shardplan.cost import ClusterLike, Hardware, Sustained
 from shardplan.errors import DeadlineExceededError, InvalidArgumentError, ShardplanError
 from shardplan.inference import Answer, CustomRule, Policy, Query, StrategyList
+from shardplan.job import Layout, Measurement, Trainer
+from shardplan.job_plan import JobPlan
 from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan
 from shardplan.reshard import Reshard
 from shardplan.shards import ShardLayout
 from shardplan.tls import Tls
+from shardplan.v1 import cost_pb2, job_pb2
 from shardplan.v1.catalog_pb2 import GetServerInfoRequest, ListRulesRequest
 from shardplan.v1.graph_pb2 import PlanGraphRequest
 from shardplan.v1.inference_pb2 import InferSpmdRequest, InferSpmdResponse, ListStrategiesRequest
@@ -35,7 +39,7 @@ class Client:
             its addresses in turn.
         tls: None for plaintext.
         timeout_seconds: How long a method may take, retries included; `math.inf` for no limit.
-        plan_timeout_seconds: The same for `plan_graph`, which can take far longer than the rest.
+        plan_timeout_seconds: The same for `plan_graph` and `plan_job`, which can take far longer.
         connect_timeout_seconds: How long a call tries to connect again if this client has never
             reached a server, so that a wrong address or certificate is reported soon.
         reconnect_timeout_seconds: How long a call waits for a server once it has lost them all.
@@ -228,15 +232,64 @@ class Client:
         Args:
             request: From `Graph.request`, or any PlanGraphRequest: a message, a dict or JSON.
         """
-        deadline = Deadline(
-            self._plan_timeout_seconds if timeout_seconds is None else timeout_seconds
-        )
+        deadline = self._plan_deadline(timeout_seconds)
         message = read_message("request", request, PlanGraphRequest)
         response = self._connection.call("PlanGraph", message, deadline)
         mesh = _decode.mesh_of(message.process_mesh)
         # An older server does not state the budget.
         budget_bytes = response.memory_budget_bytes or message.cluster.memory_bytes
         return Plan(mesh, response, memory_budget_bytes=budget_bytes)
+
+    def plan_job(
+        self,
+        model: ModelConfig,
+        *,
+        hardware: Hardware | Mapping[str, Any],
+        sequence_length: SupportsIndex,
+        global_batch: SupportsIndex,
+        trainer: str | Trainer | Mapping[str, Any] = "megatron",
+        layout: Layout | Mapping[str, Any] | None = None,
+        limit: SupportsIndex = 5,
+        measured: Measurement | Mapping[str, Any] | None = None,
+        with_requests: bool = False,
+        sustained: Sustained | Mapping[str, Any] | None = None,
+        timeout_seconds: float | None = None,
+    ) -> JobPlan:
+        """Finds the best layouts for training a model. That none fits is no error.
+
+        A dict in the form of the schema's message may stand for each of the value types.
+
+        Args:
+            model: The contents of a Hugging Face config.json, the path of that file or of its
+                folder, or a config object of transformers.
+            hardware: With its number of devices.
+            sequence_length: The tokens in one sequence.
+            global_batch: How many sequences one optimizer step takes.
+            trainer: "megatron", "torchtitan" or "shardplan", or a Trainer with its switches.
+            layout: What is already decided. The rest is searched.
+            limit: How many candidates to return at most.
+            measured: Scales every time in the answer, so that this one is predicted exactly.
+            with_requests: Whether each candidate comes with a request for `plan_graph`.
+            sustained: Its fields override those that were fitted to published runs.
+        """
+        deadline = self._plan_deadline(timeout_seconds)
+        if isinstance(trainer, str):
+            trainer = Trainer(trainer)
+        request = job_pb2.PlanJobRequest(
+            model=encode_config(model),
+            hardware=_encode.message("hardware", hardware, Hardware, cost_pb2.Hardware),
+            sequence_length=_checks.integer("sequence_length", sequence_length),
+            global_batch=_checks.integer("global_batch", global_batch),
+            trainer=_encode.message("trainer", trainer, Trainer, job_pb2.Trainer),
+            layout=_encode.message("layout", layout, Layout, job_pb2.Layout),
+            limit=_checks.count("limit", limit),
+            measured=_encode.message(
+                "measured", measured, Measurement, job_pb2.PlanJobRequest.Measurement
+            ),
+            with_requests=_checks.instance("with_requests", with_requests, bool),
+            sustained=_encode.message("sustained", sustained, Sustained, cost_pb2.Sustained),
+        )
+        return JobPlan(request, self._connection.call("PlanJob", request, deadline))
 
     def locate_shards(
         self,
@@ -266,6 +319,9 @@ class Client:
 
     def _deadline(self, timeout_seconds: float | None) -> Deadline:
         return Deadline(self._timeout_seconds if timeout_seconds is None else timeout_seconds)
+
+    def _plan_deadline(self, timeout_seconds: float | None) -> Deadline:
+        return Deadline(self._plan_timeout_seconds if timeout_seconds is None else timeout_seconds)
 
     def _server_info(self, deadline: Deadline, wait_for_ready: bool = False) -> ServerInfo:
         response = self._connection.call(

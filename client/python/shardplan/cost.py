@@ -84,6 +84,32 @@ class Hardware:
             vars(self)[field] = None if value is None else check(field, value)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sustained:
+    """How a whole run falls short of kernels and collectives that are timed alone.
+
+    A field left at 0 changes nothing.
+
+    Args:
+        matmul_share: The share of their arithmetic rate that matmuls keep.
+        attention_share: Likewise for fused attention.
+        memory_share: The share of their memory rate that all other kernels keep.
+        node_share: The share of their rate that the links within a node keep.
+        network_share: Likewise for the links between nodes.
+        launch_seconds: No kernel takes less than the host does to launch it.
+    """
+
+    matmul_share: float = 0.0
+    attention_share: float = 0.0
+    memory_share: float = 0.0
+    node_share: float = 0.0
+    network_share: float = 0.0
+    launch_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: _checks.real(name, value) for name, value in vars(self).items()})
+
+
 @dataclass(frozen=True, init=False)
 class Cluster:
     """What prices a placement: hardware, or else raw rates. A rate of 0 is the server's default.
@@ -95,6 +121,7 @@ class Cluster:
         memory_bytes: What a plan may hold on one process. With 0, that is the hardware's memory
             less a reserve, and without hardware there is no budget.
         hardware: It takes the place of the links and both rates.
+        sustained: What a whole run keeps of the hardware's rates.
     """
 
     links: tuple[Link, ...]
@@ -102,6 +129,7 @@ class Cluster:
     memory_bytes_per_second: float
     memory_bytes: int
     hardware: Hardware | None = None
+    sustained: Sustained | None = None
 
     def __init__(
         self,
@@ -111,6 +139,7 @@ class Cluster:
         memory_bytes_per_second: SupportsFloat = 0,
         memory_bytes: SupportsIndex | float = 0,
         hardware: Hardware | None = None,
+        sustained: Sustained | None = None,
     ) -> None:
         vars(self).update(
             links=_checks.each("links", links, lambda at, link: _checks.instance(at, link, Link)),
@@ -120,6 +149,9 @@ class Cluster:
             ),
             memory_bytes=_bytes("memory_bytes", memory_bytes),
             hardware=None if hardware is None else _checks.instance("hardware", hardware, Hardware),
+            sustained=(
+                None if sustained is None else _checks.instance("sustained", sustained, Sustained)
+            ),
         )
 
 

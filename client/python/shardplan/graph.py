@@ -1,6 +1,7 @@
 """A whole model, stated op by op."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
 from shardplan import _checks, _encode
@@ -15,15 +16,41 @@ from shardplan.v1.graph_pb2 import PlanGraphRequest
 from shardplan.v1.placement_pb2 import TensorDistAttr, TensorSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """What a trainer always does, where the policy "propagate" would choose by the budget.
+
+    Args:
+        zero: For parameters that are stored cut and read whole. 0 or 1: a step gathers each once,
+            and reduces its gradient once. 2: each microbatch reduces the gradient. 3: each forward
+            and backward pass also gathers the parameter.
+        flat_buffers: Whether weights and gradients lie in buffers that last the whole step.
+        regather_activations: Whether the backward pass reshards activations again, in place of
+            keeping the forward pass's copies.
+        overlap_activations: Whether activations are gathered and scattered while kernels run.
+    """
+
+    zero: int = 0
+    flat_buffers: bool = False
+    regather_activations: bool = False
+    overlap_activations: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self)["zero"] = _checks.integer("zero", self.zero, 32)
+        for name in "flat_buffers", "regather_activations", "overlap_activations":
+            _checks.instance(name, getattr(self, name), bool)
+
+
 class Graph:
     """Collects inputs, nodes in execution order, and outputs. Tensors go by their names.
 
     `cuts` and `partial` are written as for a Tensor. To give either pins the tensor, so
-    `[None, None]` keeps a matrix whole. A graph can be planned for several meshes.
+    `[None, None]` keeps a matrix whole. A graph can be planned for several meshes. Its `name`
+    is what people call the model, and plans repeat it.
     """
 
-    def __init__(self) -> None:
-        self._message = GraphMessage()
+    def __init__(self, name: str = "") -> None:
+        self._message = GraphMessage(name=_checks.text("name", name))
         # Mesh dims are looked up once there is a mesh. Until then a Tensor holds each placement,
         # by the position in the message that it is meant for.
         self._pinned_inputs: dict[int, Tensor] = {}
@@ -144,6 +171,7 @@ class Graph:
         recompute: bool = False,
         overlap: bool = False,
         pipeline: Pipeline | None = None,
+        conventions: Conventions | None = None,
         fused: bool = False,
         context_parallel: bool = False,
         expert_parallel: bool = False,
@@ -169,6 +197,7 @@ class Graph:
             recompute: Whether the planner may recompute nodes to meet the budget.
             overlap: Whether weights and their gradients are resharded while kernels run.
             pipeline: Divides the model among stages.
+            conventions: A trainer's fixed choices, with policy="propagate" and without `recompute`.
             fused: Whether chains of pointwise ops run as one kernel, as under a compiler.
             context_parallel: Whether causal attention may be cut along the sequence.
             expert_parallel: Whether tokens may reach cut experts by all-to-all.
@@ -198,6 +227,9 @@ class Graph:
             recompute=_checks.instance("recompute", recompute, bool),
             overlap=_checks.instance("overlap", overlap, bool),
             pipeline=None if pipeline is None else _pipeline(pipeline, mesh),
+            conventions=_encode.message(
+                "conventions", conventions, Conventions, PlanGraphRequest.Conventions
+            ),
         )
         if optimizer_bytes_per_element is not None:
             training.optimizer_bytes_per_element = _checks.real(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
-from shardplan import _decode, _report
+from shardplan import _decode, _report, _text
 from shardplan._attrs import decode_attrs
 from shardplan.cost import Cost
 from shardplan.inference import Strategy
@@ -120,6 +120,15 @@ class PlannedPipeline:
     bubble: float
 
 
+@dataclass(frozen=True)
+class Description:
+    """A plan in words. `parallelism` has a sentence for each mesh dim."""
+
+    model: str
+    hardware: str
+    parallelism: tuple[str, ...]
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """The server's response for a mesh, which must be left as it is.
@@ -133,6 +142,14 @@ class Plan:
     mesh: Mesh
     response: PlanGraphResponse
     memory_budget_bytes: int = field(default=0, kw_only=True, compare=False)
+
+    @property
+    def description(self) -> Description | None:
+        """None for a stage's plan, and for one that an older server made."""
+        if not self.response.HasField("description"):
+            return None
+        words = self.response.description
+        return Description(words.model, words.hardware, tuple(words.parallelism))
 
     @property
     def inputs(self) -> Sequence[PlannedInput]:
@@ -163,7 +180,7 @@ class Plan:
         return PlannedPipeline(
             mesh_dim=self.mesh.dim_label(given.mesh_dim),
             stages=tuple(map(self._stage, given.stages)),
-            chunks=tuple(map(_chunk, given.chunks)),
+            chunks=tuple(map(_decode.chunk, given.chunks)),
             transfers=tuple(
                 Transfer(sent.from_chunk, sent.to_chunk, sent.output, sent.name)
                 for sent in given.transfers
@@ -231,6 +248,21 @@ class Plan:
     def __getstate__(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self)}  # Without the index of names.
 
+    def __str__(self) -> str:
+        words = self.response.description
+        budget = f" of {_text.size(self.memory_budget_bytes)}" if self.memory_budget_bytes else ""
+        rows = [
+            ("model", words.model),
+            ("hardware", words.hardware),
+            ("step time", _text.seconds(self.cost.seconds)),
+            ("peak memory", _text.size(self.peak_memory_bytes) + budget),
+            ("fingerprint", self.fingerprint),
+        ]
+        lines = ["Plan", *_text.table([row for row in rows if row[1]])]
+        if words.parallelism:
+            lines += ["", "Parallelism", *_text.paragraphs(words.parallelism)]
+        return "\n".join(lines)
+
     def __repr__(self) -> str:
         size = (
             f"{len(self.pipeline.stages)} stages" if self.pipeline else f"{len(self.nodes)} nodes"
@@ -287,11 +319,6 @@ class Plan:
             optimizer_seconds=output.optimizer_seconds,
             send=_decode.cost(output.send) if output.HasField("send") else None,
         )
-
-
-def _chunk(chunk: PlanGraphResponse.Pipeline.Chunk) -> Chunk:
-    segments = range(chunk.first_segment, chunk.first_segment + chunk.segment_count)
-    return Chunk(chunk.stage, segments, chunk.forward_seconds, chunk.backward_seconds)
 
 
 def _tie(tie: PlanGraphResponse.Tie) -> Tie:
