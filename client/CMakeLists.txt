@@ -1,4 +1,3 @@
 add_subdirectory(tls)
 add_subdirectory(cpp)
 add_subdirectory(cli)
-add_subdirectory(demo)

@@ -1,7 +1,9 @@
-# How placements are read and written as text. The demo shares it.
+# How placements are read and written as text.
 add_library(shardplan_cli_text STATIC
   answer_text.cc
   block_grid.cc
+  field_text.cc
+  job_text.cc
   json.cc
   json_position.cc
   notation_format.cc
@@ -13,13 +15,14 @@ add_library(shardplan_cli_text STATIC
   request_file.cc
   rule_lookup.cc
   slips.cc
+  summary_text.cc
   terminal.cc)
 target_include_directories(shardplan_cli_text PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(shardplan_cli_text
   PUBLIC shardplan::proto shardplan_base absl::function_ref
   PRIVATE absl::cleanup absl::str_format)
 
-# The flags that make a client. The demo shares them too.
+# The flags that make a client.
 add_library(shardplan_cli_connect STATIC connect.cc)
 target_link_libraries(shardplan_cli_connect PUBLIC shardplan::client shardplan_cli_text absl::flags)
 
@@ -31,8 +34,11 @@ add_executable(shardplan
   health_command.cc
   infer_command.cc
   info_command.cc
+  job_command.cc
+  job_flags.cc
   locate_command.cc
   main.cc
+  output_flags.cc
   plan_command.cc
   plan_html.cc
   request_flags.cc

@@ -27,6 +27,7 @@ struct Command {
   // The body of `shardplan NAME --help`.
   std::string help;
   // The flags that it reads, besides the common ones. Others are refused.
+  // Where commands mean different things by --NAME, one defines COMMAND_NAME.
   std::vector<absl::string_view> flags;
   // Prints to standard output. The caller reports a returned error.
   absl::Status (*run)(const Invocation&);
@@ -35,6 +36,7 @@ struct Command {
 Command InferCommand();
 Command StrategiesCommand();
 Command ReshardCommand();
+Command JobCommand();
 Command PlanCommand();
 Command LocateCommand();
 Command RulesCommand();

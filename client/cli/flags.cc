@@ -1,6 +1,10 @@
 #include "client/cli/flags.h"
 
+#include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
+#include "absl/flags/reflection.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 ABSL_FLAG(bool, json, false, "print each response as a line of JSON");
 
@@ -33,3 +37,15 @@ ABSL_FLAG(std::string, memory_bandwidth, "",
           "a process's memory bandwidth, such as 3TB/s");
 ABSL_FLAG(std::string, memory, "",
           "a process's memory budget, such as 80GB, or none");
+
+namespace shardplan::cli {
+
+std::string FlagText(absl::string_view name) {
+  return absl::FindCommandLineFlag(name)->CurrentValue();
+}
+
+std::string AsTyped(absl::string_view name) {
+  return absl::StrCat("--", absl::StripPrefix(name, "job_"));
+}
+
+}  // namespace shardplan::cli

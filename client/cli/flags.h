@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/flags/declare.h"
+#include "absl/strings/string_view.h"
 
 ABSL_DECLARE_FLAG(bool, json);
 
@@ -30,5 +31,15 @@ ABSL_DECLARE_FLAG(std::string, links);
 ABSL_DECLARE_FLAG(std::string, flops);
 ABSL_DECLARE_FLAG(std::string, memory_bandwidth);
 ABSL_DECLARE_FLAG(std::string, memory);
+
+namespace shardplan::cli {
+
+// The value of the flag with this name. It is empty if the flag is not given.
+std::string FlagText(absl::string_view name);
+
+// As users type it: "--tensor" for tensor, and "--limit" for job_limit.
+std::string AsTyped(absl::string_view name);
+
+}  // namespace shardplan::cli
 
 #endif  // SHARDPLAN_CLIENT_CLI_FLAGS_H_

@@ -42,10 +42,6 @@ std::string Names(int count, Nth nth) {
   return names;
 }
 
-std::string FieldNames(const Descriptor& type) {
-  return Names(type.field_count(), [&](int i) { return type.field(i); });
-}
-
 bool IsFreeForm(const Descriptor& type) {
   return type.file() == Value::descriptor()->file();
 }
@@ -290,6 +286,10 @@ absl::Status ParseJson(absl::string_view text,
   RETURN_IF_ERROR(FaultFinder(text, where, /*was_refused=*/!parsed.ok())
                       .CheckMessage(untyped, type, ""));
   return parsed;
+}
+
+std::string FieldNames(const Descriptor& type) {
+  return Names(type.field_count(), [&](int i) { return type.field(i); });
 }
 
 bool IsJsonObject(absl::string_view text) {

@@ -22,6 +22,9 @@ absl::Status ParseJson(absl::string_view text,
                        absl::FunctionRef<std::string(size_t offset)> where,
                        google::protobuf::Message& message);
 
+// With commas between them.
+std::string FieldNames(const google::protobuf::Descriptor& type);
+
 bool IsJsonObject(absl::string_view text);
 
 // One line, with the schema's field names.

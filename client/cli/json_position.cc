@@ -8,8 +8,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace shardplan::cli {
 namespace {
@@ -22,15 +24,14 @@ class Tokens {
 
   bool done() const { return start_ == text_.size(); }
   size_t offset() const { return start_; }
+  absl::string_view text() const { return text_.substr(start_, end_ - start_); }
   // Whether the token is one of these punctuation marks.
   bool Is(absl::string_view marks) const {
     return !done() && absl::StrContains(marks, text_[start_]);
   }
 
   // The token as a key, alike in both of a field's spellings.
-  std::string Key() const {
-    return Folded(text_.substr(start_, end_ - start_));
-  }
+  std::string Key() const { return Folded(text()); }
   static std::string Folded(absl::string_view key) {
     return absl::AsciiStrToLower(
         absl::StrReplaceAll(key, {{"_", ""}, {"\"", ""}, {"'", ""}}));
@@ -112,6 +113,20 @@ std::optional<size_t> OffsetOfDeepList(absl::string_view text, int depth) {
     if (tokens.Is("[") && depth-- == 0) return tokens.offset();
   }
   return std::nullopt;
+}
+
+std::string QuoteNonFinite(absl::string_view text) {
+  std::string quoted;
+  size_t copied = 0;
+  for (Tokens tokens(text); !tokens.done(); tokens.Next()) {
+    const absl::string_view word = tokens.text();
+    if (word != "Infinity" && word != "-Infinity" && word != "NaN") continue;
+    absl::StrAppend(
+        &quoted, text.substr(copied, tokens.offset() - copied), "\"",
+        absl::AsciiStrToLower(absl::StripSuffix(word, "inity")), "\"");
+    copied = tokens.offset() + word.size();
+  }
+  return absl::StrCat(quoted, text.substr(copied));
 }
 
 }  // namespace shardplan::cli

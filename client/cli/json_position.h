@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include "absl/strings/string_view.h"
 
@@ -19,6 +20,10 @@ size_t OffsetOfRepeatedKey(absl::string_view text);
 
 // That of the first list that lies within `depth` others.
 std::optional<size_t> OffsetOfDeepList(absl::string_view text, int depth);
+
+// `text` with the strings "inf", "-inf" and "nan" for the bare words that
+// Python's json module writes in their place. Every line stays where it is.
+std::string QuoteNonFinite(absl::string_view text);
 
 }  // namespace shardplan::cli
 

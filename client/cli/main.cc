@@ -29,14 +29,23 @@ namespace {
 using Commands = std::vector<Command>;
 
 Commands AllCommands() {
-  return {PlanCommand(),    InferCommand(),  StrategiesCommand(),
-          ReshardCommand(), LocateCommand(), RulesCommand(),
-          InfoCommand(),    HealthCommand()};
+  return {JobCommand(),        PlanCommand(),    InferCommand(),
+          StrategiesCommand(), ReshardCommand(), LocateCommand(),
+          RulesCommand(),      InfoCommand(),    HealthCommand()};
 }
 
 const Command* FindCommand(const Commands& commands, absl::string_view name) {
   for (const Command& command : commands) {
     if (command.name == name) return &command;
+  }
+  return nullptr;
+}
+
+// The first command among `words`, or null.
+const Command* FirstCommand(const Commands& commands,
+                            absl::Span<const std::string> words) {
+  for (const std::string& word : words) {
+    if (const Command* command = FindCommand(commands, word)) return command;
   }
   return nullptr;
 }
@@ -51,7 +60,7 @@ std::string FlagsHelp(std::vector<absl::string_view> names) {
     if (!flag.IsOfType<bool>() && !flag.DefaultValue().empty()) {
       absl::StrAppend(&help, " (default ", flag.DefaultValue(), ")");
     }
-    rows.push_back({absl::StrCat("--", name), help});
+    rows.push_back({AsTyped(name), help});
   }
   return absl::StrCat("\nFlags:\n", FormatTable(rows, "  "));
 }
@@ -59,19 +68,17 @@ std::string FlagsHelp(std::vector<absl::string_view> names) {
 // The help of the first command among `words`, or else the overview.
 std::string Help(const Commands& commands,
                  absl::Span<const std::string> words) {
-  for (const std::string& word : words) {
-    if (const Command* command = FindCommand(commands, word)) {
-      return absl::StrCat("shardplan ", command->name, ": ", command->summary,
-                          "\n\n", command->help, FlagsHelp(command->flags));
-    }
+  if (const Command* command = FirstCommand(commands, words)) {
+    return absl::StrCat("shardplan ", command->name, ": ", command->summary,
+                        "\n\n", command->help, FlagsHelp(command->flags));
   }
   Table rows;
   for (const Command& command : commands) {
     rows.push_back({std::string{command.name}, std::string{command.summary}});
   }
   return absl::StrCat(
-      "shardplan asks a shardplan-server where tensors belong on a process "
-      "mesh.\n\nUsage:\n  shardplan COMMAND [ARGUMENT...] [FLAG...]\n"
+      "shardplan chooses layouts for training jobs, and places tensors on a "
+      "process mesh.\n\nUsage:\n  shardplan COMMAND [ARGUMENT...] [FLAG...]\n"
       "  shardplan COMMAND --help\n  shardplan --version\n\nCommands:\n",
       FormatTable(rows, "  "), FlagsHelp({}));
 }
@@ -109,13 +116,17 @@ absl::Status CheckFlags(const Commands& commands, const Command& command) {
   return absl::OkStatus();
 }
 
-// A flag as abseil wants it: with underscores for the dashes in its name, and
-// with a value if it is a switch that can also be left unset.
-std::string Respelled(const std::string& word) {
+// A flag as abseil wants it: with underscores for the dashes in its name, with
+// the name of a command that has its own, and with a value if it is a switch
+// that can also be left unset.
+std::string Respelled(const std::string& word, const Command* command) {
   if (!absl::StartsWith(word, "--")) return word;
   const size_t end = std::min(word.find('='), word.size());
-  const std::string name =
-      absl::StrReplaceAll(word.substr(2, end - 2), {{"-", "_"}});
+  std::string name = absl::StrReplaceAll(word.substr(2, end - 2), {{"-", "_"}});
+  if (command != nullptr) {
+    const std::string own = absl::StrCat(command->name, "_", name);
+    if (absl::c_linear_search(command->flags, own)) name = own;
+  }
   const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
   if (flag == nullptr) return word;
   const bool is_bare_switch =
@@ -124,13 +135,13 @@ std::string Respelled(const std::string& word) {
 }
 
 // The arguments that are not flags. Exits on a flag that abseil refuses.
-std::vector<std::string> ParseFlags(char* program,
+std::vector<std::string> ParseFlags(char* program, const Command* command,
                                     std::vector<std::string> words) {
   std::vector<char*> argv = {program};
   bool flags_ended = false;
   for (std::string& word : words) {
     flags_ended |= word == "--";
-    if (!flags_ended) word = Respelled(word);
+    if (!flags_ended) word = Respelled(word, command);
     argv.push_back(word.data());
   }
   absl::SetProgramUsageMessage("see `shardplan --help`");
@@ -150,7 +161,8 @@ absl::Status Run(int argc, char** argv) {
     return absl::OkStatus();
   }
 
-  const std::vector<std::string> arguments = ParseFlags(argv[0], words);
+  const std::vector<std::string> arguments =
+      ParseFlags(argv[0], FirstCommand(commands, words), words);
   if (arguments.empty()) {
     std::cerr << Help(commands, {}) << "\n";
     return absl::InvalidArgumentError("no command given");

@@ -12,6 +12,7 @@
 #include "client/cli/notation.h"
 #include "client/cli/pipeline_text.h"
 #include "client/cli/quantity.h"
+#include "client/cli/summary_text.h"
 #include "client/cli/terminal.h"
 
 namespace shardplan::cli {
@@ -68,6 +69,10 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
                                 : absl::StrCat(" of ", FormatBytes(budget)))},
       {"gap", FormatGap(plan)},
       {"fingerprint", plan.fingerprint()}};
+  if (plan.has_description()) {
+    rows.insert(rows.begin(), {{"model", plan.description().model()},
+                               {"hardware", plan.description().hardware()}});
+  }
   if (plan.microbatches() > 1) {
     rows.push_back({"microbatches", absl::StrCat(plan.microbatches())});
   }
@@ -100,16 +105,7 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
 std::string FormatTime(const v1::PlanSummary::Time& time,
                        absl::string_view of) {
   Table rows = {{"spent on", "sent", "time"}};
-  for (const auto& [name, cost] :
-       {std::pair("forward kernels", time.forward()),
-        {"backward kernels", time.backward()},
-        {"recomputation", time.recomputation()},
-        {"optimizer", time.optimizer()},
-        {"resharding weights", time.weights()},
-        {"resharding gradients", time.gradients()},
-        {"resharding activations", time.activations()},
-        {"sending to other stages", time.sends()}}) {
-    if (cost.seconds() == 0) continue;
+  for (const auto& [name, cost] : TimeByKind(time)) {
     rows.push_back(
         {name, FormatBytes(cost.bytes_sent()), FormatSeconds(cost.seconds())});
   }
@@ -132,13 +128,7 @@ std::string FormatReplays(const Plan& plan, absl::string_view of) {
 std::string FormatMemory(const Plan& plan, absl::string_view of) {
   const v1::PlanSummary::Memory& memory = plan.summary().memory();
   Table rows;
-  for (const auto& [name, bytes] :
-       {std::pair("weights", memory.weights_bytes()),
-        {"gradients", memory.gradients_bytes()},
-        {"optimizer state", memory.optimizer_state_bytes()},
-        {"activations", memory.activations_bytes()},
-        {"copies", memory.copies_bytes()},
-        {"buffers", memory.buffers_bytes()}}) {
+  for (const auto& [name, bytes] : MemoryByKind(memory)) {
     if (bytes > 0) rows.push_back({name, FormatBytes(bytes)});
   }
   std::string title = absl::StrCat("Memory", of, " at its peak");
@@ -263,6 +253,8 @@ std::string FormatPlan(const v1::PlanGraphRequest& request, const Plan& plan) {
   });
   return absl::StrCat(
       FormatSummary(request, plan),
+      Section("Parallelism",
+              FormatParagraphs(plan.description().parallelism())),
       plan.has_pipeline() ? FormatPipeline(plan.pipeline(), mesh) : "",
       FormatTime(busiest.summary().time(), of), FormatReplays(busiest, of),
       FormatMemory(fullest.plan, fullest.of), "\nTraffic", of, "\n",

@@ -48,7 +48,8 @@ bool IsWideEncoding(absl::string_view bytes) {
 
 }  // namespace
 
-absl::StatusOr<RequestFile> RequestFile::Read(const std::string& path) {
+absl::StatusOr<RequestFile> RequestFile::Read(const std::string& path,
+                                              Dialect dialect) {
   const std::string name = path == "-" ? "<stdin>" : path;
   absl::StatusOr<std::string> bytes = ReadBytes(path);
   if (!bytes.ok()) return At(name, bytes.status());
@@ -56,6 +57,7 @@ absl::StatusOr<RequestFile> RequestFile::Read(const std::string& path) {
     return At(name, absl::InvalidArgumentError(
                         "the text is UTF-16 or UTF-32; save it as UTF-8"));
   }
+  if (dialect == Dialect::kPython) *bytes = QuoteNonFinite(*bytes);
   RequestFile file(name, *std::move(bytes));
   if (file.size() == 0) {
     return At(name, absl::InvalidArgumentError("holds no request"));
@@ -112,6 +114,13 @@ absl::Status RequestFile::Parse(size_t index,
   return slip.ok() ? slip : Blame(index, slip);
 }
 
+absl::Status RequestFile::ParseOnly(google::protobuf::Message& request) const {
+  RETURN_IF_ERROR(Parse(0, request));
+  if (size() == 1) return absl::OkStatus();
+  return At(Where(1), absl::InvalidArgumentError(
+                          "expected the end: this command takes one request"));
+}
+
 Blamer BlameArguments(std::string arguments) {
   return std::bind_front(At, std::move(arguments));
 }
@@ -119,13 +128,8 @@ Blamer BlameArguments(std::string arguments) {
 absl::StatusOr<Blamer> ReadOneRequest(const std::string& path,
                                       google::protobuf::Message& request) {
   ASSIGN_OR_RETURN(RequestFile file, RequestFile::Read(path));
-  RETURN_IF_ERROR(file.Parse(0, request));
-  if (file.size() == 1) {
-    return std::bind_front(&RequestFile::Blame, std::move(file), 0);
-  }
-  return At(file.Where(1),
-            absl::InvalidArgumentError(
-                "expected the end: this command takes one request"));
+  RETURN_IF_ERROR(file.ParseOnly(request));
+  return std::bind_front(&RequestFile::Blame, std::move(file), 0);
 }
 
 absl::StatusOr<Blamer> ReadWithoutMesh(absl::string_view command,

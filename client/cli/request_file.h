@@ -2,6 +2,7 @@
 #ifndef SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
 #define SHARDPLAN_CLIENT_CLI_REQUEST_FILE_H_
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -15,9 +16,13 @@ namespace shardplan::cli {
 
 class RequestFile {
  public:
+  // Python's json module also writes Infinity and NaN.
+  enum class Dialect : uint8_t { kProtobuf, kPython };
+
   // Reads `path`, or standard input for "-". It is UTF-8, with or without a
   // byte-order mark, and holds at least one request.
-  static absl::StatusOr<RequestFile> Read(const std::string& path);
+  static absl::StatusOr<RequestFile> Read(const std::string& path,
+                                          Dialect dialect = Dialect::kProtobuf);
 
   size_t size() const { return requests_.size(); }
 
@@ -30,6 +35,9 @@ class RequestFile {
 
   // An error starts with its place.
   absl::Status Parse(size_t index, google::protobuf::Message& request) const;
+
+  // Likewise for a file that must hold just one.
+  absl::Status ParseOnly(google::protobuf::Message& request) const;
 
  private:
   struct Extent {

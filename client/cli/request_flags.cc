@@ -98,9 +98,17 @@ void RequestFlags::SetChoice(v1::InferSpmdRequest& request) const {
   if (absl::GetFlag(FLAGS_explain)) request.set_explain(true);
 }
 
+void RequestFlags::ApplyTo(v1::Hardware& hardware) const {
+  hardware.MergeFrom(hardware_);
+  if (flops_per_second_) hardware.set_flops_per_second(*flops_per_second_);
+  if (memory_bytes_per_second_) {
+    hardware.set_memory_bytes_per_second(*memory_bytes_per_second_);
+  }
+}
+
 absl::Status RequestFlags::SetHardware(v1::Cluster& cluster) const {
   v1::Hardware& hardware = *cluster.mutable_hardware();
-  hardware.MergeFrom(hardware_);
+  ApplyTo(hardware);
   if (hardware.device().empty()) {
     return absl::InvalidArgumentError(
         "--device: got none, but the other flags of the hardware need one");
@@ -118,10 +126,6 @@ absl::Status RequestFlags::SetHardware(v1::Cluster& cluster) const {
     cluster.clear_links();
     cluster.clear_flops_per_second();
     cluster.clear_memory_bytes_per_second();
-  }
-  if (flops_per_second_) hardware.set_flops_per_second(*flops_per_second_);
-  if (memory_bytes_per_second_) {
-    hardware.set_memory_bytes_per_second(*memory_bytes_per_second_);
   }
   return absl::OkStatus();
 }

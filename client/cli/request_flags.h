@@ -28,6 +28,7 @@ class RequestFlags {
   absl::Status ApplyTo(v1::ListStrategiesRequest& request) const;
   absl::Status ApplyTo(v1::PlanReshardRequest& request) const;
   absl::Status ApplyTo(v1::PlanGraphRequest& request) const;
+  void ApplyTo(v1::Hardware& hardware) const;
 
  private:
   bool SetsCluster() const;

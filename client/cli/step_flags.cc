@@ -4,12 +4,11 @@
 #include <optional>
 #include <string>
 
-#include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
-#include "absl/flags/reflection.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/flags.h"
 #include "client/cli/notation.h"
 #include "client/cli/terminal.h"
 #include "core/base/status_macros.h"
@@ -159,8 +158,7 @@ std::vector<absl::string_view> WithStepFlags(
 
 absl::Status ApplyStepFlags(Request& request) {
   for (const StepFlag& flag : kFlags) {
-    const std::string text =
-        absl::FindCommandLineFlag(flag.name)->CurrentValue();
+    const std::string text = FlagText(flag.name);
     if (text.empty()) continue;
     if (const absl::Status status = Apply(flag, text, request); !status.ok()) {
       return At(absl::StrCat("--", flag.name), status);

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 
 namespace shardplan::cli {
 namespace {
@@ -83,6 +84,23 @@ std::string FormatTable(Table rows, absl::string_view indent) {
     absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
   }
   return text;
+}
+
+std::string FormatParagraph(absl::string_view text) {
+  constexpr size_t kColumns = 100;
+  std::string lines;
+  std::string line;
+  for (const absl::string_view word :
+       absl::StrSplit(Printable(text), ' ', absl::SkipEmpty())) {
+    if (line.empty()) {
+      line = " ";
+    } else if (Columns(line) + 1 + Columns(word) > kColumns) {
+      absl::StrAppend(&lines, line, "\n");
+      line = "   ";
+    }
+    absl::StrAppend(&line, " ", word);
+  }
+  return absl::StrCat(lines, line, "\n");
 }
 
 absl::Status At(absl::string_view where, const absl::Status& error) {

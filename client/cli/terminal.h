@@ -24,6 +24,17 @@ size_t Columns(absl::string_view text);
 using Table = std::vector<std::vector<std::string>>;
 std::string FormatTable(Table rows, absl::string_view indent = "");
 
+// Printable and indented lines of at most 100 columns, unless a word is longer.
+// Those after the first are indented further.
+std::string FormatParagraph(absl::string_view text);
+
+template <typename Texts>
+std::string FormatParagraphs(const Texts& texts) {
+  std::string lines;
+  for (const std::string& text : texts) lines += FormatParagraph(text);
+  return lines;
+}
+
 // `error` with "`where`: " before its message.
 absl::Status At(absl::string_view where, const absl::Status& error);
 

@@ -19,9 +19,8 @@ shardplan_add_test(cli_test
   LIBRARIES shardplan_client_test_support shardplan_cli_text)
 target_compile_definitions(cli_test PRIVATE
   SHARDPLAN_CLI_PATH="$<TARGET_FILE:shardplan>"
-  SHARDPLAN_EXAMPLES="${PROJECT_SOURCE_DIR}/examples"
-  SHARDPLAN_DEMO_PATH="$<TARGET_FILE:shardplan-demo>")
-add_dependencies(cli_test shardplan shardplan-demo)
+  SHARDPLAN_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+add_dependencies(cli_test shardplan)
 
 # The C++ client's side of the replica tests, which pytest runs.
 add_executable(steady_caller ../server/serving/steady_caller.cc)

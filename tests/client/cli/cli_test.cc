@@ -1,4 +1,4 @@
-// The CLI's commands, given by arguments, and the demo.
+// The CLI's commands, given by arguments.
 #include <string>
 
 #include "gmock/gmock.h"
@@ -181,28 +181,6 @@ TEST_F(CliTest, FailsIfItsOutputIsLost) {
                   SHARDPLAN_CLI_PATH, "--server=" + address()});
   EXPECT_EQ(result.exit_code, 1);
   EXPECT_THAT(result.err, HasSubstr("cannot write to standard output"));
-}
-
-TEST_F(CliTest, DemoPlacesALayerAndPlansTheModel) {
-  const ProcessResult result =
-      RunProcess({SHARDPLAN_DEMO_PATH, "--server=" + address()});
-  ASSERT_EQ(result.exit_code, 0) << result.err;
-  EXPECT_THAT(result.out, StartsWith("Llama-3-8B"));
-  EXPECT_THAT(result.out, testing::Not(HasSubstr("RESHARD")));
-  for (const char* want : {
-           "\nx 16x2048x4096 [dp,-,-] sum(tp) 4x2048x4096 embedding(",
-           "\nk 16x2048x8x128 [dp,-,tp,-] 4x2048x1x128 reshape(k_flat)\n",
-           "\nheads 16x2048x32x128 [dp,-,tp,-] 4x2048x4x128 flash_attn(",
-           "\ngated 16x2048x14336 [dp,-,tp] 4x2048x1792 swiglu(gate, up)\n",
-           "\noutput 16x2048x4096 [dp,-,-] 4x2048x4096 add(residual, mlp)\n",
-           "\nComputing x\n owes MASK_LOOKUP over tp",
-           "\nCommunication: 3 x ALL-REDUCE over tp (x, attention, mlp)\n",
-           "\nTraining step on dp=4,tp=8: 549 nodes, and ",
-           " of 80.0 GB\n gap 0.",
-           "\n w_head 1 bfloat16:4096x128256[",
-       }) {
-    EXPECT_THAT(Squeeze(result.out), HasSubstr(want));
-  }
 }
 
 }  // namespace
