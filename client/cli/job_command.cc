@@ -131,9 +131,10 @@ absl::Status Job(const Invocation& call) {
   v1::PlanJobRequest request;
   Answer answer;
   const Output outputs[] = {
-      {"html", [&] { return FormatJobHtml(request, answer); }},
-      {"write_config", [&] { return ConfigOf(answer.candidates(shown)); }},
-      {"write_request", [&] {
+      {"html", "the report", [&] { return FormatJobHtml(request, answer); }},
+      {"write_config", "the config",
+       [&] { return ConfigOf(answer.candidates(shown)); }},
+      {"write_request", "the graph", [&] {
          return ToJson(choice ? answer.candidates(shown).request()
                               : answer.free_plan().request()) +
                 "\n";

@@ -26,7 +26,7 @@ using Candidate = Answer::Candidate;
 std::string Grouped(double count) {
   std::string digits = absl::StrFormat("%.0f", count);
   for (size_t end = digits.size(); end > 3; end -= 3) {
-    digits.insert(end - 3, ",");
+    digits.insert(end - 3, 1, ',');
   }
   return digits;
 }
@@ -125,9 +125,10 @@ std::string FormatTime(const Candidate& candidate) {
   Table rows;
   const auto add = [&](const char* name, double seconds) {
     if (seconds == 0) return;
-    rows.push_back({name,
-                    (seconds < 0 ? "-" : "") + FormatSeconds(std::abs(seconds)),
-                    Percent(seconds / candidate.step_seconds())});
+    rows.push_back(
+        {name,
+         absl::StrCat(seconds < 0 ? "-" : "", FormatSeconds(std::abs(seconds))),
+         Percent(seconds / candidate.step_seconds())});
   };
   for (const auto& [name, cost] : TimeByKind(candidate.time())) {
     add(name, cost.seconds());

@@ -54,7 +54,8 @@ absl::Status CheckOutputs(absl::Span<const Output> outputs,
       return Error(outputs[i], "--json takes standard output too; name a file");
     }
     if (IsSameFile(out, input)) {
-      return Error(outputs[i], "that would replace the request");
+      return Error(outputs[i],
+                   absl::StrCat(outputs[i].what, " would replace the request"));
     }
     for (const Output& earlier : outputs.first(i)) {
       const std::string other = FlagText(earlier.flag);

@@ -16,6 +16,7 @@ namespace shardplan::cli {
 
 struct Output {
   absl::string_view flag;
+  absl::string_view what;  // As in "the report".
   // Called only if the flag is given.
   std::function<absl::StatusOr<std::string>()> text;
 };

@@ -37,7 +37,7 @@ absl::Status Plan(const Invocation& call) {
   v1::PlanGraphRequest request;
   absl::StatusOr<v1::PlanGraphResponse> plan;
   const Output outputs[] = {
-      {"html", [&] { return FormatPlanHtml(request, *plan); }}};
+      {"html", "the report", [&] { return FormatPlanHtml(request, *plan); }}};
   RETURN_IF_ERROR(CheckOutputs(outputs, call.arguments[0], call.json));
   ASSIGN_OR_RETURN(const RequestFlags flags, RequestFlags::Parse());
   ASSIGN_OR_RETURN(const Blamer blame,
