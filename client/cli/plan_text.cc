@@ -100,6 +100,16 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
                         : "");
 }
 
+std::string FormatParallelism(const Plan& plan, const v1::ProcessMesh& mesh) {
+  std::string text;
+  int32_t dim = 0;
+  for (const std::string& sentence : plan.description().parallelism()) {
+    text += FormatParagraph(
+        absl::StrCat(FormatMeshDims({dim++}, mesh), ": ", sentence));
+  }
+  return Section("Parallelism by mesh dim", text);
+}
+
 // Below, `of` follows a heading: it is empty, or as in " of stage 3".
 
 std::string FormatTime(const v1::PlanSummary::Time& time,
@@ -252,9 +262,7 @@ std::string FormatPlan(const v1::PlanGraphRequest& request, const Plan& plan) {
     return static_cast<double>(stage.peak_memory_bytes());
   });
   return absl::StrCat(
-      FormatSummary(request, plan),
-      Section("Parallelism",
-              FormatParagraphs(plan.description().parallelism())),
+      FormatSummary(request, plan), FormatParallelism(plan, mesh),
       plan.has_pipeline() ? FormatPipeline(plan.pipeline(), mesh) : "",
       FormatTime(busiest.summary().time(), of), FormatReplays(busiest, of),
       FormatMemory(fullest.plan, fullest.of), "\nTraffic", of, "\n",

@@ -259,8 +259,9 @@ class Plan:
             ("fingerprint", self.fingerprint),
         ]
         lines = ["Plan", *_text.table([row for row in rows if row[1]])]
-        if words.parallelism:
-            lines += ["", "Parallelism", *_text.paragraphs(words.parallelism)]
+        sentences = [f"{self.mesh.dim_label(i)}: {s}" for i, s in enumerate(words.parallelism)]
+        if sentences:
+            lines += ["", "Parallelism by mesh dim", *_text.paragraphs(sentences)]
         return "\n".join(lines)
 
     def __repr__(self) -> str:

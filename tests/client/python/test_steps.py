@@ -4,7 +4,18 @@ import pickle
 
 import pytest
 
-from shardplan import Cluster, Graph, InvalidArgumentError, Mesh, Pipeline, Plan, Tensor
+from shardplan import (
+    Cluster,
+    Conventions,
+    Graph,
+    Hardware,
+    InvalidArgumentError,
+    Mesh,
+    Pipeline,
+    Plan,
+    Sustained,
+    Tensor,
+)
 from shardplan.v1.graph_pb2 import PlanGraphRequest, PlanGraphResponse
 
 MESH = Mesh.named(dp=2, pp=2)
@@ -178,3 +189,29 @@ def test_reply_fields_that_few_plans_have():
     assert plan.gap_missed
     assert plan.nodes[0].scratch_bytes == 7
     assert plan.pipeline.stages[0].aliases == {"w#1": "w"}
+
+
+def test_conventions_and_sustained_rates_reach_the_plan(client):
+    def gathered(zero):
+        plan = planned(client, stack(), microbatches=4, conventions=Conventions(zero=zero))
+        return plan.summary.time.weights.bytes_sent
+
+    def seconds(**options):
+        cluster = Cluster(hardware=Hardware("h100"), **options)
+        return planned(client, stack(), cluster=cluster).cost.seconds
+
+    assert gathered(3) > gathered(1) > 0
+    assert seconds(sustained=Sustained(launch_seconds=1)) > 1 > seconds()
+
+
+def test_a_printed_plan_names_its_model_hardware_and_parallelism(client):
+    graph = Graph("my\x1b[0m model")
+    x = graph.input("x", [64, 32], ["dp", None])
+    graph.output(graph.op("matmul", [x, graph.input("w", [32, 32], parameter=True)]))
+    cluster = Cluster(hardware=Hardware("h100"))
+    plan = client.plan_graph(graph.request(MESH, cluster=cluster, policy="propagate"))
+    text = " ".join(str(plan).split())
+    assert text.startswith(r"Plan model my\x1b[0m model")
+    assert "hardware 4 h100" in text
+    assert f"dp: {plan.description.parallelism[0]} pp: " in text
+    assert "data parallelism" in plan.description.parallelism[0]
