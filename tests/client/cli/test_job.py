@@ -131,9 +131,7 @@ def test_many_stages_are_folded_around_the_fullest(cli):
 
 
 def test_the_demos_answer_fits_a_terminal(cli):
-    (flags,) = re.findall(
-        r"job examples/llama-3-70b.json (.*) \\", (REPOSITORY_ROOT / "dev").read_text()
-    )
+    (flags,) = re.findall(r"llama-3-70b.json \\\n(.*)--html", (REPOSITORY_ROOT / "dev").read_text())
     config = (REPOSITORY_ROOT / "examples/llama-3-70b.json").read_bytes()
     text = output(cli(f"job config.json {flags}", config))
     assert "70.6B parameters" in text
