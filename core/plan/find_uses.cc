@@ -117,7 +117,8 @@ int StorageOf(const Assembly& assembly, int parameter, int zero_level,
   if (CutDim(assembly.plan.inputs[parameter].tensor, mesh_dim) == kNone) {
     return MeshDimUse::kWhole;
   }
-  if (zero_level == kNone) zero_level = assembly.program.conventions.zero;
+  if (zero_level == kNone)
+    zero_level = assembly.program.conventions.value_or(Conventions()).zero;
   return zero_level > 0 ? zero_level : int{MeshDimUse::kSharded};
 }
 
