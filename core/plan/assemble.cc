@@ -32,7 +32,7 @@ class Assembler {
         sheet_(context.timeline,
                RoundsOf(program_.HasFlatBuffers(), program_.schedule)) {}
 
-  absl::StatusOr<Plan> Run(const Graph& graph) && {
+  absl::Status Run(const Graph& graph) {
     FindReads();
     plan_.microbatches = program_.schedule.microbatches;
     plan_.memory_budget_bytes = context_.budget;
@@ -59,12 +59,19 @@ class Assembler {
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       RETURN_IF_ERROR(AddOutput(i));
     }
+    for (const Charge& charge : charges_) sheet_.Add(charge);
     plan_.time = sheet_.Total(program_.schedule);
     plan_.hidden_seconds = sheet_.HiddenSeconds(program_.schedule);
-    plan_.summary = Summarize({graph, program_, context_.timeline, placements_,
-                               labeling_, ledger_, plan_, context_.mesh});
-    return std::move(plan_);
+    return absl::OkStatus();
   }
+
+  // These three come after Run.
+  Assembly Show(const Graph& graph) const {
+    return {graph,   program_, context_.timeline, placements_, labeling_,
+            ledger_, plan_,    context_.mesh};
+  }
+  const std::vector<Charge>& charges() const { return charges_; }
+  Plan TakePlan() { return std::move(plan_); }
 
  private:
   void FindReads() {
@@ -97,10 +104,16 @@ class Assembler {
   }
 
   void Clock(int read, const Reshard& reshard) {
+    if (reshard.cost.seconds() == 0) return;
     const Read& at = context_.timeline.reads()[read];
-    (RunsBesideOwnPhase(program_, at.tensor, reshard)
-         ? sheet_.At(at.moment).beside
-         : sheet_.OfReshard(at, reshard.once)) += reshard.cost.seconds();
+    Charge& charge =
+        charges_.emplace_back(Charge{at.moment, at.node, at.tensor});
+    if (RunsBesideOwnPhase(program_, at.tensor, reshard)) {
+      charge.lanes.beside = reshard.cost.seconds();
+    } else {
+      charge.lanes.OfReshard(at, reshard.once) = reshard.cost.seconds();
+      charge.beside = at.beside;
+    }
   }
 
   // Returns an index into the plan's `placed`.
@@ -183,7 +196,10 @@ class Assembler {
     }
     ASSIGN_OR_RETURN(planned.placed, InternPlaced(index));
     plan_.cost += plan_.placed[planned.placed].step_cost;
-    sheet_.OfNode(index) += kernel_seconds_[planned.placed];
+    charges_.push_back({context_.timeline.MomentOf(index),
+                        index,
+                        kNone,
+                        {.kernels = kernel_seconds_[planned.placed]}});
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       if (node_reads_[index][slot] == kNone) continue;
       Clock(node_reads_[index][slot], plan_.StrategyOf(index).reshards[slot]);
@@ -207,7 +223,8 @@ class Assembler {
         context_, held,
         placements_.bytes(
             program_.tensors[held.tensor].type)[labeling_.read[read]]);
-    sheet_.At(timeline.reads()[read].moment) += ending.ToLanes(held);
+    charges_.push_back({timeline.reads()[read].moment, kNone, held.tensor,
+                        ending.ToLanes(held)});
     output.optimizer_seconds = ending.optimizer_seconds;
     if (held.sent || held.tied_stages > 0) output.send = ending.send;
     output.sends_cost =
@@ -229,20 +246,27 @@ class Assembler {
   std::vector<Ids> node_reads_;  // By node and slot. kNone where none is.
   std::vector<int> output_reads_;
   ReshardMemo reshards_;
+  std::vector<Charge> charges_;
   TimeSheet sheet_;
   std::vector<double> kernel_seconds_;  // As the plan's `placed`.
   absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> placed_ids_;
   Plan plan_;
 };
 
-}  // namespace
-
-absl::StatusOr<Plan> Assemble(const PlanContext& context, const Graph& graph,
-                              const Decisions& decisions) {
+// Shows `use` an assembler that has run.
+absl::Status WithAssembler(const PlanContext& context, const Graph& graph,
+                           const Decisions& decisions,
+                           absl::FunctionRef<void(Assembler&)> use) {
+  const auto run = [&](const PlanContext& in, const Decisions& with) {
+    Assembler assembler(in, with);
+    absl::Status status = assembler.Run(graph);
+    if (status.ok()) use(assembler);
+    return status;
+  };
   const auto& nodes = context.program.nodes;
   if (absl::c_none_of(nodes,
                       [](const Node& node) { return node.replay != kNone; })) {
-    return Assembler(context, decisions).Run(graph);
+    return run(context, decisions);
   }
   // The plan is that of the program without the replays that do not run.
   Placements placements(context.program, context.mesh);
@@ -262,11 +286,32 @@ absl::StatusOr<Plan> Assemble(const PlanContext& context, const Graph& graph,
   Program program = context.program;
   program.Rearrange(order);
   const Timeline timeline(program);
-  return Assembler({context.mesh, context.pricing, program, timeline,
-                    context.dtensor_compatible, context.meter,
-                    context.counted_stop, context.budget, context.stages},
-                   settled)
-      .Run(graph);
+  return run({context.mesh, context.pricing, program, timeline,
+              context.dtensor_compatible, context.meter, context.counted_stop,
+              context.budget, context.stages},
+             settled);
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> Assemble(const PlanContext& context, const Graph& graph,
+                              const Decisions& decisions) {
+  Plan plan;
+  RETURN_IF_ERROR(
+      WithAssembler(context, graph, decisions, [&](Assembler& assembler) {
+        Summary summary = Summarize(assembler.Show(graph));
+        plan = assembler.TakePlan();
+        plan.summary = std::move(summary);
+      }));
+  return plan;
+}
+
+absl::Status Itemize(
+    const PlanContext& context, const Graph& graph, const Decisions& decisions,
+    absl::FunctionRef<void(const Assembly&, absl::Span<const Charge>)> use) {
+  return WithAssembler(context, graph, decisions, [&](Assembler& assembler) {
+    use(assembler.Show(graph), assembler.charges());
+  });
 }
 
 }  // namespace shardplan

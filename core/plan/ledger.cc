@@ -115,8 +115,8 @@ class Tallier {
       return copy->buffer;
     }
     if (placements_.Communicates(type, produced, label)) {
-      Allocate(kNone, Kind::kScratch, std::max(bytes[produced], bytes[label]),
-               read.flight);
+      Allocate(read.tensor, Kind::kScratch,
+               std::max(bytes[produced], bytes[label]), read.flight);
     }
     *copy = {label, span,
              Allocate(read.tensor, Kind::kCopy, bytes[label], read.flight,

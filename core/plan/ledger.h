@@ -17,7 +17,7 @@ enum class Access : uint8_t { kInPlace, kResharded, kReused, kNotRun };
 
 struct Buffer {
   enum class Kind : uint8_t { kTensor, kCopy, kScratch };
-  int tensor;  // kNone for scratch, be it a kernel's or a collective's.
+  int tensor;  // kNone for a kernel's scratch.
   Kind kind;
   bool persistent;  // All microbatches share it.
   double bytes;

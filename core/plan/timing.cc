@@ -13,19 +13,27 @@ double Together(double kernels, double beside) {
 
 }  // namespace
 
+PhaseTime TimeOf(const Lanes& lanes, int rounds) {
+  const double usual = Together(lanes.kernels, lanes.beside);
+  return {usual + lanes.sends,
+          Together(rounds * lanes.kernels,
+                   rounds * lanes.beside + lanes.beside_once) -
+              rounds * usual + lanes.alone_once};
+}
+
+void TimeSheet::Add(const Charge& charge) {
+  (charge.beside == kNone ? At(charge.moment) : phases_[charge.beside]) +=
+      charge.lanes;
+}
+
 StageTime TimeSheet::Total(const Schedule& schedule) const {
   StageTime time = {std::vector<double>(schedule.chunks),
                     std::vector<double>(schedule.chunks)};
   for (size_t i = 0; i < phases_.size(); ++i) {
-    const Lanes& lanes = phases_[i];
     const auto [moments, chunk, backward] = timeline_->phases()[i];
-    const double usual = Together(lanes.kernels, lanes.beside);
-    (backward ? time.backward_seconds : time.forward_seconds)[chunk] +=
-        usual + lanes.sends;
-    (backward ? time.after_seconds : time.before_seconds) +=
-        Together(rounds_ * lanes.kernels,
-                 rounds_ * lanes.beside + lanes.beside_once) -
-        rounds_ * usual + lanes.alone_once;
+    const auto [each, once] = TimeOf(phases_[i], rounds_);
+    (backward ? time.backward_seconds : time.forward_seconds)[chunk] += each;
+    (backward ? time.after_seconds : time.before_seconds) += once;
   }
   return time;
 }

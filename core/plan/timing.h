@@ -25,7 +25,32 @@ struct Lanes {
   // Of the step.
   double beside_once = 0;
   double alone_once = 0;
+
+  // The lane that the read's reshard goes to.
+  double& OfReshard(const Read& read, bool once) {
+    if (read.beside == kNone) return once ? alone_once : kernels;
+    return once ? beside_once : beside;
+  }
 };
+
+// One entry of a time sheet: a node's kernel, or what becomes of a tensor.
+struct Charge {
+  int moment;
+  int node;    // Or kNone, for an output.
+  int tensor;  // Or kNone, for a kernel.
+  Lanes lanes;
+  int beside = kNone;  // The phase that it goes to, if not that of its moment.
+};
+
+// What a phase takes in each microbatch, and what it adds once in a step.
+struct PhaseTime {
+  double each_seconds;
+  double once_seconds;
+};
+
+// With A the kernels' seconds and H those beside them, a phase takes the longer
+// of A + kContention * H and H. `rounds` is as for a TimeSheet.
+PhaseTime TimeOf(const Lanes& lanes, int rounds);
 
 // By phase.
 class TimeSheet {
@@ -43,15 +68,12 @@ class TimeSheet {
   Lanes& At(int moment) { return phases_[timeline_->PhaseAt(moment)]; }
   double& OfNode(int node) { return At(timeline_->MomentOf(node)).kernels; }
   double& OfReshard(const Read& read, bool once) {
-    if (read.beside == kNone) {
-      return once ? At(read.moment).alone_once : At(read.moment).kernels;
-    }
-    return once ? phases_[read.beside].beside_once
-                : phases_[read.beside].beside;
+    return (read.beside == kNone ? At(read.moment) : phases_[read.beside])
+        .OfReshard(read, once);
   }
 
-  // With A the kernels' seconds and H those beside them, a phase takes the
-  // longer of A + kContention * H and H.
+  void Add(const Charge& charge);
+
   StageTime Total(const Schedule& schedule) const;
   // What that saves in a step, against running all in turn.
   double HiddenSeconds(const Schedule& schedule) const;

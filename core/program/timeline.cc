@@ -53,6 +53,10 @@ CopyReuse LongestReuse(const Program& program, int tensor) {
              : CopyReuse::kAlways;
 }
 
+bool MovesAcrossChunks(const Program& program) {
+  return program.HasFlatBuffers() && program.conventions.value().zero <= 1;
+}
+
 Timeline::Timeline(const Program& program)
     : phases_(1),
       reads_of_(program.tensors.size()),
@@ -125,8 +129,7 @@ void Timeline::FindHolds(const Program& program) {
     if (!program.overlap || kind == TensorKind::kActivation) continue;
     const int beside = kind == TensorKind::kWeight ? phase - 1 : phase + 1;
     if (beside < 0 || beside == std::ssize(phases_)) continue;
-    // What moves within a flat buffer may do so during another chunk's pass.
-    if (program.HasFlatBuffers() && program.conventions->zero <= 1
+    if (MovesAcrossChunks(program)
             ? phases_[beside].backward != phases_[phase].backward
             : pass_of[beside] != pass_of[phase]) {
       continue;

@@ -23,6 +23,10 @@ enum class CopyReuse : uint8_t {
 // The longest that a plan may hold the tensor's copies.
 CopyReuse LongestReuse(const Program& program, int tensor);
 
+// Whether weights and gradients may also move during another chunk's pass in
+// the same direction, as they may within a flat buffer.
+bool MovesAcrossChunks(const Program& program);
+
 // From one moment to another, with both.
 struct Moments {
   int first;
