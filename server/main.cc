@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 
 #include "absl/flags/parse.h"
@@ -22,6 +23,7 @@
 #include "server/process/monitor.h"
 #include "server/transport/grpc_endpoint.h"
 #include "server/transport/metrics_endpoint.h"
+#include "server/transport/private_socket.h"
 
 namespace shardplan::server {
 namespace {
@@ -78,6 +80,12 @@ Log& StartLog(absl::Duration slow_call_threshold) {
   return log;
 }
 
+// Clients and tests wait for this, and take the address from it.
+std::string ReadyLine(const GrpcEndpoint& grpc) {
+  return absl::StrCat("shardplan-server ", kVersion, " listening on ",
+                      grpc.address().ToString());
+}
+
 void Announce(const Options& options, const GrpcEndpoint& grpc,
               const MetricsEndpoint& http, Log& log) {
   const std::string listen = grpc.address().ToString();
@@ -98,9 +106,31 @@ void Announce(const Options& options, const GrpcEndpoint& grpc,
                  {"plan_workers", int64_t{options.capacity.plan_workers}},
                  {"work_memory_bytes", options.capacity.work_memory_bytes},
                  {"plan_cache_bytes", options.capacity.plan_cache_bytes}});
-  std::cout << "shardplan-server " << kVersion << " listening on " << listen
-            << ", metrics on " << metrics
+  std::cout << ReadyLine(grpc) << ", metrics on " << metrics
             << (health.empty() ? "" : ", health on ") << health << std::endl;
+}
+
+// Returns only if it cannot start.
+absl::Status ServePrivately(Options options, pid_t owner,
+                            const sigset_t& stop_signals,
+                            const Environment& environment, Capacity& capacity,
+                            Log& log) {
+  setsid();  // Ctrl-C at the owner's terminal is not meant for the server.
+  ASSIGN_OR_RETURN(std::unique_ptr<PrivateSocket> socket,
+                   PrivateSocket::Create());
+  options.listen = socket->address();
+  ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,
+                   GrpcEndpoint::Start(options, environment, capacity, log));
+  std::cout << ReadyLine(*grpc) << std::endl;
+
+  // PR_SET_PDEATHSIG would follow one thread of the owner, and a pipe would
+  // stay open in its forks.
+  constexpr timespec kPollInterval = {.tv_nsec = 100'000'000};
+  while (getppid() == owner &&
+         sigtimedwait(&stop_signals, nullptr, &kPollInterval) < 0) {
+  }
+  socket.reset();
+  std::_Exit(0);  // Nobody is left to drain for, and the owner may be waiting.
 }
 
 absl::Status Serve() {
@@ -118,6 +148,10 @@ absl::Status Serve() {
   Capacity capacity(options.capacity);
   ReportCapacity(capacity, metrics);
   const std::jthread housekeeping = StartHousekeeping(capacity);
+  if (options.private_to.has_value()) {
+    return ServePrivately(options, *options.private_to, stop_signals,
+                          environment, capacity, log);
+  }
   ASSIGN_OR_RETURN(const MetricsEndpoint http,
                    MetricsEndpoint::Start(options.metrics_listen, metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<GrpcEndpoint> grpc,

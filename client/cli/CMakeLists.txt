@@ -23,7 +23,7 @@ target_link_libraries(shardplan_cli_text
   PRIVATE absl::cleanup absl::str_format)
 
 # The flags that make a client.
-add_library(shardplan_cli_connect STATIC connect.cc)
+add_library(shardplan_cli_connect STATIC connect.cc private_server.cc)
 target_link_libraries(shardplan_cli_connect PUBLIC shardplan::client shardplan_cli_text absl::flags)
 
 include(report_template.cmake)

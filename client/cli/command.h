@@ -31,6 +31,8 @@ struct Command {
   std::vector<absl::string_view> flags;
   // Prints to standard output. The caller reports a returned error.
   absl::Status (*run)(const Invocation&);
+  // Whether it asks about the server itself, so that a private one will not do.
+  bool is_about_server = false;
 };
 
 Command InferCommand();

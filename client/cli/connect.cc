@@ -3,6 +3,7 @@
 #include <grpc/support/log.h>
 
 #include <iostream>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -10,13 +11,16 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
+#include "client/cli/private_server.h"
 #include "client/cli/terminal.h"
 #include "client/tls/text_flag.h"
 #include "core/base/status_macros.h"
 
 using shardplan::tls::TextFlag;
 
-ABSL_FLAG(std::string, server, "127.0.0.1:50051", "the server's HOST:PORT");
+ABSL_FLAG(TextFlag, server, {},
+          "the server's HOST:PORT (default 127.0.0.1:50051, or else a private "
+          "server)");
 ABSL_FLAG(std::optional<absl::Duration>, timeout, std::nullopt,
           "how long each call may take (default 30s, and 10m for a plan)");
 ABSL_FLAG(bool, tls, false, "use TLS; each flag below implies this");
@@ -29,6 +33,8 @@ ABSL_FLAG(TextFlag, tls_server_name, {},
 
 namespace shardplan::cli {
 namespace {
+
+constexpr uint16_t kDefaultPort = 50051;
 
 // Someone is waiting at a terminal.
 constexpr absl::Duration kConnectTimeout = absl::Seconds(2);
@@ -54,8 +60,7 @@ std::optional<TlsOptions> TlsFromFlags() {
   return std::nullopt;
 }
 
-absl::StatusOr<Client> ClientFromFlags() {
-  const std::string server = absl::GetFlag(FLAGS_server);
+absl::StatusOr<Client> ClientFromFlags(const std::string& server) {
   if (server.empty()) {
     return absl::InvalidArgumentError("--server needs HOST:PORT");
   }
@@ -76,18 +81,43 @@ absl::StatusOr<Client> ClientFromFlags() {
                                   {"tls.server_name", "--tls_server_name"}}));
 }
 
-}  // namespace
-
-absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work) {
-  gpr_set_log_function(LogAllButErrors);
-  ASSIGN_OR_RETURN(const Client client, ClientFromFlags());
+absl::Status CallServer(const std::string& target, absl::string_view name,
+                        absl::FunctionRef<absl::Status(const Client&)> work) {
+  ASSIGN_OR_RETURN(const Client client, ClientFromFlags(target));
   absl::Status status = work(client);
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) {
     return status;
   }
-  return At(
-      absl::StrCat("no answer from --server=", absl::GetFlag(FLAGS_server)),
-      status);
+  return At(absl::StrCat("no answer from ", name), status);
+}
+
+}  // namespace
+
+absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work,
+                        Fallback fallback) {
+  gpr_set_log_function(LogAllButErrors);
+  const std::optional<std::string> given = absl::GetFlag(FLAGS_server).text;
+  const std::string target =
+      given.value_or(absl::StrCat("127.0.0.1:", kDefaultPort));
+  const std::string name = absl::StrCat("--server=", target);
+  if (fallback == Fallback::kNone || given.has_value() ||
+      TlsFromFlags().has_value() || IsListening(kDefaultPort)) {
+    return CallServer(target, name, work);
+  }
+
+  const auto server = PrivateServer::Start();
+  if (absl::IsNotFound(server.status())) {
+    // One may yet come up on the default port.
+    return CallServer(
+        target, absl::StrCat(name, ", and no shardplan-server to start"), work);
+  }
+  if (!server.ok()) return At("cannot start a private server", server.status());
+  std::cerr << "shardplan: no server is on " << target
+            << ", so this command uses a private one\n";
+  absl::Status status =
+      CallServer((*server)->target(), "the private server", work);
+  if (absl::IsUnavailable(status)) RETURN_IF_ERROR((*server)->CheckRunning());
+  return status;
 }
 
 }  // namespace shardplan::cli

@@ -1,4 +1,4 @@
-// The flags that say which server to call, and how. The demo shares them.
+// The flags that say which server to call, and how.
 #ifndef SHARDPLAN_CLIENT_CLI_CONNECT_H_
 #define SHARDPLAN_CLIENT_CLI_CONNECT_H_
 
@@ -13,9 +13,13 @@ inline constexpr absl::string_view kConnectionFlags[] = {
     "server",  "timeout",        "tls", "tls_ca", "tls_cert",
     "tls_key", "tls_server_name"};
 
+// What to do if no flag names a server, and none is on the default port.
+enum class Fallback { kPrivateServer, kNone };
+
 // Runs `work` with the client that the flags describe. If no server answers,
 // the error says which was called.
-absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work);
+absl::Status WithClient(absl::FunctionRef<absl::Status(const Client&)> work,
+                        Fallback fallback = Fallback::kPrivateServer);
 
 }  // namespace shardplan::cli
 

@@ -30,7 +30,8 @@ Command HealthCommand() {
               "Usage:\n  shardplan health\n\n"
               "--server may also be the server's --health_listen, which needs "
               "no TLS flags.\n",
-          .run = Health};
+          .run = Health,
+          .is_about_server = true};
 }
 
 }  // namespace shardplan::cli

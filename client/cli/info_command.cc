@@ -36,7 +36,8 @@ Command InfoCommand() {
   return {.name = "info",
           .summary = "show the server's version and limits",
           .help = "Usage:\n  shardplan info\n",
-          .run = Info};
+          .run = Info,
+          .is_about_server = true};
 }
 
 }  // namespace shardplan::cli

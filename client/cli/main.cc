@@ -178,11 +178,13 @@ absl::Status Run(int argc, char** argv) {
   }
   RETURN_IF_ERROR(CheckFlags(commands, *command));
 
-  return WithClient([&](const Client& client) {
+  const auto run = [&](const Client& client) {
     return command->run({.client = client,
                          .arguments = absl::MakeConstSpan(arguments).subspan(1),
                          .json = absl::GetFlag(FLAGS_json)});
-  });
+  };
+  return WithClient(run, command->is_about_server ? Fallback::kNone
+                                                  : Fallback::kPrivateServer);
 }
 
 }  // namespace

@@ -38,6 +38,11 @@ bool AbslParseFlag(absl::string_view text, Address* address,
 }
 
 absl::Status CannotListen(absl::string_view flag, const Address& address) {
+  if (!address.socket_path.empty()) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on ", address.ToString(),
+                     ": set TMPDIR to a folder that can hold a socket"));
+  }
   return absl::UnavailableError(absl::StrCat(
       "cannot listen on ", address.ToString(), " (", flag,
       "): the port is already in use or not permitted, or the host is not "

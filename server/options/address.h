@@ -13,8 +13,13 @@ namespace shardplan::server {
 struct Address {
   std::string host;  // An IPv6 address is in brackets.
   int port = 0;      // 0: any free one.
+  // If set, a Unix socket in place of those two. No flag sets it.
+  std::string socket_path;
 
-  std::string ToString() const { return absl::StrCat(host, ":", port); }
+  std::string ToString() const {
+    return socket_path.empty() ? absl::StrCat(host, ":", port)
+                               : absl::StrCat("unix:", socket_path);
+  }
 };
 
 bool AbslParseFlag(absl::string_view text, Address* address,

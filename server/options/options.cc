@@ -1,10 +1,13 @@
 #include "server/options/options.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <string>
 
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
+#include "absl/flags/reflection.h"
 #include "client/tls/text_flag.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
@@ -21,6 +24,11 @@ ABSL_FLAG(Address, metrics_listen, (Address{"127.0.0.1", 9464}),
 ABSL_FLAG(TextFlag, health_listen, {},
           "HOST:PORT for gRPC's health service alone, in plaintext, for probes "
           "that cannot use TLS.");
+ABSL_FLAG(
+    TextFlag, private_to, {},
+    "The id of the parent process. The server then opens no port, listens "
+    "on a Unix socket that no other user can reach, and ends with its "
+    "parent.");
 ABSL_FLAG(TextFlag, tls_cert, {},
           "A PEM file with the server's certificate, then any intermediate "
           "ones. With it, --listen takes only TLS.");
@@ -81,7 +89,12 @@ absl::StatusOr<T> Number(const absl::Flag<T>& flag, int64_t least,
 absl::StatusOr<int> WorkerCount(const absl::Flag<int>& flag) {
   constexpr int kMaxWorkers = 1024;
   ASSIGN_OR_RETURN(const int workers, Number(flag, 0, kMaxWorkers));
-  return workers > 0 ? workers : std::max(UsableCores(), 2);
+  if (workers > 0) return workers;
+  // Each rank of a large machine may have a private server.
+  constexpr int kMaxPrivateWorkers = 4;
+  const bool is_private = absl::GetFlag(FLAGS_private_to).text.has_value();
+  return std::clamp(UsableCores(), 2,
+                    is_private ? kMaxPrivateWorkers : kMaxWorkers);
 }
 
 absl::StatusOr<Capacity::Options> CapacityOptions() {
@@ -144,11 +157,31 @@ absl::StatusOr<std::optional<tls::Pems>> TlsFiles() {
   return Invalid("--tls_client_ca: needs --tls_cert and --tls_key too");
 }
 
+absl::StatusOr<std::optional<int>> Owner() {
+  const auto text = absl::GetFlag(FLAGS_private_to).text;
+  if (!text.has_value()) return std::nullopt;
+  const int owner = getppid();
+  if (*text != absl::StrCat(owner)) {
+    return Invalid("--private_to: got ", Quote(*text),
+                   ", but the parent process is ", owner);
+  }
+  for (const char* name :
+       {"listen", "metrics_listen", "health_listen", "tls_cert", "tls_key",
+        "tls_client_ca", "drain_delay", "drain_timeout"}) {
+    const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
+    if (flag.CurrentValue() != flag.DefaultValue()) {
+      return Invalid("--", name, ": has no use with --private_to");
+    }
+  }
+  return owner;
+}
+
 }  // namespace
 
 absl::StatusOr<Options> OptionsFromFlags() {
   Options options = {.listen = absl::GetFlag(FLAGS_listen),
                      .metrics_listen = absl::GetFlag(FLAGS_metrics_listen)};
+  ASSIGN_OR_RETURN(options.private_to, Owner());
   ASSIGN_OR_RETURN(options.health_listen, HealthAddress());
   ASSIGN_OR_RETURN(options.tls, TlsFiles());
   ASSIGN_OR_RETURN(options.capacity, CapacityOptions());

@@ -13,6 +13,8 @@
 namespace shardplan::server {
 
 struct Options {
+  // The parent process, if the server is for it alone. There are then no ports.
+  std::optional<int> private_to;
   Address listen;
   Address metrics_listen;
   std::optional<Address> health_listen;

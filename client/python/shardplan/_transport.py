@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import random
 import threading
 import time
@@ -12,12 +13,14 @@ import grpc
 from google.protobuf import symbol_database
 from google.protobuf.message import Message
 
-from shardplan import _checks, _fork, _proxy
+from shardplan import _checks, _fork, _private_server, _proxy
 from shardplan.errors import ShardplanError, UnavailableError, error_from_status
 from shardplan.tls import Tls, channel_credentials
 from shardplan.v1 import service_pb2
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["ShardPlanner"]
+
+_DEFAULT_HOST, _DEFAULT_PORT = "127.0.0.1", 50051
 
 _CHANNEL_OPTIONS = (
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
@@ -82,11 +85,15 @@ class Connection:
 
     def __init__(
         self,
-        address: str,
+        address: str | None,
         tls: Tls | None,
         connect_timeout_seconds: float,
         reconnect_timeout_seconds: float,
     ) -> None:
+        self._may_start_server = address is None and tls is None
+        self._server: _private_server.PrivateServer | None = None
+        if address is None:
+            address = f"{_DEFAULT_HOST}:{_DEFAULT_PORT}"
         if not _checks.text("address", address):
             raise _checks.mismatch("address", address, '"host:port"')
         self.address = address
@@ -109,6 +116,8 @@ class Connection:
             self._closed.set()
         if _fork.is_own(self._channel):
             self._channel.close()
+        if self._server is not None:
+            self._server.close()
 
     def call(
         self, method: str, request: Message, deadline: Deadline, wait_for_ready: bool = False
@@ -138,6 +147,8 @@ class Connection:
                 return response
             if not _is_retried(error) or self._closed.is_set():
                 raise error
+            if self._server is not None:
+                self._server.raise_if_ended()
             if not wait_for_ready:
                 self._wait_for_server(deadline, error)
             pause_seconds = _JITTER.uniform(0, backoff_seconds)
@@ -151,7 +162,29 @@ class Connection:
                 raise ValueError("the client is closed")
             if not _fork.is_own(self._channel):
                 self._channel = _fork.own(self._open_channel)
+            if self._lacks_server():
+                self._start_server()
             return self._channel
+
+    def _lacks_server(self) -> bool:
+        """A client that has reached the default port stays with it, and waits out a restart."""
+        if self._server is not None:
+            return not self._server.is_running()
+        return (
+            self._may_start_server
+            and not self._has_reached_server
+            and not _private_server.is_listening(_DEFAULT_HOST, _DEFAULT_PORT)
+        )
+
+    def _start_server(self) -> None:
+        if (program := _private_server.find_program()) is None:
+            self.advice = "There is no shardplan-server to start, in this package or in PATH"
+            return
+        self._server = _private_server.PrivateServer(program)
+        self.address = self._server.address
+        self._open_channel = _channel_opener(self.address, None)
+        self._channel = _fork.own(self._open_channel)
+        logging.getLogger("shardplan").info("started a private server at %s", self.address)
 
     def _wait_for_server(self, deadline: Deadline, error: ShardplanError) -> None:
         """Raises unless there is a connection. Any answer to a health check shows one."""

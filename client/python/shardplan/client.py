@@ -36,7 +36,8 @@ class Client:
 
     Args:
         address: "host:port", or any other gRPC target. The first call connects, and calls go to
-            its addresses in turn.
+            its addresses in turn. None is 127.0.0.1:50051. But if the first call finds nothing
+            there, and `tls` is None, it starts a private server, which ends with this client.
         tls: None for plaintext.
         timeout_seconds: How long a method may take, retries included; `math.inf` for no limit.
         plan_timeout_seconds: The same for `plan_graph` and `plan_job`, which can take far longer.
@@ -48,7 +49,7 @@ class Client:
 
     def __init__(
         self,
-        address: str,
+        address: str | None = None,
         *,
         tls: Tls | None = None,
         timeout_seconds: float = 30.0,
@@ -74,7 +75,10 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Cancels calls in flight and disconnects. Later calls raise ValueError."""
+        """Cancels calls in flight, disconnects, and ends the private server if there is one.
+
+        Later calls raise ValueError.
+        """
         self._connection.close()
         self._cache.clear()
 
