@@ -20,12 +20,8 @@ in_store() {
 }
 
 make_base() {
-  local mirrors container
-  # shellcheck disable=SC2016 # apt expands the format.
-  mapfile -t mirrors < <(
-    apt-get indextargets --format '$(REPO_URI)' 'Release: bookworm' 'Origin: Debian'
-  )
-  mmdebstrap --quiet --variant=apt bookworm "$dir/base.tar" "${mirrors[0]}"
+  local container
+  tests/deploy/make_debian.sh "$dir/base.tar"
   container=$(in_store from scratch)
   in_store add --quiet "$container" "$dir/base.tar" /
   in_store commit --quiet --rm "$container" "$BASE"
