@@ -15,6 +15,7 @@ from tests.bench import (
     overload,
     page,
     plan,
+    private,
     reshard,
     samples,
     solver,
@@ -39,6 +40,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "stampede": stampede.measure,
     "overload": overload.measure,
     "page": page.measure,
+    "private": private.measure,
 }
 
 

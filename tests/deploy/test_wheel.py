@@ -56,7 +56,7 @@ def test_command_plans():
 def test_client_plans_with_no_path_to_the_server():
     script = "import shardplan; print(shardplan.Client().plan_graph(open('mlp.json').read()))"
     done = shell(f'PATH= venv/bin/python -c "{script}"; ls /tmp')
-    assert "dp" in output(done)
+    assert "11 nodes" in output(done)
     assert "shardplan-" not in done.stdout
     assert done.stderr == ""
 
