@@ -10,6 +10,7 @@
 #include "core/base/status_macros.h"
 #include "core/job/config_reader.h"
 #include "core/job/model_types.h"
+#include "core/job/numerics.h"
 
 namespace shardplan {
 namespace {
@@ -247,6 +248,7 @@ class ModelReader {
             : config_.Integer("intermediate_size", 1, kMostMlpWidth);
     if (config_.Flag("mlp_bias")) model_.mlp_bias = true;
     const std::string given = config_.Text("hidden_act");
+    model_.numerics.activation = given;
     for (const auto& [name, activation] : kActivations) {
       if (name != given) continue;
       model_.activation = activation;
@@ -330,7 +332,9 @@ class ModelReader {
 
 absl::StatusOr<Transformer> ReadHfConfig(const HfConfig& config) {
   ASSIGN_OR_RETURN(const ModelType* type, FindType(config));
-  return ModelReader(config, *type).Read();
+  ASSIGN_OR_RETURN(Transformer model, ModelReader(config, *type).Read());
+  RETURN_IF_ERROR(ReadNumerics(config, model));
+  return model;
 }
 
 }  // namespace shardplan

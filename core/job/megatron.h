@@ -12,7 +12,7 @@ namespace shardplan {
 std::optional<std::string> WhyMegatronCannotRun(const Job& job,
                                                 const Layout& layout);
 
-// A shell script that starts pretrain_gpt.py.
+// Comments, and then lines of flags for pretrain_gpt.py.
 std::string MegatronConfig(const Job& job, const Layout& layout);
 
 }  // namespace shardplan

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Makes build/NAME a Python environment that has REQUIREMENTS. Does nothing if it is current.
+# It also sees the packages of the environment BASE, if one is named.
 # PyTorch is several GB, so the environment lives in the user's cache, where clones share it.
 set -euo pipefail
 
-if [[ $# -ne 2 ]]; then
-  echo "usage: $0 NAME REQUIREMENTS" >&2
+if [[ $# -lt 2 || $# -gt 3 ]]; then
+  echo "usage: $0 NAME REQUIREMENTS [BASE]" >&2
   exit 2
 fi
 
@@ -20,6 +21,10 @@ flock "$lock"
 if ! cmp --silent "$requirements" "$stamp"; then
   echo "Installing the Python environment in $environment" >&2
   /usr/bin/python3 -m venv "$environment" # Needs Debian's python3-venv.
+  if [[ $# -eq 3 ]]; then
+    packages=$(cd "$environment" && echo lib/python3*/site-packages)
+    echo "$(dirname "$environment")/$3/$packages" >"$environment/$packages/base.pth"
+  fi
   "$environment/bin/python" -m pip install --quiet --no-cache-dir --requirement "$requirements"
   cp "$requirements" "$stamp"
 fi
