@@ -40,8 +40,8 @@ def cli(server_address, tmp_path):
 
 
 def test_flags_ask_what_a_whole_request_does(cli):
-    flags = """--device a100-80gb --devices 32 --devices-per-node 4 --device-memory 60GB --flops 300T
-        --memory-bandwidth 1TB/s --node-bandwidth 100GB/s --network-bandwidth 10GB/s
+    flags = """--device a100-80gb --devices 32 --devices-per-node 4 --device-memory 60GB
+        --flops 300T --memory-bandwidth 1TB/s --node-bandwidth 100GB/s --network-bandwidth 10GB/s
         --sequence 1024 --batch 64 --trainer torchtitan --overlap-data-parallel=false
         --overlap-tensor-parallel --gradient-dtype bfloat16 --fused=false --data 4 --tensor 2
         --context 2 --pipeline 2 --virtual-stages 2 --stage-layers 0,2,1,1 --expert 4
