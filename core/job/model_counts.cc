@@ -1,11 +1,11 @@
 #include "core/job/model_counts.h"
 
 #include <algorithm>
-#include <utility>
 
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_cat.h"
 #include "core/base/status_macros.h"
 #include "core/job/transformer_writer.h"
+#include "core/plan/describe.h"
 #include "core/program/check.h"
 
 namespace shardplan {
@@ -41,13 +41,11 @@ absl::StatusOr<ModelCounts> CountModel(const Job& job,
          ? counts.attention_flops_per_token
          : counts.matmul_flops_per_token) += flops;
   }
-  const auto parameters = static_cast<double>(counts.parameters);
-  const auto [unit, letter] =
-      parameters >= 1e9 ? std::pair(1e9, "B") : std::pair(1e6, "M");
-  counts.description = absl::StrFormat(
-      "%s with %d layer%s and %.3g%s parameters", job.model.type,
-      job.model.layers.size(), job.model.layers.size() == 1 ? "" : "s",
-      parameters / unit, letter);
+  const size_t layers = job.model.layers.size();
+  counts.description = absl::StrCat(
+      job.model.type, " with ", layers, layers == 1 ? " layer" : " layers",
+      " and ", FormatCount(static_cast<double>(counts.parameters)),
+      " parameters");
   return counts;
 }
 

@@ -64,7 +64,7 @@ Name TransformerWriter::Linear(absl::string_view name, const Name& x,
   if (bias) {
     inputs.push_back(Weight(absl::StrCat(name, ".bias"), {to}, {columns}));
   }
-  const Name y = graph_.Op(bias ? "linear" : "matmul", std::move(inputs));
+  const Name y = graph_.Op(bias ? "linear_v2" : "matmul", std::move(inputs));
   if (per_op_ && matmuls_++ % 2 == 0) graph_.SetRecompute(Recompute::kNever);
   if (cut == Cut::kNone) return graph_.Pin(y, Residual());
   graph_.Pin(y, {mesh_.data, mesh_.context, columns}, rows);
