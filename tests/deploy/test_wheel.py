@@ -46,17 +46,19 @@ def test_the_machine_is_bare_and_the_user_is_ordinary():
     assert output(shell("id -u")) == f"{USER}\n"
 
 
-def test_command_plans():
-    done = shell("shardplan plan mlp.json; ls /tmp")
-    assert "Training step" in output(done)
+def test_command_plans_a_job():
+    flags = "--device h100 --devices 64 --sequence 8192 --batch 512"
+    done = shell(f"shardplan job llama-3-70b.json {flags}; ls /tmp")
+    assert "MFU" in output(done)
     assert "shardplan-" not in done.stdout
     assert "uses a private one" in done.stderr
 
 
-def test_client_plans_with_no_path_to_the_server():
-    script = "import shardplan; print(shardplan.Client().plan_graph(open('mlp.json').read()))"
+def test_client_plans_a_job_with_no_path_to_the_server():
+    job = "hardware={'device': 'h100', 'devices': 64}, sequence_length=8192, global_batch=512"
+    script = f"import shardplan; print(shardplan.Client().plan_job('llama-3-70b.json', {job}))"
     done = shell(f'PATH= venv/bin/python -c "{script}"; ls /tmp')
-    assert "11 nodes" in output(done)
+    assert "MFU" in output(done)
     assert "shardplan-" not in done.stdout
     assert done.stderr == ""
 
