@@ -23,6 +23,7 @@ endfunction()
 shardplan_add_fuzz_target(cli_text kCliText shardplan_cli_text)
 shardplan_add_fuzz_target(op_calls kOpCalls fuzz_rpc)
 shardplan_add_fuzz_target(plan_graph kPlanGraph fuzz_rpc)
+shardplan_add_fuzz_target(plan_job kPlanJob fuzz_rpc)
 shardplan_add_fuzz_target(rule_text kRuleText shardplan_inference)
 shardplan_add_fuzz_target(tensor_calls kTensorCalls fuzz_rpc)
 
@@ -33,4 +34,5 @@ target_link_libraries(fuzz_main PRIVATE shardplan_base)
 
 shardplan_add_test(fuzz_seeds_test
   SOURCES seeds_test.cc
-  LIBRARIES fuzz_cli_text fuzz_op_calls fuzz_plan_graph fuzz_rule_text fuzz_tensor_calls)
+  LIBRARIES fuzz_cli_text fuzz_op_calls fuzz_plan_graph fuzz_plan_job fuzz_rule_text
+            fuzz_tensor_calls)

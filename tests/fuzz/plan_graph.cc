@@ -118,18 +118,9 @@ void CheckPlan(const Request& request, const Plan& plan) {
   REQUIRE(AtMost(plan.lower_bound_seconds(), leaner.cost().seconds()));
 }
 
-// The server sorts a request's maps first, which must not change its meaning.
 bool RunSorted(absl::string_view bytes) {
-  std::string sorted(bytes);
-  server::SortGraphMaps(sorted);
-  if (sorted != bytes) {
-    Request before;
-    Request after;
-    const bool parses = before.ParseFromString(std::string(bytes));
-    REQUIRE(after.ParseFromString(sorted) == parses);
-    REQUIRE(!parses || Bytes(before) == Bytes(after));
-  }
-  return kRpc<Request, Plan, server::HandlePlanGraph, CheckPlan>.run(sorted);
+  return kRpc<Request, Plan, server::HandlePlanGraph, CheckPlan>.run(
+      Sorted<Request>(bytes, server::SortGraphMaps));
 }
 
 constexpr Rpc kRpcs[] = {{TypeOf<Request>, RunSorted}};

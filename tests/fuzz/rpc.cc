@@ -21,9 +21,7 @@
 namespace shardplan::fuzz {
 namespace {
 
-// These two keep an execution short, and inputs flowing. Most small graphs are
-// planned within this many polls.
-constexpr int kMaxPolls = 24;
+// Keeps an execution short, and inputs flowing.
 constexpr Limit kReplyLimit = {server::kMaxReplyBytes.name, 256 * server::kKiB};
 
 const server::Environment& Environment() {
@@ -99,17 +97,17 @@ std::unique_ptr<Message> RequestOf(absl::Span<const Rpc> rpcs,
 }  // namespace
 
 absl::Status Call(server::Handler* handler, absl::string_view request,
-                  Message& reply) {
+                  Message& reply, int max_polls) {
   int polls = 0;
-  const Stop stop([&polls] {
-    return ++polls > kMaxPolls ? absl::CancelledError() : absl::OkStatus();
+  const Stop stop([&polls, max_polls] {
+    return ++polls > max_polls ? absl::CancelledError() : absl::OkStatus();
   });
   std::string bytes;
   absl::Status status = WriteReply(handler, request, stop, bytes);
   if (status.ok()) {
     REQUIRE(reply.ParseFromString(bytes));  // So its text is UTF-8, too.
   } else if (absl::IsCancelled(status)) {
-    REQUIRE(polls > kMaxPolls);
+    REQUIRE(polls > max_polls);
   } else {
     CheckRefusal(status);
   }

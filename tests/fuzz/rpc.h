@@ -18,11 +18,14 @@ namespace shardplan::fuzz {
 
 using ::google::protobuf::Message;
 
+// Keeps an execution short. Most small graphs are planned within so many polls.
+inline constexpr int kUsualPolls = 24;
+
 // Runs a handler and its parts as the transport may: each is interrupted once,
 // and parts go out of order. Requires a reply that parses, or an error that a
 // client can receive and that blames the request. Long work ends as CANCELLED.
 absl::Status Call(server::Handler* handler, absl::string_view request,
-                  Message& reply);
+                  Message& reply, int max_polls = kUsualPolls);
 
 struct Rpc {
   const Message& (*request_type)();
@@ -36,10 +39,13 @@ const Message& TypeOf() {
 
 // An RPC whose answers go to `kCheck`.
 template <typename Request, typename Reply, server::Handler* kHandler,
-          void (*kCheck)(const Request&, const Reply&)>
+          void (*kCheck)(const Request&, const Reply&),
+          int kMaxPolls = kUsualPolls>
 constexpr Rpc kRpc = {TypeOf<Request>, [](absl::string_view bytes) {
                         Reply reply;
-                        if (!Call(kHandler, bytes, reply).ok()) return false;
+                        if (!Call(kHandler, bytes, reply, kMaxPolls).ok()) {
+                          return false;
+                        }
                         Request request;
                         REQUIRE(request.ParseFromString(std::string(bytes)));
                         kCheck(request, reply);
@@ -64,6 +70,20 @@ std::string Seed(absl::Span<const Rpc> rpcs, const Message& request);
 
 // Equal messages give equal bytes.
 std::string Bytes(const Message& message);
+
+// The server sorts a request's maps first, which must not change its meaning.
+template <typename Request>
+std::string Sorted(absl::string_view bytes, void (*sort_maps)(std::string&)) {
+  std::string sorted(bytes);
+  sort_maps(sorted);
+  if (sorted == bytes) return sorted;
+  Request before;
+  Request after;
+  const bool parses = before.ParseFromString(std::string(bytes));
+  REQUIRE(after.ParseFromString(sorted) == parses);
+  REQUIRE(!parses || Bytes(before) == Bytes(after));
+  return sorted;
+}
 
 void ParseText(absl::string_view text, Message& message);
 

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
-readonly ALL=(cli_text rule_text tensor_calls op_calls plan_graph)
+readonly ALL=(cli_text rule_text tensor_calls op_calls plan_graph plan_job)
 
 refuse() {
   echo "got '$1'; usage: ./dev fuzz [TARGET...] [--seconds N], with any of ${ALL[*]}" >&2

@@ -18,6 +18,7 @@ void ExpectSeedsAccepted(const Target& target, double least_share = 1) {
 }
 
 TEST(FuzzSeedsTest, CliText) { ExpectSeedsAccepted(kCliText); }
+TEST(FuzzSeedsTest, PlanJob) { ExpectSeedsAccepted(kPlanJob); }
 TEST(FuzzSeedsTest, RuleText) { ExpectSeedsAccepted(kRuleText); }
 TEST(FuzzSeedsTest, TensorCalls) { ExpectSeedsAccepted(kTensorCalls); }
 

@@ -48,6 +48,7 @@ struct Target {
 extern const Target kCliText;
 extern const Target kOpCalls;
 extern const Target kPlanGraph;
+extern const Target kPlanJob;
 extern const Target kRuleText;
 extern const Target kTensorCalls;
 

@@ -132,7 +132,8 @@ TEST_F(LifecycleTest, ReflectionDescribesTheServices) {
   } kCases[] = {
       {kPlanner,
        {"InferSpmd", "BatchInferSpmd", "ListRules", "GetServerInfo",
-        "LocateShards", "PlanReshard", "ListStrategies", "PlanGraph"}},
+        "LocateShards", "PlanReshard", "ListStrategies", "PlanGraph",
+        "PlanJob"}},
       {kHealth, {"Check", "Watch"}},
   };
   for (const auto& c : kCases) {

@@ -106,6 +106,17 @@ std::string BatchOfBytes(int64_t bytes) {
              {InferOfBytes(kItemBytes + bytes % kItemBytes - kFramingBytes)});
 }
 
+std::string JobOfBytes(int64_t bytes) {
+  v1::PlanJobRequest request = SmallJob(1);
+  std::string& note = *(*request.mutable_model()->mutable_fields())["note"]
+                           .mutable_string_value();
+  while (const int64_t more =
+             bytes - static_cast<int64_t>(request.ByteSizeLong())) {
+    note.resize(std::ssize(note) + more, 'x');
+  }
+  return request.SerializeAsString();
+}
+
 // A message without fields can only be long by being invalid.
 std::string ZerosOfBytes(int64_t bytes) { return std::string(bytes, '\0'); }
 
@@ -201,6 +212,15 @@ const LimitCase kCases[] = {
            n, absl::StrCat("pipeline { mesh_dim: 1 virtual_stages: ", n, "}"));
      },
      "training.pipeline"},
+    {"max_job_layers", kPlanJob,
+     [](int64_t n) { return SmallJob(n).SerializeAsString(); },
+     "model.num_hidden_layers"},
+    {"max_job_candidates", kPlanJob,
+     [](int64_t n) {
+       return SmallJob(1, absl::StrCat("limit: ", n)).SerializeAsString();
+     },
+     "limit"},
+    {"max_plan_job_request_bytes", kPlanJob, JobOfBytes, "request", kExhausted},
     {"max_batch_items", kBatchInferSpmd,
      [](int64_t n) {
        return Repeat(BatchBytes({InferBytes("op: 'relu' inputs {}")}), n);
@@ -218,6 +238,12 @@ const LimitCase kCases[] = {
      "request", kExhausted},
     {"max_plan_graph_request_bytes", kPlanGraph, PlanOfBytes, "request",
      kExhausted},
+    {"max_graph_piece_bytes", kPlanGraph,
+     [](int64_t n) {
+       return PlanBytes("") + InputOfBytes(100, 'x') +
+              GraphField(v1::Graph::kNameFieldNumber, std::string(n, 'x'));
+     },
+     "graph.name", kExhausted},
     {"max_graph_piece_bytes", kPlanGraph,
      [](int64_t n) { return PlanBytes("") + InputOfBytes(n, 'x'); },
      "graph.inputs[0]", kExhausted},

@@ -37,6 +37,9 @@ class MetricsTest : public ServerFixture {
                 nodes { op: "secret_op" inputs: "secret" outputs: "secret2" }
                 outputs { name: "secret2" } })"))
         .IgnoreError();
+    Call(kPlanJob,
+         SmallJob(1, "trainer { name: 'secret' }").SerializeAsString())
+        .IgnoreError();
     Call("/shardplan.v1.ShardPlanner/secret").IgnoreError();
     HttpGet(server().metrics_address(), "/secret");
   }
@@ -54,7 +57,7 @@ TEST_F(MetricsTest, CountsTraffic) {
     std::vector<std::string> labels;
     double want;
   } kCases[] = {
-      {"calls_total", {}, 10},
+      {"calls_total", {}, 11},
       {"calls_total", {R"(method="InferSpmd")", R"(code="OK")"}, 3},
       {"calls_total", {R"(method="InferSpmd")", R"(code="NOT_FOUND")"}, 1},
       {"calls_total",
@@ -62,12 +65,13 @@ TEST_F(MetricsTest, CountsTraffic) {
        1},
       {"calls_total", {R"(method="BatchInferSpmd")", R"(code="OK")"}, 1},
       {"calls_total", {R"(method="PlanGraph")", R"(code="OK")"}, 1},
+      {"calls_total", {R"(method="PlanJob")", R"(code="INVALID_ARGUMENT")"}, 1},
       {"calls_total", {R"(method="ListRules")", R"(code="OK")"}, 1},
       {"calls_total", {R"(method="LocateShards")", R"(code="OK")"}, 1},
       {"calls_total",
        {R"(method="GetServerInfo")", R"(code="RESOURCE_EXHAUSTED")"},
        1},
-      {"call_duration_seconds_count", {}, 10},
+      {"call_duration_seconds_count", {}, 11},
       {"call_duration_seconds_count", {R"(method="InferSpmd")"}, 5},
       {"call_duration_seconds_bucket",
        {R"(method="InferSpmd")", R"(le="+Inf")"},

@@ -25,6 +25,12 @@ std::string HardPlanBytes() {
   return request.SerializeAsString();
 }
 
+std::string HardJobBytes() {
+  return SmallJob(512,
+                  "hardware { devices: 1536 } global_batch: 6144 limit: 100")
+      .SerializeAsString();
+}
+
 struct LongCall {
   std::string method;
   // Left alone, it runs for seconds.
@@ -128,7 +134,8 @@ INSTANTIATE_TEST_SUITE_P(
         LongCall{"ListStrategies",
                  [] { return ListBytes(HardCheapestBytes(12)); }},
         LongCall{"PlanReshard", [] { return HardReshardBytes(12); }},
-        LongCall{"PlanGraph", HardPlanBytes}),
+        LongCall{"PlanGraph", HardPlanBytes},
+        LongCall{"PlanJob", HardJobBytes}),
     testing::PrintToStringParamName());
 
 }  // namespace

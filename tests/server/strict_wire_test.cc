@@ -40,6 +40,16 @@ void ExpectUnknownFieldRefused(
   }
 }
 
+// A Struct of `depth` objects, one inside the other.
+std::string NestedObjects(int depth) {
+  std::string object;
+  for (int i = 0; i < depth; ++i) {
+    const std::string value = BytesField(5, object);
+    object = BytesField(1, BytesField(1, "a") + BytesField(2, value));
+  }
+  return object;
+}
+
 class StrictWireTest : public ServerFixture {
  protected:
   // `request` is valid, and holds the messages in `places`.
@@ -143,6 +153,67 @@ TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfPlanGraph) {
        {"graph.pins[0].dist_attr.", pin.mutable_dist_attr()}});
 }
 
+TEST_F(StrictWireTest, UnknownFieldInATrainersConventions) {
+  v1::PlanGraphRequest request = Perceptron(1);
+  request.set_policy(v1::PROPAGATE);
+  v1::Cluster& cluster = *request.mutable_cluster();
+  ParseText("hardware { device: 'h100' }", cluster);
+  ExpectEachRefused(kPlanGraph, request,
+                    {{"cluster.hardware.", cluster.mutable_hardware()},
+                     {"cluster.sustained.", cluster.mutable_sustained()},
+                     {"training.conventions.",
+                      request.mutable_training()->mutable_conventions()}});
+}
+
+TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfPlanJob) {
+  v1::PlanJobRequest request = SmallJob(1, "measured { step_seconds: 1 }");
+  auto& outer = (*request.mutable_model()->mutable_fields())["a"];
+  auto& inner = (*outer.mutable_struct_value()->mutable_fields())["b"];
+  auto& element = *inner.mutable_list_value()->add_values();
+  const std::string nested = "model.fields['a'].fields['b'].";
+  ExpectEachRefused(
+      kPlanJob, request,
+      {{"model.", request.mutable_model()},
+       {"model.fields['a'].", &outer},
+       {"model.fields['a'].", outer.mutable_struct_value()},
+       {nested, &inner},
+       {nested, inner.mutable_list_value()},
+       {nested, &element},
+       {nested, element.mutable_struct_value()},
+       {"hardware.", request.mutable_hardware()},
+       {"trainer.", request.mutable_trainer()},
+       {"layout.", request.mutable_layout()},
+       {"measured.", request.mutable_measured()},
+       {"measured.layout.", request.mutable_measured()->mutable_layout()},
+       {"sustained.", request.mutable_sustained()}});
+}
+
+TEST_F(StrictWireTest, UnreadableJobs) {
+  using Request = v1::PlanJobRequest;
+  const std::string good = SmallJob(1).SerializeAsString();
+  Request without_hardware = SmallJob(1);
+  without_hardware.clear_hardware();
+  const struct {
+    std::string why, request, field, detail;
+  } kCases[] = {
+      {"no bytes", "", "model", "required"},
+      {"no hardware", without_hardware.SerializeAsString(), "hardware",
+       "required"},
+      {"a newer kind of recomputation",
+       good + BytesField(Request::kLayoutFieldNumber,
+                         VarintField(v1::Layout::kRecomputeFieldNumber, 4)),
+       "layout.recompute", "knows 0 to 3"},
+      {"objects nested past the parser's bound",
+       good + BytesField(Request::kModelFieldNumber, NestedObjects(5000)),
+       "request", "nested too deeply"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    ExpectError(Call(kPlanJob, c.request).status(), kInvalid, c.field,
+                c.detail);
+  }
+}
+
 TEST_F(StrictWireTest, UnreadableGraphs) {
   constexpr int kGraph = v1::PlanGraphRequest::kGraphFieldNumber;
   constexpr int kNodes = v1::Graph::kNodesFieldNumber;
@@ -157,6 +228,9 @@ TEST_F(StrictWireTest, UnreadableGraphs) {
       {"an op that is not UTF-8",
        BytesField(kGraph, BytesField(kNodes, BytesField(1, "\xc3\x28"))),
        "graph.nodes[3]", "UTF-8"},
+      {"a name that is not UTF-8",
+       BytesField(kGraph, BytesField(v1::Graph::kNameFieldNumber, "\xc3\x28")),
+       "graph", "UTF-8"},
       {"groups nested without end", std::string(100'000, '\x7b'), "request",
        "nested too deeply"},
   };
@@ -178,7 +252,7 @@ TEST_F(StrictWireTest, KnownNumberWithAnotherType) {
 TEST_F(StrictWireTest, EveryMethodRefusesUnknownFieldsAndMalformedBytes) {
   for (const char* method :
        {kInferSpmd, kBatchInferSpmd, kListRules, kGetServerInfo, kLocateShards,
-        kPlanReshard, kListStrategies, kPlanGraph}) {
+        kPlanReshard, kListStrategies, kPlanGraph, kPlanJob}) {
     SCOPED_TRACE(method);
     ExpectError(Call(method, VarintField(99, 1)).status(), kInvalid,
                 "<field 99>", "no such field");
@@ -191,14 +265,9 @@ TEST_F(StrictWireTest, EveryMethodRefusesUnknownFieldsAndMalformedBytes) {
   }
 }
 
-// An attribute whose value is `depth` objects, one inside the other.
 std::string NestedAttrs(int depth) {
-  std::string object;
-  for (int i = 0; i < depth; ++i) {
-    const std::string value = BytesField(5, object);
-    object = BytesField(1, BytesField(1, "a") + BytesField(2, value));
-  }
-  return BytesField(v1::InferSpmdRequest::kAttrsFieldNumber, object);
+  return BytesField(v1::InferSpmdRequest::kAttrsFieldNumber,
+                    NestedObjects(depth));
 }
 
 TEST_F(StrictWireTest, UnreadableRequests) {

@@ -154,6 +154,16 @@ TEST(NormTest, KeepsNormalisedDimsWhole) {
   });
 }
 
+TEST(AttentionTest, RefusesABadWindow) {
+  ExpectRefusals({
+      {"a negative one",
+       "flash_attn 1x8x1x3 1x8x1x3 1x8x1x3 causal=true window=-1",
+       "attrs.window: got -1"},
+      {"one without a causal mask",
+       "flash_attn 1x8x1x3 1x8x1x3 1x8x1x3 window=2", "attrs.window: got 2"},
+  });
+}
+
 TEST(AttentionTest, KeepsHeadsWithTheirKeys) {
   ExpectAnswers({
       {"grouped heads", "flash_attn 2x4x8x3[dp,-,tp,-] 2x5x2x3 2x5x2x7",

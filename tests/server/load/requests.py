@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from shardplan.v1.graph_pb2 import PlanGraphRequest, PlanGraphResponse
 from shardplan.v1.inference_pb2 import InferSpmdRequest
@@ -22,6 +23,11 @@ RELU = InferSpmdRequest(
 def llama(layers: int = 32) -> bytes:
     request = plan_request("llama", layers=layers, training=True)
     return ParseDict(request, PlanGraphRequest()).SerializeToString()
+
+
+def field(number: int, payload: bytes) -> bytes:
+    """A length-delimited field on the wire. `number` is below 16, and `payload` is not empty."""
+    return bytes([number << 3 | 2]) + BytesValue(value=payload).SerializeToString()[1:]
 
 
 def variant(request: bytes, number: int) -> bytes:

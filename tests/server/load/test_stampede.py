@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from shardplan.v1.graph_pb2 import Graph, PlanGraphRequest
-from tests.server.load.requests import fingerprint, llama, padded, slow_plan, variant
+from tests.server.load.requests import field, fingerprint, llama, padded, slow_plan, variant
 from tests.server.load.rig import capped_server
 
 SEARCHES = "plan_searches_total"
@@ -94,11 +94,6 @@ def test_the_cache_keeps_to_its_size():
     with capped_server(f"--plan_cache_bytes={limit}") as rig:
         sizes = [rig.send("PlanGraph", variant(llama(2), n), read=len).result() for n in range(30)]
         assert limit / 2 < rig.metric("plan_cache_bytes") <= limit < sum(sizes)
-
-
-def field(number, payload):
-    assert len(payload) < 128
-    return bytes([number << 3 | 2, len(payload)]) + payload
 
 
 def sum_with(attrs):

@@ -28,6 +28,7 @@ inline constexpr char kPlanReshard[] = "/shardplan.v1.ShardPlanner/PlanReshard";
 inline constexpr char kListStrategies[] =
     "/shardplan.v1.ShardPlanner/ListStrategies";
 inline constexpr char kPlanGraph[] = "/shardplan.v1.ShardPlanner/PlanGraph";
+inline constexpr char kPlanJob[] = "/shardplan.v1.ShardPlanner/PlanJob";
 inline constexpr char kHealthCheck[] = "/grpc.health.v1.Health/Check";
 inline constexpr char kHealthWatch[] = "/grpc.health.v1.Health/Watch";
 

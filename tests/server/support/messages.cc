@@ -141,6 +141,18 @@ v1::PlanGraphRequest Perceptron(int layers) {
   return request;
 }
 
+v1::PlanJobRequest SmallJob(int64_t layers, absl::string_view text) {
+  auto request = FromText<v1::PlanJobRequest>(R"(
+      hardware { device: "h100" devices: 1 }
+      sequence_length: 128 global_batch: 1
+      model { fields { key: "model_type" value { string_value: "llama" } }
+              fields { key: "hidden_size" value { number_value: 128 } } })");
+  (*request.mutable_model()->mutable_fields())["num_hidden_layers"]
+      .set_number_value(static_cast<double>(layers));
+  request.MergeFrom(FromText<v1::PlanJobRequest>(text));
+  return request;
+}
+
 std::string BytesField(int number, const std::string& bytes) {
   google::protobuf::UnknownFieldSet fields;
   fields.AddLengthDelimited(number, bytes);

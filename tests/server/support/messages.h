@@ -12,6 +12,7 @@
 #include "shardplan/v1/catalog.pb.h"
 #include "shardplan/v1/graph.pb.h"
 #include "shardplan/v1/inference.pb.h"
+#include "shardplan/v1/job.pb.h"
 #include "shardplan/v1/shards.pb.h"
 
 namespace shardplan {
@@ -59,6 +60,9 @@ std::string HardCheapestBytes(int mesh_rank);
 // A training step of `layers` layers of two nodes, and a mean called "loss".
 // Compute is slow, so that cutting pays.
 v1::PlanGraphRequest Perceptron(int layers);
+
+// A narrow Llama of `layers` layers on one device. `text` is merged into it.
+v1::PlanJobRequest SmallJob(int64_t layers, absl::string_view text = "");
 
 // One field in the wire format. Appended to a message, it is part of it.
 std::string BytesField(int number, const std::string& bytes);
