@@ -70,8 +70,8 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
       {"gap", FormatGap(plan)},
       {"fingerprint", plan.fingerprint()}};
   if (plan.has_description()) {
-    rows.insert(rows.begin(), {{"model", plan.description().model()},
-                               {"hardware", plan.description().hardware()}});
+    rows.push_back({"model", plan.description().model()});
+    rows.push_back({"hardware", plan.description().hardware()});
   }
   if (plan.microbatches() > 1) {
     rows.push_back({"microbatches", absl::StrCat(plan.microbatches())});

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/field_text.h"
 #include "client/cli/json.h"
 #include "client/cli/notation.h"
 #include "client/cli/one_line_request.h"
@@ -20,6 +21,7 @@
 #include "client/cli/request_file.h"
 #include "client/cli/terminal.h"
 #include "shardplan/v1/graph.pb.h"
+#include "shardplan/v1/job.pb.h"
 #include "tests/fuzz/target.h"
 
 namespace shardplan::fuzz {
@@ -139,13 +141,26 @@ bool RunQuantity(absl::string_view arguments) {
   return true;
 }
 
-template <typename Request>
+// MEASURED_LAYOUT SUSTAINED
+bool RunFields(absl::string_view text) {
+  const Texts arguments = Arguments(text, 2);
+  v1::PlanJobRequest request;
+  absl::Status status = cli::SetField("measured.layout", arguments[0], request);
+  status.Update(cli::SetField("sustained", arguments[1], request));
+  REQUIRE(status.ok() || absl::IsInvalidArgument(status));
+  CheckRequest(request);
+  return status.ok();
+}
+
+using Dialect = cli::RequestFile::Dialect;
+
+template <typename Request, Dialect kDialect = Dialect::kProtobuf>
 bool RunFile(absl::string_view content) {
   const int descriptor = memfd_create("request", 0);
   REQUIRE(write(descriptor, content.data(), content.size()) ==
           std::ssize(content));
   const std::string path = absl::StrCat("/proc/self/fd/", descriptor);
-  const auto file = cli::RequestFile::Read(path);
+  const auto file = cli::RequestFile::Read(path, kDialect);
   close(descriptor);
   if (!Accepted(file)) return false;
   size_t accepted = 0;
@@ -168,6 +183,8 @@ constexpr std::pair<absl::string_view, bool (*)(absl::string_view)> kParsers[] =
      {"call", RunCall},
      {"ids", RunProcessIds},
      {"quantity", RunQuantity},
+     {"fields", RunFields},
+     {"job", RunFile<v1::PlanJobRequest, Dialect::kPython>},
      {"infer", RunFile<v1::InferSpmdRequest>},
      {"plan", RunFile<v1::PlanGraphRequest>}};
 
@@ -196,6 +213,10 @@ Texts Seeds() {
       "quantity\n7e14",
       "quantity\nnone",
       "quantity\n5e+1GB/s+20us,3TB/s",
+      "fields\nstage-layers=9,8,recompute=full,sequence_parallel=no\n"
+      "node_share=0.5,launch_seconds=20us",
+      R"(job
+         {"model": {"a": [-Infinity, NaN], "b": "NaN"}, "global_batch": 8})",
       "infer\n\xef\xbb\xbf{\"op\": \"relu\"}\r\n\r\n{\"explain\": true}\r\n",
       R"(infer
          {"op": "é\u00e9\n", "processMesh": {"shape": [2, "4"], "dim_names": ["a"]},
