@@ -234,6 +234,22 @@ PartialLayout Fixed(const Layout& layout) {
           layout.recompute};
 }
 
+bool LeavesNothingOpen(const Job& job, const PartialLayout& layout) {
+  const int64_t left = job.hardware.devices / Least(layout.data) /
+                       Least(layout.tensor) / Least(layout.context) /
+                       Least(layout.pipeline);
+  const auto value = [&](std::optional<int> degree) {
+    return degree.value_or(left);
+  };
+  const int open =
+      !layout.data + !layout.tensor + !layout.context + !layout.pipeline;
+  return (open <= 1 || left == 1) && layout.micro_batch && layout.zero &&
+         layout.recompute &&
+         (value(layout.tensor) == 1 || layout.sequence_parallel) &&
+         (value(layout.pipeline) == 1 || !layout.stage_layers.empty()) &&
+         (!job.model.has_experts() || (layout.expert && layout.expert_tensor));
+}
+
 absl::StatusOr<Layout> PlainestLayout(const Job& job,
                                       const PartialLayout& given) {
   RETURN_IF_ERROR(CheckLayout(job, given));

@@ -16,6 +16,9 @@ absl::Status CheckLayout(const Job& job, const PartialLayout& layout);
 // With every field set.
 PartialLayout Fixed(const Layout& layout);
 
+// Whether every field that makes a difference is set, or follows from others.
+bool LeavesNothingOpen(const Job& job, const PartialLayout& layout);
+
 // Each field that is not set has its plainest value, as job.proto says of a
 // measurement. Errors are CheckLayout's.
 absl::StatusOr<Layout> PlainestLayout(const Job& job,

@@ -1,18 +1,295 @@
 #include "core/job/layout_search.h"
 
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
+#include "core/job/estimate.h"
+#include "core/job/layout_bounds.h"
 #include "core/job/layout_rules.h"
+#include "core/job/layout_space.h"
+#include "core/job/sample.h"
+#include "core/job/stage_layers.h"
 
 namespace shardplan {
+namespace {
+
+// In a WorkMeter's units.
+constexpr int64_t kWorkPerBound = 25;
+constexpr int64_t kWorkPerSampledLayer = 50'000;
+// After so much, a search makes do with the layouts that it has sampled. It has
+// less once nothing can fit, and on each larger number of devices.
+constexpr int64_t kSearchWork = 150'000'000;
+constexpr int64_t kLeastMemoryWork = 15'000'000;
+constexpr int64_t kMoreDevicesWork = 15'000'000;
+
+// The most that ImproveSplit is taken to save, of the time or of the memory.
+constexpr double kSplitGain = 0.02;
+
+// What a node's score rests on.
+enum class Evidence : uint8_t { kBound, kFirstSplit, kEstimate, kPrice };
+
+struct SearchNode {
+  Score score;
+  Layout layout;
+  Decided level = Decided::kDense;
+  Evidence evidence = Evidence::kBound;
+  int candidate = kNone;  // With a price.
+};
+
+// Of layouts that score alike, the plainer comes first.
+auto OrderOf(const SearchNode& node) {
+  const Layout& layout = node.layout;
+  return std::tuple(node.score, layout.recompute, layout.context,
+                    layout.pipeline, layout.tensor, layout.expert_tensor,
+                    layout.expert, layout.virtual_stages, layout.zero,
+                    layout.sequence_parallel, -layout.micro_batch, node.level,
+                    node.evidence);
+}
+
+bool ComesLater(const SearchNode& a, const SearchNode& b) {
+  return a.score != b.score ? a.score > b.score : OrderOf(a) > OrderOf(b);
+}
+
+class LayoutSearch {
+ public:
+  enum class Goal : uint8_t { kBest, kAnyThatFits };
+
+  // Borrows all but `space`.
+  LayoutSearch(const Job& job, LayoutSpace space, const RuleRegistry& rules,
+               const Stop& stop)
+      : job_(job),
+        space_(std::move(space)),
+        rules_(rules),
+        stop_(stop),
+        budget_bytes_(static_cast<double>(UsableBytes(job.device))),
+        kinds_(job),
+        bounds_(job, kinds_) {}
+
+  absl::StatusOr<std::vector<Candidate>> Run(Goal goal, size_t limit) && {
+    goal_ = goal;
+    last_work_ = goal == Goal::kBest ? kSearchWork : kMoreDevicesWork;
+    for (const Layout& root : space_.roots()) Push({.layout = root});
+    while (!queue_.empty() && found_.size() < limit) {
+      RETURN_IF_ERROR(stop_.Check());
+      absl::c_pop_heap(queue_, ComesLater);
+      SearchNode node = std::move(queue_.back());
+      queue_.pop_back();
+      if (!node.score.fits()) {
+        if (goal == Goal::kAnyThatFits || (!found_.empty() && found_[0].fits)) {
+          break;
+        }
+        last_work_ = std::min(last_work_, work_ + kLeastMemoryWork);
+      }
+      if (node.level < Decided::kExperts ||
+          !answered_.contains(DegreesOf(node.layout))) {
+        RETURN_IF_ERROR(Refine(std::move(node)));
+      }
+    }
+    absl::c_stable_sort(found_, [&](const Candidate& a, const Candidate& b) {
+      return ScoreOf(a) < ScoreOf(b);
+    });
+    if (!found_.empty() && found_[0].fits) {
+      std::erase_if(found_, [](const Candidate& of) { return !of.fits; });
+    }
+    return std::move(found_);
+  }
+
+ private:
+  Score ScoreOf(const Candidate& candidate) const {
+    return Score::Of(static_cast<double>(candidate.peak_memory_bytes),
+                     budget_bytes_, candidate.step_seconds);
+  }
+
+  void Push(SearchNode node) {
+    if (goal_ == Goal::kAnyThatFits && node.evidence != Evidence::kBound) {
+      node.score.seconds = 0;
+    }
+    queue_.push_back(std::move(node));
+    absl::c_push_heap(queue_, ComesLater);
+  }
+
+  absl::Status Refine(SearchNode node) {
+    if (node.evidence == Evidence::kBound) return RefineBound(std::move(node));
+    if (node.evidence == Evidence::kFirstSplit) return Split(std::move(node));
+    if (node.evidence == Evidence::kEstimate) return Price(std::move(node));
+    if (space_.has_several_degrees()) answered_.insert(DegreesOf(node.layout));
+    found_.push_back(std::move(priced_[node.candidate]));
+    return absl::OkStatus();
+  }
+
+  Score BoundOf(const Layout& layout, Decided level) {
+    work_ += kWorkPerBound;
+    return bounds_.Of(layout, level);
+  }
+
+  // Whether the work is spent, and there is enough to answer with.
+  bool MustEnd() const {
+    if (work_ <= last_work_) return false;
+    return goal_ == Goal::kAnyThatFits || any_fits_ ||
+           (work_ > 2 * last_work_ && any_estimate_);
+  }
+
+  absl::Status RefineBound(SearchNode node) {
+    if (MustEnd()) return absl::OkStatus();
+    // Samples that were taken since may say more.
+    if (const Score bound = BoundOf(node.layout, node.level);
+        bound > node.score) {
+      node.score = bound;
+      Push(std::move(node));
+      return absl::OkStatus();
+    }
+    if (node.level == Decided::kVirtualStages) return Split(std::move(node));
+    if (const std::optional<Layout> probe =
+            bounds_.ProbeFor(node.layout, node.level)) {
+      if (!space_.HasLeaf(node.layout, node.level)) return absl::OkStatus();
+      RETURN_IF_ERROR(Take(*probe, /*several_microbatches=*/true).status());
+      Push(std::move(node));
+      return absl::OkStatus();
+    }
+    const Decided level = Next(node.level);
+    for (Layout& child : space_.Children(node.layout, node.level)) {
+      const Score bound = std::max(node.score, BoundOf(child, level));
+      Push({bound, std::move(child), level});
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<const Sample*> Take(const Layout& layout,
+                                     bool several_microbatches) {
+    work_ += kWorkPerSampledLayer * (std::ssize(kinds_.layers) + 1);
+    ASSIGN_OR_RETURN(Sample sample,
+                     SampleLayout(job_, kinds_, layout, several_microbatches,
+                                  rules_, stop_));
+    samples_.push_back(std::move(sample));
+    bounds_.Learn(layout, several_microbatches, samples_.back());
+    return &samples_.back();
+  }
+
+  absl::StatusOr<const Sample*> SampleOf(Layout layout) {
+    layout.virtual_stages = 1;
+    layout.stage_layers.clear();
+    const Sample*& sample = sampled_[layout];
+    if (sample != nullptr) return sample;
+    ASSIGN_OR_RETURN(sample, Take(layout, job_.Microbatches(layout) > 1));
+    return sample;
+  }
+
+  // Gives the layout its first stage_layers, or better ones.
+  absl::Status Split(SearchNode node) {
+    Layout& layout = node.layout;
+    ASSIGN_OR_RETURN(const Sample* const sample, SampleOf(layout));
+    Estimator estimator(kinds_, *sample,
+                        {static_cast<int>(job_.Microbatches(layout)),
+                         layout.pipeline, layout.virtual_stages},
+                        flights_, work_);
+    Layout tried = layout;
+    const auto allows = [&](const std::vector<int>& stage_layers) {
+      tried.stage_layers = stage_layers;
+      return space_.Allows(tried);
+    };
+    const SplitProblem problem = {estimator, budget_bytes_, allows};
+    std::optional<ScoredSplit> split;
+    if (node.evidence == Evidence::kFirstSplit) {
+      split = ImproveSplit(problem, layout.stage_layers);
+    } else if (layout.stage_layers.empty()) {
+      split = FindStageLayers(problem);
+    } else {
+      split = {layout.stage_layers, ScoreSplit(problem, layout.stage_layers),
+               true};
+    }
+    if (!split) return absl::OkStatus();
+    any_estimate_ = true;
+    any_fits_ |= split->score.fits();
+    layout.stage_layers = std::move(split->stage_layers);
+    node.evidence =
+        split->is_final ? Evidence::kEstimate : Evidence::kFirstSplit;
+    const Score& score = split->score;
+    node.score = split->is_final
+                     ? score
+                     : std::max(node.score,
+                                Score::Of((budget_bytes_ + score.excess_bytes) *
+                                              (1 - kSplitGain),
+                                          budget_bytes_,
+                                          score.seconds * (1 - kSplitGain)));
+    Push(std::move(node));
+    return absl::OkStatus();
+  }
+
+  absl::Status Price(SearchNode node) {
+    ASSIGN_OR_RETURN(Candidate candidate,
+                     PriceLayout(job_, node.layout, rules_, stop_));
+    node.score = ScoreOf(candidate);
+    node.evidence = Evidence::kPrice;
+    node.candidate = static_cast<int>(priced_.size());
+    priced_.push_back(std::move(candidate));
+    Push(std::move(node));
+    return absl::OkStatus();
+  }
+
+  const Job& job_;
+  LayoutSpace space_;
+  const RuleRegistry& rules_;
+  const Stop& stop_;
+  const double budget_bytes_;
+  const SegmentKinds kinds_;
+  Goal goal_ = Goal::kBest;
+  int64_t work_ = 0;
+  int64_t last_work_ = 0;
+
+  std::deque<Sample> samples_;
+  std::map<Layout, const Sample*> sampled_;
+  LayoutBounds bounds_;
+  FlightMemo flights_;
+  bool any_estimate_ = false;
+  bool any_fits_ = false;
+
+  std::vector<SearchNode> queue_;  // A heap.
+  std::vector<Candidate> priced_;
+  std::vector<Candidate> found_;
+  std::set<Degrees> answered_;
+};
+
+}  // namespace
 
 absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
                                                      const PartialLayout& fixed,
-                                                     int,
+                                                     int limit,
                                                      const RuleRegistry& rules,
                                                      const Stop& stop) {
-  ASSIGN_OR_RETURN(const Layout layout, PlainestLayout(job, fixed));
-  ASSIGN_OR_RETURN(Candidate candidate, PriceLayout(job, layout, rules, stop));
-  return std::vector<Candidate>{std::move(candidate)};
+  ASSIGN_OR_RETURN(LayoutSpace space, LayoutSpace::Create(job, fixed, stop));
+  return LayoutSearch(job, std::move(space), rules, stop)
+      .Run(LayoutSearch::Goal::kBest, limit);
+}
+
+absl::StatusOr<int64_t> DevicesNeeded(Job job, const PartialLayout& fixed,
+                                      const RuleRegistry& rules,
+                                      const Stop& stop) {
+  // The job's devices and a node's, each doubled again and again.
+  std::set<int64_t> counts;
+  for (int64_t count : {job.hardware.devices, job.device.devices_per_node}) {
+    for (; count <= kMaxProcesses.value; count *= 2) {
+      if (count > job.hardware.devices) counts.insert(count);
+    }
+  }
+  for (const int64_t count : counts) {
+    RETURN_IF_ERROR(stop.Check());
+    job.hardware.devices = count;
+    if (!CheckLayout(job, fixed).ok()) continue;
+    absl::StatusOr<LayoutSpace> space = LayoutSpace::Create(job, fixed, stop);
+    if (!space.ok()) continue;
+    ASSIGN_OR_RETURN(const std::vector<Candidate> found,
+                     LayoutSearch(job, *std::move(space), rules, stop)
+                         .Run(LayoutSearch::Goal::kAnyThatFits, 1));
+    if (!found.empty()) return count;
+  }
+  RETURN_IF_ERROR(stop.Check());
+  return 0;
 }
 
 }  // namespace shardplan

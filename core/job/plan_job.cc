@@ -5,6 +5,7 @@
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/job/calibration.h"
+#include "core/job/free_plan.h"
 #include "core/job/job_text.h"
 #include "core/job/layout_rules.h"
 #include "core/job/layout_search.h"
@@ -110,6 +111,17 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
       SearchLayouts(job, query.layout,
                     query.limit == 0 ? kDefaultCandidates : query.limit, rules,
                     stop));
+  if (!answer.candidates.front().fits) {
+    ASSIGN_OR_RETURN(answer.devices_needed,
+                     DevicesNeeded(job, query.layout, rules, stop));
+  } else if (job.trainer.name == Trainer::Name::kShardplan &&
+             !LeavesNothingOpen(job, query.layout)) {
+    ASSIGN_OR_RETURN(JobAnswer::FreePlan plan,
+                     SearchFreely(job, answer.candidates, rules, stop));
+    plan.step_seconds *= answer.calibration;
+    if (!query.with_requests) plan.request.reset();
+    answer.free_plan = std::move(plan);
+  }
   for (Candidate& candidate : answer.candidates) {
     RETURN_IF_ERROR(stop.Check());
     ScaleTimes(answer.calibration, candidate);

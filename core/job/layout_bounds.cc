@@ -1,0 +1,322 @@
+#include "core/job/layout_bounds.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+
+namespace shardplan {
+namespace {
+
+// Parts that layouts have in common may differ a little, as where a mesh with
+// more dims lets a reshard take other steps.
+constexpr double kSureShare = 0.998;
+// A probe has so many times the microbatch, and so bounds larger ones too.
+constexpr int kProbeGrowth = 2;
+
+Lanes operator*(const Lanes& lanes, double factor) {
+  return {lanes.kernels * factor, lanes.beside * factor, lanes.sends * factor,
+          lanes.beside_once * factor, lanes.alone_once * factor};
+}
+
+void AddTime(const SegmentPart& part, double factor, SegmentPart& sum) {
+  for (const int pass : {0, 1}) sum.lanes[pass] += part.lanes[pass] * factor;
+}
+
+void AddMemory(const SegmentPart& part, double factor, SegmentPart& sum) {
+  sum.kept_bytes += factor * part.kept_bytes;
+  sum.saved_bytes += factor * part.saved_bytes;
+  sum.passing_bytes = std::max(sum.passing_bytes, factor * part.passing_bytes);
+}
+
+// In every respect.
+SegmentPart Least(SegmentPart a, const SegmentPart& b) {
+  for (const auto lane : {&Lanes::kernels, &Lanes::beside, &Lanes::beside_once,
+                          &Lanes::alone_once}) {
+    for (const int pass : {0, 1}) {
+      a.lanes[pass].*lane = std::min(a.lanes[pass].*lane, b.lanes[pass].*lane);
+    }
+  }
+  for (const auto bytes : {&SegmentPart::kept_bytes, &SegmentPart::saved_bytes,
+                           &SegmentPart::passing_bytes}) {
+    a.*bytes = std::min(a.*bytes, b.*bytes);
+  }
+  return a;
+}
+
+// Of a microbatch's sequences: the share of one device.
+double LoadOf(const Layout& layout) {
+  return static_cast<double>(layout.micro_batch) / layout.tensor /
+         layout.context;
+}
+
+// Whether `known` does each device's share of the work at least as cheaply,
+// given a microbatch that is large enough.
+bool IsPlainer(PartName name, const Layout& known, const Layout& layout) {
+  if (known.recompute != layout.recompute &&
+      known.recompute != LayerRecompute::kNone) {
+    return false;
+  }
+  if (name == kExpertActivations) {
+    return known.expert == layout.expert &&
+           known.expert_tensor == layout.expert_tensor;
+  }
+  return layout.tensor % known.tensor == 0 &&
+         layout.context % known.context == 0 &&
+         (known.tensor == 1 ||
+          known.sequence_parallel == layout.sequence_parallel);
+}
+
+// The rows that a device gives each weight.
+double RowsOf(PartName name, const Layout& layout) {
+  return LoadOf(layout) * (name == kActivations ? layout.tensor : 1);
+}
+
+std::array<int, 6> WeightsKey(PartName name, const Layout& layout,
+                              bool several_microbatches) {
+  if (name == kExpertWeights) {
+    return {layout.pipeline, layout.zero, several_microbatches, layout.expert,
+            layout.expert_tensor};
+  }
+  return {layout.pipeline, layout.zero, several_microbatches, layout.tensor,
+          layout.sequence_parallel};
+}
+
+}  // namespace
+
+LayoutBounds::LayoutBounds(const Job& job, const SegmentKinds& kinds)
+    : job_(job), kinds_(kinds) {
+  const bool routed = 2 * absl::c_count_if(job.model.layers,
+                                           [](const auto& layer) {
+                                             return layer.has_experts;
+                                           }) >=
+                      std::ssize(job.model.layers);
+  for (int kind = 1; kind <= std::ssize(kinds.layers); ++kind) {
+    if (kinds.layers[kind - 1].has_experts != routed) continue;
+    usual_kinds_.push_back(kind);
+    usual_layers_ += kinds.counts[kind];
+  }
+}
+
+void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
+                         const Sample& sample) {
+  if (first_ == nullptr) first_ = &sample;
+  for (const PartName name : {kWeights, kExpertWeights}) {
+    weights_[name].try_emplace(WeightsKey(name, layout, several_microbatches),
+                               &sample.parts[name]);
+  }
+  // Without accumulators, the kernels write the weights' gradients.
+  if (!several_microbatches) return;
+  for (const PartName name : {kActivations, kExpertActivations}) {
+    // Otherwise the tensor devices all route the same tokens.
+    if (name == kExpertActivations &&
+        job_.sequence_length % (layout.tensor * layout.context) != 0) {
+      continue;
+    }
+    Known known = {layout, &sample.parts[name], 0, 0};
+    for (size_t kind = 0; kind < kinds_.counts.size(); ++kind) {
+      const SegmentPart& part = sample.parts[name][kind];
+      known.bytes +=
+          kinds_.counts[kind] * part.saved_bytes + part.passing_bytes;
+      for (const Lanes& lanes : part.lanes) {
+        known.seconds += kinds_.counts[kind] * TimeOf(lanes, 1).each_seconds;
+      }
+    }
+    activations_[name].push_back(std::move(known));
+  }
+}
+
+const LayoutBounds::Floor& LayoutBounds::FloorOf(PartName name,
+                                                 const Layout& layout) {
+  const auto recompute = static_cast<int>(layout.recompute);
+  Floor& floor =
+      floors_[name][name == kActivations
+                        ? Key{layout.micro_batch, recompute, layout.tensor,
+                              layout.context, layout.sequence_parallel}
+                        : Key{layout.micro_batch, recompute,
+                              layout.tensor * layout.context, layout.expert,
+                              layout.expert_tensor}];
+  for (; floor.seen < activations_[name].size(); ++floor.seen) {
+    const auto& [known, part, seconds, bytes] = activations_[name][floor.seen];
+    if (!IsPlainer(name, known, layout)) continue;
+    const double factor = LoadOf(layout) / LoadOf(known);
+    // More rows take no less time, but may take no more.
+    const double rows = RowsOf(name, known) / RowsOf(name, layout);
+    const double time_factor = factor * std::min(rows, 1.0);
+    if (time_factor * seconds > floor.time.total) {
+      floor.time = {part, time_factor, time_factor * seconds};
+    }
+    if (known.recompute != layout.recompute) continue;
+    if (factor * bytes > floor.memory.total) {
+      floor.memory = {part, factor, factor * bytes};
+    }
+    floor.probed |=
+        rows > kSureShare &&
+        (name == kExpertActivations ||
+         (known.tensor == layout.tensor && known.context == layout.context));
+  }
+  return floor;
+}
+
+std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
+                                             Decided level) {
+  Layout probe = {.recompute = layout.recompute};
+  int64_t micro_batch = layout.micro_batch;
+  if (level == Decided::kDense) {
+    if (FloorOf(kActivations, layout).probed) return std::nullopt;
+    probe.tensor = layout.tensor;
+    probe.context = layout.context;
+    probe.sequence_parallel = layout.sequence_parallel;
+  } else {
+    if (level != Decided::kExperts || !job_.model.has_experts() ||
+        FloorOf(kExpertActivations, layout).probed) {
+      return std::nullopt;
+    }
+    probe.data = layout.expert * layout.expert_tensor;
+    probe.expert = layout.expert;
+    probe.expert_tensor = layout.expert_tensor;
+    micro_batch = CeilDivide(micro_batch, layout.tensor * layout.context);
+  }
+  probe.micro_batch = static_cast<int>(std::min<int64_t>(
+      kProbeGrowth * micro_batch, std::numeric_limits<int>::max()));
+  return probe;
+}
+
+void LayoutBounds::AddActivations(PartName name, const Layout& layout) {
+  const Floor& floor = FloorOf(name, layout);
+  for (size_t kind = 0; kind < sum_.size(); ++kind) {
+    if (const auto& [part, factor, total] = floor.time; part != nullptr) {
+      AddTime((*part)[kind], factor, sum_[kind]);
+    }
+    if (const auto& [part, factor, total] = floor.memory; part != nullptr) {
+      AddMemory((*part)[kind], factor, sum_[kind]);
+    }
+  }
+}
+
+void LayoutBounds::AddWeights(PartName name, const Layout& layout,
+                              Decided level) {
+  const bool several = job_.Microbatches(layout) > 1;
+  const auto known =
+      level < Decided::kZero
+          ? weights_[name].end()
+          : weights_[name].find(WeightsKey(name, layout, several));
+  if (known != weights_[name].end()) {
+    for (size_t kind = 0; kind < sum_.size(); ++kind) {
+      AddTime((*known->second)[kind], 1, sum_[kind]);
+      AddMemory((*known->second)[kind], 1, sum_[kind]);
+    }
+    return;
+  }
+  // All that is sure is what each ZeRO level must hold of a parameter.
+  constexpr double kWeightBytes = 2, kOptimizerBytes = 12;
+  const int zero = level < Decided::kZero ? 3 : layout.zero;
+  const double all = layout.data * layout.tensor * layout.context;
+  const double cut =
+      name == kWeights ? layout.tensor : layout.expert * layout.expert_tensor;
+  const double gradient = several ? ByteSize(job_.trainer.gradient_dtype) : 0;
+  const double bytes = kOptimizerBytes / (zero >= 1 ? all : cut) +
+                       gradient / (zero >= 2 ? all : cut) +
+                       kWeightBytes / (zero >= 3 ? all : cut);
+  for (size_t kind = 0; kind < sum_.size(); ++kind) {
+    sum_[kind].kept_bytes += bytes * first_->parts[name][kind].parameters;
+  }
+}
+
+// Stage r of p holds min(m, p - r) microbatches. So it has room for so many of
+// the usual layers, and the fullest stage has at least as many as it takes to
+// place them all.
+Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
+  const auto budget = static_cast<double>(UsableBytes(job_.device));
+  const int stages = schedule.stages;
+  const auto seconds_of = [&](const SegmentPart& stage) {
+    double seconds = 0;
+    for (const Lanes& lanes : stage.lanes) {
+      const auto [each, once] = TimeOf(lanes, interleaves ? stages : 1);
+      seconds += each + once / schedule.Length();
+    }
+    return seconds;
+  };
+  SegmentPart whole;
+  for (size_t kind = 0; kind < sum_.size(); ++kind) {
+    AddTime(sum_[kind], kinds_.counts[kind], whole);
+    whole.kept_bytes += kinds_.counts[kind] * sum_[kind].kept_bytes;
+    whole.saved_bytes += kinds_.counts[kind] * sum_[kind].saved_bytes;
+  }
+  const double sum = seconds_of(whole);
+  const SegmentPart& head = sum_.back();
+  const double head_bytes =
+      head.kept_bytes + head.saved_bytes + head.passing_bytes;
+  double peak = std::max(
+      head_bytes,
+      (whole.kept_bytes + whole.saved_bytes + head.passing_bytes) / stages);
+  if (stages == 1) {
+    return Score::Of(kSureShare * peak, budget,
+                     kSureShare * StepSeconds(schedule, sum, sum));
+  }
+
+  SegmentPart layer = sum_[usual_kinds_[0]];
+  for (const int kind : usual_kinds_) layer = Least(layer, sum_[kind]);
+  room_.clear();
+  double layers_per_byte = 0;
+  double displaced = 0;  // The layers in place of which the ends are held.
+  for (int stage = 0; stage < stages; ++stage) {
+    const double each =
+        layer.kept_bytes +
+        std::min(schedule.microbatches, stages - stage) * layer.saved_bytes;
+    const double base =
+        stage == stages - 1
+            ? head_bytes
+            : layer.passing_bytes + (stage == 0 ? sum_[0].kept_bytes : 0);
+    room_.push_back(
+        std::max(std::floor((budget / kSureShare - base) / each), 0.0));
+    layers_per_byte += 1 / each;
+    displaced += base / each;
+  }
+  peak = kSureShare *
+         std::max(peak, (usual_layers_ + displaced) / layers_per_byte);
+  double most = sum / stages;
+  if (absl::c_accumulate(room_, 0.0) < usual_layers_) {
+    return Score::Of(std::max(peak, budget + 1), budget,
+                     kSureShare * StepSeconds(schedule, most, sum));
+  }
+  // The other stages have up to `count` layers each, and the last the rest.
+  double least = std::numeric_limits<double>::infinity();
+  for (int count = usual_layers_ / stages; count <= usual_layers_; ++count) {
+    SegmentPart other, last = head;
+    AddTime(layer, count, other);
+    if (seconds_of(other) >= least) break;
+    double rest = usual_layers_;
+    for (int stage = 0; stage < stages - 1; ++stage) {
+      rest -= std::min<double>(room_[stage], count);
+    }
+    if (rest > room_.back()) continue;
+    AddTime(layer, std::max(rest, 0.0), last);
+    least = std::min(least, std::max(seconds_of(other), seconds_of(last)));
+  }
+  most = std::max(most, least);
+  return Score::Of(peak, budget, kSureShare * StepSeconds(schedule, most, sum));
+}
+
+Score LayoutBounds::Of(const Layout& layout, Decided level) {
+  if (first_ == nullptr) return {};
+  sum_.assign(kinds_.counts.size(), {});
+  AddActivations(kActivations, layout);
+  AddWeights(kWeights, layout, level);
+  if (job_.model.has_experts()) {
+    if (level >= Decided::kExperts) AddActivations(kExpertActivations, layout);
+    AddWeights(kExpertWeights, layout, level);
+  }
+  Schedule schedule = {static_cast<int>(job_.Microbatches(layout)),
+                       layout.pipeline, layout.virtual_stages};
+  if (level < Decided::kVirtualStages && schedule.stages > 1 &&
+      schedule.microbatches % schedule.stages == 0) {
+    schedule.chunks =
+        static_cast<int>(kinds_.of_segment.size()) / schedule.stages;
+  }
+  return ScoreStages(schedule, schedule.chunks > 1);
+}
+
+}  // namespace shardplan

@@ -1,0 +1,76 @@
+// Lower bounds on layouts that have not been sampled, from the parts of those
+// that have. docs/internals/search.md says why they hold.
+#ifndef SHARDPLAN_CORE_JOB_LAYOUT_BOUNDS_H_
+#define SHARDPLAN_CORE_JOB_LAYOUT_BOUNDS_H_
+
+#include <array>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/job/layout_space.h"
+#include "core/job/sample.h"
+#include "core/job/score.h"
+
+namespace shardplan {
+
+class LayoutBounds {
+ public:
+  // Borrows both.
+  LayoutBounds(const Job& job, const SegmentKinds& kinds);
+
+  // Borrows `sample`.
+  void Learn(const Layout& layout, bool several_microbatches,
+             const Sample& sample);
+
+  // A layout whose sample, with several microbatches, would tell what `level`
+  // adds to this one and to others. Nothing if that is known.
+  std::optional<Layout> ProbeFor(const Layout& layout, Decided level);
+
+  // No layout under this one scores less.
+  Score Of(const Layout& layout, Decided level);
+
+ private:
+  using Key = std::array<int, 6>;
+  // A sample's part, times a factor.
+  struct Scaled {
+    const Part* part = nullptr;
+    double factor = 0;
+    double total = 0;  // Its seconds or its bytes, in the whole model.
+  };
+  // The best that the known parts say of some activations.
+  struct Floor {
+    size_t seen = 0;
+    Scaled time, memory;
+    bool probed = false;
+  };
+  struct Known {
+    Layout layout;
+    const Part* part;
+    double seconds, bytes;
+  };
+
+  const Floor& FloorOf(PartName name, const Layout& layout);
+  void AddActivations(PartName name, const Layout& layout);
+  void AddWeights(PartName name, const Layout& layout, Decided level);
+  // Of the model in `sum_`.
+  Score ScoreStages(const Schedule& schedule, bool interleaves);
+
+  const Job& job_;
+  const SegmentKinds& kinds_;
+  // The layers with experts, or those without, whichever are more.
+  std::vector<int> usual_kinds_;
+  int usual_layers_ = 0;
+  const Sample* first_ = nullptr;
+  // These are by part.
+  std::array<std::vector<Known>, kWeights> activations_;
+  std::array<absl::flat_hash_map<Key, Floor>, kWeights> floors_;
+  std::array<absl::flat_hash_map<Key, const Part*>, kPartCount> weights_;
+  Part sum_;
+  std::vector<double> room_;  // In usual layers, by stage.
+};
+
+}  // namespace shardplan
+
+#endif  // SHARDPLAN_CORE_JOB_LAYOUT_BOUNDS_H_
