@@ -88,21 +88,22 @@ function gridPlaces(mesh, dims, most, chosen) {
     (i > 0 && place.some((at, j) => at > places[i - 1][j] + 1) ? [null, place] : [place]));
 }
 
-/** The mesh in full: a cell for each process, which calls `choose` with its place. */
+/** The mesh in full: a cell for each process, which calls `choose`. None need be `chosen`. */
 function meshGrid(tensor, chosen, choose) {
   const { mesh } = tensor;
   const axes = meshAxes(mesh);
-  const rows = gridPlaces(mesh, axes.rows, GRID.rows, chosen);
-  const columns = gridPlaces(mesh, axes.columns, GRID.columns, chosen);
+  const kept = chosen ?? mesh.shape.map(() => 0);
+  const rows = gridPlaces(mesh, axes.rows, GRID.rows, kept);
+  const columns = gridPlaces(mesh, axes.columns, GRID.columns, kept);
   const cell = (place) => {
     const [block, process] = [tensor.blockNumber(place), mesh.processAt(place)];
     const empty = tensor.localBytes(place) === 0;
     const kind = empty ? "vacant" : placementKind(tensor);
-    const alike = block === tensor.blockNumber(chosen) ? ".alike" : "";
+    const alike = chosen && block === tensor.blockNumber(chosen) ? ".alike" : "";
     return el(`td.${kind}${alike}`, {
       style: `--shade: ${shade(tensor, place)}`,
       title: `Process ${process}: ${empty ? "nothing" : blockText(tensor, place)}`,
-      "aria-current": process === mesh.processAt(chosen),
+      "aria-current": chosen !== undefined && process === mesh.processAt(chosen),
       click: () => choose(place),
     }, el("b", empty ? "–" : `B${block}`), el("small", process));
   };

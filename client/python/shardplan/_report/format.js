@@ -17,11 +17,6 @@ function formatBytes(bytes) {
   return formatScaled(bytes, [" B", " kB", " MB", " GB", " TB"], { wholeBelow: 1000 });
 }
 
-function formatElements(count) {
-  return formatScaled(count, ["", " thousand", " million", " billion", " trillion"],
-    { wholeBelow: 1000 });
-}
-
 function formatCount(count) {
   return count.toLocaleString("en-US");
 }

@@ -12,9 +12,23 @@ const OBLIGATIONS = {
   ROUTE_TOKENS: "sends each token to its experts by all-to-all, and the results back",
 };
 
+const NO_TENSOR = { tensor: null, repeat: null, of: null, placement: null, process: null };
+
+/** The placements that a value has in its life, each with its label. */
+function placementsOf(value) {
+  const labels = new Map([[value.tensor, value.producer ? "As produced" : "As stored"]]);
+  for (const tensor of placementsRead(value)) cached(labels, tensor, () => "As used");
+  for (const { tensor } of value.endings) cached(labels, tensor, () => "At the end");
+  return labels;
+}
+
 /** Opens the panel on a value, at the placement `shown`. Its name is as `within` a section. */
 function valueLink(value, { shown = value.tensor, within } = {}) {
-  return el("button.link", { click: () => inspect(value, shown), "aria-haspopup": "dialog" },
+  const click = () => go({
+    ...NO_TENSOR, tensor: value.name, repeat: value.repeat || null, of: value.stage ?? null,
+    placement: [...placementsOf(value).keys()].indexOf(shown) || null,
+  });
+  return el("button.link", { click, "aria-haspopup": "dialog" },
     nameView(nameWithin(within, value) || "(unnamed)"));
 }
 
@@ -58,55 +72,44 @@ function blockView(tensor, place) {
 }
 
 /** The tensor's placements to choose from, and the chosen one on the mesh. */
-function placementsView(value, shown) {
-  const { mesh } = shown;
-  const labels = new Map([[value.tensor, value.producer ? "As produced" : "As stored"]]);
-  for (const tensor of placementsRead(value)) cached(labels, tensor, () => "As used");
-  for (const { tensor } of value.endings) cached(labels, tensor, () => "At the end");
-
-  let place = mesh.shape.map(() => 0);
+function placementsView(value) {
+  const { mesh } = value.tensor;
+  const labels = placementsOf(value);
   const [picture, block] = [el("div"), el("div", { id: "block", "aria-live": "polite" })];
-  const draw = () => {
-    picture.replaceChildren(el("div", meshDimsInWords(shown), meshGrid(shown, place, choose)));
-    block.replaceChildren(...blockView(shown, place));
+  const choose = (changes) => go(changes, { replace: true });
+  const process = el("input",
+    { type: "number", min: 0, input: () => choose({ process: process.value }) });
+  const radios = [...labels].map((_, i) => el("input",
+    { type: "radio", name: "placement", change: () => choose({ placement: i || null }) }));
+  const draw = (placement, id) => {
+    const radio = itemAt(radios, placement) ?? radios[0];
+    const shown = [...labels.keys()][radios.indexOf(radio)];
+    id ??= mesh.processAt(mesh.shape.map(() => 0));
+    const place = mesh.placeOf(id);
+    radio.checked = true;
+    if (process.value !== id) process.value = id;
+    picture.replaceChildren(el("div", meshDimsInWords(shown),
+      meshGrid(shown, place, (chosen) => choose({ process: mesh.processAt(chosen) }))));
+    block.replaceChildren(
+      ...(place ? blockView(shown, place) : [el("p", "The mesh has no such process.")]));
   };
-  const choose = (chosen) => {
-    place = chosen;
-    process.value = mesh.processAt(place);
-    draw();
-  };
-  const process = el("input", {
-    type: "number", min: 0, value: mesh.processAt(place),
-    input() {
-      const typed = mesh.placeOf(process.value);
-      if (typed) choose(typed);
-      else block.replaceChildren(el("p", "The mesh has no such process."));
-    },
-  });
-  const choice = ([tensor, label]) => el("label",
-    el("input", {
-      type: "radio", name: "placement", checked: tensor === shown,
-      change() {
-        shown = tensor;
-        draw();
-      },
-    }),
-    el("small", label), placementView(tensor, { shape: false }));
-  draw();
-  return [
+  const choice = ([tensor, label], i) =>
+    el("label", radios[i], el("small", label), placementView(tensor, { shape: false }));
+  const view = [
     el("div.choices", { role: "radiogroup", "aria-label": "Placement" }, [...labels].map(choice)),
     picture,
     el("p.note", "Each cell is a process: its block above, its id below."),
     el("label.process", "Process ", process),
     block,
   ];
+  return { view, draw };
 }
 
 /** How a move gets its placement. */
 function moveView(move) {
   if (move.shapeOnly) return el("small", "only its shape is read");
   if (move.reused) return el("small", `reuses a copy placed ${move.tensor.cutsText}`);
-  return move.steps.map((step) => el("small", stepView(move.tensor.mesh, step),
+  return move.steps.map((step) => el("small", stepView(step),
     " to ", nameView(`${step.tensor.cutsText} ${step.tensor.partialsText}`.trim()),
     isCollective(step) &&
       [": ", bytesView(step.cost.bytes), " in ", secondsView(step.cost.seconds)],
@@ -150,18 +153,32 @@ function usesView(value) {
     [el("h3", "Used by"), paged(el("ul.uses"), moves, use, FIRST_USES)];
 }
 
-function inspect(value, shown) {
+/** Keeps the panel on the tensor that the address names, or closed. */
+function watchInspector({ plans }) {
   const panel = document.getElementById("inspector");
-  const { tensor } = value;
-  const close = el("button.close", { click: () => panel.close(), "aria-label": "Close" }, "×");
-  panel.replaceChildren(el("div.panel",
-    close,
-    el("h2", { id: "inspected" }, el("bdi", value.name || "(unnamed)")),
-    el("p.muted", valueRole(value), ` · ${tensor.shapeText} ${tensor.dtype}`,
-      value.gradient && [" · gradient ", valueLink(value.gradient)]),
-    placementsView(value, shown),
-    value.producer && producerView(value.producer, tensor.mesh),
-    usesView(value)));
-  if (!panel.open) panel.showModal();
-  close.focus();
+  const leave = () => go(NO_TENSOR);
+  panel.addEventListener("cancel", leave);
+  panel.addEventListener("close", () => panel.open || leave());
+  let placements;
+  const draw = () => placements?.draw(address.get("placement"), address.get("process"));
+  watchAddress(["tensor", "repeat", "of"], (name, repeat, stage) => {
+    const values = itemAt(plans, stage ?? 0)?.named.get(name);
+    const value = itemAt(values ?? [], repeat ?? 0);
+    placements = value && placementsView(value);
+    if (name === null) return panel.close();
+    const close = el("button.close", { click: leave, "aria-label": "Close" }, "×");
+    panel.replaceChildren(el("div.panel", close,
+      el("h2", { id: "inspected" }, el("bdi", name || "(unnamed)")),
+      value ? [
+        el("p.muted", valueRole(value), ` · ${value.tensor.shapeText} ${value.tensor.dtype}`,
+          value.gradient && [" · gradient ", valueLink(value.gradient)]),
+        placements.view,
+        value.producer && producerView(value.producer, value.tensor.mesh),
+        usesView(value),
+      ] : el("p.muted", "This plan has no such tensor.")));
+    draw();
+    if (!panel.open) panel.showModal();
+    close.focus();
+  });
+  watchAddress(["placement", "process"], draw);
 }

@@ -48,7 +48,7 @@ function inputsTable(inputs) {
   }, FIRST_ROWS);
 }
 
-function nodesTable(mesh, nodes) {
+function nodesTable(nodes) {
   const columns = [["Op and operands", "what"], ["Results", "where"], ["Reshards", "how"],
     ["Time", "number"]];
   const costs = new Map(nodes.map((node) => [node, totalCost([node, ...endingsOf(node)])]));
@@ -62,33 +62,32 @@ function nodesTable(mesh, nodes) {
         el("small.operands", separated(firstFew(node.operands, operandName), ", "))],
       firstFew(results, (result) => el("span.result",
         placementView(result.tensor), valueLink(result, { within: node.section }))),
-      firstFew(stepsOf(node), (step) => stepView(mesh, step)),
+      firstFew(stepsOf(node), stepView),
       [secondsView(costs.get(node).seconds), costBar(costs.get(node), slowest.seconds)],
     ];
   }, FIRST_ROWS);
 }
 
 /** The rows of one section that `matches` accepts. */
-function sectionRows(mesh, section, matches) {
+function sectionRows(section, matches) {
   const part = (title, rows, table, open) => {
     const found = matches ? rows.filter(matches) : rows;
     const summary = [title, " ", el("span.muted", formatCount(found.length))];
     return found.length > 0 &&
       disclosure("part", summary, () => table(found), open || Boolean(matches));
   };
-  const nodes = (found) => nodesTable(mesh, found);
   return el("div",
     part(section.forward.length > 0 ? "Parameters" : "Tensors", section.inputs, inputsTable, true),
-    part("Forward", section.forward, nodes, true),
-    part("Backward", section.backward, nodes, false));
+    part("Forward", section.forward, nodesTable, true),
+    part("Backward", section.backward, nodesTable, false));
 }
 
 /** One member's rows, and the choice of whose names they bear. */
-function groupRows(mesh, members, matches) {
-  let rows = sectionRows(mesh, members[0], matches);
+function groupRows(members, matches) {
+  let rows = sectionRows(members[0], matches);
   if (members.length === 1) return rows;
   const change = ({ target }) =>
-    rows.replaceWith((rows = sectionRows(mesh, members[target.selectedIndex], matches)));
+    rows.replaceWith((rows = sectionRows(members[target.selectedIndex], matches)));
   const options = members.map((member, i) =>
     el("option", isLayer(member) ? member.name.slice(member.group.family.length) : `${i + 1}`));
   return [
@@ -141,41 +140,23 @@ function groupView(plan, members, matches, open) {
     cost.seconds > 0 &&
       el("span.gauge", costBar(cost, plan.cost.seconds), el("span", secondsView(cost.seconds))),
   ];
-  return disclosure("group.card", summary, () => groupRows(plan.mesh, members, matches), open);
+  return disclosure("group.card", summary, () => groupRows(members, matches), open);
 }
 
-/** All that a search can find in a row, in lower case. */
-function searchText(row) {
-  const values = row.op ? row.results : [row];
-  const placement = ({ tensor }) =>
-    `${tensor.shape.join("x")} ${tensor.dtype} ${tensor.cutsText} ${tensor.partialsText}`;
-  row.searchText ??= [
-    row.op ?? "",
-    ROLES[row.role] ?? "",
-    row.scope ? `${row.scope}.` : "", // So that "layers.3." finds that layer's own ops too.
-    ...[...values, ...(row.operands ?? []).map((read) => read.value)].map(({ name }) => name),
-    ...values.map((value) => (value.tensor.searchText ??= placement(value))),
-    ...stepsOf(row).map(({ kind }) => `${kind} ${kind.replaceAll("-", "_")}`),
-  ].join(" ").toLowerCase();
-  return row.searchText;
+/** Leads to the stages but this one in which a search `found` rows. */
+function elsewhereView(plan, found) {
+  const others = [...found].filter(([other, rows]) => other !== plan && rows.size > 0);
+  return others.length > 0 && el("p.note.lead", { id: "elsewhere" }, "Matches in other stages: ",
+    others.map(([{ stage }, rows]) => el("button.link", {
+      click() {
+        go({ stage });
+        document.getElementById("model").scrollIntoView();
+      },
+    }, `${formatCount(rows.size)} in stage ${stage}`)));
 }
 
-/** The groups, less the members that lack a row with every word of `query`. */
-function search(groups, query) {
-  const words = query.toLowerCase().replace(/(?<=\d)×/g, "x").split(/\s+/).filter(Boolean);
-  if (words.length === 0) return { groups };
-  const matches = (row) => words.every((word) => searchText(row).includes(word));
-  const found = new Set(groups.flat().flatMap(rowsOf).filter(matches));
-  const sections = new Set([...found].map((row) => row.section));
-  return {
-    groups: groups.map((members) => members.filter((member) => sections.has(member)))
-      .filter((members) => members.length > 0),
-    matches: (row) => found.has(row),
-    count: found.size,
-  };
-}
-
-function modelView(plan) {
+/** Gives the step its `showSearch`, since only one of its plans is on the page at a time. */
+function modelView(step, plan) {
   const allGroups = plan.groups.map((group) => group.sections);
   if (allGroups.length === 0) {
     return sectionView("model", "Model", "", el("p.card.empty", "The graph is empty."));
@@ -184,28 +165,46 @@ function modelView(plan) {
   const isSmall = plan.inputs.length + plan.nodes.length <= ROWS_WORTH_OPENING;
   const status = el("span.muted", { role: "status" });
   const results = el("div");
-  const show = () => {
-    const { groups, matches, count } = search(allGroups, box.value);
+  let shown;
+  step.showSearch = (query) => {
+    if (shown === query) return;
+    shown = query;
+    if (box.value !== query) box.value = query;
+    const found = search(step.plans, query);
+    const rows = found?.get(plan);
+    const matches = rows && ((row) => rows.has(row));
+    const sections = new Set([...rows ?? []].map((row) => row.section));
+    const groups = allGroups
+      .map((members) => (rows ? members.filter((member) => sections.has(member)) : members))
+      .filter((members) => members.length > 0);
     let rowsFound = 0;
     const view = (members, i) => {
       if (!matches) return groupView(plan, members, matches, isSmall || members === largest);
       rowsFound += rowsOf(members[0]).filter(matches).length;
       return groupView(plan, members, matches, i === 0 || rowsFound <= ROWS_WORTH_OPENING);
     };
-    status.textContent = matches ? counted(count, "match", "matches") : "";
-    results.replaceChildren(...(groups.length > 0
+    status.textContent = rows ? counted(rows.size, "match", "matches") : "";
+    results.replaceChildren(el("div", found && elsewhereView(plan, found), groups.length > 0
       ? paged(el("div.groups"), groups, view, FIRST_GROUPS)
-      : [el("p.card.empty", "No tensor, op or collective has all of these words.")]));
+      : el("p.card.empty", "No tensor, op or collective has all of these words.")));
   };
   const box = el("input", {
-    type: "search", placeholder: "Search tensors, ops, collectives  ( / )", input: show,
+    type: "search", placeholder: "Search tensors, ops, collectives  ( / )",
     "aria-label": "Search the model", "aria-keyshortcuts": "/", spellcheck: "false",
+    input() {
+      go({ search: box.value || null }, { replace: true });
+      // The box stays in view while the page scrolls, but the first results may not be.
+      const { top } = section.getBoundingClientRect();
+      if (top < 0 || top > innerHeight / 3) section.scrollIntoView();
+    },
   });
-  show();
-  return sectionView("model", "Model", el("span.search", status, box), legendView(plan.mesh),
+  const section = sectionView("model", "Model", el("span.search", status, box),
+    legendView(plan.mesh),
     plan.microbatches > 1 && el("p.note.lead", "An op's time is for one microbatch, and a " +
       `layer's for all ${formatCount(plan.microbatches)}.`),
     results);
+  step.showSearch(address.get("search") ?? "");
+  return section;
 }
 
 function goToSearch(event) {

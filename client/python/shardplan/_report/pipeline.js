@@ -18,8 +18,7 @@ function stagesView({ mesh, plans, pipeline, cost, budgetBytes, peakBytes }, but
     return [
       [buttons[plan.stage], el("small", `segments ${segments.join(", ")}`)],
       el("span.gauge", costBar(plan.cost, cost.seconds), secondsView(plan.cost.seconds)),
-      el("span.gauge", bar([["held", plan.peakBytes]], budgetBytes || peakBytes),
-        bytesView(plan.peakBytes)),
+      el("span.gauge", memoryBar(plan.memory, budgetBytes, peakBytes), bytesView(plan.peakBytes)),
       bytesView(plan.cost.bytes),
     ];
   };
@@ -56,14 +55,16 @@ function transfersView({ pipeline: { transfers } }) {
 /** Only the chosen stage's plan is on the page. At first that is the busiest. */
 function pipelineViews(step) {
   const details = el("div");
-  const choose = (plan) => {
-    buttons.forEach((button, stage) => button.setAttribute("aria-pressed", stage === plan.stage));
+  const { buttons, press } =
+    choiceButtons(step.plans.map(({ stage }) => `Stage ${stage}`), (stage) => go({ stage }));
+  watchAddress(["stage"], (stage) => {
+    const plan = itemAt(step.plans, stage) ?? highest(step.plans, ({ cost }) => cost.seconds);
+    press(plan.stage);
     const about = el("span.muted", "All below is about this stage. Choose another above.");
-    details.replaceChildren(sectionView("stage", `Stage ${plan.stage}`, about, kindsView(plan)),
-      ...planViews(plan));
-  };
-  const buttons = step.plans.map((plan) =>
-    el("button.link", { click: () => choose(plan) }, `Stage ${plan.stage}`));
-  choose(highest(step.plans, (plan) => plan.cost.seconds));
-  return [stagesView(step, buttons), transfersView(step), details].filter(Boolean);
+    details.replaceChildren(
+      sectionView("stage", `Stage ${plan.stage}`, about, kindsView(step, plan)),
+      ...planViews(step, plan));
+  });
+  return [stagesView(step, buttons), scheduleView(step.pipeline.given, step.microbatches),
+    transfersView(step), details];
 }

@@ -40,7 +40,6 @@ class Tensor {
   constructor(mesh, id, shape, dtype, cuts, partials) {
     Object.assign(this, { mesh, id, shape, dtype, cuts, partials });
     this.blockCount = product(cuts.flat().map((meshDim) => mesh.shape[meshDim]));
-    this.elements = product(shape.map(Number));
   }
 
   /** Numbers the distinct blocks in the tensor's own row-major order. */

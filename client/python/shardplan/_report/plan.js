@@ -20,6 +20,7 @@ function readStep({ process_mesh, memory_budget_bytes, plan }) {
     mesh,
     microbatches,
     plans,
+    description: plan.description, // A plan from an older server has none.
     pipeline: plan.pipeline && readPipeline(plan.pipeline, plans),
     training: plans.some(({ nodes }) => nodes.some(isBackward)),
     cost: readCost(plan.cost),
@@ -37,11 +38,11 @@ function readPipeline(given, plans) {
   const chunks = given.chunks.map(({ stage = 0, first_segment: first = 0, segment_count: count }) =>
     ({ stage, first, count }));
   const planOf = (chunk) => plans[chunks[chunk].stage];
-  given.stages.forEach(({ aliases = [] }, stage) => {
-    const plan = Object.assign(plans[stage], { stage });
+  plans.forEach((plan, stage) => {
+    plan.stage = stage;
     const sends = { kind: "between stages", meshDims: [meshDim], cost: readCost(plan.time.sends) };
     if (isCollective(sends)) plan.traffic.push(sends);
-    for (const { name, of } of aliases) plan.values.get(name).aliasOf = of;
+    for (const value of [...plan.named.values()].flat()) value.stage = stage;
   });
   const transfers = (given.transfers ?? []).map((transfer) => {
     const { from_chunk: from = 0, to_chunk: to = 0, output = 0, name } = transfer;
@@ -50,14 +51,16 @@ function readPipeline(given, plans) {
     planOf(to).values.get(name).isReceived = true;
     return { from, to, ending };
   });
-  return { meshDim, bubble, chunks, transfers, tied };
+  return { given, meshDim, bubble, chunks, transfers, tied };
 }
 
 function readPlan(mesh, microbatches, plan) {
   const values = new Map();
+  const named = new Map(); // A recomputed result repeats its name, and some results have none.
   const define = (name, spec, details) => {
     const value = { name, tensor: mesh.tensor(spec), reads: [], endings: [], ...details };
     values.set(name, value);
+    value.repeat = cached(named, name, () => []).push(value) - 1;
     return value;
   };
 
@@ -76,7 +79,7 @@ function readPlan(mesh, microbatches, plan) {
       scratchBytes: Number(planned.scratch_bytes ?? 0),
       cost: readCost(strategy.cost),
       obligations: (strategy.obligations ?? []).map(({ kind, mesh_dims: meshDims = [], cost }) =>
-        ({ kind, meshDims, cost: readCost(cost) })),
+        ({ kind, mesh, meshDims, cost: readCost(cost) })),
     };
     node.operands = (call.inputs ?? []).flatMap((name, i) => name === ""
       ? [] : readMove(values.get(name), strategy.inputs[i], strategy.reshards[i], node));
@@ -103,6 +106,7 @@ function readPlan(mesh, microbatches, plan) {
     mesh,
     microbatches,
     values,
+    named,
     inputs,
     nodes,
     endings,
@@ -116,6 +120,7 @@ function readPlan(mesh, microbatches, plan) {
       ({ kind: collectiveName(kind, op), meshDims, cost: readCost(cost) })),
     time,
     memory, // A plan that was saved by release 0.1 has none.
+    memoryCurve: plan.summary?.memory_curve ?? [],
     cost: readCost(plan.cost),
     peakBytes: Number(plan.peak_memory_bytes ?? 0),
   };
@@ -165,6 +170,7 @@ function readMove(value, spec, reshard = {}, reader = undefined) {
     cost: readCost(reshard.cost),
     steps: (reshard.steps ?? []).map((step) => ({
       kind: collectiveName(step.kind),
+      mesh,
       meshDims: step.mesh_dims ?? [],
       tensor: mesh.tensor({ ...spec, dist_attr: step.result }),
       cost: readCost(step.cost),
@@ -208,7 +214,7 @@ function nameWithin(section, { name }) {
 /** The collectives that a kernel runs itself, in the form of a move's steps. */
 function kernelCollectives(node) {
   return node.obligations.filter(isCollective)
-    .map(({ meshDims, cost }) => ({ kind: collectiveName(undefined, node.op), meshDims, cost }));
+    .map((owed) => ({ ...owed, kind: collectiveName(undefined, node.op) }));
 }
 
 /** The placements in which kernels read a value. */

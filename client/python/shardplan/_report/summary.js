@@ -10,43 +10,35 @@ const TIME_KINDS = {
   activations: "Resharding activations",
   sends: "Between stages",
 };
-const MEMORY_KINDS = {
-  weights_bytes: "Weights",
-  gradients_bytes: "Gradients",
-  optimizer_state_bytes: "Optimizer state",
-  activations_bytes: "Activations",
-  copies_bytes: "Copies",
-  buffers_bytes: "Buffers",
-};
 
-function planTitle({ mesh, training }) {
+function meshTitle(mesh) {
   const sizes = mesh.shape.map((size, dim) => (mesh.named ? `${mesh.labels[dim]}=${size}` : size));
-  return `${training ? "Training step" : "Forward pass"} on ` +
-    (mesh.named ? sizes.join(" × ") : `a mesh of ${sizes.join(" × ")}`);
+  return `${mesh.named ? "" : "a mesh of "}${sizes.join(" × ")}`;
+}
+
+function planTitle({ mesh, training, description }) {
+  return `${training ? "Training step" : "Forward pass"} ` +
+    (description ? `of ${description.model}` : `on ${meshTitle(mesh)}`);
 }
 
 function headerView(step) {
-  const { mesh, plans, microbatches, fingerprint } = step;
+  const { mesh, plans, microbatches, fingerprint, description } = step;
   const nodes = plans.flatMap((plan) => plan.nodes);
   const backward = nodes.filter(isBackward).length;
-  // Several stages may store one parameter.
-  const parameters = plans.flatMap((plan) => plan.inputs).filter((input) => input.parameter);
-  const elements = sum(groupBy(parameters, (input) => input.aliasOf ?? input.name)
-    .map(([input]) => input.tensor.elements));
-  const dims = mesh.shape.map((size, dim) => [meshDimsView(mesh, [dim]), ` of ${size}`]);
   return el("header",
     el("p.brand", "shardplan"),
     el("h1", nameView(planTitle(step))),
+    description && el("p.subtitle", `On ${description.hardware}`),
     el("p.muted", separated([
-      counted(mesh.size, "process", "processes"),
-      !mesh.named && ["mesh dims ", separated(dims, ", ")],
-      elements > 0 && `${formatElements(elements)} parameters`,
+      description ? nameView(meshTitle(mesh)) : counted(mesh.size, "process", "processes"),
       step.training
         ? `${counted(nodes.length - backward, "op")} forward, ${formatCount(backward)} backward`
         : counted(nodes.length, "op"),
       microbatches > 1 && `${formatCount(microbatches)} microbatches`,
       el("span", { title: fingerprint }, "fingerprint ", el("code", fingerprint.slice(0, 12))),
-    ], " · ")));
+    ], " · ")),
+    description && el("dl.parallelism", (description.parallelism ?? []).map((sentence, dim) =>
+      [el("dt", meshDimsView(mesh, [dim])), el("dd", sentence)])));
 }
 
 function figureCard(id, title, figure, aside, ...details) {
@@ -97,7 +89,8 @@ function memoryCard({ peakBytes, budgetBytes, plans }) {
     budgetBytes > 0
       ? ["of ", bytesView(budgetBytes), ` (${formatShare(peakBytes, budgetBytes)})`]
       : "with no budget",
-    bar([["held", peakBytes]], budgetBytes || peakBytes),
+    fullest.memory ? memoryBar(fullest.memory, budgetBytes, peakBytes)
+      : bar([["held", peakBytes]], budgetBytes || peakBytes),
     fullest.memory && peakView(fullest));
 }
 
@@ -108,24 +101,19 @@ function kindsCard(id, title, rows, whole, amountView) {
   return whole > 0 && el("div.card.figure", { id }, el("h2", title), el("ul.kinds", rows.map(row)));
 }
 
-function timeKindsCard({ time, cost: { seconds } }) {
+function timeKindsCard({ time, cost: { seconds, idle } }) {
   const rows = Object.entries(TIME_KINDS).map(([field, label]) => {
     const cost = readCost(time[field]);
     return [label, cost.seconds, costBar(cost, seconds)];
   });
+  rows.push(["Idle", idle, bar([["idle", idle]], seconds)]);
   return kindsCard("time-kinds", "Time by kind", rows, seconds, secondsView);
 }
 
-function memoryKindsCard({ memory, peakBytes }) {
-  const rows = Object.entries(MEMORY_KINDS).map(([field, label]) => {
-    const bytes = Number(memory[field] ?? 0);
-    return [label, bytes, bar([["held", bytes]], peakBytes)];
-  });
-  return kindsCard("memory-kinds", "Memory by kind, at the peak", rows, peakBytes, bytesView);
-}
-
-function kindsView(plan) {
-  return el("div.figures", timeKindsCard(plan), plan.memory && memoryKindsCard(plan));
+function kindsView({ budgetBytes }, plan) {
+  const chart = memoryChart(plan.memoryCurve, budgetBytes, plan.nodes);
+  return [el("div.figures", timeKindsCard(plan), plan.memory && memoryKindsCard(plan)),
+    chart && el("div.figures", chart)];
 }
 
 function summaryView(step, ...details) {

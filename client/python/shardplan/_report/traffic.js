@@ -31,10 +31,12 @@ function trafficView(plan) {
     el("tfoot", row("total", "Total", total)))));
 }
 
-function stepView(mesh, step) {
-  const labels = step.meshDims.map((dim) => mesh.labels[dim]).join(",");
-  return el(isCollective(step) ? "span.step.sends" : "span.step",
-    nameView(`${step.kind} ${labels}`));
+function stepText({ kind, mesh, meshDims }) {
+  return `${kind} ${meshDims.map((dim) => mesh.labels[dim])}`;
+}
+
+function stepView(step) {
+  return el(isCollective(step) ? "span.step.sends" : "span.step", nameView(stepText(step)));
 }
 
 /** The node or input in whose row a move is shown. */
@@ -95,7 +97,7 @@ function reshardsView(plan) {
         el("small", isLayer(section) && [layersView(items), " · "], nameView(movePurpose(move)))],
       el("span.change", placementView(value.tensor), el("span.arrow", "→"),
         placementView(tensor, { shape: false })),
-      [move.steps.map((step) => stepView(plan.mesh, step)),
+      [move.steps.map(stepView),
         moveTiming(move) && el("small", moveTiming(move))],
       [bytesView(bytes), times > 1 && el("small", counted(times, "time"))],
       [secondsView(seconds), el("small", `${formatShare(seconds, plan.cost.seconds)} of step`)],

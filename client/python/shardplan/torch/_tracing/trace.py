@@ -86,7 +86,7 @@ def trace(
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
     return Trace(
-        graph=_graph(exported, lowered),
+        graph=_graph(type(model).__name__, exported, lowered),
         kernels=[node.kernel for node in lowered.nodes],
         custom_rules=rules,
         custom_calls=[_call(node) for node in lowered.nodes if node.rule in options.custom_rules],
@@ -113,8 +113,8 @@ def _call(node: Node) -> str:
     return f"{origin} on {[list(x.shape) for x in node.inputs if x is not None]}"
 
 
-def _graph(exported: Export, lowered: Lowered) -> Graph:
-    graph = Graph()
+def _graph(name: str, exported: Export, lowered: Lowered) -> Graph:
+    graph = Graph(name)
     for value in (*lowered.inputs, *lowered.constants):
         graph.input(
             value.name,
