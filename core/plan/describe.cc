@@ -19,10 +19,6 @@ using enum MeshDimUse::Cut;
 constexpr double kNotable = 0.05;
 constexpr absl::string_view kTensor = "tensor parallelism";
 
-std::string Percent(double share) {
-  return absl::StrFormat("%.0f%%", 100 * share);
-}
-
 // "a, b and c".
 std::string Listed(absl::Span<const std::string> items) {
   if (items.size() == 1) return items[0];
@@ -82,11 +78,10 @@ std::vector<Kind> KindsOf(const MeshDimUse& use) {
   return kinds;
 }
 
-// Whether the matmuls divide their weights, and the norms their rows.
+// Whether the norms divide their rows, as the matmuls do their weights.
 bool IsSequenceParallel(const MeshDimUse& use) {
   const auto& norms = use.norm_elements;
-  return use.flops[kFeatures] > use.flops[kFirstDim] + use.flops[kInnerDim] &&
-         norms[kFirstDim] + norms[kInnerDim] > norms[kNothing];
+  return norms[kFirstDim] + norms[kInnerDim] > norms[kNothing];
 }
 
 // Adds the commonest way of sharding parameters, if that is notable.
@@ -103,8 +98,8 @@ void AddSharding(const MeshDimUse& use, std::string& title,
   if (share < kNotable) return;
   absl::StrAppend(&title, ", ", kNames[level]);
   if (share < 1 - kNotable) {
-    absl::StrAppend(&title, " for ", Percent(share),
-                    " of the weights that are read whole");
+    absl::StrAppend(&title, share > 0.5 ? " for most" : " for some",
+                    " weights");
   }
   if (level > 2) {
     divided.emplace_back("the stored weights");
@@ -118,8 +113,9 @@ std::string DescribeUse(const MeshDimUse& use, int64_t size) {
   const std::vector<Kind> kinds = KindsOf(use);
   std::vector<std::string> names, divided;
   for (const Kind& kind : kinds) {
-    names.push_back(absl::StrCat(kind.name, " (", Percent(kind.share),
-                                 names.empty() ? " of the flops)" : ")"));
+    names.push_back(absl::StrFormat("%s (%.0f%%%s)", kind.name,
+                                    100 * kind.share,
+                                    names.empty() ? " of the flops" : ""));
     if (!kind.divided.empty()) divided.emplace_back(kind.divided);
   }
   const bool copies = divided.empty();
@@ -128,13 +124,12 @@ std::string DescribeUse(const MeshDimUse& use, int64_t size) {
       copies              ? "replication"
       : kinds.size() == 1 ? std::string(kinds[0].name)
                           : absl::StrCat("mix of ", Listed(names)));
-  if (!copies && IsSequenceParallel(use)) {
+  // Tensor parallelism reads too few weights whole for their storage to count.
+  if (divided.size() != 1 || kinds[0].name != kTensor) {
+    AddSharding(use, title, divided);
+  } else if (IsSequenceParallel(use)) {
     absl::StrAppend(&title, ", with sequence parallelism");
     divided.emplace_back("the tokens between the matmuls");
-  }
-  // Tensor parallelism reads too few weights whole for their storage to count.
-  if (kinds.size() != 1 || kinds[0].name != kTensor) {
-    AddSharding(use, title, divided);
   }
   if (divided.empty()) {
     return absl::StrCat(title,
