@@ -78,13 +78,29 @@ class Browser:
             raise RuntimeError(f"{method}: {message['error']}")
         return message["result"]
 
-    def open(self, page: Path, *, width: int = 1280, height: int = 900, dark: bool = False) -> None:
+    def open(
+        self,
+        page: Path,
+        *,
+        fragment: str = "",
+        width: int = 1280,
+        height: int = 900,
+        dark: bool = False,
+    ) -> None:
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
         scheme = {"name": "prefers-color-scheme", "value": "dark" if dark else "light"}
         self.call("Emulation.setEmulatedMedia", features=[scheme])
+        if fragment:  # Otherwise a page that is open would only follow it.
+            self._load("about:blank")
+        self._load(page.as_uri() + fragment)
+
+    def back(self) -> None:
+        self.evaluate("new Promise((done) => { onpopstate = () => done(); history.back(); })")
+
+    def _load(self, url: str) -> None:
         self._events.clear()
-        loader = self.call("Page.navigate", url=page.as_uri())["loaderId"]
+        loader = self.call("Page.navigate", url=url)["loaderId"]
         self.call("Page.setLifecycleEventsEnabled", enabled=True)
         while not any(
             event["name"] == "load" and event["loaderId"] == loader

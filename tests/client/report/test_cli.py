@@ -3,25 +3,13 @@
 import json
 import re
 import shutil
-import subprocess
 
 import pytest
 
-from tests.support.server_process import REPOSITORY_ROOT, server_path
+from tests.support.server_process import REPOSITORY_ROOT
 from tests.workloads import plan_request
 
 EXAMPLE = REPOSITORY_ROOT / "examples/mlp.json"
-
-
-@pytest.fixture
-def shardplan(server_address, tmp_path):
-    def run(*arguments, **options):
-        command = [server_path().with_name("shardplan"), f"--server={server_address}", *arguments]
-        return subprocess.run(
-            command, capture_output=True, encoding="utf-8", cwd=tmp_path, **options
-        )
-
-    return run
 
 
 def without_data(page):

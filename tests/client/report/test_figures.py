@@ -143,7 +143,8 @@ def test_draws_a_plan_file_of_the_release(show, tmp_path):
     plan = load_plan(tmp_path / "plan.json")
     page = show(plan)
     assert figures(page, "#memory")[0] == plan.peak_memory_bytes
-    assert page.each("#memory-kinds, #memory p:not(.value)") == []
+    assert page.each("h1")[0].startswith("Training step on ")
+    assert page.each("#memory-kinds, #memory-curve, #memory p:not(.value), .parallelism") == []
     assert sum(kinds(page, "#time-kinds").values()) == pytest.approx(plan.cost.seconds)
     assert sum(figures(page, "#traffic .collective td:nth-child(2)")) == plan.cost.collectives > 0
     assert sum(figures(page, ".group > summary")) == pytest.approx(plan.cost.seconds)
@@ -211,7 +212,7 @@ def test_says_what_a_plan_lacks(client, show):
     graph = Graph()
     graph.output(graph.op("relu", [graph.input("x", [8], [0])]))
     page = show(client.plan_graph(graph.request(Mesh([2]), policy="propagate")))
-    assert page.each("h1") == ["Forward pass on a mesh of 2"]
+    assert page.each("h1") == ["Forward pass of a model with no parameters"]
     assert page.each("#gap strong") == ["Not known"]
     assert page.each("#memory .value") == ["32 B with no budget"]
     assert page.each(".empty") == ["No process sends anything.", "No reshard needs a collective."]

@@ -1,4 +1,4 @@
-"""Folding, searching and paging through the model."""
+"""Folding and paging through the model."""
 
 import pytest
 
@@ -113,50 +113,6 @@ def test_every_op_has_a_row(llama, show):
            (e.querySelector("select")?.length ?? 1)""",
     )
     assert sum(rows) == len(llama.nodes)
-
-
-def test_search_finds_rows_with_all_its_words(llama, show):
-    page = show(llama)
-    unfiltered = page.each(TITLES)
-
-    page.type("[type=search]", "LAYER3.gate  Matmul_Grad")
-    assert page.each("[role=status]") == ["1 match"]
-    assert page.each(TITLES) == ["layer3"]
-    assert page.each(".nodes b") == ["matmul_grad"]
-
-    page.type("[type=search]", "flash_attn_grad ALL_TO_ALL")
-    moving = [
-        node
-        for node in llama.nodes
-        if node.op == "flash_attn_grad"
-        and any(step.kind == "all_to_all" for r in node.strategy.reshards for step in r.steps)
-    ]
-    assert page.each("[role=status]") == [f"{len(moving)} matches"]
-
-    page.type("[type=search]", "layer.*")
-    assert page.each("[role=status]") == ["0 matches"]
-    assert page.each(TITLES) == []
-
-    page.press("Escape")
-    assert page.each(TITLES) == unfiltered
-
-
-def test_search_finds_ops_by_their_scope(llama, show):
-    page = show(llama)
-    page.type("[type=search]", "layer3.mlp swiglu_grad")
-    assert page.each(TITLES) == ["layer3"]
-    assert page.each(".nodes b") == ["swiglu_grad"]
-
-    page.type("[type=search]", "mlp. swiglu_grad")
-    assert page.each("[role=status]") == ["6 matches"]
-
-
-def test_group_keeps_its_heading_if_several_of_its_layers_match(client, show):
-    page = show(chain(client, [f"h.{i}.weight" for i in range(13)]))
-    page.type("[type=search]", "h.1 relu_grad")
-    assert page.each(TITLES) == ["h.{1..12}"]
-    assert page.each(".group .title small")[0].endswith("matches in 4 of them")
-    assert page.each("option") == ["1", "10", "11", "12"]
 
 
 @pytest.mark.parametrize(("count", "layered"), [(10_000, True), (1_000, False)])

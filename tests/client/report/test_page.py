@@ -25,12 +25,14 @@ OVERFLOWS = "document.documentElement.scrollWidth > innerWidth"
 
 
 def test_names_stay_text(client, show):
-    graph = Graph()
+    graph = Graph(NAMES[0])
     weights = [graph.input(name, [4], [0], parameter=True) for name in NAMES]
     graph.output(graph.op("add_n", weights, name="toString"), [None])
     page = show(client.plan_graph(graph.request(Mesh([2], NAMES[:1]), policy="propagate")))
 
-    assert page.evaluate("document.title") == f"Forward pass on {NAMES[0]}=2 · shardplan"
+    title = f"Forward pass of {NAMES[0]} with 40 parameters"
+    assert page.evaluate("document.title") == f"{title} · shardplan"
+    assert page.each("h1, dt") == [title, NAMES[0]]
     opened = """(e.click(), [document.querySelector("dialog h2").textContent,
                              document.querySelectorAll("script, img").length])"""
     assert page.each(".inputs .link", opened) == [[name, 2] for name in NAMES]

@@ -54,6 +54,7 @@ def test_any_process_of_a_large_mesh_can_be_asked_for(client, show):
 
     page.type(".process input", "4096")
     assert page.each("#block") == ["The mesh has no such process."]
+    assert page.each(".grid [aria-current], .grid .alike") == []
 
 
 @pytest.mark.parametrize(

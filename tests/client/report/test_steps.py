@@ -1,6 +1,7 @@
 """The page for a step with microbatches, recomputation, overlap or stages."""
 
 import copy
+import re
 
 import pytest
 
@@ -24,16 +25,6 @@ def accumulating(client):
     for node in request["graph"]["nodes"]:
         if node["op"] == "swiglu":
             node["recompute"] = "ALWAYS"
-    return client.plan_graph(request)
-
-
-@pytest.fixture(scope="module")
-def pipelined(client):
-    """GPT's head is tied to its embedding, and every layer reads its mask."""
-    request = plan_request("gpt", layers=7, training=True)
-    request["cluster"]["memory_bytes"] = 80 * 10**9
-    request["process_mesh"]["shape"] = [2, 8]
-    request["training"] |= {"microbatches": 4, "pipeline": {"mesh_dim": 0, "virtual_stages": 2}}
     return client.plan_graph(request)
 
 
@@ -131,11 +122,10 @@ def test_pipeline_shows_its_stages_and_transfers(pipelined, client, show):
     assert set(figures(page, "#transfers td:last-child")) == sends
 
     # The tied table counts once.
-    (about,) = page.each("header .muted")
     whole = client.plan_graph(
         plan_request("gpt", layers=7) | {"policy": "PROPAGATE", "cluster": {}}
     )
-    assert about.split(" · ")[2] == show(whole).each("header .muted")[0].split(" · ")[2]
+    assert page.each("h1") == [f"Training step of {whole.response.description.model}"]
 
 
 def test_each_stage_can_be_chosen(pipelined, show):
@@ -153,3 +143,24 @@ def test_each_stage_can_be_chosen(pipelined, show):
         page.each(".link[aria-haspopup]", "e.click()")
         page.press("Escape")
     assert not show(pipelined, width=360).evaluate(OVERFLOWS)
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_schedule_draws_each_pass_when_the_server_runs_it(client, show, chunks):
+    request = plan_request("mlp", layers=11, mesh=[4], training=True) | {"cluster": {}}
+    pipeline = {"mesh_dim": 0, "virtual_stages": chunks}
+    request["training"] |= {"microbatches": 8, "pipeline": pipeline}
+    plan = client.plan_graph(request)
+    page = show(plan)
+    (seconds,) = figures(page, "#schedule")
+    # The step also has the optimizer's time, and is never quicker than the cost model's formula.
+    assert 0.9 * plan.cost.seconds < seconds <= plan.cost.seconds
+
+    for direction in "forward", "backward":
+        drawn = "".join(page.each(f".lanes .{direction}", "e.getAttribute('d')"))
+        boxes = [[float(x) for x in box] for box in re.findall(r"M(\S+) (\d)\.08H(.*?)v", drawn)]
+        assert len(boxes) == 8 * 4 * chunks
+        for stage in range(4):
+            busy = sum(end - start for start, lane, end in boxes if lane == stage)
+            passes = [getattr(x, f"{direction}_seconds") for x in plan.pipeline.chunks[stage::4]]
+            assert busy / 1000 * seconds == pytest.approx(8 * sum(passes), rel=0.01)

@@ -31,13 +31,17 @@ function switchesOf(layout, plain) {
   ].filter(Boolean);
 }
 
-const layoutTitle = ({ layout }) => degreesOf(layout, 2).join(" × ") || "one device";
+/** The experts' degrees divide the same devices again, so they are no part of the product. */
+function layoutTitle({ layout: { expert, expert_tensor, ...others } }) {
+  return [degreesOf(others, 2).join(" × ") || "one device",
+    ...degreesOf({ expert, expert_tensor }, 2)].join(", ");
+}
+
 const statedLayout = (layout = {}) => [...degreesOf(layout, 1), ...switchesOf(layout, true)];
 
 /** A step's time as [class, seconds, label], in parts that add up to it. */
 function timeParts({ time, cost }) {
-  const kernels = ["forward", "backward", "recomputation", "optimizer"]
-    .map((kind) => [kind, readCost(time[kind]).compute, TIME_KINDS[kind]]);
+  const kernels = KERNEL_KINDS.map((kind) => [kind, readCost(time[kind]).compute, TIME_KINDS[kind]]);
   return [...kernels, ["communication", cost.communication - cost.hidden, "Exposed communication"],
     ["idle", cost.idle, "Idle"]];
 }
@@ -102,7 +106,7 @@ function freePlanView({ free_plan: free }, candidates, budgetBytes) {
 }
 
 function configView({ config, runnable }, trainer) {
-  const text = el("pre", { tabindex: 0 }, config);
+  const text = el("pre", config);
   const copy = el("button.link", {
     "aria-live": "polite",
     async click() {
@@ -135,7 +139,7 @@ function jobMemoryView({ layout, stages, fullest, peakBytes }, budgetBytes) {
   const cells = (stage) => {
     const layers = (layout.stage_layers ?? []).filter((_, i) => i % stages.length === stage);
     return [
-      [buttons[stage], el("span.muted", ` ${counted(sum(layers), "layer")}`)],
+      [buttons[stage], el("span.muted", ` · ${counted(sum(layers), "layer")}`)],
       el("span.gauge", memoryBar(stages[stage].memory, budgetBytes, peakBytes),
         bytesView(stages[stage].peakBytes)),
     ];
@@ -145,7 +149,9 @@ function jobMemoryView({ layout, stages, fullest, peakBytes }, budgetBytes) {
     stages.length > 1 && el("span.muted", "Select a stage for its details."),
     stages.length > 1 &&
       el("div.card", pagedTable("ranks", columns, range(stages.length), cells, FIRST_ROWS)),
-    details);
+    details,
+    el("p.note", "Copies are gathered weights and activations. Where ZeRO divides the weights, " +
+      "a device's share counts as weights, and the whole that it computes with as a copy."));
 }
 
 function candidateViews(candidate, job, budgetBytes) {

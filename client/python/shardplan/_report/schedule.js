@@ -1,6 +1,6 @@
 // Draws a pipeline's 1F1B schedule, in the order that core/program/schedule.h gives it.
 
-const PASSES_DRAWN = 64; // Each way on one stage, unless filling the pipeline takes more.
+const PASSES_DRAWN = 32; // Each way on one stage, unless filling the pipeline takes more.
 
 /** A stage's passes in order. A chunk's number is among those of all the stages. */
 function passesOf(stage, warmups, perStage, microbatches) {
@@ -57,15 +57,15 @@ function scheduleView({ chunks = [], stages }, microbatches) {
     (chunks.length > stages.length ? `, ${chunks.length / stages.length} chunks to a stage` : "");
   return sectionView("schedule", "Pipeline schedule", el("span.muted", about),
     el("div.card.figure",
-      el("div.scroll", el("div.lanes",
+      el("div.lanes",
         el("ol", stages.map((_, stage) => el("li", `Stage ${stage}`))),
         svg("svg", { viewBox: `0 0 1000 ${stages.length}`, preserveAspectRatio: "none",
           role: "img", "aria-label": "The passes of each stage, in time" },
         groupBy(passes, kindOf).map((alike) =>
-          svg(`path.${kindOf(alike[0])}`, { d: alike.map(box).join("") }))))),
+          svg(`path.${kindOf(alike[0])}`, { d: alike.map(box).join("") })))),
       el("p.keys", keyView("forward", "Forward"), keyView("backward", "Backward"),
-        el("span", "The first microbatch is in full colour, and gaps are idle time. ",
-          drawn < microbatches
-            ? `${drawn} microbatches are drawn, and the others lengthen the steady middle. Those`
-            : "The passes", " take ", secondsView(seconds), "."))));
+        "The first microbatch is in full colour, and gaps are idle time."),
+      el("p.note", drawn < microbatches ? `Only ${drawn} microbatches are drawn, and their passes`
+        : "The passes", " take ", secondsView(seconds), ".",
+      drawn < microbatches && " The others lengthen the steady middle.")));
 }

@@ -10,6 +10,7 @@ const TIME_KINDS = {
   activations: "Resharding activations",
   sends: "Between stages",
 };
+const KERNEL_KINDS = ["forward", "backward", "recomputation", "optimizer"];
 
 function meshTitle(mesh) {
   const sizes = mesh.shape.map((size, dim) => (mesh.named ? `${mesh.labels[dim]}=${size}` : size));
@@ -104,7 +105,8 @@ function kindsCard(id, title, rows, whole, amountView) {
 function timeKindsCard({ time, cost: { seconds, idle } }) {
   const rows = Object.entries(TIME_KINDS).map(([field, label]) => {
     const cost = readCost(time[field]);
-    return [label, cost.seconds, costBar(cost, seconds)];
+    const kernels = [KERNEL_KINDS.includes(field) ? field : "compute", cost.compute];
+    return [label, cost.seconds, bar([kernels, ["communication", cost.communication]], seconds)];
   });
   rows.push(["Idle", idle, bar([["idle", idle]], seconds)]);
   return kindsCard("time-kinds", "Time by kind", rows, seconds, secondsView);
