@@ -60,6 +60,15 @@ bool IsLaunched(const Signature& signature) {
 
 }  // namespace
 
+int LaunchCount(const Signature& signature) {
+  if (signature.is_view || !IsLaunched(signature)) return 0;
+  // A matmul has a gradient for each of its operands.
+  return signature.is_gradient &&
+                 signature.arithmetic == Arithmetic::kContraction
+             ? 2
+             : 1;
+}
+
 double KernelSeconds(const Signature& signature, double flops, double bytes,
                      const Cluster& cluster) {
   const Device* const device = cluster.device();
@@ -72,12 +81,9 @@ double KernelSeconds(const Signature& signature, double flops, double bytes,
                              ? architecture.attention
                              : architecture.matmul;
   const Sustained& sustained = cluster.sustained();
-  const auto launched = [&](double seconds) {
-    if (!IsLaunched(signature)) return seconds;
-    return std::max(fit.start_seconds + seconds, sustained.launch_seconds);
-  };
+  const double start = IsLaunched(signature) ? fit.start_seconds : 0;
   if (signature.arithmetic == Arithmetic::kNone) {
-    return launched(bytes / cluster.memory_bytes_per_second());
+    return start + bytes / cluster.memory_bytes_per_second();
   }
   if (signature.arithmetic == Arithmetic::kAttention && signature.is_gradient) {
     flops *= kAttentionGradientWork;
@@ -90,7 +96,7 @@ double KernelSeconds(const Signature& signature, double flops, double bytes,
                RelativeFlops(architecture, ArithmeticDType(signature)));
   const double moving =
       bytes / (fit.memory_share * device->memory_bytes_per_second);
-  return launched(std::hypot(computing, moving));
+  return start + std::hypot(computing, moving);
 }
 
 ProcessGroup GroupOn(const Device& device, double processes, double per_node) {

@@ -24,6 +24,9 @@ ProcessGroup GroupOn(const Device& device, double processes, double per_node);
 // a node, and that `crosses` nodes if that is set.
 Link BestLinkOn(const Device& device, bool crosses, double per_node);
 
+// How many kernels the host launches for it.
+int LaunchCount(const Signature& signature);
+
 }  // namespace shardplan
 
 #endif  // SHARDPLAN_CORE_COST_EFFICIENCY_H_

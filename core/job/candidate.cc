@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/base/status_macros.h"
+#include "core/job/accuracy.h"
 
 namespace shardplan {
 namespace {
@@ -23,7 +24,7 @@ absl::StatusOr<Candidate> PriceLayout(const Job& job, const Layout& layout,
       .layout = layout,
       .step_seconds = plan.seconds(),
       .peak_memory_bytes = plan.peak_memory_bytes,
-      .fits = plan.peak_memory_bytes <= UsableBytes(job.device),
+      .fits = plan.peak_memory_bytes <= MemoryBudget(job.device),
       .microbatches = plan.microbatches,
       .cost = plan.cost,
       .hidden_seconds = plan.hidden_seconds,

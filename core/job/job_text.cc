@@ -6,6 +6,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/job/accuracy.h"
 
 namespace shardplan {
 namespace {
@@ -136,7 +137,7 @@ std::vector<std::string> Assumptions(const Job& job) {
       "Of each device's %.4g GiB, %.3g GiB is kept for the driver, the "
       "communication library and the allocator's fragments.",
       memory / kGiB,
-      (memory - static_cast<double>(UsableBytes(job.device))) / kGiB));
+      (memory - static_cast<double>(MemoryBudget(job.device))) / kGiB));
   return sentences;
 }
 

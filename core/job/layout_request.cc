@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
+#include "core/job/accuracy.h"
 #include "core/job/layout_mesh.h"
 #include "core/job/transformer_writer.h"
 #include "core/search/planner.h"
@@ -52,10 +53,20 @@ LayoutRequest RequestFor(const Job& job, const Layout& layout) {
   query.graph =
       TransformerWriter(job, layout, mesh, RoutingGroups(job, layout)).Write();
   query.policy = Policy::kPropagate;
-  query.training.value().conventions = {
-      .zero = layout.zero,
-      .flat_buffers =
-          job.trainer.name == Trainer::Name::kMegatron && layout.zero <= 1,
+  Training& training = query.training.value();
+  // The trainers' pipelines reduce gradients only after the last microbatch.
+  const bool flat = layout.zero >= 2
+                        ? layout.pipeline > 1
+                        : job.trainer.name == Trainer::Name::kMegatron;
+  // FSDP casts the master weights as it gathers them, and stores no bfloat16
+  // ones. Their 2 bytes come off Adam's 8.
+  if (job.trainer.name == Trainer::Name::kTorchtitan &&
+      layout.zero >= (flat ? 3 : 2)) {
+    training.optimizer_bytes_per_element = 6;
+  }
+  training.conventions = {
+      .zero = flat && layout.zero == 2 ? 1 : layout.zero,
+      .flat_buffers = flat,
       .regather_activations = true,
       .overlap_activations = job.trainer.overlap_tensor_parallel};
   request.mesh_shape = std::move(mesh.shape);
@@ -77,6 +88,7 @@ LayoutRequest FreeRequestFor(const Job& job, const Layout& layout) {
     if (node.recompute == Recompute::kNever) node.recompute = {};
   }
   request.query.training.value().recompute = true;
+  request.cluster.memory_bytes = MemoryBudget(job.device);
   for (const auto& [name, size] :
        {std::pair("pp", layout.pipeline), std::pair("dp", layout.data),
         std::pair("mp", layout.tensor * layout.context)}) {

@@ -4,6 +4,7 @@
 
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/job/accuracy.h"
 #include "core/job/calibration.h"
 #include "core/job/free_plan.h"
 #include "core/job/job_text.h"
@@ -79,7 +80,7 @@ absl::StatusOr<Job> SettleJob(const JobQuery& query) {
   RETURN_IF_ERROR(CheckSizes(query, model));
   ASSIGN_OR_RETURN(const Trainer trainer, SettleTrainer(query.trainer));
   const absl::StatusOr<Sustained> sustained =
-      SettleSustained(query.sustained, device->architecture->sustained);
+      SettleSustained(query.sustained, SustainedBy(trainer, *device));
   if (!sustained.ok()) return Within("sustained", sustained.status());
   return Job{std::move(model),      query.hardware,     *device, *sustained,
              query.sequence_length, query.global_batch, trainer};
@@ -95,7 +96,7 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
   JobAnswer answer = {
       .hardware = DescribeDevices(job.device, job.hardware.devices),
       .trainer = job.trainer,
-      .memory_budget_bytes = UsableBytes(job.device),
+      .memory_budget_bytes = MemoryBudget(job.device),
       .assumptions = Assumptions(job),
       .sustained = job.sustained};
   ASSIGN_OR_RETURN(answer.model, CountModel(job, rules, stop));

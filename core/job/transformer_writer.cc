@@ -153,7 +153,9 @@ void TransformerWriter::AddLoss(const Name& x) {
   y = graph_.Pin(graph_.Op("matmul", {y, table}, {{"transpose_y", true}}),
                  by_class);
   if (model_.caps_logits) y = graph_.Op("tanh", {y});
-  y = graph_.Op("cast", {y}, {{"dtype", absl::string_view("float32")}});
+  if (job_.trainer.name != Trainer::Name::kTorchtitan) {
+    y = graph_.Op("cast", {y}, {{"dtype", absl::string_view("float32")}});
+  }
   const Name labels =
       graph_.Data("labels", {batch_, job_.sequence_length, 1}, DType::kInt64,
                   {mesh_.data, mesh_.context, {}});

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
+#include "core/cost/efficiency.h"
 #include "core/cost/kernel_cost.h"
 #include "core/plan/ledger.h"
 #include "core/plan/placements.h"
@@ -28,6 +29,7 @@ class Assembler {
         decisions_(decisions),
         placements_(context.program, context.mesh),
         labeling_(Label(context, decisions, placements_)),
+        launch_seconds_(context.pricing.cluster.sustained().launch_seconds),
         reshards_(context),
         sheet_(context.timeline,
                RoundsOf(program_.HasFlatBuffers(), program_.schedule)) {}
@@ -62,6 +64,7 @@ class Assembler {
     for (const Charge& charge : charges_) sheet_.Add(charge);
     plan_.time = sheet_.Total(program_.schedule);
     plan_.hidden_seconds = sheet_.HiddenSeconds(program_.schedule);
+    plan_.idle_seconds = sheet_.WaitingSeconds(program_.schedule);
     return absl::OkStatus();
   }
 
@@ -98,8 +101,9 @@ class Assembler {
                      reshards_.Find(type, all[labeling_.produced[tensor]],
                                     all[labeling_.read[read]]));
     reshard.once = labeling_.Once(program_, tensor);
-    reshard.overlapped = context_.timeline.reads()[read].beside != kNone ||
-                         RunsBesideOwnPhase(program_, tensor, reshard);
+    reshard.overlapped =
+        context_.timeline.reads()[read].beside != kNone ||
+        RunsBesideOwnPhase(program_, context_.timeline.reads()[read], reshard);
     return reshard;
   }
 
@@ -108,7 +112,12 @@ class Assembler {
     const Read& at = context_.timeline.reads()[read];
     Charge& charge =
         charges_.emplace_back(Charge{at.moment, at.node, at.tensor});
-    if (RunsBesideOwnPhase(program_, at.tensor, reshard)) {
+    // Trainers put weights and their gradients in buckets.
+    if (program_.tensors[at.tensor].kind == TensorKind::kActivation) {
+      charge.lanes.launches =
+          static_cast<double>(reshard.cost.collectives) * launch_seconds_;
+    }
+    if (RunsBesideOwnPhase(program_, at, reshard)) {
       charge.lanes.beside = reshard.cost.seconds();
     } else {
       charge.lanes.OfReshard(at, reshard.once) = reshard.cost.seconds();
@@ -196,10 +205,13 @@ class Assembler {
     }
     ASSIGN_OR_RETURN(planned.placed, InternPlaced(index));
     plan_.cost += plan_.placed[planned.placed].step_cost;
-    charges_.push_back({context_.timeline.MomentOf(index),
-                        index,
-                        kNone,
-                        {.kernels = kernel_seconds_[planned.placed]}});
+    charges_.push_back(
+        {context_.timeline.MomentOf(index),
+         index,
+         kNone,
+         {.kernels = kernel_seconds_[planned.placed],
+          .launches =
+              LaunchCount(program_.OpOf(index).signature) * launch_seconds_}});
     for (size_t slot = 0; slot < node.inputs.size(); ++slot) {
       if (node_reads_[index][slot] == kNone) continue;
       Clock(node_reads_[index][slot], plan_.StrategyOf(index).reshards[slot]);
@@ -245,6 +257,7 @@ class Assembler {
   Ledger ledger_;
   std::vector<Ids> node_reads_;  // By node and slot. kNone where none is.
   std::vector<int> output_reads_;
+  const double launch_seconds_;
   ReshardMemo reshards_;
   std::vector<Charge> charges_;
   TimeSheet sheet_;

@@ -60,8 +60,9 @@ class Follower {
   }
 
   bool CutsAccumulators() const {
-    return program_.conventions ? program_.conventions->zero >= 2
-                                : reuse_ != CopyReuse::kAcrossMicrobatches;
+    return program_.conventions
+               ? program_.conventions->zero >= 2 && !program_.HasFlatBuffers()
+               : reuse_ != CopyReuse::kAcrossMicrobatches;
   }
 
   // An output without a pin stays cut as it was produced.

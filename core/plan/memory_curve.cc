@@ -39,6 +39,9 @@ Bytes ByKind(const Assembly& assembly, const Buffer& buffer) {
     bytes[kGradients] = buffer.bytes;
   } else if (!is_copy && tensor.kind == TensorKind::kActivation) {
     bytes[kActivations] = buffer.bytes;
+  } else if (is_copy && buffer.persistent &&
+             assembly.program.HasFlatBuffers()) {
+    bytes[kWeights] = buffer.bytes;
   } else if (is_copy || tensor.producer != kNone) {
     bytes[kCopies] = buffer.bytes;
   } else {

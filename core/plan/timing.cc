@@ -11,12 +11,16 @@ double Together(double kernels, double beside) {
   return std::max(kernels + kContention * beside, beside);
 }
 
+double Busy(const Lanes& lanes) {
+  return std::max(lanes.kernels, lanes.launches);
+}
+
 }  // namespace
 
 PhaseTime TimeOf(const Lanes& lanes, int rounds) {
-  const double usual = Together(lanes.kernels, lanes.beside);
+  const double usual = Together(Busy(lanes), lanes.beside);
   return {usual + lanes.sends,
-          Together(rounds * lanes.kernels,
+          Together(rounds * Busy(lanes),
                    rounds * lanes.beside + lanes.beside_once) -
               rounds * usual + lanes.alone_once};
 }
@@ -44,18 +48,29 @@ double TimeSheet::HiddenSeconds(const Schedule& schedule) const {
   };
   double seconds = 0;
   for (const Lanes& lanes : phases_) {
-    seconds += (schedule.microbatches - rounds_) *
-                   hidden(lanes.kernels, lanes.beside) +
-               hidden(rounds_ * lanes.kernels,
-                      rounds_ * lanes.beside + lanes.beside_once);
+    seconds +=
+        (schedule.microbatches - rounds_) * hidden(Busy(lanes), lanes.beside) +
+        hidden(rounds_ * Busy(lanes),
+               rounds_ * lanes.beside + lanes.beside_once);
   }
   return seconds;
 }
 
-bool RunsBesideOwnPhase(const Program& program, int tensor,
+double TimeSheet::WaitingSeconds(const Schedule& schedule) const {
+  double seconds = 0;
+  for (const Lanes& lanes : phases_) seconds += Busy(lanes) - lanes.kernels;
+  return schedule.microbatches * seconds;
+}
+
+bool RunsBesideOwnPhase(const Program& program, const Read& read,
                         const Reshard& reshard) {
-  return program.conventions && program.conventions->overlap_activations &&
-         program.tensors[tensor].kind == TensorKind::kActivation &&
+  const Tensor& tensor = program.tensors[read.tensor];
+  if (!program.conventions || tensor.kind != TensorKind::kActivation)
+    return false;
+  const bool again = read.node != kNone && program.IsGradient(read.node) &&
+                     tensor.producer != kNone &&
+                     tensor.producer < program.forward_nodes;
+  return (again || program.conventions->overlap_activations) &&
          reshard.cost.collectives > 0 &&
          absl::c_none_of(reshard.steps, [](const ReshardStep& step) {
            return step.kind == StepKind::kAllReduce ||
@@ -100,6 +115,7 @@ Lanes& operator+=(Lanes& sum, const Lanes& more) {
   sum.sends += more.sends;
   sum.beside_once += more.beside_once;
   sum.alone_once += more.alone_once;
+  sum.launches += more.launches;
   return sum;
 }
 

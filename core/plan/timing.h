@@ -25,6 +25,8 @@ struct Lanes {
   // Of the step.
   double beside_once = 0;
   double alone_once = 0;
+  // What the host takes to launch a microbatch's kernels, which wait for it.
+  double launches = 0;
 
   // The lane that the read's reshard goes to.
   double& OfReshard(const Read& read, bool once) {
@@ -48,8 +50,9 @@ struct PhaseTime {
   double once_seconds;
 };
 
-// With A the kernels' seconds and H those beside them, a phase takes the longer
-// of A + kContention * H and H. `rounds` is as for a TimeSheet.
+// With A the longer of the kernels' and their launches' seconds, and H those
+// beside them, a phase takes the longer of A + kContention * H and H. `rounds`
+// is as for a TimeSheet.
 PhaseTime TimeOf(const Lanes& lanes, int rounds);
 
 // By phase.
@@ -77,6 +80,8 @@ class TimeSheet {
   StageTime Total(const Schedule& schedule) const;
   // What that saves in a step, against running all in turn.
   double HiddenSeconds(const Schedule& schedule) const;
+  // How long the kernels of a step wait for the host.
+  double WaitingSeconds(const Schedule& schedule) const;
 
  private:
   const Timeline* timeline_;
@@ -91,9 +96,10 @@ inline int RoundsOf(bool flat_buffers, const Schedule& schedule) {
   return flat_buffers && schedule.chunks > 1 ? schedule.stages : 1;
 }
 
-// Whether the reshard of a tensor runs beside the kernels of its own phase, as
-// the conventions let gathers and scatters of activations do.
-bool RunsBesideOwnPhase(const Program& program, int tensor,
+// Whether the reshard of a tensor runs beside the kernels of its own phase.
+// Conventions may let all gathers and scatters of activations do so. Gathering
+// one again always can, since only a weight's gradient needs it.
+bool RunsBesideOwnPhase(const Program& program, const Read& read,
                         const Reshard& reshard);
 
 // What becomes of an output once it is placed.
