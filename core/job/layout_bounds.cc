@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "absl/algorithm/container.h"
+#include "core/job/accuracy.h"
 
 namespace shardplan {
 namespace {
@@ -16,13 +17,27 @@ constexpr double kSureShare = 0.998;
 // A probe has so many times the microbatch, and so bounds larger ones too.
 constexpr int kProbeGrowth = 2;
 
-Lanes operator*(const Lanes& lanes, double factor) {
-  return {lanes.kernels * factor, lanes.beside * factor, lanes.sends * factor,
-          lanes.beside_once * factor, lanes.alone_once * factor};
+constexpr double Lanes::*kLanes[] = {&Lanes::kernels,     &Lanes::beside,
+                                     &Lanes::sends,       &Lanes::alone_once,
+                                     &Lanes::beside_once, &Lanes::launches};
+
+// Of `count` such segments.
+void AddTime(const SegmentPart& part, double count, SegmentPart& sum) {
+  for (const int pass : {0, 1}) {
+    for (const auto lane : kLanes) {
+      sum.lanes[pass].*lane += count * (part.lanes[pass].*lane);
+    }
+  }
 }
 
-void AddTime(const SegmentPart& part, double factor, SegmentPart& sum) {
-  for (const int pass : {0, 1}) sum.lanes[pass] += part.lanes[pass] * factor;
+// With this share of the work, which takes as many launches.
+SegmentPart WithShare(const SegmentPart& part, double share) {
+  SegmentPart less;
+  AddTime(part, share, less);
+  for (const int pass : {0, 1}) {
+    less.lanes[pass].launches = part.lanes[pass].launches;
+  }
+  return less;
 }
 
 void AddMemory(const SegmentPart& part, double factor, SegmentPart& sum) {
@@ -33,8 +48,7 @@ void AddMemory(const SegmentPart& part, double factor, SegmentPart& sum) {
 
 // In every respect.
 SegmentPart Least(SegmentPart a, const SegmentPart& b) {
-  for (const auto lane : {&Lanes::kernels, &Lanes::beside, &Lanes::beside_once,
-                          &Lanes::alone_once}) {
+  for (const auto lane : kLanes) {
     for (const int pass : {0, 1}) {
       a.lanes[pass].*lane = std::min(a.lanes[pass].*lane, b.lanes[pass].*lane);
     }
@@ -115,16 +129,7 @@ void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
         job_.sequence_length % (layout.tensor * layout.context) != 0) {
       continue;
     }
-    Known known = {layout, &sample.parts[name], 0, 0};
-    for (size_t kind = 0; kind < kinds_.counts.size(); ++kind) {
-      const SegmentPart& part = sample.parts[name][kind];
-      known.bytes +=
-          kinds_.counts[kind] * part.saved_bytes + part.passing_bytes;
-      for (const Lanes& lanes : part.lanes) {
-        known.seconds += kinds_.counts[kind] * TimeOf(lanes, 1).each_seconds;
-      }
-    }
-    activations_[name].push_back(std::move(known));
+    activations_[name].push_back({layout, &sample.parts[name]});
   }
 }
 
@@ -139,19 +144,25 @@ const LayoutBounds::Floor& LayoutBounds::FloorOf(PartName name,
                               layout.tensor * layout.context, layout.expert,
                               layout.expert_tensor}];
   for (; floor.seen < activations_[name].size(); ++floor.seen) {
-    const auto& [known, part, seconds, bytes] = activations_[name][floor.seen];
+    const auto& [known, part] = activations_[name][floor.seen];
     if (!IsPlainer(name, known, layout)) continue;
     const double factor = LoadOf(layout) / LoadOf(known);
     // More rows take no less time, but may take no more.
     const double rows = RowsOf(name, known) / RowsOf(name, layout);
     const double time_factor = factor * std::min(rows, 1.0);
-    if (time_factor * seconds > floor.time.total) {
-      floor.time = {part, time_factor, time_factor * seconds};
+    double seconds = 0;
+    double bytes = 0;
+    for (size_t kind = 0; kind < part->size(); ++kind) {
+      const SegmentPart& own = (*part)[kind];
+      bytes +=
+          factor * (kinds_.counts[kind] * own.saved_bytes + own.passing_bytes);
+      for (const Lanes& lanes : WithShare(own, time_factor).lanes) {
+        seconds += kinds_.counts[kind] * TimeOf(lanes, 1).each_seconds;
+      }
     }
+    if (seconds > floor.time.total) floor.time = {part, time_factor, seconds};
     if (known.recompute != layout.recompute) continue;
-    if (factor * bytes > floor.memory.total) {
-      floor.memory = {part, factor, factor * bytes};
-    }
+    if (bytes > floor.memory.total) floor.memory = {part, factor, bytes};
     floor.probed |=
         rows > kSureShare &&
         (name == kExpertActivations ||
@@ -188,7 +199,7 @@ void LayoutBounds::AddActivations(PartName name, const Layout& layout) {
   const Floor& floor = FloorOf(name, layout);
   for (size_t kind = 0; kind < sum_.size(); ++kind) {
     if (const auto& [part, factor, total] = floor.time; part != nullptr) {
-      AddTime((*part)[kind], factor, sum_[kind]);
+      AddTime(WithShare((*part)[kind], factor), 1, sum_[kind]);
     }
     if (const auto& [part, factor, total] = floor.memory; part != nullptr) {
       AddMemory((*part)[kind], factor, sum_[kind]);
@@ -219,7 +230,7 @@ void LayoutBounds::AddWeights(PartName name, const Layout& layout,
   const double gradient = several ? ByteSize(job_.trainer.gradient_dtype) : 0;
   const double bytes = kOptimizerBytes / (zero >= 1 ? all : cut) +
                        gradient / (zero >= 2 ? all : cut) +
-                       kWeightBytes / (zero >= 3 ? all : cut);
+                       (zero >= 2 ? 0 : kWeightBytes / cut);
   for (size_t kind = 0; kind < sum_.size(); ++kind) {
     sum_[kind].kept_bytes += bytes * first_->parts[name][kind].parameters;
   }
@@ -229,7 +240,7 @@ void LayoutBounds::AddWeights(PartName name, const Layout& layout,
 // the usual layers, and the fullest stage has at least as many as it takes to
 // place them all.
 Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
-  const auto budget = static_cast<double>(UsableBytes(job_.device));
+  const auto budget = static_cast<double>(MemoryBudget(job_.device));
   const int stages = schedule.stages;
   const auto seconds_of = [&](const SegmentPart& stage) {
     double seconds = 0;

@@ -4,7 +4,6 @@
 #define SHARDPLAN_CORE_JOB_LAYOUT_BOUNDS_H_
 
 #include <array>
-#include <deque>
 #include <optional>
 #include <vector>
 
@@ -48,7 +47,6 @@ class LayoutBounds {
   struct Known {
     Layout layout;
     const Part* part;
-    double seconds, bytes;
   };
 
   const Floor& FloorOf(PartName name, const Layout& layout);

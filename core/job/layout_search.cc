@@ -9,6 +9,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/base/status_macros.h"
+#include "core/job/accuracy.h"
 #include "core/job/estimate.h"
 #include "core/job/layout_bounds.h"
 #include "core/job/layout_rules.h"
@@ -67,7 +68,7 @@ class LayoutSearch {
         space_(std::move(space)),
         rules_(rules),
         stop_(stop),
-        budget_bytes_(static_cast<double>(UsableBytes(job.device))),
+        budget_bytes_(static_cast<double>(MemoryBudget(job.device))),
         kinds_(job),
         bounds_(job, kinds_) {}
 
@@ -267,29 +268,18 @@ absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
       .Run(LayoutSearch::Goal::kBest, limit);
 }
 
-absl::StatusOr<int64_t> DevicesNeeded(Job job, const PartialLayout& fixed,
-                                      const RuleRegistry& rules,
-                                      const Stop& stop) {
-  // The job's devices and a node's, each doubled again and again.
-  std::set<int64_t> counts;
-  for (int64_t count : {job.hardware.devices, job.device.devices_per_node}) {
-    for (; count <= kMaxProcesses.value; count *= 2) {
-      if (count > job.hardware.devices) counts.insert(count);
-    }
-  }
-  for (const int64_t count : counts) {
-    RETURN_IF_ERROR(stop.Check());
-    job.hardware.devices = count;
-    if (!CheckLayout(job, fixed).ok()) continue;
-    absl::StatusOr<LayoutSpace> space = LayoutSpace::Create(job, fixed, stop);
-    if (!space.ok()) continue;
-    ASSIGN_OR_RETURN(const std::vector<Candidate> found,
-                     LayoutSearch(job, *std::move(space), rules, stop)
-                         .Run(LayoutSearch::Goal::kAnyThatFits, 1));
-    if (!found.empty()) return count;
-  }
+absl::StatusOr<bool> FindsLayoutThatFits(const Job& job,
+                                         const PartialLayout& fixed,
+                                         const RuleRegistry& rules,
+                                         const Stop& stop) {
+  if (!CheckLayout(job, fixed).ok()) return false;
+  absl::StatusOr<LayoutSpace> space = LayoutSpace::Create(job, fixed, stop);
   RETURN_IF_ERROR(stop.Check());
-  return 0;
+  if (!space.ok()) return false;
+  ASSIGN_OR_RETURN(const std::vector<Candidate> found,
+                   LayoutSearch(job, *std::move(space), rules, stop)
+                       .Run(LayoutSearch::Goal::kAnyThatFits, 1));
+  return !found.empty();
 }
 
 }  // namespace shardplan

@@ -3,7 +3,6 @@
 #ifndef SHARDPLAN_CORE_JOB_LAYOUT_SEARCH_H_
 #define SHARDPLAN_CORE_JOB_LAYOUT_SEARCH_H_
 
-#include <cstdint>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,11 +21,12 @@ absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
                                                      const RuleRegistry& rules,
                                                      const Stop& stop);
 
-// More devices than the job's, on which a layout with the `fixed` fields fits.
-// 0 if none is found.
-absl::StatusOr<int64_t> DevicesNeeded(Job job, const PartialLayout& fixed,
-                                      const RuleRegistry& rules,
-                                      const Stop& stop);
+// A brief search, which ends with the first layout that fits. `fixed` need not
+// suit the job.
+absl::StatusOr<bool> FindsLayoutThatFits(const Job& job,
+                                         const PartialLayout& fixed,
+                                         const RuleRegistry& rules,
+                                         const Stop& stop);
 
 }  // namespace shardplan
 

@@ -1,5 +1,6 @@
 #include "core/job/plan_job.h"
 
+#include <set>
 #include <utility>
 
 #include "core/base/errors.h"
@@ -53,6 +54,34 @@ absl::Status CheckSizes(const JobQuery& query, const Transformer& model) {
   return absl::OkStatus();
 }
 
+// People leave a few devices of each node idle, if that makes the nodes alike:
+// 256 devices in racks of 72 are 4 racks of 64.
+int64_t DevicesUsedOfNode(int64_t devices, int64_t node) {
+  for (int64_t used = node; devices > node && 4 * used >= 3 * node; --used) {
+    if (devices % used == 0) return used;
+  }
+  return node;
+}
+
+// Tries the powers of two, and the job's devices times each of those.
+absl::StatusOr<int64_t> DevicesNeeded(JobQuery query, const RuleRegistry& rules,
+                                      const Stop& stop) {
+  std::set<int64_t> counts;
+  for (int64_t count : {query.hardware.devices, int64_t{1}}) {
+    for (; count <= kMaxProcesses.value; count *= 2) {
+      if (count > query.hardware.devices) counts.insert(count);
+    }
+  }
+  for (const int64_t count : counts) {
+    query.hardware.devices = count;
+    ASSIGN_OR_RETURN(const Job job, SettleJob(query));
+    ASSIGN_OR_RETURN(const bool fits,
+                     FindsLayoutThatFits(job, query.layout, rules, stop));
+    if (fits) return count;
+  }
+  return 0;
+}
+
 // Adds what follows from the candidate's layout and time.
 void Complete(const Job& job, const ModelCounts& model, bool with_request,
               Candidate& candidate) {
@@ -75,15 +104,20 @@ void Complete(const Job& job, const ModelCounts& model, bool with_request,
 
 absl::StatusOr<Job> SettleJob(const JobQuery& query) {
   ASSIGN_OR_RETURN(Transformer model, ReadHfConfig(query.model));
-  const absl::StatusOr<Device> device = SettleDevice(query.hardware);
+  absl::StatusOr<Device> device = SettleDevice(query.hardware);
   if (!device.ok()) return Within("hardware", device.status());
   RETURN_IF_ERROR(CheckSizes(query, model));
+  Hardware hardware = query.hardware;
+  if (!hardware.devices_per_node) {
+    hardware.devices_per_node = device->devices_per_node =
+        DevicesUsedOfNode(hardware.devices, device->devices_per_node);
+  }
   ASSIGN_OR_RETURN(const Trainer trainer, SettleTrainer(query.trainer));
   const absl::StatusOr<Sustained> sustained =
       SettleSustained(query.sustained, SustainedBy(trainer, *device));
   if (!sustained.ok()) return Within("sustained", sustained.status());
-  return Job{std::move(model),      query.hardware,     *device, *sustained,
-             query.sequence_length, query.global_batch, trainer};
+  return Job{std::move(model),      std::move(hardware), *device, *sustained,
+             query.sequence_length, query.global_batch,  trainer};
 }
 
 absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
@@ -98,6 +132,8 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
       .trainer = job.trainer,
       .memory_budget_bytes = MemoryBudget(job.device),
       .assumptions = Assumptions(job),
+      .median_error = kMedianError,
+      .high_error = kHighError,
       .sustained = job.sustained};
   ASSIGN_OR_RETURN(answer.model, CountModel(job, rules, stop));
   if (query.measured) {
@@ -113,8 +149,7 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
                     query.limit == 0 ? kDefaultCandidates : query.limit, rules,
                     stop));
   if (!answer.candidates.front().fits) {
-    ASSIGN_OR_RETURN(answer.devices_needed,
-                     DevicesNeeded(job, query.layout, rules, stop));
+    ASSIGN_OR_RETURN(answer.devices_needed, DevicesNeeded(query, rules, stop));
   } else if (job.trainer.name == Trainer::Name::kShardplan &&
              !LeavesNothingOpen(job, query.layout)) {
     ASSIGN_OR_RETURN(JobAnswer::FreePlan plan,
