@@ -114,7 +114,7 @@ absl::Status CheckChoice(Choice choice, const Answer& answer) {
 absl::StatusOr<std::string> ConfigOf(const Answer::Candidate& candidate) {
   if (candidate.runnable()) return FormatConfig(candidate);
   return absl::FailedPreconditionError(absl::StrCat(
-      "--write_config: the trainer cannot run this layout: ",
+      "--write_config: ",
       absl::StrReplaceAll(absl::StripAsciiWhitespace(candidate.config()),
                           {{"\n# ", " "}, {"# ", ""}})));
 }
@@ -140,7 +140,11 @@ absl::Status Job(const Invocation& call) {
                 "\n";
        }}};
   RETURN_IF_ERROR(CheckOutputs(outputs, path, call.json));
-  ASSIGN_OR_RETURN(const Blamer blame, ReadJob(path, request));
+  const absl::StatusOr<Blamer> blame = ReadJob(path, request);
+  if (absl::IsNotFound(blame.status())) {
+    return At("job reads a config.json on this machine", blame.status());
+  }
+  RETURN_IF_ERROR(blame.status());
   if (!absl::GetFlag(FLAGS_write_request).empty()) {
     request.set_with_requests(true);
   }
@@ -149,7 +153,7 @@ absl::Status Job(const Invocation& call) {
     return absl::FailedPreconditionError(
         "the server is older than this client; upgrade it");
   }
-  if (!reply.ok()) return blame(reply.status());
+  if (!reply.ok()) return (*blame)(reply.status());
   answer = *std::move(reply);
   RETURN_IF_ERROR(CheckChoice(choice, answer));
   RETURN_IF_ERROR(WriteOutputs(outputs, [&] {

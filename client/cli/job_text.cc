@@ -133,7 +133,9 @@ std::string FormatTime(const Candidate& candidate) {
   for (const auto& [name, cost] : TimeByKind(candidate.time())) {
     add(name, cost.seconds());
   }
-  add("waiting for other stages", candidate.cost().idle_seconds());
+  add(candidate.stages_size() > 1 ? "waiting for stages or the host"
+                                  : "waiting for the host",
+      candidate.cost().idle_seconds());
   add("hidden by overlap", -candidate.cost().hidden_seconds());
   rows.push_back({"step", FormatSeconds(candidate.step_seconds())});
   return FormatTable(std::move(rows), "  ");
@@ -182,19 +184,12 @@ std::string FormatFreePlan(const Answer& answer) {
          FormatParagraphs(free.parallelism());
 }
 
-std::string FormatExpectations(const v1::PlanJobRequest& request,
-                               const Answer& answer) {
+std::string FormatExpectations(const Answer& answer) {
   std::vector<std::string> sentences = {
       absl::StrCat("On published runs, half of the step times are within ",
                    Percent(answer.median_error(), 0),
                    " of what was measured, and 9 in 10 are within ",
                    Percent(answer.high_error(), 0), ".")};
-  if (request.has_measured()) {
-    sentences.push_back(absl::StrFormat(
-        "All times were multiplied by %.3g, to agree with your step of %s.",
-        answer.calibration(),
-        FormatSeconds(request.measured().step_seconds())));
-  }
   if (!answer.candidates(0).fits()) {
     sentences.push_back(
         answer.devices_needed() > 0
@@ -227,10 +222,12 @@ std::string FormatJob(const v1::PlanJobRequest& request, const Answer& answer,
       Section(absl::StrCat("Memory", of, ", on a device at its peak"),
               FormatMemory(candidate)),
       Section("Free plan", FormatFreePlan(answer)),
-      Section("What to expect", FormatExpectations(request, answer)),
+      Section("What to expect", FormatExpectations(answer)),
       Section("Assumptions", FormatParagraphs(answer.assumptions())),
       Section(absl::StrCat("Config", of, " for ", answer.trainer().name()),
-              candidate.fits() ? FormatConfig(candidate) : ""));
+              candidate.fits() || !candidate.runnable()
+                  ? FormatConfig(candidate)
+                  : ""));
 }
 
 std::string FormatConfig(const Candidate& candidate) {

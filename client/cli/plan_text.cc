@@ -61,14 +61,14 @@ std::string FormatSummary(const v1::PlanGraphRequest& request,
                           const Plan& plan) {
   const v1::ProcessMesh& mesh = request.process_mesh();
   const int64_t budget = BudgetBytes(request, plan);
-  Table rows = {
-      {"step time", FormatStepTime(plan.cost())},
-      {"peak memory",
-       absl::StrCat(FormatBytes(plan.peak_memory_bytes()),
-                    budget == 0 ? ", with no budget"
-                                : absl::StrCat(" of ", FormatBytes(budget)))},
-      {"gap", FormatGap(plan)},
-      {"fingerprint", plan.fingerprint()}};
+  Table rows = {{"step time", FormatStepTime(plan.cost())},
+                {"peak memory",
+                 absl::StrCat(FormatBytes(plan.peak_memory_bytes()),
+                              budget == 0 || budget == INT64_MAX
+                                  ? ", with no budget"
+                                  : absl::StrCat(" of ", FormatBytes(budget)))},
+                {"gap", FormatGap(plan)},
+                {"fingerprint", plan.fingerprint()}};
   if (plan.has_description()) {
     rows.push_back({"model", plan.description().model()});
     rows.push_back({"hardware", plan.description().hardware()});

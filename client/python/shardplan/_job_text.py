@@ -28,14 +28,15 @@ def format_job(request: PlanJobRequest, answer: PlanJobResponse) -> str:
         ("trainer", answer.trainer.name),
     ]
     order = "quickest first" if best.fits else "least memory first"
+    config = best.config.splitlines() if best.fits or not best.runnable else []
     sections = {
         "Job": _text.table(question),
         f"Layouts, {order}": _layouts(answer.candidates),
         "Layout 1": _text.paragraphs(best.parallelism),
         "Free plan": _text.paragraphs(_free_plan(answer)),
-        "What to expect": _text.paragraphs(_expectations(request, answer)),
+        "What to expect": _text.paragraphs(_expectations(answer)),
         "Assumptions": _text.paragraphs(answer.assumptions),
-        f"Config of layout 1 for {answer.trainer.name}": best.config.splitlines() * best.fits,
+        f"Config of layout 1 for {answer.trainer.name}": config,
     }
     return "\n\n".join("\n".join([title, *lines]) for title, lines in sections.items() if lines)
 
@@ -80,16 +81,11 @@ def _free_plan(answer: PlanJobResponse) -> list[str]:
     return [figures, *free.parallelism]
 
 
-def _expectations(request: PlanJobRequest, answer: PlanJobResponse) -> list[str]:
+def _expectations(answer: PlanJobResponse) -> list[str]:
     sentences = [
         f"On published runs, half of the step times are within {answer.median_error:.0%} of what "
         f"was measured, and 9 in 10 are within {answer.high_error:.0%}."
     ]
-    if request.HasField("measured"):
-        sentences.append(
-            f"All times were multiplied by {answer.calibration:.3g}, to agree with your step of "
-            f"{_text.seconds(request.measured.step_seconds)}."
-        )
     if not answer.candidates[0].fits:
         sentences.append(
             f"No layout fits. One would on {answer.devices_needed} devices."

@@ -164,7 +164,7 @@ class Cost:
     """The price on the busiest process.
 
     `seconds` is communication, compute and idle time, less what is hidden. Only a whole plan hides
-    any, by overlap, and only a whole pipeline has any idle time.
+    any, by overlap, or has idle time, in which it waits for other stages or for the host.
     """
 
     seconds: float

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
-from shardplan import _decode, _report, _text
+from shardplan import _checks, _decode, _report, _text
 from shardplan._attrs import decode_attrs
 from shardplan.cost import Cost
 from shardplan.inference import Strategy
@@ -250,7 +250,8 @@ class Plan:
 
     def __str__(self) -> str:
         words = self.response.description
-        budget = f" of {_text.size(self.memory_budget_bytes)}" if self.memory_budget_bytes else ""
+        has_budget = 0 < self.memory_budget_bytes < _checks.INT64_MAX
+        budget = f" of {_text.size(self.memory_budget_bytes)}" if has_budget else ""
         rows = [
             ("model", words.model),
             ("hardware", words.hardware),

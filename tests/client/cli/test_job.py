@@ -130,11 +130,14 @@ def test_many_stages_are_folded_around_the_fullest(cli):
     assert stages == ["stage", "0", "1", "...", "7", "...", "14", "15"]
 
 
-def test_the_demos_answer_fits_a_terminal(cli):
-    (flags,) = re.findall(r"llama-3-70b.json \\\n(.*)--html", (REPOSITORY_ROOT / "dev").read_text())
-    config = (REPOSITORY_ROOT / "examples/llama-3-70b.json").read_bytes()
-    text = output(cli(f"job config.json {flags}", config))
-    assert "70.6B parameters" in text
+def test_the_readme_shows_the_demos_answer(cli):
+    readme = (REPOSITORY_ROOT / "README.md").read_text()
+    ((path, flags, shown),) = re.findall(
+        r"\$ shardplan job (\S+) (.*?)\n...\n(.*?\n)\.\.\.", readme, re.S
+    )
+    assert flags in (REPOSITORY_ROOT / "dev").read_text()
+    text = output(cli(f"job config.json {flags}", (REPOSITORY_ROOT / path).read_bytes()))
+    assert shown in text
     assert [line for line in text.splitlines() if len(line) > 100] == []
 
 
@@ -145,6 +148,7 @@ def test_writes_a_candidates_config_and_request(cli, tmp_path):
     assert config.rstrip() == second["config"].rstrip()
     plan = reply(cli("plan graph.json --json"))
     assert plan["cost"]["seconds"] == pytest.approx(second["step_seconds"])
+    assert "with no budget" in output(cli("plan graph.json"))
     assert (tmp_path / "job.html").read_text().lower().startswith("<!doctype html>")
 
 

@@ -98,7 +98,7 @@ def test_a_measured_step_calibrates(client):
     answer = estimate(client, measured=Measurement(2.5, Layout(recompute="none")))
     plain = estimate(client, layout=dataclasses.replace(LAYOUT, recompute="none")).best
     assert answer.calibration == pytest.approx(2.5 / plain.step_seconds)
-    assert "your step of 2.50 s" in str(answer)
+    assert "measured at 2.5 s" in " ".join(str(answer).split())
 
 
 def test_says_how_many_devices_would_do(client):
