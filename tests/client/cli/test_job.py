@@ -100,7 +100,7 @@ def test_the_summary_shows_the_answers_figures(cli):
     line = f"job config.json {QUESTION} --pipeline 2 --limit 3"
     candidates = reply(cli(f"{line} --json"))["candidates"]
     text = output(cli(f"{line} --candidate 2"))
-    head, *rows, _ = table(text, "Layouts, quickest first")
+    head, *rows = [row for row in table(text, "Layouts, quickest first") if len(row) > 1]
     for row, candidate in zip(rows, candidates, strict=True):
         cells = dict(zip(head, row, strict=True))
         assert int(cells["TP"]) == candidate["layout"]["tensor"]
