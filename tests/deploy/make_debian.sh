@@ -12,5 +12,7 @@ fi
 mapfile -t mirrors < <(
   apt-get indextargets --format '$(REPO_URI)' 'Release: bookworm' 'Origin: Debian'
 )
-mmdebstrap --quiet --variant=apt --format=tar --include="${*:2}" bookworm "$1.part" "${mirrors[0]}"
+packages=("${@:2}")
+mmdebstrap --quiet --variant=apt --format=tar "${packages[@]/#/--include=}" \
+  bookworm "$1.part" "${mirrors[0]}"
 mv "$1.part" "$1"

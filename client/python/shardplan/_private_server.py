@@ -101,7 +101,7 @@ class _Child:
         # A server that was killed could not do this itself.
         if self.process.wait() < 0 and self._socket_path is not None:
             with contextlib.suppress(OSError):
-                self._socket_path.unlink()
+                self._socket_path.unlink(missing_ok=True)
                 self._socket_path.parent.rmdir()
 
     def _failure(self, what: str) -> UnavailableError:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import shutil
 import signal
 import stat
@@ -24,7 +25,7 @@ MLP = (REPOSITORY_ROOT / "examples/mlp.json").read_text()
 
 # Like a REPL, it outlives Ctrl-C. It answers each line with one.
 PYTHON = """
-import os, signal, sys, threading
+import os, signal, sys, threading, time
 from shardplan import Client, ShardplanError, Tls
 
 def ask(client):
@@ -36,6 +37,12 @@ def in_child(work):
         work()
         sys.exit()  # Unlike os._exit, this runs finalizers.
     return os.waitpid(child, 0)[1]
+
+def kill_during_call(server):
+    caller = threading.main_thread().ident
+    while not sys._current_frames()[caller].f_globals["__name__"].startswith("grpc."):
+        time.sleep(0.01)
+    os.kill(server, signal.SIGKILL)
 
 signal.signal(signal.SIGINT, lambda *_: None)
 client = Client()
@@ -133,6 +140,7 @@ def python(machine):
 def command(machine):
     """It has started its private server, and waits for its request."""
     command = machine.start(CLI, "plan", "-")
+    assert select.select([command.stderr], [], [], PATIENCE_SECONDS)[0]
     assert command.stderr.readline() == NOTE
     assert len(servers_of(command)) == 1
     return command
@@ -255,7 +263,9 @@ def test_forked_child_has_its_own_and_leaves_its_parents_alone(machine, python):
 def test_client_reports_a_killed_server_and_replaces_it(machine, python):
     (server,) = servers_of(python)
     os.kill(server, signal.SIGSTOP)
-    kill = f"threading.Timer(0.3, os.kill, [{server}, signal.SIGKILL]).start()"
+    threads = Path(f"/proc/{server}/task")
+    wait_until(lambda: all("T (stopped)" in x.read_text() for x in threads.glob("*/status")))
+    kill = f"threading.Thread(target=kill_during_call, args=[{server}]).start()"
     assert "the private server was killed by signal 9" in say(python, f"{kill}, ask(client)")
     assert say(python, "ask(client)") == "answered"
     say(python, "client.close()")
