@@ -43,7 +43,8 @@ SegmentPart WithShare(const SegmentPart& part, double share) {
 void AddMemory(const SegmentPart& part, double factor, SegmentPart& sum) {
   sum.kept_bytes += factor * part.kept_bytes;
   sum.saved_bytes += factor * part.saved_bytes;
-  sum.passing_bytes = std::max(sum.passing_bytes, factor * part.passing_bytes);
+  sum.peak_bytes =
+      std::max({sum.peak_bytes, sum.saved_bytes, factor * part.peak_bytes});
 }
 
 // In every respect.
@@ -54,7 +55,7 @@ SegmentPart Least(SegmentPart a, const SegmentPart& b) {
     }
   }
   for (const auto bytes : {&SegmentPart::kept_bytes, &SegmentPart::saved_bytes,
-                           &SegmentPart::passing_bytes}) {
+                           &SegmentPart::peak_bytes}) {
     a.*bytes = std::min(a.*bytes, b.*bytes);
   }
   return a;
@@ -155,7 +156,7 @@ const LayoutBounds::Floor& LayoutBounds::FloorOf(PartName name,
     for (size_t kind = 0; kind < part->size(); ++kind) {
       const SegmentPart& own = (*part)[kind];
       bytes +=
-          factor * (kinds_.counts[kind] * own.saved_bytes + own.passing_bytes);
+          factor * (kinds_.counts[kind] * own.saved_bytes + own.peak_bytes);
       for (const Lanes& lanes : WithShare(own, time_factor).lanes) {
         seconds += kinds_.counts[kind] * TimeOf(lanes, 1).each_seconds;
       }
@@ -258,11 +259,10 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
   }
   const double sum = seconds_of(whole);
   const SegmentPart& head = sum_.back();
-  const double head_bytes =
-      head.kept_bytes + head.saved_bytes + head.passing_bytes;
-  double peak = std::max(
-      head_bytes,
-      (whole.kept_bytes + whole.saved_bytes + head.passing_bytes) / stages);
+  const double head_bytes = head.kept_bytes + head.peak_bytes;
+  double peak = std::max(head_bytes, (whole.kept_bytes + whole.saved_bytes -
+                                      head.saved_bytes + head.peak_bytes) /
+                                         stages);
   if (stages == 1) {
     return Score::Of(kSureShare * peak, budget,
                      kSureShare * StepSeconds(schedule, sum, sum));
@@ -277,10 +277,10 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
     const double each =
         layer.kept_bytes +
         std::min(schedule.microbatches, stages - stage) * layer.saved_bytes;
-    const double base =
-        stage == stages - 1
-            ? head_bytes
-            : layer.passing_bytes + (stage == 0 ? sum_[0].kept_bytes : 0);
+    const double base = stage == stages - 1
+                            ? head_bytes
+                            : layer.peak_bytes - layer.saved_bytes +
+                                  (stage == 0 ? sum_[0].kept_bytes : 0);
     room_.push_back(
         std::max(std::floor((budget / kSureShare - base) / each), 0.0));
     layers_per_byte += 1 / each;

@@ -57,6 +57,14 @@ bool ComesLater(const SearchNode& a, const SearchNode& b) {
   return a.score != b.score ? a.score > b.score : OrderOf(a) > OrderOf(b);
 }
 
+// Whether they differ only in a ZeRO level that changes nothing.
+bool Repeats(const Candidate& a, const Candidate& b) {
+  Layout other = b.layout;
+  other.zero = a.layout.zero;
+  return a.layout == other && a.peak_memory_bytes == b.peak_memory_bytes &&
+         Score::Rounded(a.step_seconds) == Score::Rounded(b.step_seconds);
+}
+
 class LayoutSearch {
  public:
   enum class Goal : uint8_t { kBest, kAnyThatFits };
@@ -120,7 +128,10 @@ class LayoutSearch {
     if (node.evidence == Evidence::kFirstSplit) return Split(std::move(node));
     if (node.evidence == Evidence::kEstimate) return Price(std::move(node));
     if (space_.has_several_degrees()) answered_.insert(DegreesOf(node.layout));
-    found_.push_back(std::move(priced_[node.candidate]));
+    Candidate& candidate = priced_[node.candidate];
+    if (found_.empty() || !Repeats(candidate, found_.back())) {
+      found_.push_back(std::move(candidate));
+    }
     return absl::OkStatus();
   }
 

@@ -45,8 +45,7 @@ class Sorter {
     const PartName part =
         PartOf(timeline_.NodeAt(buffer.held.first), buffer.tensor);
     const bool saved = timeline_.Saves(buffer.held);
-    const bool left = !saved && part >= kWeights &&
-                      buffer.held.last == timeline_.moments() - 1;
+    const bool left = !saved && part >= kWeights && IsFinal(buffer);
     // What one segment hands to the next is saved by the one that reads it.
     const int owner = SegmentOf(saved ? last : first);
     if (saved) {
@@ -81,8 +80,7 @@ class Sorter {
       for (int name = 0; name < kPartCount; ++name) {
         held[name] += curves_[name][moment];
         SegmentPart& part = sample_.parts[name][SegmentOf(phase)];
-        part.passing_bytes =
-            std::max(part.passing_bytes, held[name] - part.saved_bytes);
+        part.peak_bytes = std::max(part.peak_bytes, held[name]);
       }
       double& most = SampleOf(phase).bytes;
       most = std::max(most, absl::c_accumulate(held, 0.0));
@@ -137,6 +135,14 @@ class Sorter {
   bool IsActivation(int tensor) const {
     return tensor == kNone ||
            program_.tensors[tensor].kind == TensorKind::kActivation;
+  }
+
+  // Whether it holds a gradient as the optimizer takes it.
+  bool IsFinal(const Buffer& buffer) const {
+    const int read = timeline_.ReadsOf(buffer.tensor).back();
+    const bool moves = assembly_.ledger.accesses[read] != Access::kInPlace;
+    return timeline_.reads()[read].node == kNone &&
+           buffer.kind == (moves ? Buffer::Kind::kCopy : Buffer::Kind::kTensor);
   }
 
   // Either may be kNone.

@@ -58,8 +58,8 @@ struct SegmentPart {
   std::array<Lanes, 2> lanes;  // With what moves early or late.
   double kept_bytes = 0;
   double saved_bytes = 0;
-  double passing_bytes = 0;  // The most that it holds for a while beside those.
-  double parameters = 0;     // On all devices together.
+  double peak_bytes = 0;  // The most in its own phases, beside what is kept.
+  double parameters = 0;  // On all devices together.
 };
 using Part = std::vector<SegmentPart>;  // By kind.
 

@@ -130,6 +130,10 @@ class Follower {
     const GradientTie tie(op, context_.mesh);
     Strategy strategy =
         tie.Follow(PlaceNode(forward, decisions_.strategies[forward]));
+    // Trainers add them up before the first kernel that reads them.
+    if (program_.conventions && !program_.OpOf(forward).signature.is_view) {
+      return strategy;
+    }
     MeshDimSet summed;
     for (const int mesh_dim : tie.SummableDims(strategy)) {
       bool held = true;

@@ -25,7 +25,7 @@ bool IsPointwise(const Signature& signature) {
                           return factor.role == Factor::Role::kPass;
                         }) &&
          absl::c_any_of(signature.outputs, [&](const Operand& output) {
-           return HasEveryFactor(signature, output);
+           return output.passes > 0 && HasEveryFactor(signature, output);
          });
 }
 

@@ -59,6 +59,17 @@ absl::Status CheckTraining(const Training& training) {
   return absl::OkStatus();
 }
 
+// A trainer receives a gradient straight into its buffer, with no kernel.
+void SpareGivenKernels(Program& program) {
+  for (Node& node : program.nodes) {
+    if (node.role != Role::kGiven) continue;
+    Signature& signature =
+        program.ops.emplace_back(program.ops[node.op]).signature;
+    signature.inputs[0].passes = signature.outputs[0].passes = 0;
+    node.op = static_cast<int>(program.ops.size()) - 1;
+  }
+}
+
 }  // namespace
 
 absl::Status CheckOptions(const Graph& graph, const StepOptions& options) {
@@ -92,6 +103,7 @@ absl::StatusOr<Program> MakeStep(const Graph& graph, const StepOptions& options,
   if (schedule.microbatches > 1 || program.HasFlatBuffers()) {
     RETURN_IF_ERROR(AddAccumulators(rules, program));
   }
+  if (program.conventions) SpareGivenKernels(program);
   if (options.fused) FusePointwise(program);
   if (training.recompute ||
       absl::c_any_of(graph.nodes, [](const Graph::Node& node) {
