@@ -97,7 +97,7 @@ constexpr absl::string_view kVariations[] = {
     R"pb(layout { tensor: 2 sequence_parallel: true recompute: SELECTIVE }
          measured {
            layout { micro_batch: 2 }
-           step_seconds: 1
+           step_seconds: 0.01
          }
          sustained { matmul_share: 0.5 })pb",
     R"pb(layout {
@@ -151,7 +151,7 @@ Texts Seeds() {
 
 Texts Words() {
   std::set<std::string> words = {
-      "a100",           "b200",    "megatron",          "torchtitan",
+      "a100-80gb",      "b200",    "megatron",          "torchtitan",
       "shardplan",      "float32", "bfloat16",          "eager",
       "full_attention", "relu2",   "sliding_attention", "rope_parameters"};
   for (const ModelType& type : ModelTypes()) {

@@ -166,7 +166,7 @@ TEST_F(StrictWireTest, UnknownFieldInATrainersConventions) {
 }
 
 TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfPlanJob) {
-  v1::PlanJobRequest request = SmallJob(1, "measured { step_seconds: 1 }");
+  v1::PlanJobRequest request = SmallJob(1, "measured { step_seconds: 0.01 }");
   auto& outer = (*request.mutable_model()->mutable_fields())["a"];
   auto& inner = (*outer.mutable_struct_value()->mutable_fields())["b"];
   auto& element = *inner.mutable_list_value()->add_values();

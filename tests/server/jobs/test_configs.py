@@ -99,8 +99,11 @@ def test_the_answer_names_a_key_that_it_leaves_out(client, model_type, key, plai
     ids=str,
 )
 def test_a_key_that_adds_work_adds_time(client, model_type, key, less, more):
+    length = 8192  # In a short sequence, starting a kernel costs more than its work.
     quicker, slower = (
-        estimate(client, small(model_type, **{key: x})).candidates[0].step_seconds
+        estimate(client, small(model_type, n_positions=length, **{key: x}), length)
+        .candidates[0]
+        .step_seconds
         for x in (less, more)
     )
     assert quicker < slower

@@ -10,7 +10,7 @@ MIXTRAL = small("mixtral", hidden_size=512, intermediate_size=1024)
 DEEPSEEK = small("deepseek_v3", first_k_dense_replace=1)
 # Each override must travel with the request.
 HARDWARE = {
-    "device": "a100",
+    "device": "a100-80gb",
     "devices": 8,
     "devices_per_node": 4,
     "memory_bytes": 10**10,
