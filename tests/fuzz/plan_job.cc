@@ -78,9 +78,28 @@ void CheckJob(const Request& request, const Response& job) {
                                          job.candidates(0).step_seconds()));
 }
 
+// An error is about the job, and never about a graph that the server made.
+void CheckBlame(const absl::Status& status) {
+  if (absl::IsCancelled(status) || absl::IsResourceExhausted(status)) return;
+  const absl::string_view text = status.message();
+  const std::string field(text.substr(0, text.find_first_of(".:")));
+  REQUIRE(field == "request" || field.starts_with("<field ") ||
+          Request::descriptor()->FindFieldByName(field) != nullptr);
+}
+
 bool RunSorted(absl::string_view bytes) {
-  return kRpc<Request, Response, server::HandlePlanJob, CheckJob, kJobPolls>.run(
-      Sorted<Request>(bytes, server::SortJobMaps));
+  const std::string sorted = Sorted<Request>(bytes, server::SortJobMaps);
+  Response job;
+  const absl::Status status =
+      Call(server::HandlePlanJob, sorted, job, kJobPolls);
+  if (!status.ok()) {
+    CheckBlame(status);
+    return false;
+  }
+  Request request;
+  REQUIRE(request.ParseFromString(sorted));
+  CheckJob(request, job);
+  return true;
 }
 
 constexpr Rpc kRpcs[] = {{TypeOf<Request>, RunSorted}};

@@ -39,13 +39,10 @@ const Message& TypeOf() {
 
 // An RPC whose answers go to `kCheck`.
 template <typename Request, typename Reply, server::Handler* kHandler,
-          void (*kCheck)(const Request&, const Reply&),
-          int kMaxPolls = kUsualPolls>
+          void (*kCheck)(const Request&, const Reply&)>
 constexpr Rpc kRpc = {TypeOf<Request>, [](absl::string_view bytes) {
                         Reply reply;
-                        if (!Call(kHandler, bytes, reply, kMaxPolls).ok()) {
-                          return false;
-                        }
+                        if (!Call(kHandler, bytes, reply).ok()) return false;
                         Request request;
                         REQUIRE(request.ParseFromString(std::string(bytes)));
                         kCheck(request, reply);

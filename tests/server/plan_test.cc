@@ -64,6 +64,10 @@ TEST_F(PlanTest, AnswersInFull) {
                 reshard { steps { kind: ALL_GATHER mesh_dims: 0 gathered_dim: 0
                                   result { dims_mapping: -1 } )",
                    kGather, "}", kGather, R"(} }
+      description {
+        model: "a model with 4 parameters"
+        hardware: "2 devices of 400 TFLOP/s, priced by raw rates"
+        parallelism: "2-way replication: the devices hold copies, and do the same work." }
       peak_memory_bytes: 48 )",
                    kTotal));
   ExpectMessage(
@@ -74,6 +78,7 @@ TEST_F(PlanTest, AnswersInFull) {
                 recomputation {} optimizer {} sends {}
                 weights { seconds: 0.5 communication_seconds: 0.5 bytes_sent: 8 collectives: 1 } }
          memory { weights_bytes: 8 copies_bytes: 24 buffers_bytes: 16 node: 0 }
+         memory_curve { weights_bytes: 8 copies_bytes: 24 buffers_bytes: 16 node: 0 }
          input_groups { names: "w" count: 1 }
          section_groups { name: "w" )",
           kTotal, R"(

@@ -99,11 +99,10 @@ def test_the_answer_names_a_key_that_it_leaves_out(client, model_type, key, plai
     ids=str,
 )
 def test_a_key_that_adds_work_adds_time(client, model_type, key, less, more):
-    length = 8192  # In a short sequence, starting a kernel costs more than its work.
+    # In a small model, starting a kernel costs more than its work.
+    length, sizes = 8192, {"n_positions": 8192, "hidden_size": 4096}
     quicker, slower = (
-        estimate(client, small(model_type, n_positions=length, **{key: x}), length)
-        .candidates[0]
-        .step_seconds
+        estimate(client, small(model_type, **sizes, **{key: x}), length).candidates[0].step_seconds
         for x in (less, more)
     )
     assert quicker < slower

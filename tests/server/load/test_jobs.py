@@ -22,14 +22,14 @@ def entries(pairs):
     return b"".join(struct.SerializeToString() for struct in structs)
 
 
-def job(keys=KEYS, rope=ROPE, **fields):
+def job(keys=KEYS, rope=ROPE, limit=2):
     nested = field(1, field(1, b"rope_parameters") + field(2, field(5, entries(rope))))
     rest = PlanJobRequest(
         hardware={"device": "h100", "devices": 4},
         sequence_length=512,
         global_batch=8,
         with_requests=True,
-        **fields,
+        limit=limit,
     )
     model = field(PlanJobRequest.MODEL_FIELD_NUMBER, entries(keys) + nested)
     return model + rest.SerializeToString()
@@ -88,9 +88,10 @@ def test_replicas_give_the_same_bytes():
     assert len(replies) == 1
 
 
-def test_a_job_is_held_to_the_memory_budget():
-    with capped_server(f"--work_memory_bytes={256 << 20}") as rig:
+def test_a_jobs_memory_is_counted_until_it_is_cancelled():
+    with capped_server() as rig:
         call = rig.send("PlanJob", job([*KEYS, ("num_hidden_layers", 512)], limit=100))
-        assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-        assert "work_memory_bytes" in call.details()
+        rig.wait_until("work_memory_bytes", lambda held: held > 8 << 20)
+        call.cancel()
         rig.wait_for("work_memory_bytes", 0)
+        assert rig.metric("plan_duration_seconds_count") == 0
