@@ -43,12 +43,13 @@ def small(model_type: str, **changes: Any) -> Config:
     return {"model_type": model_type, **_SMALL[model_type], **changes}
 
 
-def estimate(client: Client, config: Config, sequence_length: int = 256) -> JobPlan:
+def estimate(client: Client, config: Config, sequence_length: int = 256, fused: bool = True) -> JobPlan:
     """The answer for one sequence on one device."""
     return client.plan_job(
         config,
         hardware={"device": "h100", "devices": 1},
         sequence_length=sequence_length,
         global_batch=1,
+        trainer={"fused": fused},
         layout={"zero": 0, "recompute": "NONE"},
     )

@@ -102,7 +102,7 @@ def test_a_key_that_adds_work_adds_time(client, model_type, key, less, more):
     # In a small model, starting a kernel costs more than its work.
     length, sizes = 8192, {"n_positions": 8192, "hidden_size": 4096}
     quicker, slower = (
-        estimate(client, small(model_type, **sizes, **{key: x}), length).candidates[0].step_seconds
+        estimate(client, small(model_type, **sizes, **{key: x}), length, fused=False).candidates[0].step_seconds
         for x in (less, more)
     )
     assert quicker < slower
