@@ -25,7 +25,8 @@ def pinned(model, pins, **options):
     ("model", "pins", "mesh", "expected"),
     [
         ("llama", "data", [4], [DATA]),
-        ("resnet", "data", [4], [DATA]),
+        ("rnn", "data", [4], [DATA]),
+        ("resnet", "data", [4], ["4-way replication"]),  # Its first batch norm gathers the batch.
         ("llama", "fsdp", [4], [f"{DATA}, fully sharded"]),
         ("llama", "megatron", [4, 8], [DATA, TENSOR]),
         ("gpt", "megatron", [4, 8], [DATA, TENSOR]),

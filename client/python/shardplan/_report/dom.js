@@ -93,6 +93,7 @@ function nameView(name) {
 // Rounded for people, and exact in the attribute.
 const secondsView = (value) => el("data", { value }, formatSeconds(value));
 const bytesView = (value) => el("data", { value }, formatBytes(value));
+const shareView = (value) => el("data", { value }, formatShare(value, 1));
 const countView = (value) => el("data", { value }, formatCount(value));
 
 function separated(items, separator) {

@@ -97,8 +97,8 @@ function sentencesView(sentences = []) {
 function freePlanView({ free_plan: free }, candidates, budgetBytes) {
   const { step_seconds: seconds, gain = 0, candidate = 0 } = free;
   return sectionView("free-plan", "Placing every tensor freely", "", el("div.card.figure",
-    el("p.value", el("strong", gain > 0 ? formatShare(gain, 1) : "No gain"), " ",
-      el("span.muted", gain > 0 ? "less time than the first layout" : "over the first layout")),
+    el("p.value", el("strong", shareView(gain)), " ",
+      el("span.muted", "less time than the first layout")),
     el("p", "On the mesh of ", layoutTitle(candidates[candidate]), ", a step takes ",
       secondsView(seconds), " and ", bytesView(Number(free.peak_memory_bytes ?? 0)), " of ",
       bytesView(budgetBytes), "."),
@@ -106,7 +106,7 @@ function freePlanView({ free_plan: free }, candidates, budgetBytes) {
 }
 
 function configView({ config, runnable }, trainer) {
-  const text = el("pre", config);
+  const text = el("pre", { tabindex: 0 }, config);
   const copy = el("button.link", {
     "aria-live": "polite",
     async click() {
@@ -150,8 +150,7 @@ function jobMemoryView({ layout, stages, fullest, peakBytes }, budgetBytes) {
     stages.length > 1 &&
       el("div.card", pagedTable("ranks", columns, range(stages.length), cells, FIRST_ROWS)),
     details,
-    el("p.note", "Copies are gathered weights and activations. Where ZeRO divides the weights, " +
-      "a device's share counts as weights, and the whole that it computes with as a copy."));
+    el("p.note", "Copies are weights and activations that were gathered or cast."));
 }
 
 function candidateViews(candidate, job, budgetBytes) {
@@ -160,8 +159,7 @@ function candidateViews(candidate, job, budgetBytes) {
     countView(Math.round(candidate.tokens_per_second ?? 0)), `${formatShare(candidate.mfu, 1)} MFU`,
     bar([["held", candidate.mfu]], 1),
     job.median_error > 0 && el("p", "Half of the published runs are predicted within ",
-      formatShare(job.median_error, 1), ", and 9 in 10 within ", formatShare(job.high_error, 1),
-      "."));
+      shareView(job.median_error), ", and 9 in 10 within ", shareView(job.high_error), "."));
   const memory = figureCard("memory", "Peak memory", bytesView(peakBytes),
     ["of ", bytesView(budgetBytes), ` (${formatShare(peakBytes, budgetBytes)})`],
     memoryBar(candidate.fullest.memory, budgetBytes, peakBytes),
