@@ -16,7 +16,7 @@ namespace {
 using enum MeshDimUse::Cut;
 
 // A sentence leaves out what is less than this share of the whole.
-constexpr double kNotable = 0.05;
+constexpr double kNotable = 0.1;
 constexpr absl::string_view kTensor = "tensor parallelism";
 
 // "a, b and c".
@@ -119,11 +119,13 @@ std::string DescribeUse(const MeshDimUse& use, int64_t size) {
     if (!kind.divided.empty()) divided.emplace_back(kind.divided);
   }
   const bool copies = divided.empty();
+  const bool is_pure = !copies && kinds[0].share > 1 - kNotable / 2;
   std::string title = absl::StrCat(
       size, "-way ",
-      copies              ? "replication"
-      : kinds.size() == 1 ? std::string(kinds[0].name)
-                          : absl::StrCat("mix of ", Listed(names)));
+      copies ? "replication"
+      : is_pure
+          ? std::string(kinds[0].name)
+          : absl::StrCat(kinds.size() > 1 ? "mix of " : "", Listed(names)));
   // Tensor parallelism reads too few weights whole for their storage to count.
   if (divided.size() != 1 || kinds[0].name != kTensor) {
     AddSharding(use, title, divided);

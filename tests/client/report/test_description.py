@@ -3,7 +3,9 @@
 import re
 
 import pytest
+import torch
 
+import shardplan.torch
 from shardplan import Graph, Mesh
 from tests.workloads import job_request, plan_request
 
@@ -113,19 +115,33 @@ def test_routed_experts_are_expert_parallelism(client):
     assert titles(client, request) == ["4-way expert parallelism"]
 
 
-def test_mix_gives_each_kind_its_share_of_the_flops(client):
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (96, "data parallelism: the devices divide the batch."),
+        (92, "data parallelism (92% of the flops): the devices divide the batch."),
+        (
+            75,
+            "mix of data parallelism (75% of the flops) and tensor parallelism (25%): "
+            "the devices divide the batch and each layer's features.",
+        ),
+    ],
+)
+def test_each_kind_has_its_share_of_the_flops(client, rows, expected):
     graph = Graph()
-    for name, rows, x_cuts, w_cuts in (
-        ("a", 96, [0, None], [None, None]),
-        ("b", 32, [None, None], [None, 0]),
-    ):
-        x = graph.input(f"{name}.x", [rows, 64], x_cuts)
-        graph.output(graph.op("matmul", [x, graph.input(name, [64, 64], w_cuts, parameter=True)]))
+    for name, count, x_cut, weight_cut in ("a", rows, 0, None), ("b", 100 - rows, None, 0):
+        x = graph.input(f"{name}.x", [2 * count, 64], [x_cut, None])
+        weight = graph.input(name, [64, 64], [None, weight_cut], parameter=True)
+        graph.output(graph.op("matmul", [x, weight]))
     plan = client.plan_graph(graph.request(Mesh([2]), policy="propagate"))
-    assert plan.response.description.parallelism == [
-        "2-way mix of data parallelism (75% of the flops) and tensor parallelism (25%): "
-        "the devices divide the batch and each layer's features."
-    ]
+    assert plan.response.description.parallelism == [f"2-way {expected}"]
+
+
+def test_bridge_names_the_model_after_its_class(client, tmp_path):
+    plan = shardplan.torch.plan(client, torch.nn.Linear(4, 8), torch.zeros(2, 4), mesh=(2,))
+    plan.save(tmp_path / "plan.json")
+    loaded = shardplan.torch.load_plan(tmp_path / "plan.json")
+    assert loaded.response.description.model == "Linear with 40 parameters"
 
 
 def test_page_opens_with_the_description_which_is_no_part_of_the_fingerprint(client, show):

@@ -219,6 +219,11 @@ def test_says_what_a_plan_lacks(client, show):
     assert page.each(".part > summary") == ["Tensors 1", "Forward 1"]
 
 
+def test_largest_budget_is_none(show):
+    plan = Plan(Mesh([2]), PlanGraphResponse(peak_memory_bytes=8, memory_budget_bytes=2**63 - 1))
+    assert show(plan).each("#memory .value") == ["8 B with no budget"]
+
+
 def test_graph_without_nodes_pays_for_its_output(client, show):
     graph = Graph()
     graph.output(graph.input("x", [8], [0]), [None])

@@ -27,7 +27,8 @@ function readStep({ process_mesh, memory_budget_bytes, plan }) {
     boundSeconds: plan.lower_bound_seconds,
     gapMissed: plan.gap_missed ?? false,
     peakBytes: Number(plan.peak_memory_bytes ?? 0),
-    budgetBytes: Number(memory_budget_bytes),
+    // The largest int64 lifts the hardware's budget.
+    budgetBytes: Number(memory_budget_bytes) < 2 ** 63 ? Number(memory_budget_bytes) : 0,
     fingerprint: plan.fingerprint ?? "",
   };
 }
