@@ -39,8 +39,13 @@ std::string BridgeConfig(const Job& job, const Layout& layout) {
           job.global_batch, " sequences of ", job.sequence_length, " tokens.")),
       "mesh = torch.distributed.init_device_mesh(\"cuda\", (", layout.data,
       ", ", layout.tensor, "), mesh_dim_names=(\"dp\", \"tp\"))\n",
-      "plan = shardplan.torch.plan(client, model, (), batch, mesh=mesh, "
-      "training=True)\n"
+      "hardware = {\"device\": \"", job.device.name,
+      "\", \"devices_per_node\": ", job.device.devices_per_node,
+      ", \"memory_bytes\": ", job.device.memory_bytes,
+      "}\n"
+      "plan = shardplan.torch.plan(\n"
+      "    client, model, (), batch, mesh=mesh, training=True, "
+      "cluster={\"hardware\": hardware}\n)\n"
       "model = shardplan.torch.parallelize(model, plan, mesh)\n");
 }
 

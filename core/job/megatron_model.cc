@@ -80,6 +80,8 @@ class Describer {
     if (const auto& latent = model_.latent) {
       flags_.Add("multi-latent-attention");
       if (latent->query_rank > 0) flags_.Add("q-lora-rank", latent->query_rank);
+      LacksIf(latent->query_rank == 0,
+              "a projection of the queries without a norm of its own");
       flags_.Add("kv-lora-rank", latent->key_value_rank);
       flags_.Add("qk-head-dim", model_.head_width - model_.rotary_width);
       flags_.Add("qk-pos-emb-head-dim", model_.rotary_width);

@@ -15,6 +15,9 @@ namespace {
 
 constexpr char kName[] = "torchtitan";
 
+constexpr int64_t kAttentionBlock =
+    128;  // The queries in one of FlexAttention.
+
 constexpr char kImports[] = R"(import dataclasses
 
 from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLoader
@@ -190,6 +193,13 @@ std::optional<std::string> WhyTorchtitanCannotRun(const Job& job,
   if (layout.zero == 1) return "torchtitan has no ZeRO-1.";
   if (layout.zero == 0 && layout.context > 1) {
     return "torchtitan has context parallelism only at ZeRO levels 2 and 3.";
+  }
+  if (layout.context > 1 && layout.micro_batch * job.sequence_length %
+                                    (kAttentionBlock * layout.context) !=
+                                0) {
+    return absl::StrCat(
+        "torchtitan needs each context device to take a multiple of ",
+        kAttentionBlock, " tokens.");
   }
   if (layout.pipeline > 1 && model.tied_head) {
     return "torchtitan has no pipelines for a model with a tied head.";

@@ -1,0 +1,243 @@
+// tests/trainers takes these configs to the real trainers.
+#include "core/job/trainers.h"
+
+#include <string>
+
+#include "absl/strings/str_split.h"
+#include "core/job/hf_config.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace shardplan {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
+using ::testing::StartsWith;
+
+// Of the type's default sizes, except for `keys`.
+Job JobOf(const char* trainer, const char* type, HfConfig keys = {}) {
+  keys.emplace("model_type", type);
+  return {.model = ReadHfConfig(keys).value(),
+          .device = {.devices_per_node = 8},
+          .sequence_length = 1024,
+          .global_batch = 16,
+          .trainer = SettleTrainer({.name = trainer}).value()};
+}
+
+std::string Config(const Job& job, Layout layout) {
+  if (layout.stage_layers.empty()) {
+    layout.stage_layers = {static_cast<int>(job.model.layers.size())};
+  }
+  return ConfigFor(job, layout);
+}
+
+TEST(TrainersTest, DefaultsAreTheTrainersOwn) {
+  const Trainer megatron = SettleTrainer({}).value();
+  EXPECT_EQ(TrainerName(megatron.name), "megatron");
+  EXPECT_TRUE(megatron.overlap_tensor_parallel);
+  for (const char* name : {"torchtitan", "shardplan"}) {
+    const Trainer trainer = SettleTrainer({.name = name}).value();
+    EXPECT_EQ(TrainerName(trainer.name), name);
+    EXPECT_TRUE(trainer.overlap_data_parallel && trainer.fused);
+    EXPECT_FALSE(trainer.overlap_tensor_parallel);
+    EXPECT_EQ(trainer.gradient_dtype, DType::kFloat32);
+  }
+}
+
+TEST(TrainersTest, TheRequestOverridesDefaults) {
+  const Trainer trainer =
+      SettleTrainer({"megatron", false, false, "bfloat16", false}).value();
+  EXPECT_FALSE(trainer.overlap_data_parallel ||
+               trainer.overlap_tensor_parallel || trainer.fused);
+  EXPECT_EQ(trainer.gradient_dtype, DType::kBFloat16);
+}
+
+TEST(TrainersTest, ErrorsNameTheField) {
+  EXPECT_THAT(std::string(SettleTrainer({.name = "nemo"}).status().message()),
+              StartsWith("trainer.name: got \"nemo\", but"));
+  EXPECT_THAT(
+      std::string(
+          SettleTrainer({.gradient_dtype = "float16"}).status().message()),
+      StartsWith("trainer.gradient_dtype: got \"float16\", but"));
+  EXPECT_THAT(std::string(ReadHfConfig({{"model_type", "llama"},
+                                        {"rope_scaling.factor", "big"}})
+                              .status()
+                              .message()),
+              StartsWith("model.rope_scaling.factor: got \"big\", but"));
+}
+
+TEST(TrainersTest, SaysWhyALayoutCannotRun) {
+  const Job titan = JobOf("torchtitan", "llama");
+  const Job titan_experts = JobOf("torchtitan", "mixtral");
+  const struct {
+    absl::string_view want;
+    Job job;
+    Layout refused, taken;
+  } kCases[] = {
+      {"only with sequence parallelism",
+       JobOf("megatron", "mixtral"),
+       {.tensor = 2},
+       {.tensor = 2, .sequence_parallel = true}},
+      {"only with fused attention",
+       JobOf("megatron", "llama", {{"attn_implementation", "eager"}}),
+       {.context = 2},
+       {.data = 2}},
+      {"the 6 hidden units",
+       JobOf("megatron", "llama", {{"intermediate_size", 6.0}}),
+       {.tensor = 4},
+       {.tensor = 2}},
+      {"no ZeRO-1", titan, {.zero = 1}, {.zero = 2}},
+      {"context parallelism only at",
+       titan,
+       {.context = 2},
+       {.context = 2, .zero = 3}},
+      {"multiple of 128 tokens",
+       titan,
+       {.context = 16, .zero = 3},
+       {.context = 8, .zero = 3}},
+      {"as many microbatches",
+       titan,
+       {.pipeline = 4, .micro_batch = 8},
+       {.pipeline = 4, .micro_batch = 4}},
+      {"tied head", JobOf("torchtitan", "gemma2"), {.pipeline = 2}, {}},
+      {"50257 tokens", JobOf("torchtitan", "gpt2"), {.tensor = 2}, {}},
+      {"8 key and value heads",
+       JobOf("torchtitan", "mistral"),
+       {.tensor = 16},
+       {.tensor = 8}},
+      {"an expert's hidden units", titan_experts, {.expert_tensor = 2}, {}},
+      {"at least the tensor degree",
+       titan_experts,
+       {.tensor = 2},
+       {.tensor = 2, .expert = 2}},
+      {"among data devices only at",
+       titan_experts,
+       {.data = 2, .expert = 2},
+       {.data = 2, .expert = 2, .zero = 2}},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.want);
+    EXPECT_THAT(WhyNotRunnable(c.job, c.refused).value_or(""),
+                HasSubstr(std::string(c.want)));
+    EXPECT_THAT(Config(c.job, c.refused),
+                StartsWith("# This layout cannot be run."));
+    EXPECT_EQ(WhyNotRunnable(c.job, c.taken), std::nullopt);
+  }
+}
+
+TEST(TrainersTest, ConfigsSwitchOnWhatWasPriced) {
+  const Job megatron = JobOf("megatron", "llama");
+  const Job titan = JobOf("torchtitan", "llama");
+  const Job bridge = JobOf("shardplan", "llama");
+  const struct {
+    absl::string_view why;
+    Job job;
+    Layout layout;
+    const char *has, *lacks;
+  } kCases[] = {
+      {"even stages need no string",
+       megatron,
+       {.pipeline = 2, .virtual_stages = 2, .stage_layers = {8, 8, 8, 8}},
+       "--num-virtual-stages-per-pipeline-rank 2",
+       "-layout"},
+      {"the string excludes the flag for virtual stages",
+       megatron,
+       {.pipeline = 2, .virtual_stages = 2, .stage_layers = {0, 1, 31, 0}},
+       "'E|t|t*31|L'",
+       "virtual"},
+      {"a long string counts equal stages",
+       megatron,
+       {.pipeline = 17,
+        .stage_layers = {2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1, 1}},
+       "'Et*2|(t*2|)*14t|tL'",
+       "virtual"},
+      {"overlap needs sequence parallelism",
+       megatron,
+       {.tensor = 2},
+       "CUDA_DEVICE_MAX_CONNECTIONS=1",
+       "--tp-comm-overlap"},
+      {"overlap stays within a node",
+       megatron,
+       {.tensor = 16, .sequence_parallel = true},
+       "--sequence-parallel",
+       "--tp-comm-overlap"},
+      {"ZeRO-0 gathers no weights",
+       megatron,
+       {.data = 2},
+       "--overlap-grad-reduce",
+       "--overlap-param-gather"},
+      {"ZeRO-0 replicates",
+       titan,
+       {.data = 2},
+       "data_parallel_replicate_degree=2",
+       "shard_degree=2"},
+      {"its default would recompute",
+       titan,
+       {},
+       "activation_remat=None",
+       "WARNING"},
+      {"the bridge runs a whole batch",
+       bridge,
+       {.data = 4, .tensor = 2, .micro_batch = 4},
+       "(4, 2)",
+       "cannot"},
+      {"the bridge has no microbatches",
+       bridge,
+       {.data = 4},
+       "microbatches",
+       "parallelize"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.why);
+    const std::string config = Config(c.job, c.layout);
+    EXPECT_THAT(config, HasSubstr(c.has));
+    EXPECT_THAT(config, Not(HasSubstr(c.lacks)));
+  }
+}
+
+TEST(TrainersTest, WarnsOfAnotherModel) {
+  const struct {
+    const char *want, *trainer, *type;
+    HfConfig keys;
+  } kCases[] = {
+      {"logits", "megatron", "gemma2"},
+      {"queries",
+       "megatron",
+       "deepseek_v3",
+       {{"q_lora_rank", std::monostate()}}},
+      {"relu", "megatron", "llama", {{"hidden_act", "relu"}}},
+      {"output", "megatron", "qwen3", {{"attention_bias", true}}},
+      {"scale_attn_weights",
+       "megatron",
+       "gpt2",
+       {{"scale_attn_weights", false}}},
+      {"\"dynamic\"", "megatron", "llama", {{"rope_scaling.type", "dynamic"}}},
+      {"\"linear\"", "torchtitan", "qwen3", {{"rope_scaling.type", "linear"}}},
+      {"dropout", "torchtitan", "llama", {{"attention_dropout", 0.1}}},
+      {"your_model_config", "torchtitan", "nemotron"},
+  };
+  for (const auto& c : kCases) {
+    SCOPED_TRACE(c.want);
+    const std::string config = Config(JobOf(c.trainer, c.type, c.keys), {});
+    const size_t warning = config.find("# WARNING");
+    ASSERT_NE(warning, std::string::npos);
+    EXPECT_THAT(config.substr(warning), HasSubstr(c.want));
+  }
+}
+
+TEST(TrainersTest, AConfigsTextStaysInComments) {
+  for (const char* trainer : {"megatron", "torchtitan"}) {
+    const Job job =
+        JobOf(trainer, "llama", {{"rope_scaling.type", "x\nmarker\rmarker"}});
+    const std::string config = Config(job, {});
+    ASSERT_THAT(config, HasSubstr("marker"));
+    for (const auto line : absl::StrSplit(config, absl::ByAnyChar("\r\n"))) {
+      EXPECT_THAT(std::string(line),
+                  ::testing::AnyOf(StartsWith("#"), Not(HasSubstr("marker"))));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardplan
