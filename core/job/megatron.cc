@@ -105,6 +105,9 @@ Flags MemoryFlags(const Job& job, const Layout& layout) {
   if (job.trainer.overlap_data_parallel) {
     flags.Add("overlap-grad-reduce");
     if (layout.zero > 0) flags.Add("overlap-param-gather");
+  } else if (layout.virtual_stages > 1 && layout.pipeline > 2) {
+    // Two ranks can interleave only with this overlap.
+    flags.Add("no-overlap-p2p-communication");
   }
   if (layout.recompute == LayerRecompute::kSelective) {
     flags.Add("recompute-granularity", "selective");

@@ -1,6 +1,7 @@
 #include "core/job/torchtitan.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -22,7 +23,7 @@ constexpr char kImports[] = R"(import dataclasses
 
 from torchtitan.components.data import ConcatThenSplitPackingConfig, GrainDataLoader
 from torchtitan.components.data.text_datasets import DATASETS
-from torchtitan.components.loss import CrossEntropyLoss
+from torchtitan.components.loss import $0CrossEntropyLoss
 from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
 from torchtitan.config import TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
@@ -128,10 +129,22 @@ std::string Recomputation(const Layout& layout, Extras& extras) {
         ))");
 }
 
+// In chunks, it never holds all the logits.
+std::string Loss(const Job& job, const Layout& layout) {
+  constexpr char kWhole[] =
+      "CrossEntropyLoss.Config(global_vocab_size=model.vocab_size)";
+  if (!job.trainer.fused) return kWhole;
+  const int64_t tokens =
+      layout.micro_batch * job.sequence_length / layout.context;
+  return absl::StrCat("ChunkedLossWrapper.Config(\n            num_chunks=",
+                      std::gcd(tokens, 8), ", loss_fn=", kWhole, "\n        )");
+}
+
 std::string TrainerConfig(const Job& job, const Layout& layout,
                           absl::string_view recomputation) {
   const int64_t tokens = layout.micro_batch * job.sequence_length;
-  return absl::Substitute(R"(    return Trainer.Config(
+  return absl::Substitute(
+      R"(    return Trainer.Config(
         model=model,
         parallelism=parallelism,
         training=TrainingConfig(
@@ -142,7 +155,7 @@ std::string TrainerConfig(const Job& job, const Layout& layout,
             disable_cuda_graphs=True,
         ),
         activation_remat=$4,
-        loss=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size),
+        loss=$5,
         # Set these three for your own run.
         hf_assets_path="./assets/hf/tokenizer",
         dataloader=GrainDataLoader.Config(
@@ -153,9 +166,8 @@ std::string TrainerConfig(const Job& job, const Layout& layout,
         ),
     )
 )",
-                          job.sequence_length, tokens,
-                          job.global_batch * job.sequence_length,
-                          DTypeName(job.trainer.gradient_dtype), recomputation);
+      job.sequence_length, tokens, job.global_batch * job.sequence_length,
+      DTypeName(job.trainer.gradient_dtype), recomputation, Loss(job, layout));
 }
 
 std::string Instructions(const Job& job) {
@@ -241,7 +253,10 @@ std::string TorchtitanConfig(const Job& job, const Layout& layout) {
   const std::string recomputation = Recomputation(layout, extras);
   std::ranges::sort(extras.imports);
   return absl::StrCat(
-      Instructions(job), warning, kImports, absl::StrJoin(extras.imports, ""),
+      Instructions(job), warning,
+      absl::Substitute(kImports,
+                       job.trainer.fused ? "ChunkedLossWrapper, " : ""),
+      absl::StrJoin(extras.imports, ""),
       "from torchtitan.trainer import Trainer\n\n\n"
       "def job() -> Trainer.Config:\n",
       parallelism, "    )\n", model->statements, extras.statements,

@@ -37,6 +37,8 @@ JOBS = [
         {"data": 2, "tensor": 2, "zero": 1},
         {"fused": False, "overlap_data_parallel": False, "overlap_tensor_parallel": False},
     ),
+    Job("llama", {"pipeline": 2, "virtual_stages": 2}, {"overlap_data_parallel": False}),
+    Job("llama", {"pipeline": 4, "virtual_stages": 2}, {"overlap_data_parallel": False}),
     Job("gpt2", {"tensor": 4, "pipeline": 2, "zero": 0}, {"gradient_dtype": "bfloat16"}),
     Job(MODELS["gpt2"] | {"vocab_size": 1001, "attn_implementation": "eager"}, {"tensor": 2}),
     Job("gemma2", {"context": 2, "pipeline": 2, "zero": 1}),

@@ -99,6 +99,7 @@ def test_takes_the_layout(client, job, tmp_path):
     assert training.num_tokens_per_train_step == job.batch * SEQUENCE
     assert training.mixed_precision_reduce == trainer.gradient_dtype
     assert bool(config.model.local_compile_regions) == trainer.fused
+    assert hasattr(config.loss, "num_chunks") == trainer.fused
     output = config.model.layers[0].attention.wo
     assert type(output).__qualname__.startswith("Async") == trainer.overlap_tensor_parallel
 
