@@ -27,7 +27,7 @@ std::string Number(double value);
 std::string DifferenceComment(const Transformer& model,
                               std::vector<std::string> lacking);
 
-// As in `its rope scaling of type "yarn"`.
+// As in `its rope scaling of type 'yarn'`.
 std::string RopeScalingText(const Transformer& model);
 
 // Whether the layer's window hides any key at the job's sequence length.

@@ -13,7 +13,7 @@ target_link_libraries(shardplan_exhaustive PUBLIC shardplan_search)
 file(GLOB tests CONFIGURE_DEPENDS */*_test.cc support/*.cc)
 shardplan_add_test(core_test
   SOURCES ${tests} reshard/exhaustive_reshard.cc
-  LIBRARIES shardplan_exhaustive shardplan_op_table shardplan_table_problem)
+  LIBRARIES shardplan_exhaustive shardplan_job shardplan_op_table shardplan_table_problem)
 target_compile_definitions(core_test PRIVATE
   SHARDPLAN_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/golden"
   SHARDPLAN_OPS_PAGE="${PROJECT_SOURCE_DIR}/docs/reference/ops.md")

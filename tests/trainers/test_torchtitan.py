@@ -36,14 +36,14 @@ JOBS = [
     Job("llama", {"data": 2, "tensor": 2}, {"overlap_tensor_parallel": True, "fused": False}),
     Job("llama", {"data": 5, "tensor": 2}, batch=10),
     Job("llama", {"data": 2, "pipeline": 2, "zero": 0}),
-    Job("llama", {"pipeline": 4, "stage_layers": [0, 3, 2, 1], "recompute": "full"}),
+    Job("llama", {"pipeline": 4, "stage_layers": [0, 3, 2, 1]}),
     Job("llama", {"data": 2, "pipeline": 4, "virtual_stages": 2, "stage_layers": [0, *[1] * 6, 0]}),
     Job("tied llama", {"data": 2, "tensor": 2}),
     Job("qwen2", {"data": 2, "tensor": 2, "pipeline": 2, "virtual_stages": 3, "zero": 2}),
     Job("qwen3", {"context": 4, "micro_batch": 2, "zero": 2}),
     Job("mixtral", {"data": 16, "expert": 4, "recompute": "selective"}),
     Job("mixtral", {"data": 2, "tensor": 2, "expert": 2, "zero": 0, "sequence_parallel": False}),
-    Job("qwen3_moe", {"data": 2, "pipeline": 2}),
+    Job("qwen3_moe", {"data": 2, "pipeline": 2, "recompute": "full"}, batch=4),
     Job("deepseek_v3", {"data": 4, "tensor": 2, "context": 2, "pipeline": 2, "expert": 16}),
     Job(
         "plain deepseek_v3",
@@ -59,8 +59,16 @@ def _zero(parallelism):
     return {"never": 2, "always": 3}[parallelism.fsdp_reshard_after_forward]
 
 
-def _recompute(remat):
-    return "none" if remat is None else "selective" if remat.save_regions else "full"
+def _recompute(engine):
+    """Read from a layer, since torchtitan ignores a pattern that matches nothing."""
+    if engine.config.activation_remat is None:
+        return "none"
+    layer = next(x for part in engine.model_parts for x in part.layers.values())
+    experts = getattr(layer.feed_forward, "routed_experts", None)
+    matmul = "grouped_mm" if experts else "linear"
+    assert (experts or layer.feed_forward).w13.remat_should_recompute(matmul)
+    assert layer.attention.wo.remat_should_recompute("linear")
+    return "full" if layer.attention.remat_should_recompute("inner_attention") else "selective"
 
 
 @pytest.mark.parametrize("job", JOBS, ids=str)
@@ -85,7 +93,7 @@ def test_takes_the_layout(client, job, tmp_path):
                 "micro_batch": training.num_tokens_per_microbatch_per_dp_rank / SEQUENCE,
                 "zero": _zero(config.parallelism),
                 "sequence_parallel": context.enable_sequence_parallel,
-                "recompute": _recompute(config.activation_remat),
+                "recompute": _recompute(engine),
             } == vars(layout)
             held = [[int(name) for name in part.layers] for part in engine.model_parts]
             assert held == layers_of_rank(layout, rank)

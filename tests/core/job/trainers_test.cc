@@ -55,16 +55,16 @@ TEST(TrainersTest, TheRequestOverridesDefaults) {
 
 TEST(TrainersTest, ErrorsNameTheField) {
   EXPECT_THAT(std::string(SettleTrainer({.name = "nemo"}).status().message()),
-              StartsWith("trainer.name: got \"nemo\", but"));
+              StartsWith("trainer.name: got 'nemo', but"));
   EXPECT_THAT(
       std::string(
           SettleTrainer({.gradient_dtype = "float16"}).status().message()),
-      StartsWith("trainer.gradient_dtype: got \"float16\", but"));
+      StartsWith("trainer.gradient_dtype: got 'float16', but"));
   EXPECT_THAT(std::string(ReadHfConfig({{"model_type", "llama"},
                                         {"rope_scaling.factor", "big"}})
                               .status()
                               .message()),
-              StartsWith("model.rope_scaling.factor: got \"big\", but"));
+              StartsWith("model.rope_scaling.factor: got 'big', but"));
 }
 
 TEST(TrainersTest, SaysWhyALayoutCannotRun) {
@@ -212,8 +212,8 @@ TEST(TrainersTest, WarnsOfAnotherModel) {
        "megatron",
        "gpt2",
        {{"scale_attn_weights", false}}},
-      {"\"dynamic\"", "megatron", "llama", {{"rope_scaling.type", "dynamic"}}},
-      {"\"linear\"", "torchtitan", "qwen3", {{"rope_scaling.type", "linear"}}},
+      {"'dynamic'", "megatron", "llama", {{"rope_scaling.type", "dynamic"}}},
+      {"'linear'", "torchtitan", "qwen3", {{"rope_scaling.type", "linear"}}},
       {"dropout", "torchtitan", "llama", {{"attention_dropout", 0.1}}},
       {"your_model_config", "torchtitan", "nemotron"},
   };
