@@ -101,13 +101,13 @@ double Estimator::PeakOfStage(int stage) {
     left -= sample->left_bytes;
     for (const bool backward : {false, true}) {
       const int onward = backward ? -1 : 1;
-      double bytes = sample->phases[backward].bytes + (backward ? left : 0);
-      if (const Held* const before = Neighbour(i, -onward)) {
-        bytes += before->sample->phases[backward].late_bytes;
-      }
-      if (const Held* const after = Neighbour(i, onward)) {
-        bytes += after->sample->phases[backward].early_bytes;
-      }
+      const Held* const before = Neighbour(i, -onward);
+      const Held* const after = Neighbour(i, onward);
+      double bytes =
+          sample->phases[backward].bytes[before != nullptr][after != nullptr];
+      if (backward) bytes += left;
+      if (before) bytes += before->sample->phases[backward].late_bytes;
+      if (after) bytes += after->sample->phases[backward].early_bytes;
       peak = std::max(peak, kept + others + bytes);
     }
     kept += sample->saved_bytes;

@@ -11,9 +11,6 @@
 namespace shardplan {
 namespace {
 
-// Parts that layouts have in common may differ a little, as where a mesh with
-// more dims lets a reshard take other steps.
-constexpr double kSureShare = 0.998;
 // A probe has so many times the microbatch, and so bounds larger ones too.
 constexpr int kProbeGrowth = 2;
 
@@ -47,6 +44,19 @@ void AddMemory(const SegmentPart& part, double factor, SegmentPart& sum) {
       std::max({sum.peak_bytes, sum.saved_bytes, factor * part.peak_bytes});
 }
 
+// A chunk waits for its first weights, and that wait can hide other traffic.
+// This moves as much out from beside the kernels as could shorten the phases.
+Lanes WithBestWait(Lanes lanes) {
+  const double busy = std::max(lanes.kernels, lanes.launches);
+  const double free = std::min(busy - lanes.kernels, lanes.beside);
+  const double more =
+      ((1 - kContention) * (lanes.beside - free) - busy) / (2 - kContention);
+  const double wait = free + std::max(more, 0.0);
+  lanes.kernels += wait;
+  lanes.beside -= wait;
+  return lanes;
+}
+
 // In every respect.
 SegmentPart Least(SegmentPart a, const SegmentPart& b) {
   for (const auto lane : kLanes) {
@@ -67,9 +77,44 @@ double LoadOf(const Layout& layout) {
          layout.context;
 }
 
+// The rows that a device gives each weight.
+double RowsOf(PartName name, const Layout& layout) {
+  return LoadOf(layout) * (name == kActivations ? layout.tensor : 1);
+}
+
+}  // namespace
+
+LayoutBounds::LayoutBounds(const Job& job, const SegmentKinds& kinds,
+                           double margin)
+    : job_(job), kinds_(kinds), sure_share_(1 - margin) {
+  const bool routed = 2 * absl::c_count_if(job.model.layers,
+                                           [](const auto& layer) {
+                                             return layer.has_experts;
+                                           }) >=
+                      std::ssize(job.model.layers);
+  for (int kind = 1; kind <= std::ssize(kinds.layers); ++kind) {
+    if (kinds.layers[kind - 1].has_experts != routed) continue;
+    usual_kinds_.push_back(kind);
+    usual_layers_ += kinds.counts[kind];
+  }
+}
+
+bool LayoutBounds::IsAligned(const Layout& layout) const {
+  const int64_t node = job_.device.devices_per_node;
+  const int model = layout.tensor * layout.context;
+  const int blocks[] = {layout.tensor, model, model * layout.data,
+                        layout.expert_tensor,
+                        layout.expert_tensor * layout.expert};
+  return job_.hardware.devices <= node ||
+         absl::c_all_of(blocks, [&](int block) {
+           return node % block == 0 || block % node == 0;
+         });
+}
+
 // Whether `known` does each device's share of the work at least as cheaply,
 // given a microbatch that is large enough.
-bool IsPlainer(PartName name, const Layout& known, const Layout& layout) {
+bool LayoutBounds::IsPlainer(PartName name, const Layout& known,
+                             const Layout& layout) const {
   if (known.recompute != layout.recompute &&
       known.recompute != LayerRecompute::kNone) {
     return false;
@@ -81,38 +126,25 @@ bool IsPlainer(PartName name, const Layout& known, const Layout& layout) {
   return layout.tensor % known.tensor == 0 &&
          layout.context % known.context == 0 &&
          (known.tensor == 1 ||
-          known.sequence_parallel == layout.sequence_parallel);
+          known.sequence_parallel == layout.sequence_parallel) &&
+         (IsAligned(known) ||
+          (known.tensor == layout.tensor && known.context == layout.context));
 }
 
-// The rows that a device gives each weight.
-double RowsOf(PartName name, const Layout& layout) {
-  return LoadOf(layout) * (name == kActivations ? layout.tensor : 1);
-}
-
-std::array<int, 6> WeightsKey(PartName name, const Layout& layout,
-                              bool several_microbatches) {
-  if (name == kExpertWeights) {
-    return {layout.pipeline, layout.zero, several_microbatches, layout.expert,
-            layout.expert_tensor};
-  }
-  return {layout.pipeline, layout.zero, several_microbatches, layout.tensor,
-          layout.sequence_parallel};
-}
-
-}  // namespace
-
-LayoutBounds::LayoutBounds(const Job& job, const SegmentKinds& kinds)
-    : job_(job), kinds_(kinds) {
-  const bool routed = 2 * absl::c_count_if(job.model.layers,
-                                           [](const auto& layer) {
-                                             return layer.has_experts;
-                                           }) >=
-                      std::ssize(job.model.layers);
-  for (int kind = 1; kind <= std::ssize(kinds.layers); ++kind) {
-    if (kinds.layers[kind - 1].has_experts != routed) continue;
-    usual_kinds_.push_back(kind);
-    usual_layers_ += kinds.counts[kind];
-  }
+// Equal for layouts whose weights cost the same.
+LayoutBounds::Key LayoutBounds::WeightsKey(PartName name, const Layout& layout,
+                                           bool several_microbatches) const {
+  const bool aligned = IsAligned(layout);
+  const bool dense = name == kWeights || !aligned;
+  const bool experts = name == kExpertWeights || !aligned;
+  return {layout.pipeline,
+          layout.zero,
+          several_microbatches,
+          dense && layout.sequence_parallel,
+          dense ? layout.tensor : 0,
+          aligned ? 0 : layout.context,
+          experts ? layout.expert : 0,
+          experts ? layout.expert_tensor : 0};
 }
 
 void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
@@ -165,7 +197,7 @@ const LayoutBounds::Floor& LayoutBounds::FloorOf(PartName name,
     if (known.recompute != layout.recompute) continue;
     if (bytes > floor.memory.total) floor.memory = {part, factor, bytes};
     floor.probed |=
-        rows > kSureShare &&
+        Score::Rounded(rows) >= 1 &&
         (name == kExpertActivations ||
          (known.tensor == layout.tensor && known.context == layout.context));
   }
@@ -240,13 +272,14 @@ void LayoutBounds::AddWeights(PartName name, const Layout& layout,
 // Stage r of p holds min(m, p - r) microbatches. So it has room for so many of
 // the usual layers, and the fullest stage has at least as many as it takes to
 // place them all.
-Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
+Score LayoutBounds::ScoreStages(const Schedule& schedule) {
   const auto budget = static_cast<double>(MemoryBudget(job_.device));
   const int stages = schedule.stages;
   const auto seconds_of = [&](const SegmentPart& stage) {
     double seconds = 0;
     for (const Lanes& lanes : stage.lanes) {
-      const auto [each, once] = TimeOf(lanes, interleaves ? stages : 1);
+      const auto [each, once] = TimeOf(stages > 1 ? WithBestWait(lanes) : lanes,
+                                       schedule.chunks > 1 ? stages : 1);
       seconds += each + once / schedule.Length();
     }
     return seconds;
@@ -264,8 +297,8 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
                                       head.saved_bytes + head.peak_bytes) /
                                          stages);
   if (stages == 1) {
-    return Score::Of(kSureShare * peak, budget,
-                     kSureShare * StepSeconds(schedule, sum, sum));
+    return Score::Of(sure_share_ * peak, budget,
+                     sure_share_ * StepSeconds(schedule, sum, sum));
   }
 
   SegmentPart layer = sum_[usual_kinds_[0]];
@@ -282,16 +315,16 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
                             : layer.peak_bytes - layer.saved_bytes +
                                   (stage == 0 ? sum_[0].kept_bytes : 0);
     room_.push_back(
-        std::max(std::floor((budget / kSureShare - base) / each), 0.0));
+        std::max(std::floor((budget / sure_share_ - base) / each), 0.0));
     layers_per_byte += 1 / each;
     displaced += base / each;
   }
-  peak = kSureShare *
+  peak = sure_share_ *
          std::max(peak, (usual_layers_ + displaced) / layers_per_byte);
   double most = sum / stages;
   if (absl::c_accumulate(room_, 0.0) < usual_layers_) {
     return Score::Of(std::max(peak, budget + 1), budget,
-                     kSureShare * StepSeconds(schedule, most, sum));
+                     sure_share_ * StepSeconds(schedule, most, sum));
   }
   // The other stages have up to `count` layers each, and the last the rest.
   double least = std::numeric_limits<double>::infinity();
@@ -308,7 +341,8 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule, bool interleaves) {
     least = std::min(least, std::max(seconds_of(other), seconds_of(last)));
   }
   most = std::max(most, least);
-  return Score::Of(peak, budget, kSureShare * StepSeconds(schedule, most, sum));
+  return Score::Of(peak, budget,
+                   sure_share_ * StepSeconds(schedule, most, sum));
 }
 
 Score LayoutBounds::Of(const Layout& layout, Decided level) {
@@ -327,7 +361,7 @@ Score LayoutBounds::Of(const Layout& layout, Decided level) {
     schedule.chunks =
         static_cast<int>(kinds_.of_segment.size()) / schedule.stages;
   }
-  return ScoreStages(schedule, schedule.chunks > 1);
+  return ScoreStages(schedule);
 }
 
 }  // namespace shardplan

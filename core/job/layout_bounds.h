@@ -16,8 +16,10 @@ namespace shardplan {
 
 class LayoutBounds {
  public:
-  // Borrows both.
-  LayoutBounds(const Job& job, const SegmentKinds& kinds);
+  // Borrows the first two. Parts that layouts have in common may differ a
+  // little, as where a mesh with more dims lets a reshard take other steps. So
+  // each bound is lowered by the share `margin`.
+  LayoutBounds(const Job& job, const SegmentKinds& kinds, double margin);
 
   // Borrows `sample`.
   void Learn(const Layout& layout, bool several_microbatches,
@@ -31,7 +33,7 @@ class LayoutBounds {
   Score Of(const Layout& layout, Decided level);
 
  private:
-  using Key = std::array<int, 6>;
+  using Key = std::array<int, 8>;
   // A sample's part, times a factor.
   struct Scaled {
     const Part* part = nullptr;
@@ -49,14 +51,21 @@ class LayoutBounds {
     const Part* part;
   };
 
+  // Whether each of its groups lies within a node, or fills whole ones.
+  bool IsAligned(const Layout& layout) const;
+  bool IsPlainer(PartName name, const Layout& known,
+                 const Layout& layout) const;
+  Key WeightsKey(PartName name, const Layout& layout,
+                 bool several_microbatches) const;
   const Floor& FloorOf(PartName name, const Layout& layout);
   void AddActivations(PartName name, const Layout& layout);
   void AddWeights(PartName name, const Layout& layout, Decided level);
   // Of the model in `sum_`.
-  Score ScoreStages(const Schedule& schedule, bool interleaves);
+  Score ScoreStages(const Schedule& schedule);
 
   const Job& job_;
   const SegmentKinds& kinds_;
+  const double sure_share_;
   // The layers with experts, or those without, whichever are more.
   std::vector<int> usual_kinds_;
   int usual_layers_ = 0;

@@ -29,6 +29,11 @@ constexpr int64_t kSearchWork = 150'000'000;
 constexpr int64_t kLeastMemoryWork = 15'000'000;
 constexpr int64_t kMoreDevicesWork = 15'000'000;
 
+// Bounds are least sure in small jobs, which can also afford the most samples.
+constexpr size_t kFewRoots = 500;
+constexpr double kWideMargin = 0.03;
+constexpr double kNarrowMargin = 0.002;
+
 // The most that ImproveSplit is taken to save, of the time or of the memory.
 constexpr double kSplitGain = 0.02;
 
@@ -78,7 +83,9 @@ class LayoutSearch {
         stop_(stop),
         budget_bytes_(static_cast<double>(MemoryBudget(job.device))),
         kinds_(job),
-        bounds_(job, kinds_) {}
+        bounds_(
+            job, kinds_,
+            space_.roots().size() <= kFewRoots ? kWideMargin : kNarrowMargin) {}
 
   absl::StatusOr<std::vector<Candidate>> Run(Goal goal, size_t limit) && {
     goal_ = goal;

@@ -21,10 +21,10 @@ class Sorter {
         program_(assembly.program),
         timeline_(assembly.timeline),
         sample_(sample),
-        routed_(program_.forward_nodes) {
+        routed_(program_.forward_nodes),
+        changes_(timeline_.moments() + 1) {
     sample_.segments.resize(program_.SegmentCount());
     sample_.parts.fill(Part(program_.SegmentCount()));
-    for (auto& curve : curves_) curve.resize(timeline_.moments() + 1);
     FindRoutedNodes();
   }
 
@@ -34,8 +34,11 @@ class Sorter {
     (charge.beside == kNone  ? sample.lanes
      : charge.beside < phase ? sample.early
                              : sample.late) += charge.lanes;
+    // How many steps a reshard takes depends on how the mesh is divided.
+    Lanes lanes = charge.lanes;
+    if (charge.tensor != kNone) lanes.launches = 0;
     sample_.parts[PartOf(charge.node, charge.tensor)][SegmentOf(phase)]
-        .lanes[timeline_.phases()[phase].backward] += charge.lanes;
+        .lanes[timeline_.phases()[phase].backward] += lanes;
   }
 
   void AddBuffer(const Buffer& buffer) {
@@ -53,37 +56,48 @@ class Sorter {
       sample_.parts[part][owner].saved_bytes += buffer.bytes;
     }
     if (left) sample_.segments[owner].left_bytes += buffer.bytes;
+    const Moments alone = part >= kWeights ? HeldAlone(buffer) : buffer.held;
     for (int phase = first; phase <= last; ++phase) {
       const int segment = SegmentOf(phase);
       if (saved ? segment > owner : left && segment < owner) continue;
       const Moments moments = timeline_.phases()[phase].moments;
-      const bool visits =
-          part >= kWeights && first != last && HomeOf(buffer.tensor) != segment;
-      if (visits && buffer.held.first == moments.first) {
+      if (moments.last < alone.first) {
         SampleOf(phase + 1).early_bytes += buffer.bytes;
-      } else if (visits && buffer.held.last == moments.last) {
+      } else if (moments.first > alone.last) {
         SampleOf(phase - 1).late_bytes += buffer.bytes;
       } else {
-        curves_[part][std::max(buffer.held.first, moments.first)] +=
-            buffer.bytes;
-        curves_[part][std::min(buffer.held.last, moments.last) + 1] -=
-            buffer.bytes;
+        const int from = std::max(alone.first, moments.first);
+        const int to = std::min(alone.last, moments.last);
+        Hold(part, {from, to}, buffer.bytes);
+        if (buffer.held.first < from) {
+          Hold(kWithBefore, {moments.first, from - 1}, buffer.bytes);
+        }
+        if (buffer.held.last > to) {
+          Hold(kWithAfter, {to + 1, moments.last}, buffer.bytes);
+        }
       }
     }
   }
 
   // Comes after all the buffers.
   void FindPeaks() {
-    std::array<double, kPartCount> held = {};
+    Bytes held = {};
     for (int moment = 0; moment < timeline_.moments(); ++moment) {
       const int phase = timeline_.PhaseAt(moment);
-      for (int name = 0; name < kPartCount; ++name) {
-        held[name] += curves_[name][moment];
-        SegmentPart& part = sample_.parts[name][SegmentOf(phase)];
-        part.peak_bytes = std::max(part.peak_bytes, held[name]);
+      for (size_t i = 0; i < held.size(); ++i) held[i] += changes_[moment][i];
+      double alone = 0;
+      for (int part = 0; part < kPartCount; ++part) {
+        double& peak = sample_.parts[part][SegmentOf(phase)].peak_bytes;
+        peak = std::max(peak, held[part]);
+        alone += held[part];
       }
-      double& most = SampleOf(phase).bytes;
-      most = std::max(most, absl::c_accumulate(held, 0.0));
+      for (const int before : {0, 1}) {
+        for (const int after : {0, 1}) {
+          double& peak = SampleOf(phase).bytes[before][after];
+          peak = std::max(peak, alone + before * held[kWithBefore] +
+                                    after * held[kWithAfter]);
+        }
+      }
     }
   }
 
@@ -102,6 +116,33 @@ class Sorter {
   }
 
  private:
+  // By part, and then what is held only because a reshard runs beside the phase
+  // before, or the one after.
+  enum : uint8_t { kWithBefore = kPartCount, kWithAfter };
+  using Bytes = std::array<double, kWithAfter + 1>;
+
+  void Hold(int index, Moments moments, double bytes) {
+    changes_[moments.first][index] += bytes;
+    changes_[moments.last + 1][index] -= bytes;
+  }
+
+  // When it would be held if no reshard ran beside another phase.
+  Moments HeldAlone(const Buffer& buffer) const {
+    Moments alone = buffer.held;
+    for (const int index : timeline_.ReadsOf(buffer.tensor)) {
+      const Read& read = timeline_.reads()[index];
+      if (assembly_.ledger.accesses[index] != Access::kResharded) continue;
+      if (buffer.kind != Buffer::Kind::kTensor &&
+          read.flight.first == buffer.held.first) {
+        alone.first = read.moment;
+      }
+      if (read.flight.last == buffer.held.last && !IsFinal(buffer)) {
+        alone.last = read.moment;
+      }
+    }
+    return alone;
+  }
+
   // A layer's experts lie between the first and the last op that picks rows.
   void FindRoutedNodes() {
     int previous = kNone;
@@ -193,9 +234,8 @@ class Sorter {
   const Program& program_;
   const Timeline& timeline_;
   Sample& sample_;
-  std::vector<bool> routed_;  // By forward node.
-  // By part and moment: the change in the bytes that count in its own phase.
-  std::array<std::vector<double>, kPartCount> curves_;
+  std::vector<bool> routed_;    // By forward node.
+  std::vector<Bytes> changes_;  // By moment, of what counts in its own phase.
 };
 
 // The request for one stage that has all the segments.

@@ -28,8 +28,9 @@ struct SegmentKinds {
 struct PhaseSample {
   Lanes lanes;
   // The most that is held beyond what the segments keep, what earlier ones have
-  // saved, and what later ones have left.
-  double bytes = 0;
+  // saved, and what later ones have left. By whether there is a phase before,
+  // and whether there is one after.
+  std::array<std::array<double, 2>, 2> bytes = {};
   // Its weights move during the phase before, and its gradients during the one
   // after, if there are such phases.
   Lanes early, late;
