@@ -43,7 +43,9 @@ def small(model_type: str, **changes: Any) -> Config:
     return {"model_type": model_type, **_SMALL[model_type], **changes}
 
 
-def estimate(client: Client, config: Config, sequence_length: int = 256, fused: bool = True) -> JobPlan:
+def estimate(
+    client: Client, config: Config, sequence_length: int = 256, fused: bool = True
+) -> JobPlan:
     """The answer for one sequence on one device."""
     return client.plan_job(
         config,

@@ -100,9 +100,11 @@ def test_the_answer_names_a_key_that_it_leaves_out(client, model_type, key, plai
 )
 def test_a_key_that_adds_work_adds_time(client, model_type, key, less, more):
     # In a small model, starting a kernel costs more than its work.
-    length, sizes = 8192, {"n_positions": 8192, "hidden_size": 4096}
+    length, sizes = 8192, {"n_positions": 8192, "hidden_size": 4096, "num_attention_heads": 32}
     quicker, slower = (
-        estimate(client, small(model_type, **sizes, **{key: x}), length, fused=False).candidates[0].step_seconds
+        estimate(client, small(model_type, **sizes, **{key: x}), length, fused=False)
+        .candidates[0]
+        .step_seconds
         for x in (less, more)
     )
     assert quicker < slower
