@@ -6,15 +6,15 @@ namespace shardplan {
 namespace {
 
 // Declares the loss. The gradient has all that it needs from the forward op.
-absl::StatusOr<Signature> WithLoss(SignatureBuilder& op, Dim classes,
-                                   const Dims& loss, DType dtype) {
+SignatureBuilder& WithLoss(SignatureBuilder& op, Dim classes, const Dims& loss,
+                           DType dtype) {
   constexpr ObligationKind kOwed = ObligationKind::kKernelCommunicates;
   for (const absl::string_view what : {"maximum", "sum", "picked"}) {
     op.Exchanges({Exchange::Kind::kAllReduce,
                   what,
                   {KernelPass::kForward, loss, dtype, 1, kOwed}});
   }
-  return op.Owe(classes, kOwed).Output(loss, dtype).Build();
+  return op.Owe(classes, kOwed).Output(loss, dtype);
 }
 
 absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
@@ -25,7 +25,8 @@ absl::StatusOr<Signature> CrossEntropy(const OpCall& call) {
   const bool soft = call.attrs.Bool("soft_label");
   op.Avoid(logits[axis]).Expect(1, soft ? logits : loss).Output(logits);
   return WithLoss(op, logits[axis], loss,
-                  soft ? call.Promoted() : call.DTypeOf(0));
+                  soft ? call.Promoted() : call.DTypeOf(0))
+      .Build();
 }
 
 // These kernels are built for cut classes. They find a shard's first class as
@@ -43,7 +44,31 @@ absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   const bool summed = call.attrs.Flag("sum_multi_label_loss");
   return WithLoss(op, logits[-1],
                   summed ? labels.With(-1, op.NewDim(1)) : labels,
-                  call.DTypeOf(0));
+                  call.DTypeOf(0))
+      .Build();
+}
+
+// A language model's head and its loss. The kernel works through the tokens in
+// chunks, so the whole logits never exist. Each row's logsumexp lets a shard of
+// the classes find its gradients without the other shards.
+absl::StatusOr<Signature> LinearCrossEntropy(const OpCall& call) {
+  RETURN_IF_ERROR(call.CheckMinRank(0, 1));
+  RETURN_IF_ERROR(call.CheckRank(1, 2));
+  ASSIGN_OR_RETURN(const int64_t chunks, call.IntAtLeast("chunks", 1));
+  SignatureBuilder op(call);
+  const Dims x = op.Input(0);
+  const Dim classes = op.NewDim(call.Size(1, 0));
+  const Dims loss = x.With(-1, op.NewDim(1));
+  op.KeepWhole(x[-1]).Expect(1, {classes, x[-1]}).Expect(2, loss);
+  op.Contracts(x + classes);
+  // One chunk's logits, and as many values again for their softmax or gradient.
+  for (const KernelPass pass : {KernelPass::kForward, KernelPass::kBackward}) {
+    op.Holds({pass, x.With(-1, classes), DType::kFloat32,
+              2 / static_cast<double>(chunks)});
+  }
+  return WithLoss(op, classes, loss, DType::kFloat32)
+      .Output(loss, DType::kFloat32)
+      .Build();
 }
 
 // Without a prior, the kernel divides by the number of classes.
@@ -87,6 +112,13 @@ void AddLossRules(RuleRegistry& registry) {
                 .signature = ParallelCrossEntropy},
                {.inputs = "softmax, label, smooth_weight, loss_grad",
                 .outputs = "logits_grad"});
+  registry.Add({.op = "linear_cross_entropy",
+                .inputs = "x, weight, label",
+                .outputs = "loss, softmax_lse",
+                .attrs = {ignored, Int("chunks", 8)},
+                .signature = LinearCrossEntropy},
+               {.inputs = "x, weight, label, softmax_lse, loss_grad",
+                .outputs = "x_grad, weight_grad"});
   registry.Add({.op = "label_smooth",
                 .inputs = "label, prior_dist?",
                 .attrs = {Float("epsilon", 0)},

@@ -39,7 +39,7 @@ def test_experts_stay_within_their_scratch(server, dtype, features, width, exper
     x, up, down, weights, reserve = (f"{'x'.join(map(str, s))} {dtype}" for s in shapes.values())
     inputs = f"{x}; {up}; {down}; {TOKENS}x{k} int64; {weights}; absent; absent"
     counted = [
-        scratch_bytes(resolve(op, server.rules), notation.answer(text), (1,))
+        scratch_bytes(resolve(op, server.rules), {}, notation.answer(text), (1,))
         for op, text in (
             ("moe_experts", f"{inputs} -> {x}; {reserve}"),
             ("moe_experts_grad", f"{inputs}; {reserve}; {x} -> {x}; {up}; {down}; {weights}"),

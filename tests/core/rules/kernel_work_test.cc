@@ -136,6 +136,10 @@ TEST(KernelWorkTest, CountsFlops) {
       {"narrower values make the second matmul smaller",
        "flash_attn 1x8x1x4 1x8x1x4 1x8x1x2", 2 * (4 + 2) * 64},
       {"half of the 16 routes arrive", kCutExperts, 2 * 16 * 6 * 8},
+      {"a fused head is one matmul", "linear_cross_entropy 4x6 8x6 4x1",
+       2 * 4 * 6 * 8},
+      {"and its gradient two", "linear_cross_entropy_grad 4x6 8x6 4x1 4x1 4x1",
+       4 * 4 * 6 * 8},
   };
   for (const Amount& c : kCases) {
     EXPECT_DOUBLE_EQ(Kernel(c.call).Flops(), c.want) << c.why;
@@ -175,6 +179,11 @@ TEST(KernelWorkTest, CountsScratch) {
       {"swapped halves come and go", kCutSequence, 2 * (48 + 48 + 16)},
       {"sorted routes, one expert's four rows, and rows on their way",
        kCutExperts, 16 * 16 + 4 * 4 * (3 * 6 + 2 * 5) + 2 * 192},
+      {"an eighth of a process's logits",
+       "linear_cross_entropy 32x6[dp,-] 10x6[tp,-] 32x1", 8 * 2 * 5},
+      {"or the share that chunks gives, in the gradient too",
+       "linear_cross_entropy_grad 32x6 10x6 32x1 32x1 32x1 chunks=2",
+       8 * 16 * 10},
   };
   for (const Amount& c : kCases) {
     EXPECT_EQ(Kernel(c.call).Scratch(), c.want) << c.why;

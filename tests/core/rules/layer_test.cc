@@ -230,6 +230,19 @@ TEST(LossTest, Places) {
       {"and they are cut evenly",
        "c_softmax_with_cross_entropy @4 8x10[-,dp] 8x1",
        "[-,-] [-,-] -> 8x10[-,-] 8x1[-,-]"},
+      {"a fused head cuts tokens and classes",
+       "linear_cross_entropy bfloat16:4x6[dp,-] bfloat16:8x6[tp,-] 4x1",
+       "[dp,-] [tp,-] [dp,-] -> 4x1[dp,-] 4x1[dp,-] owes "
+       "kernel_communicates(tp)"},
+      {"but no features", "linear_cross_entropy 4x6[-,dp] 8x6[-,dp] 4x1",
+       "[-,-] [-,-] [-,-] -> 4x1[-,-] 4x1[-,-]"},
+      {"each of its gradients sums over the other's cut",
+       "linear_cross_entropy_grad 4x6[dp,-] 8x6[tp,-] 4x1 4x1 4x1",
+       "[dp,-] [tp,-] [dp,-] [dp,-] [dp,-] -> 4x6[dp,-]sum(tp) "
+       "8x6[tp,-]sum(dp) owes kernel_communicates(tp)"},
+      {"it needs a chunk", "linear_cross_entropy 4x6 8x6 4x1 chunks=0",
+       "INVALID_ARGUMENT: attrs.chunks: got 0, but linear_cross_entropy needs "
+       "1 or more"},
       {"smoothing counts all classes", "label_smooth 4x8[dp,tp]",
        "[dp,tp] -> 4x8[dp,tp] owes global_count(tp)"},
       {"or takes a prior", "label_smooth 4x8[dp,tp] 1x8",

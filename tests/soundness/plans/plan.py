@@ -207,7 +207,7 @@ class _Reader:
                 self.define(name, tensor, is_replay=role == Response.REPLAY)
         kernel = self._kernel_cost(message, target, attrs, answer)
         check_strategy_cost(strategy, kernel, total(read.cost for read in reads if read))
-        stated, scratch = message.scratch_bytes, scratch_bytes(target, answer, self._mesh)
+        stated, scratch = message.scratch_bytes, scratch_bytes(target, attrs, answer, self._mesh)
         expect(stated == scratch, f"scratch_bytes is {stated}, expected {scratch}")
         backward_of = message.backward_of if message.HasField("backward_of") else None
         return Node(target, attrs, reads, names, answer, role, message.segment, backward_of, kernel)

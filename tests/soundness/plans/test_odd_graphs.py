@@ -20,6 +20,12 @@ def tied_weights(g):
     g.train(g.node("cross_entropy_with_softmax", logits, g.data("4x3x1 int64"))[1])
 
 
+def a_tied_head_fused_with_its_loss(g):
+    table = g.parameter("7x4")
+    x = g.op("tanh", g.op("embedding", g.data("4x3 [0,-] int64"), table))
+    g.train(g.node("linear_cross_entropy", x, table, g.data("4x3x1 int64"), chunks=3)[0])
+
+
 def weight_tied_through_a_view(g):
     weight = g.parameter("4x6")
     hidden = g.op("tanh", g.op("matmul", g.data("8x4 [0,-]"), weight))
@@ -158,6 +164,7 @@ def ops_without_a_rule_of_their_own(g):
 
 GRAPHS = [
     tied_weights,
+    a_tied_head_fused_with_its_loss,
     weight_tied_through_a_view,
     frozen_parameters,
     several_readers,

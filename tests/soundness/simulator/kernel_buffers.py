@@ -8,7 +8,7 @@ from tests.soundness.simulator.answer import Answer, Exchange, Placed
 from tests.soundness.simulator.calls import Target
 from tests.soundness.simulator.costs import busiest_bytes, busiest_shape
 from tests.soundness.simulator.layout import Mesh, Placement
-from tests.soundness.simulator.rules import by_name
+from tests.soundness.simulator.rules import Attrs, by_name
 
 # By op, the dim of q that has the heads.
 _ATTENTION = {"flash_attn": 2, "flashmask_attention": 2, "scaled_dot_product_attention": 1}
@@ -87,10 +87,14 @@ def _expert_scratch(target: Target, answer: Answer, mesh: Mesh) -> int:
     return held
 
 
-def scratch_bytes(target: Target, answer: Answer, mesh: Mesh) -> int:
+def scratch_bytes(target: Target, attrs: Attrs, answer: Answer, mesh: Mesh) -> int:
     """What the first process's kernel holds only while it runs."""
     if target.kernel_rule.op == "moe_experts":
         return _expert_scratch(target, answer, mesh)
+    if target.kernel_rule.op == "linear_cross_entropy":
+        x, weight = (busiest_shape(tensor, mesh) for tensor in answer.inputs[:2])
+        share = 2 / target.complete(attrs)["chunks"]
+        return _bytes(math.prod(x[:-1]) * weight[0] * share, "float32")
     if target.kernel_rule.op not in _ATTENTION:
         return 0
     swapped = sum(exchange.bytes for exchange in exchanges(target, answer, mesh))

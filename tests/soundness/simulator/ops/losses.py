@@ -1,12 +1,14 @@
 """Cross entropies and label smoothing."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tests.soundness.simulator.draw import Draw, resized
 from tests.soundness.simulator.layout import Shape
-from tests.soundness.simulator.op import Drawn, Gradient, Op
+from tests.soundness.simulator.op import Arithmetic, Drawn, Gradient, Op
 from tests.soundness.simulator.process import Process
 from tests.soundness.simulator.trial import TensorType
 from tests.soundness.simulator.values import (
@@ -119,6 +121,36 @@ def _multi_label_grad(
     return (weights * (softmax[..., None, :] - is_label)).sum(-2)
 
 
+def _linear_cross_entropy(
+    x: Tensor, weight: Tensor, label: Tensor, *, process: Process, ignore_index: int
+) -> tuple[Tensor, Tensor]:
+    logits = x @ process.all_gather("weight", weight, 0).T
+    lse = logits.logsumexp(-1, keepdim=True)
+    return _hard_loss(logits - lse, label, -1, ignore_index), lse
+
+
+def _linear_cross_entropy_grad(
+    x: Tensor,
+    weight: Tensor,
+    label: Tensor,
+    softmax_lse: Tensor,
+    loss_grad: Tensor,
+    *,
+    process: Process,
+    ignore_index: int,
+) -> tuple[Tensor, Tensor]:
+    is_label = label == torch.arange(len(weight)) + process.group_offset("weight", 0)
+    softmax = (x @ weight.T - softmax_lse).exp()
+    logits_grad = loss_grad * (label != ignore_index) * (softmax - is_label.double())
+    return logits_grad @ weight, torch.einsum("...c,...h->ch", logits_grad, x)
+
+
+def _draw_linear_cross_entropy(d: Draw) -> Drawn:
+    shape = d.shape(d.pick(1, 2, 2), 3)
+    attrs = {"ignore_index": d.pick(-100, 1), "chunks": d.pick(1, 3, 8)}
+    return [shape, (d.size(), shape[-1]), resized(shape, -1, 1)], attrs
+
+
 def _draw_cross_entropy(d: Draw) -> Drawn:
     shape = d.shape(d.pick(1, 2, 2))
     axis, soft_label = d.pick(-1, d.axis(len(shape))), d.flag(0.4)
@@ -150,8 +182,12 @@ def _scores(rng: np.random.Generator, shape: Shape, context: Context) -> np.ndar
 def _labels(rng: np.random.Generator, shape: Shape, context: Context) -> np.ndarray:
     if context.attrs.get("soft_label"):
         return DISTRIBUTIONS.make(rng, shape, context)
-    logits = context.shapes.get("input") or context.shapes["logits"]
-    labels = rng.integers(0, logits[context.attrs.get("axis", -1)], shape)
+    if "weight" in context.shapes:
+        classes = context.shapes["weight"][0]
+    else:
+        logits = context.shapes.get("input") or context.shapes["logits"]
+        classes = logits[context.attrs.get("axis", -1)]
+    labels = rng.integers(0, classes, shape)
     return np.where(rng.random(shape) < 0.1, context.attrs["ignore_index"], labels)
 
 
@@ -190,4 +226,12 @@ OPS = {
         gradient=Gradient(_cross_entropy_grad, like={"input": "softmax"}),
     ),
     "label_smooth": Op(_label_smooth, _draw_label_smooth),
+    "linear_cross_entropy": Op(
+        _linear_cross_entropy,
+        _draw_linear_cross_entropy,
+        {"label": _LABELS},
+        output_dtypes={"loss": "float32", "softmax_lse": "float32"},
+        gradient=Gradient(_linear_cross_entropy_grad),
+        arithmetic=Arithmetic(lambda s, _: math.prod(s["x"]) * s["weight"][0], ("x", "weight")),
+    ),
 }
