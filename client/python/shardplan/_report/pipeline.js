@@ -27,8 +27,10 @@ function stagesView({ mesh, plans, pipeline, cost, budgetBytes, peakBytes }, but
   const about = el("span.muted", `${counted(pipeline.chunks.length, "chunk")} along `,
     meshDimsView(mesh, [pipeline.meshDim]), ` · ${formatShare(pipeline.bubble, 1)} bubble`);
   return sectionView("stages", "Stages", about,
-    el("div.card", pagedTable("stages", columns, plans, cells, FIRST_ROWS)),
-    partsLegend(plans.map(({ memory }) => memoryParts(memory))),
+    el("div.card", pagedTable("stages", columns, plans, cells, FIRST_ROWS),
+      el("div.legends",
+        el("p.keys", keyView("compute", "Kernels"), keyView("communication", "Collectives")),
+        partsLegend(plans.map(({ memory }) => memoryParts(memory))))),
     pipeline.tied.map(({ name, chunks }) => el("p.note", nameView(name),
       ` is stored by chunks ${formatRuns(chunks)}, which sum its gradient once a step.`)));
 }
