@@ -17,6 +17,7 @@ from tests.bench import (
     plan,
     private,
     reshard,
+    runs,
     samples,
     solver,
     stampede,
@@ -36,6 +37,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "samples": samples.measure,
     "traffic": traffic.measure,
     "timings": timings.measure,
+    "runs": runs.measure,
     "solver": solver.measure,
     "stampede": stampede.measure,
     "overload": overload.measure,
@@ -86,7 +88,7 @@ def _parse_flags() -> argparse.Namespace:
         "--timings",
         type=Path,
         default="../shared/jobs",
-        help="timings: the folder of gemm, attention and collectives.tsv (default: %(default)s)",
+        help="timings, runs: the folder of published measurements (default: %(default)s)",
     )
     return parser.parse_intermixed_args()
 
