@@ -14,21 +14,21 @@ constexpr Architecture kAmpere = {.flops_8_bit = 1,  // It has no float8.
                                   .matmul = {5.2e-6, 0.84, 0.67},
                                   .attention = {44e-6, 0.54, 0.25},
                                   .collectives = {11e-6, 0.85e-6, 0.71, 0.73},
-                                  .sustained = {0.93, 0.66}};
+                                  .sustained = {0.90, 0.55}};
 constexpr Architecture kHopper = {.flops_8_bit = 2,
                                   .flops_64_bit = 67.0 / 989,
                                   .peer_links = 1,
                                   .matmul = {3e-6, 0.80, 0.90},
                                   .attention = {28e-6, 0.53, 0.25},
                                   .collectives = {5.8e-6, 0.8e-6, 0.81, 1},
-                                  .sustained = {0.82, 0.42}};
+                                  .sustained = {0.79, 0.33}};
 constexpr Architecture kBlackwell = {.flops_8_bit = 2,
                                      .flops_64_bit = 37.0 / 2250,
                                      .peer_links = 1,
                                      .matmul = {2.3e-6, 0.70, 0.80},
                                      .attention = {20e-6, 0.60, 0.45},
                                      .collectives = {9e-6, 1.2e-6, 0.72, 0.79},
-                                     .sustained = {0.70, 0.36}};
+                                     .sustained = {0.66, 0.33}};
 // An estimate, with no timings behind it. It is known to reach about half of
 // its data sheet's flops, and the rest follows the devices above.
 constexpr Architecture kCdna3 = {.flops_8_bit = 2,

@@ -134,7 +134,11 @@ Name TransformerWriter::Rotate(const Name& x) {
     cosines_ = table("cosines");
     sines_ = table("sines");
   }
-  return graph_.Op("rotary_embedding", {x, cosines_, sines_});
+  const auto turn = [&](const Name& y) {
+    return graph_.Op("rotary_embedding", {y, cosines_, sines_});
+  };
+  if (job_.trainer.fused) return turn(x);
+  return Cast(turn(Cast(x, DType::kFloat32)), DType::kBFloat16);
 }
 
 Name TransformerWriter::Repeat(const Name& x, int64_t from, int64_t to,

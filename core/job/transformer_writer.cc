@@ -35,7 +35,8 @@ Graph TransformerWriter::Write() && {
     x = AddResult(x, has_experts ? Experts(y) : Mlp("", y, model_.mlp_width),
                   /*ends_layer=*/true);
   }
-  AddLoss(x);
+  graph_.Enter("head", Recompute::kUnspecified);
+  graph_.Op("mean", {TokenLosses(Norm("norm", x, model_.hidden))});
   Graph graph = std::move(graph_).Finish();
   graph.nodes.back().outputs = {std::string(kLossName)};
   graph.name = model_.type;
@@ -75,12 +76,22 @@ Name TransformerWriter::Norm(absl::string_view name, const Name& x,
                              int64_t width, int rank) {
   const Name scale = Weight(absl::StrCat(name, ".weight"), {width}, {Cuts()});
   if (model_.norm == Transformer::Norm::kRms) {
-    return graph_.Op("rms_norm", {x, scale});
+    if (job_.trainer.fused) return graph_.Op("rms_norm", {x, scale});
+    const Name wide = Cast(x, DType::kFloat32);
+    const Name mean = graph_.Op("mean", {graph_.Op("square", {wide})},
+                                {{"axis", IntList{-1}}, {"keepdim", true}});
+    const Name normed =
+        graph_.Op("multiply", {wide, graph_.Op("rsqrt", {mean})});
+    return graph_.Op("multiply", {Cast(normed, DType::kBFloat16), scale});
   }
   return graph_.Op(
       "layer_norm",
       {x, scale, Weight(absl::StrCat(name, ".bias"), {width}, {Cuts()})},
       {{"begin_norm_axis", rank - 1.0}});
+}
+
+Name TransformerWriter::Cast(const Name& x, DType dtype) {
+  return graph_.Op("cast", {x}, {{"dtype", DTypeName(dtype)}});
 }
 
 Name TransformerWriter::Dropout(const Name& x, double share) {
@@ -139,30 +150,32 @@ Name TransformerWriter::Embed() {
   return Dropout(x, model_.embedding_dropout);
 }
 
-void TransformerWriter::AddLoss(const Name& x) {
-  graph_.Enter("head", Recompute::kUnspecified);
-  Name y = Norm("norm", x, model_.hidden);
-  if (!megatron_ && sequence_ != mesh_.context) {
-    y = graph_.Move(y, {mesh_.data, mesh_.context, {}}, /*recomputed=*/false);
-  }
+Name TransformerWriter::TokenLosses(const Name& x) {
+  const DimCuts by_token = {mesh_.data, mesh_.context, {}};
+  Name y = megatron_ || sequence_ == mesh_.context
+               ? x
+               : graph_.Move(x, by_token, /*recomputed=*/false);
   const Name table = model_.tied_head
                          ? table_
                          : Weight("table", {model_.vocabulary, model_.hidden},
                                   {mesh_.tensor, {}});
+  const Name labels = graph_.Data("labels", {batch_, job_.sequence_length, 1},
+                                  DType::kInt64, by_token);
+  // torchtitan goes through the tokens in chunks, and never has all the logits.
+  const bool chunked = job_.trainer.name == Trainer::Name::kTorchtitan;
+  if (chunked && job_.trainer.fused && !model_.caps_logits) {
+    return graph_.Pin(graph_.Op("linear_cross_entropy", {y, table, labels}),
+                      by_token);
+  }
   const DimCuts by_class = {mesh_.data, mesh_.context, mesh_.tensor};
   y = graph_.Pin(graph_.Op("matmul", {y, table}, {{"transpose_y", true}}),
                  by_class);
   if (model_.caps_logits) y = graph_.Op("tanh", {y});
-  if (job_.trainer.name != Trainer::Name::kTorchtitan) {
-    y = graph_.Op("cast", {y}, {{"dtype", absl::string_view("float32")}});
-  }
-  const Name labels =
-      graph_.Data("labels", {batch_, job_.sequence_length, 1}, DType::kInt64,
-                  {mesh_.data, mesh_.context, {}});
+  if (!chunked) y = Cast(y, DType::kFloat32);
   const std::vector<Name> results =
       graph_.Node("cross_entropy_with_softmax", {y, labels}, 2);
   graph_.Pin(results[0], by_class);
-  graph_.Op("mean", {results[1]});
+  return results[1];
 }
 
 }  // namespace shardplan

@@ -38,13 +38,14 @@ class TransformerWriter {
   Name Linear(absl::string_view name, const Name& x, int64_t from, int64_t to,
               Cut cut, bool bias = false);
   Name Norm(absl::string_view name, const Name& x, int64_t width, int rank = 3);
+  Name Cast(const Name& x, DType dtype);
   Name Dropout(const Name& x, double share);
   Name Pointwise(absl::string_view name, std::vector<Name> inputs);
   Name Move(const Name& x, DimCuts cuts);
   Name ForColumns(const Name& x);
   Name AddResult(const Name& x, Name result, bool ends_layer);
   Name Embed();
-  void AddLoss(const Name& x);
+  Name TokenLosses(const Name& x);
 
   // attention_writer.cc
   Name Attention(const Name& x, int64_t window);

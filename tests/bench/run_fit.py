@@ -33,12 +33,11 @@ def constants_of(request: Json) -> dict[str, Constant]:
     trainer = request["trainer"]
     generation = _GENERATIONS[request["hardware"]["device"][:4]]
     arithmetic = Constant("arithmetic", generation)
-    tuned = trainer["name"] == "megatron" and trainer["fused"]
+    tuned = trainer["name"] == "megatron"
     return {
         "matmul_share": arithmetic,
         "attention_share": arithmetic if tuned else Constant("portable attention", generation),
-        "memory_share": Constant("memory", "fused" if trainer["fused"] else "unfused"),
-        "node_share": Constant("links in a node"),
+        "memory_share": Constant("memory"),
         "network_share": Constant("links between nodes"),
         "launch_seconds": Constant("launch seconds"),
     }

@@ -82,11 +82,21 @@ def _times(
         )
         bias = statistics.median(100 * (seconds[i] / runs[i]["step_seconds"] - 1) for i in indices)
         median, high = statistics.median(errors), statistics.quantiles(errors, n=10)[-1]
-        cells = f"{median:.1f}%", f"{high:.0f}%", f"{bias:+.1f}%", f"{statistics.median(apart):.1f}%"
+        cells = (
+            f"{median:.1f}%",
+            f"{high:.0f}%",
+            f"{bias:+.1f}%",
+            f"{statistics.median(apart):.1f}%",
+        )
         rows.append([source, str(len(indices)), *cells])
         most = 7 if source == "all" else 15
         yield Figure(
-            f"step time, {source}: median error", median, "%", "at most", most, f"{len(errors)} runs"
+            f"step time, {source}: median error",
+            median,
+            "%",
+            "at most",
+            most,
+            f"{len(errors)} runs",
         )
     print_table(["Source", "Runs", "Median error", "9 in 10", "Median bias", "Left out"], rows)
 
