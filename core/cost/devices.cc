@@ -7,28 +7,29 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 // The fits are to the published timings that docs/reference/cost-model.md
-// names. `./dev bench timings` shows their errors.
+// names. `./dev bench timings` shows their errors. `./dev bench runs` does so
+// for the runs, of which none has Blackwell's attention under PyTorch.
 constexpr Architecture kAmpere = {.flops_8_bit = 1,  // It has no float8.
                                   .flops_64_bit = 19.5 / 312,
                                   .peer_links = 1,
                                   .matmul = {5.2e-6, 0.84, 0.67},
                                   .attention = {44e-6, 0.54, 0.25},
                                   .collectives = {11e-6, 0.85e-6, 0.71, 0.73},
-                                  .sustained = {0.90, 0.55}};
+                                  .runs = {0.98, 0.56}};
 constexpr Architecture kHopper = {.flops_8_bit = 2,
                                   .flops_64_bit = 67.0 / 989,
                                   .peer_links = 1,
                                   .matmul = {3e-6, 0.80, 0.90},
                                   .attention = {28e-6, 0.53, 0.25},
                                   .collectives = {5.8e-6, 0.8e-6, 0.81, 1},
-                                  .sustained = {0.79, 0.33}};
+                                  .runs = {0.80, 0.35}};
 constexpr Architecture kBlackwell = {.flops_8_bit = 2,
                                      .flops_64_bit = 37.0 / 2250,
                                      .peer_links = 1,
                                      .matmul = {2.3e-6, 0.70, 0.80},
                                      .attention = {20e-6, 0.60, 0.45},
                                      .collectives = {9e-6, 1.2e-6, 0.72, 0.79},
-                                     .sustained = {0.66, 0.33}};
+                                     .runs = {0.66, 0.35}};
 // An estimate, with no timings behind it. It is known to reach about half of
 // its data sheet's flops, and the rest follows the devices above.
 constexpr Architecture kCdna3 = {.flops_8_bit = 2,
@@ -37,7 +38,7 @@ constexpr Architecture kCdna3 = {.flops_8_bit = 2,
                                  .matmul = {5e-6, 0.50, 0.75},
                                  .attention = {30e-6, 0.30, 0.25},
                                  .collectives = {11e-6, 1e-6, 0.73, 0.73},
-                                 .sustained = {0.9, 0.9}};
+                                 .runs = {0.9, 0.6}};
 
 // Name, devices in a node, memory and its rate, flops, node link, network card.
 constexpr Device kPresets[] = {

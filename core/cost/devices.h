@@ -34,6 +34,12 @@ struct Sustained {
   double launch_seconds = 0;
 };
 
+// What published training runs keep of the kernels' rates above.
+struct RunFit {
+  double arithmetic_share;  // A device that is kept busy lowers its clock.
+  double pytorch_attention_share;  // Its kernel is not tuned for each device.
+};
+
 // What the devices of one generation have in common.
 struct Architecture {
   // Multiples of the 16-bit rate. Matmuls of float32 run at half of it.
@@ -44,7 +50,7 @@ struct Architecture {
   KernelFit matmul;
   KernelFit attention;
   CollectiveFit collectives;
-  Sustained sustained;  // In published runs.
+  RunFit runs;
 };
 
 // Rates are the data sheet's, for one device and one direction.

@@ -1,31 +1,36 @@
 #include "core/job/accuracy.h"
 
-#include "core/cost/devices.h"
+#include <algorithm>
 
 namespace shardplan {
 namespace {
 
-constexpr double kMemoryShare = 0.9;
-constexpr double kNetworkShare = 0.8;
-constexpr double kLaunchSeconds = 45e-6;
-constexpr int64_t kReservePercent = 15;
+// What trainers that run PyTorch's own kernels reach of Megatron-LM's rates.
+constexpr double kPyTorchShare = 0.82;
+constexpr double kNetworkShare = 0.68;
+constexpr double kLaunchSeconds = 48e-6;
 
 }  // namespace
 
 Sustained SustainedBy(const Trainer& trainer, const Device& device) {
-  const Sustained& fit = device.architecture->sustained;
-  // Transformer Engine picks the kernels that each device's maker tuned.
+  const RunFit& fit = device.architecture->runs;
   const bool tuned = trainer.name == Trainer::Name::kMegatron;
-  return {.matmul_share = fit.matmul_share,
-          .attention_share = tuned ? fit.matmul_share : fit.attention_share,
-          .memory_share = kMemoryShare,
+  const double share = tuned ? 1 : kPyTorchShare;
+  return {.matmul_share = share * fit.arithmetic_share,
+          .attention_share =
+              tuned ? fit.arithmetic_share : fit.pytorch_attention_share,
+          .memory_share = share,
           .node_share = 1,
           .network_share = kNetworkShare,
           .launch_seconds = kLaunchSeconds};
 }
 
 int64_t MemoryBudget(const Device& device) {
-  return device.memory_bytes - device.memory_bytes / 100 * kReservePercent;
+  // The driver and the communication library take the same of any large device.
+  const int64_t libraries =
+      std::min(int64_t{4} << 30, device.memory_bytes / 20);
+  const int64_t fragments = device.memory_bytes / 100 * 12;
+  return device.memory_bytes - libraries - fragments;
 }
 
 }  // namespace shardplan

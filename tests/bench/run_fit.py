@@ -1,7 +1,7 @@
 """Fits the constants of core/job/accuracy.cc to published runs, through PlanJob's `sustained`."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,19 +28,24 @@ class Constant:
         return f"{self.kind}, {self.case}" if self.case else self.kind
 
 
-def constants_of(request: Json) -> dict[str, Constant]:
-    """The constant that sets each field."""
-    trainer = request["trainer"]
+def constants_of(request: Json) -> dict[str, list[Constant]]:
+    """The constants whose product is each field."""
     generation = _GENERATIONS[request["hardware"]["device"][:4]]
     arithmetic = Constant("arithmetic", generation)
-    tuned = trainer["name"] == "megatron"
+    tuned = request["trainer"]["name"] == "megatron"
+    kernels = [] if tuned else [Constant("PyTorch's kernels")]
     return {
-        "matmul_share": arithmetic,
-        "attention_share": arithmetic if tuned else Constant("portable attention", generation),
-        "memory_share": Constant("memory"),
-        "network_share": Constant("links between nodes"),
-        "launch_seconds": Constant("launch seconds"),
+        "memory_share": kernels,
+        "matmul_share": [*kernels, arithmetic],
+        "attention_share": [arithmetic if tuned else Constant("PyTorch's attention", generation)],
+        "network_share": [Constant("network")],
+        "launch_seconds": [Constant("launch seconds")],
     }
+
+
+def rates_of(request: Json, values: dict[Constant, float]) -> Rates:
+    fields = constants_of(request).items()
+    return {field: math.prod(values[c] for c in factors) for field, factors in fields}
 
 
 class Fit:
@@ -55,15 +60,17 @@ class Fit:
         for run, rates in zip(runs, own, strict=True):
             seconds = predict(run, rates)
             misses.append(math.log(run["step_seconds"] / seconds))
-            slopes.append({})
-            for field, constant in constants_of(run["request"]).items():
-                self.own[constant] = rates[field]
+            slopes.append(defaultdict(float))
+            for field, factors in constants_of(run["request"]).items():
+                if not factors:
+                    continue
+                self.own[factors[-1]] = rates[field] / math.prod(self.own[c] for c in factors[:-1])
                 nudged = predict(run, {**rates, field: rates[field] * math.exp(_NUDGE)})
-                slope = math.log(nudged / seconds) / _NUDGE
-                slopes[-1][constant] = slopes[-1].get(constant, 0) + slope
+                for constant in factors:
+                    slopes[-1][constant] += math.log(nudged / seconds) / _NUDGE
         self._sources = [run["source"] for run in runs]
         self._misses = np.array(misses)
-        self._slopes = np.array([[row.get(c, 0) for c in self.own] for row in slopes])
+        self._slopes = np.array([[row[c] for c in self.own] for row in slopes])
 
     def solve(self, without: str | None = None) -> dict[Constant, float]:
         # Runs of one source share their software's quirks, so many of them say little more.

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure as Plot
 from shardplan import Client, JobPlan
 from tests.bench.processes import fresh_server
 from tests.bench.report import Figure, print_table
-from tests.bench.run_fit import Fit, Json, Rates, constants_of
+from tests.bench.run_fit import Fit, Json, Rates, rates_of
 from tests.support.server_process import REPOSITORY_ROOT
 
 _PLOT = REPOSITORY_ROOT / "build/accuracy.png"
@@ -65,10 +65,7 @@ def _left_out(client: Client, runs: Sequence[Json], plans: Sequence[JobPlan]) ->
         ["Constant", "Server's", "Refitted", *(f"No {source}" for source in fits)],
         [[str(c), *(f"{column[c]:.3g}" for column in columns)] for c in sorted(fit.own, key=str)],
     )
-    return [
-        predict(run, {f: fits[run["source"]][c] for f, c in constants_of(run["request"]).items()})
-        for run in runs
-    ]
+    return [predict(run, rates_of(run["request"], fits[run["source"]])) for run in runs]
 
 
 def _times(
