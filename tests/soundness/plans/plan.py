@@ -178,6 +178,8 @@ class _Reader:
         if cluster.HasField("hardware"):
             owed = [stated_cost(obligation.cost) for obligation in message.strategy.obligations]
             return total([Cost(compute_seconds=stated), *owed])
+        if message.role == Response.GIVEN and self._request.training.HasField("conventions"):
+            return Cost()
         if message.role == Response.ACCUMULATE:
             touched = sum(busiest_bytes(t, self._mesh) for t in answer.inputs + answer.outputs * 2)
             cost = Cost(compute_seconds=touched / cluster.memory_bytes_per_second)

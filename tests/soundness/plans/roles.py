@@ -168,7 +168,8 @@ def check_roles(plan: Plan) -> dict[str, str]:
     for name, read in plan.gradients().items():
         is_tied = gradients.is_whole(read.name, name)
         expect(is_tied, f"the ties do not lead from {read.name!r} to {name!r}")
-    wanted = set(plan.trained()) if plan.microbatches > 1 else set()
+    accumulates = plan.microbatches > 1 or plan.request.training.conventions.flat_buffers
+    wanted = set(plan.trained()) if accumulates else set()
     expect(gradients.accumulated == wanted, f"{gradients.accumulated ^ wanted} accumulate wrongly")
     givens = [
         message.given_for
