@@ -8,9 +8,14 @@
 
 namespace shardplan {
 
+struct FoundFreePlan {
+  JobAnswer::FreePlan plan;
+  bool cut_short;  // The search from the first candidate was given up.
+};
+
 // `candidates` fit, and are as SearchLayouts gives them. Where the search finds
 // nothing quicker, the first of them is the plan. It comes with its request.
-absl::StatusOr<JobAnswer::FreePlan> SearchFreely(
+absl::StatusOr<FoundFreePlan> SearchFreely(
     const Job& job, absl::Span<const Candidate> candidates,
     const RuleRegistry& rules, const Stop& stop);
 

@@ -211,6 +211,11 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
   if (level == Decided::kDense) {
     if (FloorOf(kActivations, layout).probed) return std::nullopt;
     probe.tensor = layout.tensor;
+    // Any valid choice would do.
+    if (job_.sequence_length % (layout.tensor * layout.context) != 0 &&
+        job_.model.has_experts()) {
+      probe.expert_tensor = layout.tensor;
+    }
     probe.context = layout.context;
     probe.sequence_parallel = layout.sequence_parallel;
   } else {

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 
@@ -72,6 +73,20 @@ absl::Status CheckHeads(const Transformer& model, int64_t tensor) {
   return absl::OkStatus();
 }
 
+// They may be cut unevenly, but each device has some.
+absl::Status CheckWidths(const Transformer& model, int64_t tensor) {
+  const bool has_mlp = absl::c_any_of(
+      model.layers, [](const auto& layer) { return !layer.has_experts; });
+  for (const auto& [what, size] :
+       {std::pair("the vocabulary", model.vocabulary),
+        std::pair("the MLP's width", has_mlp ? model.mlp_width : 0),
+        std::pair("the shared experts' width", model.experts.shared_width)}) {
+    if (size == 0 || tensor <= size) continue;
+    return Invalid("tensor: got ", tensor, ", but ", what, " is only ", size);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSequence(const Job& job, const PartialLayout& layout) {
   const int64_t context = Least(layout.context);
   if (context > 1 && job.sequence_length % (2 * context) != 0) {
@@ -84,6 +99,15 @@ absl::Status CheckSequence(const Job& job, const PartialLayout& layout) {
   if (layout.sequence_parallel == true && job.sequence_length % parts != 0) {
     return Invalid("sequence_parallel: got true, but tensor * context is ",
                    parts, ", which does not divide the sequence_length of ",
+                   job.sequence_length);
+  }
+  if (job.model.has_experts() && layout.expert_tensor &&
+      *layout.expert_tensor < Least(layout.tensor) &&
+      job.sequence_length % parts != 0) {
+    return Invalid("expert_tensor: got ", *layout.expert_tensor,
+                   ", but below tensor, each device routes its own tokens, so "
+                   "tensor * context, here ",
+                   parts, ", must divide the sequence_length of ",
                    job.sequence_length);
   }
   return absl::OkStatus();
@@ -212,6 +236,7 @@ absl::Status CheckStages(int64_t layers, const PartialLayout& layout) {
 absl::Status CheckLayout(const Job& job, const PartialLayout& layout) {
   RETURN_IF_ERROR(CheckRanges(layout));
   RETURN_IF_ERROR(CheckHeads(job.model, Least(layout.tensor)));
+  RETURN_IF_ERROR(CheckWidths(job.model, Least(layout.tensor)));
   RETURN_IF_ERROR(CheckDevices(job, layout));
   RETURN_IF_ERROR(CheckStages(std::ssize(job.model.layers), layout));
   RETURN_IF_ERROR(CheckSequence(job, layout));

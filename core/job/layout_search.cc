@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
 #include "core/base/status_macros.h"
 #include "core/job/accuracy.h"
 #include "core/job/estimate.h"
@@ -25,7 +26,7 @@ constexpr int64_t kWorkPerBound = 25;
 constexpr int64_t kWorkPerSampledLayer = 50'000;
 // After so much, a search makes do with the layouts that it has sampled. It has
 // less once nothing can fit, and on each larger number of devices.
-constexpr int64_t kSearchWork = 150'000'000;
+constexpr int64_t kSearchWork = 130'000'000;
 constexpr int64_t kLeastMemoryWork = 15'000'000;
 constexpr int64_t kMoreDevicesWork = 15'000'000;
 
@@ -33,9 +34,6 @@ constexpr int64_t kMoreDevicesWork = 15'000'000;
 constexpr size_t kFewRoots = 500;
 constexpr double kWideMargin = 0.03;
 constexpr double kNarrowMargin = 0.002;
-
-// The most that ImproveSplit is taken to save, of the time or of the memory.
-constexpr double kSplitGain = 0.02;
 
 // What a node's score rests on.
 enum class Evidence : uint8_t { kBound, kFirstSplit, kEstimate, kPrice };
@@ -87,7 +85,7 @@ class LayoutSearch {
             job, kinds_,
             space_.roots().size() <= kFewRoots ? kWideMargin : kNarrowMargin) {}
 
-  absl::StatusOr<std::vector<Candidate>> Run(Goal goal, size_t limit) && {
+  absl::StatusOr<FoundLayouts> Run(Goal goal, size_t limit) && {
     goal_ = goal;
     last_work_ = goal == Goal::kBest ? kSearchWork : kMoreDevicesWork;
     for (const Layout& root : space_.roots()) Push({.layout = root});
@@ -113,7 +111,7 @@ class LayoutSearch {
     if (!found_.empty() && found_[0].fits) {
       std::erase_if(found_, [](const Candidate& of) { return !of.fits; });
     }
-    return std::move(found_);
+    return FoundLayouts{std::move(found_), cut_short_};
   }
 
  private:
@@ -155,7 +153,8 @@ class LayoutSearch {
   }
 
   absl::Status RefineBound(SearchNode node) {
-    if (MustEnd()) return absl::OkStatus();
+    cut_short_ |= MustEnd();
+    if (cut_short_) return absl::OkStatus();
     // Samples that were taken since may say more.
     if (const Score bound = BoundOf(node.layout, node.level);
         bound > node.score) {
@@ -196,46 +195,54 @@ class LayoutSearch {
     const Sample*& sample = sampled_[layout];
     if (sample != nullptr) return sample;
     ASSIGN_OR_RETURN(sample, Take(layout, job_.Microbatches(layout) > 1));
+    // ZeRO levels may come to the same, and then they share their splits.
+    for (layout.zero = 0; layout.zero <= 3; ++layout.zero) {
+      const auto twin = sampled_.find(layout);
+      if (twin != sampled_.end() && twin->second != sample &&
+          twin->second->EstimatesAlike(*sample)) {
+        return sample = twin->second;
+      }
+    }
     return sample;
+  }
+
+  std::optional<ScoredSplit> SplitOf(const Sample& sample,
+                                     const SearchNode& node) {
+    Layout layout = node.layout;
+    const std::vector<int>& given = node.layout.stage_layers;
+    const auto allows = [&](const std::vector<int>& stage_layers) {
+      layout.stage_layers = stage_layers;
+      return space_.Allows(layout);
+    };
+    std::optional<ScoredSplit>& split =
+        splits_[{&sample, layout.virtual_stages, given}];
+    if (split && allows(split->stage_layers)) return split;
+    Estimator estimator(kinds_, sample,
+                        {static_cast<int>(job_.Microbatches(layout)),
+                         layout.pipeline, layout.virtual_stages},
+                        flights_, work_);
+    const SplitProblem problem = {estimator, budget_bytes_, allows};
+    if (given.empty()) return split = FindStageLayers(problem);
+    return split = node.evidence == Evidence::kFirstSplit
+                       ? ImproveSplit(problem, given)
+                       : ScoredSplit{given, ScoreSplit(problem, given)};
   }
 
   // Gives the layout its first stage_layers, or better ones.
   absl::Status Split(SearchNode node) {
     Layout& layout = node.layout;
     ASSIGN_OR_RETURN(const Sample* const sample, SampleOf(layout));
-    Estimator estimator(kinds_, *sample,
-                        {static_cast<int>(job_.Microbatches(layout)),
-                         layout.pipeline, layout.virtual_stages},
-                        flights_, work_);
-    Layout tried = layout;
-    const auto allows = [&](const std::vector<int>& stage_layers) {
-      tried.stage_layers = stage_layers;
-      return space_.Allows(tried);
-    };
-    const SplitProblem problem = {estimator, budget_bytes_, allows};
-    std::optional<ScoredSplit> split;
-    if (node.evidence == Evidence::kFirstSplit) {
-      split = ImproveSplit(problem, layout.stage_layers);
-    } else if (layout.stage_layers.empty()) {
-      split = FindStageLayers(problem);
-    } else {
-      split = {layout.stage_layers, ScoreSplit(problem, layout.stage_layers),
-               true};
-    }
+    std::optional<ScoredSplit> split = SplitOf(*sample, node);
     if (!split) return absl::OkStatus();
     any_estimate_ = true;
     any_fits_ |= split->score.fits();
     layout.stage_layers = std::move(split->stage_layers);
-    node.evidence =
-        split->is_final ? Evidence::kEstimate : Evidence::kFirstSplit;
-    const Score& score = split->score;
-    node.score = split->is_final
-                     ? score
-                     : std::max(node.score,
-                                Score::Of((budget_bytes_ + score.excess_bytes) *
-                                              (1 - kSplitGain),
-                                          budget_bytes_,
-                                          score.seconds * (1 - kSplitGain)));
+    const Score hope = Score::Of(
+        (budget_bytes_ + split->score.excess_bytes) * (1 - split->gain),
+        budget_bytes_, split->score.seconds * (1 - split->gain));
+    const bool is_final = split->gain == 0;
+    node.evidence = is_final ? Evidence::kEstimate : Evidence::kFirstSplit;
+    node.score = is_final ? split->score : std::max(node.score, hope);
     Push(std::move(node));
     return absl::OkStatus();
   }
@@ -263,10 +270,15 @@ class LayoutSearch {
 
   std::deque<Sample> samples_;
   std::map<Layout, const Sample*> sampled_;
+  // By sample, virtual stages, and the split that was there before.
+  absl::flat_hash_map<std::tuple<const Sample*, int, std::vector<int>>,
+                      std::optional<ScoredSplit>>
+      splits_;
   LayoutBounds bounds_;
   FlightMemo flights_;
   bool any_estimate_ = false;
   bool any_fits_ = false;
+  bool cut_short_ = false;
 
   std::vector<SearchNode> queue_;  // A heap.
   std::vector<Candidate> priced_;
@@ -276,11 +288,10 @@ class LayoutSearch {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
-                                                     const PartialLayout& fixed,
-                                                     int limit,
-                                                     const RuleRegistry& rules,
-                                                     const Stop& stop) {
+absl::StatusOr<FoundLayouts> SearchLayouts(const Job& job,
+                                           const PartialLayout& fixed,
+                                           int limit, const RuleRegistry& rules,
+                                           const Stop& stop) {
   ASSIGN_OR_RETURN(LayoutSpace space, LayoutSpace::Create(job, fixed, stop));
   return LayoutSearch(job, std::move(space), rules, stop)
       .Run(LayoutSearch::Goal::kBest, limit);
@@ -294,10 +305,10 @@ absl::StatusOr<bool> FindsLayoutThatFits(const Job& job,
   absl::StatusOr<LayoutSpace> space = LayoutSpace::Create(job, fixed, stop);
   RETURN_IF_ERROR(stop.Check());
   if (!space.ok()) return false;
-  ASSIGN_OR_RETURN(const std::vector<Candidate> found,
+  ASSIGN_OR_RETURN(const FoundLayouts found,
                    LayoutSearch(job, *std::move(space), rules, stop)
                        .Run(LayoutSearch::Goal::kAnyThatFits, 1));
-  return !found.empty();
+  return !found.candidates.empty();
 }
 
 }  // namespace shardplan

@@ -13,13 +13,17 @@
 
 namespace shardplan {
 
-// From 1 to `limit` candidates as PriceLayout gives them, in job.proto's order.
+struct FoundLayouts {
+  // From 1 to `limit`, as PriceLayout gives them, and in job.proto's order.
+  std::vector<Candidate> candidates;
+  bool cut_short = false;  // Its work ran out before all others were ruled out.
+};
+
 // `fixed` passes CheckLayout.
-absl::StatusOr<std::vector<Candidate>> SearchLayouts(const Job& job,
-                                                     const PartialLayout& fixed,
-                                                     int limit,
-                                                     const RuleRegistry& rules,
-                                                     const Stop& stop);
+absl::StatusOr<FoundLayouts> SearchLayouts(const Job& job,
+                                           const PartialLayout& fixed,
+                                           int limit, const RuleRegistry& rules,
+                                           const Stop& stop);
 
 // A brief search, which ends with the first layout that fits. `fixed` need not
 // suit the job.

@@ -171,24 +171,31 @@ std::vector<Layout> LayoutSpace::Children(const Layout& layout, Decided level) {
       children.push_back(child);
     }
   } else {
-    child.stage_layers = fixed_->stage_layers;
-    const int given = fixed_->virtual_stages.value_or(
-        child.stage_layers.size() / child.pipeline);
-    // Whatever rules out one number rules out all above it.
-    for (child.virtual_stages = std::max(given, 1);
-         given == 0 || child.virtual_stages == given; ++child.virtual_stages) {
-      if (!Passes(Fixed(child))) break;
-      if (Allows(child)) children.push_back(child);
-    }
+    children = Leaves(layout, kMaxPipelineChunks.value);
   }
   return children;
 }
 
+std::vector<Layout> LayoutSpace::Leaves(Layout layout, int64_t most_tries) {
+  layout.stage_layers = fixed_->stage_layers;
+  const int given = fixed_->virtual_stages.value_or(layout.stage_layers.size() /
+                                                    layout.pipeline);
+  const int first = std::max(given, 1);
+  std::vector<Layout> leaves;
+  for (int i = 0; i < (given == 0 ? most_tries : 1); ++i) {
+    layout.virtual_stages = first + i;
+    // Whatever rules out one number rules out all above it.
+    if (!Passes(Fixed(layout))) break;
+    if (Allows(layout)) leaves.push_back(layout);
+  }
+  return leaves;
+}
+
 bool LayoutSpace::HasLeaf(const Layout& layout, Decided level) {
-  return level == Decided::kVirtualStages ||
-         absl::c_any_of(Children(layout, level), [&](const Layout& child) {
-           return HasLeaf(child, Next(level));
-         });
+  if (level == Decided::kZero) return !Leaves(layout, 1).empty();
+  return absl::c_any_of(Children(layout, level), [&](const Layout& child) {
+    return HasLeaf(child, Next(level));
+  });
 }
 
 bool LayoutSpace::Allows(const Layout& layout) const {

@@ -47,7 +47,8 @@ class LayoutSpace {
   const std::vector<Layout>& roots() const { return roots_; }
   // At the next level.
   std::vector<Layout> Children(const Layout& layout, Decided level);
-  // Whether it has a descendant at the last level.
+  // Whether it has a descendant at the last level, with the fewest virtual
+  // stages that it may have. No trainer needs more of those.
   bool HasLeaf(const Layout& layout, Decided level);
   // `layout` is at the last level, and may have stage_layers.
   bool Allows(const Layout& layout) const;
@@ -57,12 +58,13 @@ class LayoutSpace {
  private:
   LayoutSpace(const Job& job, const PartialLayout& fixed);
 
-  // These three note why not.
+  // Whether it passes CheckLayout. If not, this notes why.
   bool Passes(const PartialLayout& layout);
   absl::Status AddRoots(const Stop& stop);
   void AddRootsWith(PartialLayout layout);
 
   const std::vector<std::pair<int, int>>& ExpertDegrees(const Layout& layout);
+  std::vector<Layout> Leaves(Layout layout, int64_t most_tries);
   // Stops at two.
   absl::StatusOr<int> CountDegrees(const Stop& stop);
 

@@ -144,19 +144,30 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
     answer.assumptions.push_back(std::move(calibration.sentence));
   }
   ASSIGN_OR_RETURN(
-      answer.candidates,
+      FoundLayouts found,
       SearchLayouts(job, query.layout,
                     query.limit == 0 ? kDefaultCandidates : query.limit, rules,
                     stop));
+  answer.candidates = std::move(found.candidates);
+  if (found.cut_short) {
+    answer.assumptions.emplace_back(
+        "The search reached its limit of work before it had ruled out every "
+        "other layout. Fixing some of the layout's fields lets it go further.");
+  }
   if (!answer.candidates.front().fits) {
     ASSIGN_OR_RETURN(answer.devices_needed, DevicesNeeded(query, rules, stop));
   } else if (job.trainer.name == Trainer::Name::kShardplan &&
              !LeavesNothingOpen(job, query.layout)) {
-    ASSIGN_OR_RETURN(JobAnswer::FreePlan plan,
+    ASSIGN_OR_RETURN(FoundFreePlan free,
                      SearchFreely(job, answer.candidates, rules, stop));
-    plan.step_seconds *= answer.calibration;
-    if (!query.with_requests) plan.request.reset();
-    answer.free_plan = std::move(plan);
+    free.plan.step_seconds *= answer.calibration;
+    if (!query.with_requests) free.plan.request.reset();
+    answer.free_plan = std::move(free.plan);
+    if (free.cut_short) {
+      answer.assumptions.emplace_back(
+          "The free search reached its limit of work and was given up, so "
+          "there may be more to gain than it shows.");
+    }
   }
   for (Candidate& candidate : answer.candidates) {
     RETURN_IF_ERROR(stop.Check());

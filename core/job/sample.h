@@ -35,6 +35,8 @@ struct PhaseSample {
   // after, if there are such phases.
   Lanes early, late;
   double early_bytes = 0, late_bytes = 0;
+
+  bool operator==(const PhaseSample&) const = default;
 };
 
 struct SegmentSample {
@@ -43,6 +45,8 @@ struct SegmentSample {
   double saved_bytes = 0;  // By each microbatch, for its backward pass.
   double left_bytes = 0;   // From its backward pass to the end.
   double table_bytes = 0;  // Of inputs that the layers of a chunk share.
+
+  bool operator==(const SegmentSample&) const = default;
 };
 
 // What a segment's weights cost depends on few of a layout's fields, and what
@@ -71,6 +75,12 @@ struct Sample {
   std::array<Lanes, 2> sends;
   bool flat_buffers = false;
   bool moves_across_chunks = false;
+
+  bool EstimatesAlike(const Sample& other) const {
+    return segments == other.segments && sends == other.sends &&
+           flat_buffers == other.flat_buffers &&
+           moves_across_chunks == other.moves_across_chunks;
+  }
 };
 
 // It holds for any virtual_stages and stage_layers. Of the job's microbatches,

@@ -1,7 +1,6 @@
 #include "core/job/stage_layers.h"
 
 #include <algorithm>
-#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -14,8 +13,11 @@ namespace {
 // Up to so many splits are all tried.
 constexpr double kFewSplits = 500;
 // How many moves in a row may fail, at first and when a split is improved.
-constexpr int kFirstPatience = 6;
-constexpr int kLastPatience = 300;
+constexpr int kFirstPatience = 10;
+constexpr int kLastPatience = 100;
+// What that may still gain. Where memory is tight, good splits are more uneven.
+constexpr double kGain = 0.015;
+constexpr double kTightGain = 0.06;
 
 int LeastLayers(int chunk, int chunks) {
   return chunk == 0 || chunk == chunks - 1 ? 0 : 1;
@@ -67,6 +69,35 @@ class Splitter {
         Score::Rounded(problem_.estimator.SecondsOf(trial.estimate));
   }
 
+  std::optional<ScoredSplit> Find() && {
+    double splits = 1;  // The chunks' ends fall among layers + 1 places.
+    for (int i = 1; i < chunks_; ++i) splits = splits * (layers_ + 2 - i) / i;
+    std::vector<Trial> starts = OfferStarts();
+    double gain = 0;
+    if (splits <= kFewSplits) {
+      std::vector<int> counts;
+      OfferAll(counts, layers_);
+    } else {
+      gain = AnyOverflows(starts) ? kTightGain : kGain;
+      ClimbByFormula(std::move(starts), kFirstPatience);
+    }
+    if (!best_) return std::nullopt;
+    return ScoredSplit{std::move(best_->counts), best_->score, gain};
+  }
+
+  ScoredSplit Improve(const std::vector<int>& counts) && {
+    Run(best_.emplace(Try(counts)));
+    if (std::vector<Trial> starts = OfferStarts(); AnyOverflows(starts)) {
+      ClimbByFormula(std::move(starts), kLastPatience);
+    }
+    Trial trial = best_.value();
+    while (Step(trial, kLastPatience, /*runs=*/true)) {
+    }
+    Trial& best = trial.score < best_.value().score ? trial : best_.value();
+    return {std::move(best.counts), best.score};
+  }
+
+ private:
   // Of splits that score alike, the first stays.
   void Offer(Trial trial) {
     if (best_ && trial.score >= best_->score) return;
@@ -77,38 +108,30 @@ class Splitter {
     }
   }
 
-  std::optional<ScoredSplit> Find() && {
-    double splits = 1;  // The chunks' ends fall among layers + 1 places.
-    for (int i = 1; i < chunks_; ++i) splits = splits * (layers_ + 2 - i) / i;
-    const bool few = splits <= kFewSplits;
-    // The head, and then the embedding, may count as a layer.
+  // Even splits, in which the head, and then the embedding, may count as a
+  // layer.
+  std::vector<Trial> OfferStarts() {
     std::vector<Trial> starts;
     for (int ends = std::max(chunks_ - layers_, 0); ends <= 2; ++ends) {
       starts.push_back(Try(EvenWithEnds(ends)));
       Offer(starts.back());
     }
-    if (few) {
-      std::vector<int> counts;
-      OfferAll(counts, layers_);
-    } else {
-      for (Trial& start : starts) {
-        if (Climb(start, kFirstPatience, /*runs=*/false))
-          Offer(std::move(start));
-      }
+    return starts;
+  }
+
+  static bool AnyOverflows(const std::vector<Trial>& trials) {
+    return absl::c_any_of(
+        trials, [](const Trial& trial) { return !trial.score.fits(); });
+  }
+
+  void ClimbByFormula(std::vector<Trial> starts, int patience) {
+    for (Trial& trial : starts) {
+      bool moved = false;
+      while (Step(trial, patience, /*runs=*/false)) moved = true;
+      if (moved) Offer(std::move(trial));
     }
-    if (!best_) return std::nullopt;
-    return ScoredSplit{std::move(best_->counts), best_->score, few};
   }
 
-  // Moves one layer at a time while that helps, and returns whether it did.
-  // Unless it `runs` the schedule, it goes by the formula.
-  bool Climb(Trial& trial, int patience, bool runs) const {
-    bool moved = false;
-    while (Step(trial, patience, runs)) moved = true;
-    return moved;
-  }
-
- private:
   std::vector<int> EvenWithEnds(int ends) const {
     std::vector<int> counts = EvenStageLayers(layers_ + ends, chunks_);
     if (ends >= 1) --counts.back();
@@ -150,6 +173,8 @@ class Splitter {
     return order;
   }
 
+  // Makes the first move of one layer that helps, if one of the likeliest does.
+  // Unless it `runs` the schedule, it goes by the formula.
   bool Step(Trial& trial, int patience, bool runs) const {
     const std::vector<int> takers = ChunksByLoad(trial);
     std::vector<int> givers;
@@ -200,13 +225,7 @@ std::optional<ScoredSplit> FindStageLayers(const SplitProblem& problem) {
 
 ScoredSplit ImproveSplit(const SplitProblem& problem,
                          const std::vector<int>& stage_layers) {
-  const Splitter splitter(problem);
-  Trial trial = splitter.Try(stage_layers);
-  splitter.Run(trial);
-  const Score before = trial.score;
-  splitter.Climb(trial, kLastPatience, /*runs=*/true);
-  return {trial.score < before ? trial.counts : stage_layers,
-          std::min(trial.score, before), true};
+  return Splitter(problem).Improve(stage_layers);
 }
 
 }  // namespace shardplan

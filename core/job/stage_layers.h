@@ -14,7 +14,9 @@ namespace shardplan {
 struct ScoredSplit {
   std::vector<int> stage_layers;
   Score score;
-  bool is_final;  // Whether ImproveSplit has nothing to add.
+  // The most that ImproveSplit is taken to save, as a share of the time or of
+  // the memory. 0: the split is final.
+  double gain = 0;
 };
 
 struct SplitProblem {

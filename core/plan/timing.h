@@ -33,6 +33,7 @@ struct Lanes {
     if (read.beside == kNone) return once ? alone_once : kernels;
     return once ? beside_once : beside;
   }
+  bool operator==(const Lanes&) const = default;
 };
 
 // One entry of a time sheet: a node's kernel, or what becomes of a tensor.
