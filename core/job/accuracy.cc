@@ -6,7 +6,9 @@ namespace shardplan {
 namespace {
 
 // What trainers that run PyTorch's own kernels reach of Megatron-LM's rates.
-constexpr double kPyTorchShare = 0.82;
+constexpr double kPyTorchShare = 0.84;
+// Above 1, since trainers hide some collectives behind the weights' gradients.
+constexpr double kNodeShare = 1.1;
 constexpr double kNetworkShare = 0.68;
 constexpr double kLaunchSeconds = 48e-6;
 
@@ -20,7 +22,7 @@ Sustained SustainedBy(const Trainer& trainer, const Device& device) {
           .attention_share =
               tuned ? fit.arithmetic_share : fit.pytorch_attention_share,
           .memory_share = share,
-          .node_share = 1,
+          .node_share = kNodeShare,
           .network_share = kNetworkShare,
           .launch_seconds = kLaunchSeconds};
 }

@@ -12,7 +12,7 @@ namespace shardplan {
 
 // Of the step time: the median error, and the one that 9 in 10 runs stay
 // within.
-inline constexpr double kMedianError = 0.05;
+inline constexpr double kMedianError = 0.035;
 inline constexpr double kHighError = 0.15;
 
 // What the trainer's runs keep of the rates that the device reaches in short

@@ -7,6 +7,11 @@
 namespace shardplan {
 namespace {
 
+// Unfused, Adam is eight kernels that move 80 bytes for an element, and not 28.
+constexpr double kUnfusedAdamPasses = 80.0 / 28;
+// A trainer also reads each gradient for its norm, scales it and clears it.
+constexpr double kGradientPasses = 4;
+
 double Together(double kernels, double beside) {
   return std::max(kernels + kContention * beside, beside);
 }
@@ -96,11 +101,15 @@ Ending Ending::Of(const PlanContext& context, const Output& output,
       local_bytes / ByteSize(program.TypeOf(output.tensor).dtype);
   const double stored = ByteSize(program.types[parameter.type].dtype) +
                         parameter.state_bytes_per_element;
+  double bytes = local_bytes + 2 * stored * elements;
+  if (program.conventions) {
+    bytes = (program.fused ? 1 : kUnfusedAdamPasses) * bytes +
+            kGradientPasses * local_bytes;
+  }
   ProcessGroup tied = context.stages;
   tied.processes = std::max(output.tied_stages, 1);
   return {tied.StepCost(StepKind::kAllReduce, local_bytes),
-          (local_bytes + 2 * stored * elements) /
-              context.pricing.cluster.memory_bytes_per_second()};
+          bytes / context.pricing.cluster.memory_bytes_per_second()};
 }
 
 Lanes Ending::ToLanes(const Output& output) const {

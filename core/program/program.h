@@ -134,8 +134,9 @@ class Program {
   int input_count = 0;
   int forward_nodes = 0;
   Schedule schedule;
-  // These two are as in the request.
+  // These three are as in the request.
   bool overlap = false;
+  bool fused = false;
   std::optional<Conventions> conventions;
 
   bool HasFlatBuffers() const {

@@ -95,6 +95,7 @@ absl::StatusOr<Program> MakeStep(const Graph& graph, const StepOptions& options,
                                                training.compute_dtype));
   program.schedule = schedule;
   program.overlap = training.overlap;
+  program.fused = options.fused;
   program.conventions = training.conventions;
   MarkSegments(graph, program);
   if (options.training) {

@@ -28,8 +28,9 @@ def measure(flags: Namespace) -> Iterator[Figure]:
     with fresh_server() as server, Client(server.address) as client:
         plans = [client.plan_job(**run["request"], limit=1) for run in runs]
         seconds = [plan.best.step_seconds for plan in plans]
-        yield from _times(runs, seconds, _left_out(client, runs, plans))
-        yield _first_choices(runs, seconds)
+        left_out = _left_out(client, runs, plans)
+        yield from _times(runs, seconds, left_out)
+        yield _first_choices(runs, seconds, left_out)
         yield _memory(runs, plans)
         yield from _experts(client, flags.timings)
     _plot(runs, seconds)
@@ -98,16 +99,22 @@ def _times(
     print_table(["Source", "Runs", "Median error", "9 in 10", "Median bias", "Left out"], rows)
 
 
-def _first_choices(runs: Sequence[Json], seconds: Sequence[float]) -> Figure:
-    losses = [
-        _percent(
-            runs[min(indices, key=seconds.__getitem__)]["step_seconds"],
-            min(runs[i]["step_seconds"] for i in indices),
-        )
-        for indices in _by("group", runs).values()
-        if len(indices) >= _LEAST_GROUP
-    ]
+def _first_choices(
+    runs: Sequence[Json], seconds: Sequence[float], left_out: Sequence[float]
+) -> Figure:
+    groups = [indices for indices in _by("group", runs).values() if len(indices) >= _LEAST_GROUP]
+    losses, apart = (
+        [
+            _percent(
+                runs[min(indices, key=times.__getitem__)]["step_seconds"],
+                min(runs[i]["step_seconds"] for i in indices),
+            )
+            for indices in groups
+        ]
+        for times in (seconds, left_out)
+    )
     basis = f"{len(losses)} groups; the worst is {max(losses):.0f}%"
+    basis += f"; {statistics.mean(apart):.1f}% with their source left out"
     return Figure("first choice: slower by", statistics.mean(losses), "%", "at most", 5, basis)
 
 
