@@ -15,21 +15,21 @@ constexpr Architecture kAmpere = {.flops_8_bit = 1,  // It has no float8.
                                   .matmul = {5.2e-6, 0.84, 0.67},
                                   .attention = {44e-6, 0.54, 0.25},
                                   .collectives = {11e-6, 0.85e-6, 0.71, 0.73},
-                                  .runs = {0.96, 0.56}};
+                                  .runs = {0.98, 0.56}};
 constexpr Architecture kHopper = {.flops_8_bit = 2,
                                   .flops_64_bit = 67.0 / 989,
                                   .peer_links = 1,
                                   .matmul = {3e-6, 0.80, 0.90},
                                   .attention = {28e-6, 0.53, 0.25},
                                   .collectives = {5.8e-6, 0.8e-6, 0.81, 1},
-                                  .runs = {0.79, 0.345}};
+                                  .runs = {0.80, 0.345}};
 constexpr Architecture kBlackwell = {.flops_8_bit = 2,
                                      .flops_64_bit = 37.0 / 2250,
                                      .peer_links = 1,
                                      .matmul = {2.3e-6, 0.70, 0.80},
                                      .attention = {20e-6, 0.60, 0.45},
                                      .collectives = {9e-6, 1.2e-6, 0.72, 0.79},
-                                     .runs = {0.65, 0.345}};
+                                     .runs = {0.66, 0.345}};
 // An estimate, with no timings behind it. It is known to reach about half of
 // its data sheet's flops, and the rest follows the devices above.
 constexpr Architecture kCdna3 = {.flops_8_bit = 2,

@@ -12,15 +12,15 @@ namespace shardplan {
 
 // Of the step time: the median error, and the one that 9 in 10 runs stay
 // within.
-inline constexpr double kMedianError = 0.035;
-inline constexpr double kHighError = 0.15;
+inline constexpr double kMedianError = 0.036;
+inline constexpr double kHighError = 0.14;
 
 // What the trainer's runs keep of the rates that the device reaches in short
 // benchmarks.
 Sustained SustainedBy(const Trainer& trainer, const Device& device);
 
-// The device's memory, less the reserve.
-int64_t MemoryBudget(const Device& device);
+// A device's memory, less the reserve.
+int64_t MemoryBudget(const Job& job);
 
 }  // namespace shardplan
 

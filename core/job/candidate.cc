@@ -20,16 +20,15 @@ absl::StatusOr<Candidate> PriceLayout(const Job& job, const Layout& layout,
                                       const Stop& stop) {
   ASSIGN_OR_RETURN(Plan plan,
                    PlanRequest(RequestFor(job, layout), rules, stop));
-  Candidate candidate = {
-      .layout = layout,
-      .step_seconds = plan.seconds(),
-      .peak_memory_bytes = plan.peak_memory_bytes,
-      .fits = plan.peak_memory_bytes <= MemoryBudget(job.device),
-      .microbatches = plan.microbatches,
-      .cost = plan.cost,
-      .hidden_seconds = plan.hidden_seconds,
-      .idle_seconds = plan.idle_seconds,
-      .time = plan.summary.time};
+  Candidate candidate = {.layout = layout,
+                         .step_seconds = plan.seconds(),
+                         .peak_memory_bytes = plan.peak_memory_bytes,
+                         .fits = plan.peak_memory_bytes <= MemoryBudget(job),
+                         .microbatches = plan.microbatches,
+                         .cost = plan.cost,
+                         .hidden_seconds = plan.hidden_seconds,
+                         .idle_seconds = plan.idle_seconds,
+                         .time = plan.summary.time};
   if (!plan.pipeline) {
     candidate.stages.push_back(StageOf(plan, /*warmup=*/0));
     return candidate;

@@ -136,8 +136,7 @@ std::vector<std::string> Assumptions(const Job& job) {
   sentences.push_back(absl::StrFormat(
       "Of each device's %.4g GiB, %.3g GiB is kept for the driver, the "
       "communication library and the allocator's fragments.",
-      memory / kGiB,
-      (memory - static_cast<double>(MemoryBudget(job.device))) / kGiB));
+      memory / kGiB, (memory - static_cast<double>(MemoryBudget(job))) / kGiB));
   return sentences;
 }
 

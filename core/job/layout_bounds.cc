@@ -278,7 +278,7 @@ void LayoutBounds::AddWeights(PartName name, const Layout& layout,
 // the usual layers, and the fullest stage has at least as many as it takes to
 // place them all.
 Score LayoutBounds::ScoreStages(const Schedule& schedule) {
-  const auto budget = static_cast<double>(MemoryBudget(job_.device));
+  const auto budget = static_cast<double>(MemoryBudget(job_));
   const int stages = schedule.stages;
   const auto seconds_of = [&](const SegmentPart& stage) {
     double seconds = 0;

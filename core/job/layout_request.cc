@@ -88,7 +88,7 @@ LayoutRequest FreeRequestFor(const Job& job, const Layout& layout) {
     if (node.recompute == Recompute::kNever) node.recompute = {};
   }
   request.query.training.value().recompute = true;
-  request.cluster.memory_bytes = MemoryBudget(job.device);
+  request.cluster.memory_bytes = MemoryBudget(job);
   for (const auto& [name, size] :
        {std::pair("pp", layout.pipeline), std::pair("dp", layout.data),
         std::pair("mp", layout.tensor * layout.context)}) {

@@ -79,7 +79,7 @@ class LayoutSearch {
         space_(std::move(space)),
         rules_(rules),
         stop_(stop),
-        budget_bytes_(static_cast<double>(MemoryBudget(job.device))),
+        budget_bytes_(static_cast<double>(MemoryBudget(job))),
         kinds_(job),
         bounds_(
             job, kinds_,

@@ -130,7 +130,7 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
   JobAnswer answer = {
       .hardware = DescribeDevices(job.device, job.hardware.devices),
       .trainer = job.trainer,
-      .memory_budget_bytes = MemoryBudget(job.device),
+      .memory_budget_bytes = MemoryBudget(job),
       .assumptions = Assumptions(job),
       .median_error = kMedianError,
       .high_error = kHighError,

@@ -38,7 +38,6 @@ def constants_of(request: Json) -> dict[str, list[Constant]]:
         "memory_share": kernels,
         "matmul_share": [*kernels, arithmetic],
         "attention_share": [arithmetic if tuned else Constant("PyTorch's attention", generation)],
-        "node_share": [Constant("links in a node")],
         "network_share": [Constant("links between nodes")],
         "launch_seconds": [Constant("launch seconds")],
     }
