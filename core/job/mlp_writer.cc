@@ -9,20 +9,20 @@ namespace shardplan {
 
 using Name = GraphWriter::Name;
 
-// `gated` may be empty.
-Name TransformerWriter::Activate(const Name& x, const Name& gated) {
+// The activation of the first, times the others.
+Name TransformerWriter::Activate(std::vector<Name> inputs) {
   using enum Transformer::Activation;
+  if (job_.trainer.fused) return Pointwise("activation", std::move(inputs));
   const Transformer::Activation kind = model_.activation;
-  if (job_.trainer.fused) {
-    if (gated.empty()) return Pointwise("activation", {x});
-    return Pointwise("gated_activation", {x, gated});
-  }
   Name y = graph_.Op(kind == kSilu   ? "silu"
                      : kind == kGelu ? "gelu"
                                      : "relu",
-                     {x});
+                     {inputs[0]});
   if (kind == kSquaredRelu) y = graph_.Op("square", {y});
-  return gated.empty() ? y : graph_.Op("multiply", {y, gated});
+  for (size_t i = 1; i < inputs.size(); ++i) {
+    y = graph_.Op("multiply", {y, inputs[i]});
+  }
+  return y;
 }
 
 Name TransformerWriter::Mlp(absl::string_view prefix, const Name& x,
@@ -34,15 +34,14 @@ Name TransformerWriter::Mlp(absl::string_view prefix, const Name& x,
   };
   Name y;
   if (!model_.gated_mlp) {
-    y = Activate(widen("up", width), "");
+    y = Activate({widen("up", width)});
   } else if (megatron_ && job_.trainer.fused && width % layout_.tensor == 0 &&
              model_.activation == Transformer::Activation::kSilu) {
     // One matmul makes the gate and what it gates, in pairs.
     y = graph_.Reshape(widen("gate_up", 2 * width), {0, 0, width, 2});
     y = graph_.Reshape(graph_.Op("swiglu", {y}), {0, 0, width});
   } else {
-    const Name gate = widen("gate", width);
-    y = Activate(gate, widen("up", width));
+    y = Activate({widen("gate", width), widen("up", width)});
   }
   return Linear(absl::StrCat(prefix, "down"), y, width, model_.hidden,
                 Cut::kRows, model_.mlp_bias);
@@ -101,17 +100,18 @@ Name TransformerWriter::Experts(const Name& x) {
     return graph_.Weight(name, {count, from, to}, {mesh_.expert, rows, columns},
                          IfShared(mesh_.expert_data));
   };
-  Name y = send(pick(grouped, slot_tokens_), at_expert);
-  y = graph_.Op("matmul", {y, matrices("experts.gate_up", hidden, 2 * width, {},
-                                       mesh_.expert_tensor)});
-  graph_.Pin(y, {mesh_.expert_data, mesh_.expert, {}, mesh_.expert_tensor});
-  y = graph_.Op("swiglu", {graph_.Reshape(y, {0, 0, 0, width, 2})});
-  // The kernel that weighs it too keeps only its inputs.
-  if (job_.trainer.fused) graph_.SetRecompute(Recompute::kAlways);
-  y = graph_.Op("multiply",
-                {graph_.Reshape(y, {0, 0, 0, width}),
-                 send(pick(graph_.Reshape(shares, {0, -1, 1}), slot_routes_),
-                      at_expert)});
+  const Name rows = send(pick(grouped, slot_tokens_), at_expert);
+  const auto widen = [&](absl::string_view name) {
+    return graph_.Pin(
+        graph_.Op("matmul", {rows, matrices(name, hidden, width, {},
+                                            mesh_.expert_tensor)}),
+        {mesh_.expert_data, mesh_.expert, {}, mesh_.expert_tensor});
+  };
+  // Trainers weigh the routes here, so that they need not keep the results.
+  Name y =
+      Activate({widen("experts.gate"), widen("experts.up"),
+                send(pick(graph_.Reshape(shares, {0, -1, 1}), slot_routes_),
+                     at_expert)});
   y = graph_.Op("matmul", {y, matrices("experts.down", width, hidden,
                                        mesh_.expert_tensor, {})});
   y = send(graph_.Pin(y, at_expert, mesh_.expert_tensor), at_home);

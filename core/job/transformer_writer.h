@@ -5,6 +5,7 @@
 #define SHARDPLAN_CORE_JOB_TRANSFORMER_WRITER_H_
 
 #include <string>
+#include <vector>
 
 #include "core/job/graph_writer.h"
 #include "core/job/job.h"
@@ -57,7 +58,7 @@ class TransformerWriter {
 
   // mlp_writer.cc
   Name Mlp(absl::string_view prefix, const Name& x, int64_t width);
-  Name Activate(const Name& x, const Name& gated);
+  Name Activate(std::vector<Name> inputs);
   Name Experts(const Name& x);
 
   // Between the layers' parts.
