@@ -7,6 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/job/accuracy.h"
+#include "core/job/score.h"
 
 namespace shardplan {
 namespace {
@@ -77,6 +78,11 @@ double LoadOf(const Layout& layout) {
          layout.context;
 }
 
+// Otherwise the tensor devices all route the same tokens.
+bool DividesSequence(const Job& job, const Layout& layout) {
+  return job.sequence_length % (int64_t{layout.tensor} * layout.context) == 0;
+}
+
 // The rows that a device gives each weight.
 double RowsOf(PartName name, const Layout& layout) {
   return LoadOf(layout) * (name == kActivations ? layout.tensor : 1);
@@ -111,6 +117,21 @@ bool LayoutBounds::IsAligned(const Layout& layout) const {
          });
 }
 
+bool LayoutBounds::Divides(int boundary, int inner, int outer) const {
+  const int64_t node = job_.device.devices_per_node;
+  return inner < boundary && boundary <= node && node < outer;
+}
+
+bool LayoutBounds::IsDivided(PartName name, const Layout& layout) const {
+  const std::array dense = {layout.tensor, layout.tensor * layout.context};
+  const std::array experts = {layout.expert_tensor,
+                              layout.expert_tensor * layout.expert};
+  return absl::c_any_of(name == kActivations ? experts : dense, [&](int end) {
+    if (name != kActivations) return Divides(end, 1, experts[0]);
+    return Divides(end, 1, dense[0]) || Divides(end, dense[0], dense[1]);
+  });
+}
+
 // Whether `known` does each device's share of the work at least as cheaply,
 // given a microbatch that is large enough.
 bool LayoutBounds::IsPlainer(PartName name, const Layout& known,
@@ -134,22 +155,33 @@ bool LayoutBounds::IsPlainer(PartName name, const Layout& known,
 // Equal for layouts whose weights cost the same.
 LayoutBounds::Key LayoutBounds::WeightsKey(PartName name, const Layout& layout,
                                            bool several_microbatches) const {
+  const int model = layout.tensor * layout.context;
+  const int experts = layout.expert_tensor * layout.expert;
+  const int inner = name == kWeights ? layout.tensor : experts;
   const bool aligned = IsAligned(layout);
-  const bool dense = name == kWeights || !aligned;
-  const bool experts = name == kExpertWeights || !aligned;
-  return {layout.pipeline,
-          layout.zero,
-          several_microbatches,
-          dense && layout.sequence_parallel,
-          dense ? layout.tensor : 0,
-          aligned ? 0 : layout.context,
-          experts ? layout.expert : 0,
-          experts ? layout.expert_tensor : 0};
+  const auto matters = [&](int boundary) {
+    return !aligned || Divides(boundary, inner, model * layout.data) ? boundary
+                                                                     : 0;
+  };
+  if (name == kWeights) {
+    return {layout.pipeline,
+            layout.zero,
+            several_microbatches,
+            layout.tensor,
+            layout.sequence_parallel,
+            matters(model),
+            matters(layout.expert_tensor),
+            matters(experts)};
+  }
+  return {layout.pipeline, layout.zero,          several_microbatches,
+          layout.expert,   layout.expert_tensor, matters(layout.tensor),
+          matters(model)};
 }
 
 void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
                          const Sample& sample) {
   if (first_ == nullptr) first_ = &sample;
+  flat_buffers_[layout.pipeline > 1][layout.zero] = sample.flat_buffers;
   for (const PartName name : {kWeights, kExpertWeights}) {
     weights_[name].try_emplace(WeightsKey(name, layout, several_microbatches),
                                &sample.parts[name]);
@@ -157,11 +189,8 @@ void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
   // Without accumulators, the kernels write the weights' gradients.
   if (!several_microbatches) return;
   for (const PartName name : {kActivations, kExpertActivations}) {
-    // Otherwise the tensor devices all route the same tokens.
-    if (name == kExpertActivations &&
-        job_.sequence_length % (layout.tensor * layout.context) != 0) {
-      continue;
-    }
+    if (IsDivided(name, layout)) continue;
+    if (name == kExpertActivations && !DividesSequence(job_, layout)) continue;
     activations_[name].push_back({layout, &sample.parts[name]});
   }
 }
@@ -169,13 +198,15 @@ void LayoutBounds::Learn(const Layout& layout, bool several_microbatches,
 const LayoutBounds::Floor& LayoutBounds::FloorOf(PartName name,
                                                  const Layout& layout) {
   const auto recompute = static_cast<int>(layout.recompute);
-  Floor& floor =
-      floors_[name][name == kActivations
-                        ? Key{layout.micro_batch, recompute, layout.tensor,
-                              layout.context, layout.sequence_parallel}
-                        : Key{layout.micro_batch, recompute,
-                              layout.tensor * layout.context, layout.expert,
-                              layout.expert_tensor}];
+  Key key = {layout.micro_batch, recompute, layout.tensor * layout.context};
+  if (name == kActivations) {
+    key[3] = layout.tensor;
+    key[4] = layout.sequence_parallel;
+  } else {
+    key[4] = layout.expert;
+    key[5] = layout.expert_tensor;
+  }
+  Floor& floor = floors_[name][key];
   for (; floor.seen < activations_[name].size(); ++floor.seen) {
     const auto& [known, part] = activations_[name][floor.seen];
     if (!IsPlainer(name, known, layout)) continue;
@@ -211,15 +242,15 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
   if (level == Decided::kDense) {
     if (FloorOf(kActivations, layout).probed) return std::nullopt;
     probe.tensor = layout.tensor;
-    // Any valid choice would do.
-    if (job_.sequence_length % (layout.tensor * layout.context) != 0 &&
-        job_.model.has_experts()) {
-      probe.expert_tensor = layout.tensor;
-    }
     probe.context = layout.context;
     probe.sequence_parallel = layout.sequence_parallel;
+    // Tensor devices that cannot divide the sequence must divide the experts.
+    if (job_.model.has_experts() && !DividesSequence(job_, layout)) {
+      probe.expert_tensor = layout.tensor;
+    }
   } else {
     if (level != Decided::kExperts || !job_.model.has_experts() ||
+        IsDivided(kExpertActivations, layout) ||
         FloorOf(kExpertActivations, layout).probed) {
       return std::nullopt;
     }
@@ -263,21 +294,32 @@ void LayoutBounds::AddWeights(PartName name, const Layout& layout,
   constexpr double kWeightBytes = 2, kOptimizerBytes = 12;
   const int zero = level < Decided::kZero ? 3 : layout.zero;
   const double all = layout.data * layout.tensor * layout.context;
-  const double cut =
-      name == kWeights ? layout.tensor : layout.expert * layout.expert_tensor;
-  const double gradient = several ? ByteSize(job_.trainer.gradient_dtype) : 0;
+  const double cut = name == kWeights ? layout.tensor
+                     : level < Decided::kExperts
+                         ? all
+                         : layout.expert * layout.expert_tensor;
+  const auto& flats = flat_buffers_[layout.pipeline > 1];
+  const bool flat =
+      level < Decided::kZero ? flats[2] && flats[3] && several : flats[zero];
+  const double gradient =
+      several || flat ? ByteSize(job_.trainer.gradient_dtype) : 0;
   const double bytes = kOptimizerBytes / (zero >= 1 ? all : cut) +
-                       gradient / (zero >= 2 ? all : cut) +
-                       (zero >= 2 ? 0 : kWeightBytes / cut);
+                       gradient / (zero >= 2 && !flat ? all : cut) +
+                       (zero <= (flat ? 2 : 1) ? kWeightBytes / cut : 0);
   for (size_t kind = 0; kind < sum_.size(); ++kind) {
-    sum_[kind].kept_bytes += bytes * first_->parts[name][kind].parameters;
+    const SegmentPart& part = first_->parts[name][kind];
+    // A kernel makes a weight's whole gradient, before any of it is shared out.
+    AddMemory({.kept_bytes = bytes * part.parameters,
+               .peak_bytes = ByteSize(job_.trainer.gradient_dtype) *
+                             part.largest_parameter / cut},
+              1, sum_[kind]);
   }
 }
 
 // Stage r of p holds min(m, p - r) microbatches. So it has room for so many of
 // the usual layers, and the fullest stage has at least as many as it takes to
 // place them all.
-Score LayoutBounds::ScoreStages(const Schedule& schedule) {
+LayoutBounds::Bound LayoutBounds::BoundStages(const Schedule& schedule) {
   const auto budget = static_cast<double>(MemoryBudget(job_));
   const int stages = schedule.stages;
   const auto seconds_of = [&](const SegmentPart& stage) {
@@ -302,8 +344,10 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule) {
                                       head.saved_bytes + head.peak_bytes) /
                                          stages);
   if (stages == 1) {
-    return Score::Of(sure_share_ * peak, budget,
-                     sure_share_ * StepSeconds(schedule, sum, sum));
+    for (const SegmentPart& kind : sum_) {
+      peak = std::max(peak, whole.kept_bytes + kind.peak_bytes);
+    }
+    return {sure_share_ * peak, sure_share_ * StepSeconds(schedule, sum, sum)};
   }
 
   SegmentPart layer = sum_[usual_kinds_[0]];
@@ -328,8 +372,8 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule) {
          std::max(peak, (usual_layers_ + displaced) / layers_per_byte);
   double most = sum / stages;
   if (absl::c_accumulate(room_, 0.0) < usual_layers_) {
-    return Score::Of(std::max(peak, budget + 1), budget,
-                     sure_share_ * StepSeconds(schedule, most, sum));
+    return {std::max(peak, budget + 1),
+            sure_share_ * StepSeconds(schedule, most, sum)};
   }
   // The other stages have up to `count` layers each, and the last the rest.
   double least = std::numeric_limits<double>::infinity();
@@ -346,17 +390,18 @@ Score LayoutBounds::ScoreStages(const Schedule& schedule) {
     least = std::min(least, std::max(seconds_of(other), seconds_of(last)));
   }
   most = std::max(most, least);
-  return Score::Of(peak, budget,
-                   sure_share_ * StepSeconds(schedule, most, sum));
+  return {peak, sure_share_ * StepSeconds(schedule, most, sum)};
 }
 
-Score LayoutBounds::Of(const Layout& layout, Decided level) {
+LayoutBounds::Bound LayoutBounds::Of(const Layout& layout, Decided level) {
   if (first_ == nullptr) return {};
   sum_.assign(kinds_.counts.size(), {});
   AddActivations(kActivations, layout);
   AddWeights(kWeights, layout, level);
   if (job_.model.has_experts()) {
-    if (level >= Decided::kExperts) AddActivations(kExpertActivations, layout);
+    if (level >= Decided::kExperts && !IsDivided(kExpertActivations, layout)) {
+      AddActivations(kExpertActivations, layout);
+    }
     AddWeights(kExpertWeights, layout, level);
   }
   Schedule schedule = {static_cast<int>(job_.Microbatches(layout)),
@@ -366,7 +411,7 @@ Score LayoutBounds::Of(const Layout& layout, Decided level) {
     schedule.chunks =
         static_cast<int>(kinds_.of_segment.size()) / schedule.stages;
   }
-  return ScoreStages(schedule);
+  return BoundStages(schedule);
 }
 
 }  // namespace shardplan

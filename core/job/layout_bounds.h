@@ -10,7 +10,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/job/layout_space.h"
 #include "core/job/sample.h"
-#include "core/job/score.h"
 
 namespace shardplan {
 
@@ -29,8 +28,13 @@ class LayoutBounds {
   // adds to this one and to others. Nothing if that is known.
   std::optional<Layout> ProbeFor(const Layout& layout, Decided level);
 
-  // No layout under this one scores less.
-  Score Of(const Layout& layout, Decided level);
+  // No layout under this one takes less memory, and none that fits takes less
+  // time.
+  struct Bound {
+    double peak_bytes = 0;
+    double seconds = 0;
+  };
+  Bound Of(const Layout& layout, Decided level);
 
  private:
   using Key = std::array<int, 8>;
@@ -53,6 +57,13 @@ class LayoutBounds {
 
   // Whether each of its groups lies within a node, or fills whole ones.
   bool IsAligned(const Layout& layout) const;
+  // Whether a mesh dim that ends at `boundary` lets the group of the devices
+  // from `inner` to `outer` reshard first within nodes and then across them.
+  // That can be quicker than one collective.
+  bool Divides(int boundary, int inner, int outer) const;
+  // Whether that happens to a group that gathers or sums the part's
+  // activations.
+  bool IsDivided(PartName name, const Layout& layout) const;
   bool IsPlainer(PartName name, const Layout& known,
                  const Layout& layout) const;
   Key WeightsKey(PartName name, const Layout& layout,
@@ -61,7 +72,7 @@ class LayoutBounds {
   void AddActivations(PartName name, const Layout& layout);
   void AddWeights(PartName name, const Layout& layout, Decided level);
   // Of the model in `sum_`.
-  Score ScoreStages(const Schedule& schedule);
+  Bound BoundStages(const Schedule& schedule);
 
   const Job& job_;
   const SegmentKinds& kinds_;
@@ -70,6 +81,8 @@ class LayoutBounds {
   std::vector<int> usual_kinds_;
   int usual_layers_ = 0;
   const Sample* first_ = nullptr;
+  // By whether there is a pipeline and by ZeRO level, if a sample has shown it.
+  std::array<std::array<bool, 4>, 2> flat_buffers_ = {};
   // These are by part.
   std::array<std::vector<Known>, kWeights> activations_;
   std::array<absl::flat_hash_map<Key, Floor>, kWeights> floors_;

@@ -23,11 +23,11 @@ namespace {
 
 // In a WorkMeter's units.
 constexpr int64_t kWorkPerBound = 25;
-constexpr int64_t kWorkPerSampledLayer = 50'000;
+constexpr int64_t kWorkPerSampledLayer = 20'000;
 // After so much, a search makes do with the layouts that it has sampled. It has
 // less once nothing can fit, and on each larger number of devices.
 constexpr int64_t kSearchWork = 130'000'000;
-constexpr int64_t kLeastMemoryWork = 15'000'000;
+constexpr int64_t kLeastMemoryWork = 30'000'000;
 constexpr int64_t kMoreDevicesWork = 15'000'000;
 
 // Bounds are least sure in small jobs, which can also afford the most samples.
@@ -68,6 +68,22 @@ bool Repeats(const Candidate& a, const Candidate& b) {
          Score::Rounded(a.step_seconds) == Score::Rounded(b.step_seconds);
 }
 
+// For each of their degrees, the one that holds the fewest activations.
+std::vector<Layout> LeanestOf(const std::vector<Layout>& layouts) {
+  const auto leanness = [](const Layout& of) {
+    return std::tuple(-of.micro_batch, of.recompute, of.sequence_parallel);
+  };
+  std::map<Degrees, Layout> leanest;
+  for (const Layout& layout : layouts) {
+    Layout& kept = leanest.try_emplace(DegreesOf(layout), layout).first->second;
+    if (leanness(layout) > leanness(kept)) kept = layout;
+  }
+  std::vector<Layout> kept;
+  kept.reserve(leanest.size());
+  for (auto& [degrees, layout] : leanest) kept.push_back(std::move(layout));
+  return kept;
+}
+
 class LayoutSearch {
  public:
   enum class Goal : uint8_t { kBest, kAnyThatFits };
@@ -88,7 +104,10 @@ class LayoutSearch {
   absl::StatusOr<FoundLayouts> Run(Goal goal, size_t limit) && {
     goal_ = goal;
     last_work_ = goal == Goal::kBest ? kSearchWork : kMoreDevicesWork;
-    for (const Layout& root : space_.roots()) Push({.layout = root});
+    for (const Layout& root :
+         goal == Goal::kBest ? space_.roots() : LeanestOf(space_.roots())) {
+      Push({.layout = root});
+    }
     while (!queue_.empty() && found_.size() < limit) {
       RETURN_IF_ERROR(stop_.Check());
       absl::c_pop_heap(queue_, ComesLater);
@@ -142,7 +161,10 @@ class LayoutSearch {
 
   Score BoundOf(const Layout& layout, Decided level) {
     work_ += kWorkPerBound;
-    return bounds_.Of(layout, level);
+    const auto [peak_bytes, seconds] = bounds_.Of(layout, level);
+    // The leanest layout is the likeliest to fit.
+    return Score::Of(peak_bytes, budget_bytes_,
+                     goal_ == Goal::kBest ? seconds : peak_bytes);
   }
 
   // Whether the work is spent, and there is enough to answer with.
@@ -153,8 +175,10 @@ class LayoutSearch {
   }
 
   absl::Status RefineBound(SearchNode node) {
-    cut_short_ |= MustEnd();
-    if (cut_short_) return absl::OkStatus();
+    if (MustEnd()) {
+      cut_short_ |= node.score.fits();
+      return absl::OkStatus();
+    }
     // Samples that were taken since may say more.
     if (const Score bound = BoundOf(node.layout, node.level);
         bound > node.score) {
@@ -181,9 +205,14 @@ class LayoutSearch {
   absl::StatusOr<const Sample*> Take(const Layout& layout,
                                      bool several_microbatches) {
     work_ += kWorkPerSampledLayer * (std::ssize(kinds_.layers) + 1);
+    // On a huge mesh, the reshards take much longer to find.
+    const Stop counted([&] {
+      work_ += WorkMeter::kUnitsPerPoll;
+      return stop_.Check();
+    });
     ASSIGN_OR_RETURN(Sample sample,
                      SampleLayout(job_, kinds_, layout, several_microbatches,
-                                  rules_, stop_));
+                                  rules_, counted));
     samples_.push_back(std::move(sample));
     bounds_.Learn(layout, several_microbatches, samples_.back());
     return &samples_.back();

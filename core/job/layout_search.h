@@ -16,7 +16,7 @@ namespace shardplan {
 struct FoundLayouts {
   // From 1 to `limit`, as PriceLayout gives them, and in job.proto's order.
   std::vector<Candidate> candidates;
-  bool cut_short = false;  // Its work ran out before all others were ruled out.
+  bool cut_short = false;  // Its work ran out while others might still fit.
 };
 
 // `fixed` passes CheckLayout.

@@ -19,6 +19,7 @@ constexpr int kDefaultCandidates = 5;
 // Far beyond any job, and a tensor of so many tokens can still be counted.
 constexpr int64_t kMostSequenceLength = 1 << 24;
 constexpr int64_t kMostTokens = int64_t{1} << 32;
+constexpr int64_t kMostDevicesTried = 1 << 16;
 
 absl::Status CheckSizes(const JobQuery& query, const Transformer& model) {
   const int64_t devices = query.hardware.devices;
@@ -68,7 +69,7 @@ absl::StatusOr<int64_t> DevicesNeeded(JobQuery query, const RuleRegistry& rules,
                                       const Stop& stop) {
   std::set<int64_t> counts;
   for (int64_t count : {query.hardware.devices, int64_t{1}}) {
-    for (; count <= kMaxProcesses.value; count *= 2) {
+    for (; count <= kMostDevicesTried; count *= 2) {
       if (count > query.hardware.devices) counts.insert(count);
     }
   }

@@ -212,8 +212,10 @@ class Sorter {
       part.kept_bytes += buffer.bytes;
       if (buffer.kind == Buffer::Kind::kTensor &&
           buffer.tensor < program_.input_count) {
-        part.parameters += static_cast<double>(
+        const auto elements = static_cast<double>(
             ElementCount(program_.TypeOf(buffer.tensor).shape));
+        part.parameters += elements;
+        part.largest_parameter = std::max(part.largest_parameter, elements);
       }
       return;
     }

@@ -64,7 +64,9 @@ struct SegmentPart {
   double kept_bytes = 0;
   double saved_bytes = 0;
   double peak_bytes = 0;  // The most in its own phases, beside what is kept.
-  double parameters = 0;  // On all devices together.
+  // These two count the elements on all devices together.
+  double parameters = 0;
+  double largest_parameter = 0;
 };
 using Part = std::vector<SegmentPart>;  // By kind.
 

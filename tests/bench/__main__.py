@@ -16,6 +16,7 @@ from tests.bench import (
     page,
     plan,
     private,
+    recipes,
     reshard,
     runs,
     samples,
@@ -38,6 +39,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "traffic": traffic.measure,
     "timings": timings.measure,
     "runs": runs.measure,
+    "recipes": recipes.measure,
     "solver": solver.measure,
     "stampede": stampede.measure,
     "overload": overload.measure,
@@ -88,7 +90,7 @@ def _parse_flags() -> argparse.Namespace:
         "--timings",
         type=Path,
         default="../shared/jobs",
-        help="timings, runs: the folder of published measurements (default: %(default)s)",
+        help="timings, runs, recipes: the folder of published measurements (default: %(default)s)",
     )
     return parser.parse_intermixed_args()
 
