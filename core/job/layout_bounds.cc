@@ -250,7 +250,6 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
     }
   } else {
     if (level != Decided::kExperts || !job_.model.has_experts() ||
-        IsDivided(kExpertActivations, layout) ||
         FloorOf(kExpertActivations, layout).probed) {
       return std::nullopt;
     }
@@ -266,9 +265,12 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
 
 void LayoutBounds::AddActivations(PartName name, const Layout& layout) {
   const Floor& floor = FloorOf(name, layout);
+  // Resharding in two steps saves at most half of the time.
+  const double share =
+      name == kExpertActivations && IsDivided(name, layout) ? 0.5 : 1;
   for (size_t kind = 0; kind < sum_.size(); ++kind) {
     if (const auto& [part, factor, total] = floor.time; part != nullptr) {
-      AddTime(WithShare((*part)[kind], factor), 1, sum_[kind]);
+      AddTime(WithShare((*part)[kind], share * factor), 1, sum_[kind]);
     }
     if (const auto& [part, factor, total] = floor.memory; part != nullptr) {
       AddMemory((*part)[kind], factor, sum_[kind]);
@@ -399,7 +401,7 @@ LayoutBounds::Bound LayoutBounds::Of(const Layout& layout, Decided level) {
   AddActivations(kActivations, layout);
   AddWeights(kWeights, layout, level);
   if (job_.model.has_experts()) {
-    if (level >= Decided::kExperts && !IsDivided(kExpertActivations, layout)) {
+    if (level >= Decided::kExperts) {
       AddActivations(kExpertActivations, layout);
     }
     AddWeights(kExpertWeights, layout, level);

@@ -167,15 +167,18 @@ class LayoutSearch {
                      goal_ == Goal::kBest ? seconds : peak_bytes);
   }
 
-  // Whether the work is spent, and there is enough to answer with.
-  bool MustEnd() const {
-    if (work_ <= last_work_) return false;
+  // Whether the work for such a layout is spent, and there is enough to answer
+  // with. The last third is kept for those that cut matmuls only within nodes.
+  bool MustLeave(const Layout& layout) const {
+    const bool is_likely = std::max(layout.tensor, layout.expert_tensor) <=
+                           job_.device.devices_per_node;
+    if (work_ <= (is_likely ? last_work_ : last_work_ / 3 * 2)) return false;
     return goal_ == Goal::kAnyThatFits || any_fits_ ||
            (work_ > 2 * last_work_ && any_estimate_);
   }
 
   absl::Status RefineBound(SearchNode node) {
-    if (MustEnd()) {
+    if (MustLeave(node.layout)) {
       cut_short_ |= node.score.fits();
       return absl::OkStatus();
     }
