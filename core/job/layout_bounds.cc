@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "absl/algorithm/container.h"
+#include "core/cost/efficiency.h"
 #include "core/job/accuracy.h"
 #include "core/job/score.h"
 
@@ -81,6 +82,24 @@ double LoadOf(const Layout& layout) {
 // Otherwise the tensor devices all route the same tokens.
 bool DividesSequence(const Job& job, const Layout& layout) {
   return job.sequence_length % (int64_t{layout.tensor} * layout.context) == 0;
+}
+
+// The time to gather much over `devices`, first across nodes and then within
+// groups of `inner`, as a share of that in one step.
+double TwoStepShare(const Job& job, double inner, double devices) {
+  Device device = job.device;
+  device.node_bytes_per_second *= job.sustained.node_share;
+  device.network_bytes_per_second *= job.sustained.network_share;
+  const auto seconds = [&](double group, double per_node, double pieces) {
+    constexpr double kManyBytes = 1e15;
+    return GroupOn(device, group, per_node)
+        .StepCost(StepKind::kAllGather, pieces * kManyBytes)
+        .seconds();
+  };
+  const auto node = static_cast<double>(device.devices_per_node);
+  return (seconds(devices / inner, node / inner, 1) +
+          seconds(inner, inner, devices / inner)) /
+         seconds(devices, node, 1);
 }
 
 // The rows that a device gives each weight.
@@ -265,9 +284,12 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
 
 void LayoutBounds::AddActivations(PartName name, const Layout& layout) {
   const Floor& floor = FloorOf(name, layout);
-  // Resharding in two steps saves at most half of the time.
-  const double share =
-      name == kExpertActivations && IsDivided(name, layout) ? 0.5 : 1;
+  double share = 1;
+  for (const int end : {layout.tensor, layout.tensor * layout.context}) {
+    if (name == kExpertActivations && Divides(end, 1, layout.expert_tensor)) {
+      share = std::min(share, TwoStepShare(job_, end, layout.expert_tensor));
+    }
+  }
   for (size_t kind = 0; kind < sum_.size(); ++kind) {
     if (const auto& [part, factor, total] = floor.time; part != nullptr) {
       AddTime(WithShare((*part)[kind], share * factor), 1, sum_[kind]);

@@ -22,17 +22,17 @@ namespace shardplan {
 namespace {
 
 // In a WorkMeter's units.
-constexpr int64_t kWorkPerBound = 25;
+constexpr int64_t kWorkPerBound = 100;
 constexpr int64_t kWorkPerSampledLayer = 20'000;
 // After so much, a search makes do with the layouts that it has sampled. It has
 // less once nothing can fit, and on each larger number of devices.
-constexpr int64_t kSearchWork = 130'000'000;
+constexpr int64_t kSearchWork = 180'000'000;
 constexpr int64_t kLeastMemoryWork = 30'000'000;
 constexpr int64_t kMoreDevicesWork = 15'000'000;
 
 // Bounds are least sure in small jobs, which can also afford the most samples.
 constexpr size_t kFewRoots = 500;
-constexpr double kWideMargin = 0.03;
+constexpr double kWideMargin = 0.05;
 constexpr double kNarrowMargin = 0.002;
 
 // What a node's score rests on.

@@ -73,7 +73,7 @@ TEST_P(EstimateTest, IsThePrice) {
 }
 
 TEST_P(EstimateTest, BoundsAreNoHigherAtAnyLevel) {
-  LayoutBounds bounds(job_, kinds_, /*margin=*/0.03);
+  LayoutBounds bounds(job_, kinds_, /*margin=*/0.05);
   std::deque<Sample> samples;
   layouts_.insert(layouts_.begin(), {.data = 4, .stage_layers = {3}});
   for (const Layout& layout : layouts_) {
