@@ -23,6 +23,10 @@ constexpr double kMostDeviceRate = 1e100;
 // communication library and the allocator's fragments.
 constexpr int64_t kReserveParts = 10;
 
+int64_t UsableBytes(const Device& device) {
+  return device.memory_bytes - device.memory_bytes / kReserveParts;
+}
+
 // Errors are about `field`.
 absl::Status SettleRate(absl::string_view field, double fallback,
                         double& rate) {
@@ -153,10 +157,6 @@ absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
   if (given.launch_seconds > 0 && given.launch_seconds <= 1) return settled;
   return Invalid("launch_seconds: got ", given.launch_seconds,
                  ", but it is from 0 to 1");
-}
-
-int64_t UsableBytes(const Device& device) {
-  return device.memory_bytes - device.memory_bytes / kReserveParts;
 }
 
 std::string DescribeDevices(const Device& device, int64_t count) {

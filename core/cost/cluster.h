@@ -126,9 +126,6 @@ absl::StatusOr<Device> SettleDevice(const Hardware& hardware);
 absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
                                           const Sustained& fallback);
 
-// What a plan may allocate, if the request sets no budget.
-int64_t UsableBytes(const Device& device);
-
 // As in "64 h100 devices of 80 GiB, 8 to a node".
 std::string DescribeDevices(const Device& device, int64_t count);
 

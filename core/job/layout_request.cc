@@ -8,6 +8,7 @@
 #include "core/base/status_macros.h"
 #include "core/job/accuracy.h"
 #include "core/job/layout_mesh.h"
+#include "core/job/trainers.h"
 #include "core/job/transformer_writer.h"
 #include "core/search/planner.h"
 
@@ -54,10 +55,15 @@ LayoutRequest RequestFor(const Job& job, const Layout& layout) {
       TransformerWriter(job, layout, mesh, RoutingGroups(job, layout)).Write();
   query.policy = Policy::kPropagate;
   Training& training = query.training.value();
-  // The trainers' pipelines reduce gradients only after the last microbatch.
-  const bool flat = layout.zero >= 2
-                        ? layout.pipeline > 1
-                        : job.trainer.name == Trainer::Name::kMegatron;
+  const bool megatron = job.trainer.name == Trainer::Name::kMegatron;
+  // Pipelines reduce gradients only after the last microbatch, unless
+  // Megatron-FSDP shares out the weights.
+  const bool flat =
+      layout.zero <= 1 ? megatron
+                       : layout.pipeline > 1 && (layout.zero == 2 || !megatron);
+  // Alone, context parallelism is a ring, which Megatron-LM overlaps too.
+  const bool ring =
+      megatron && layout.tensor == 1 && job.trainer.overlap_tensor_parallel;
   // FSDP casts the master weights as it gathers them, and stores no bfloat16
   // ones. Their 2 bytes come off Adam's 8.
   if (job.trainer.name == Trainer::Name::kTorchtitan &&
@@ -68,7 +74,7 @@ LayoutRequest RequestFor(const Job& job, const Layout& layout) {
       .zero = flat && layout.zero == 2 ? 1 : layout.zero,
       .flat_buffers = flat,
       .regather_activations = true,
-      .overlap_activations = job.trainer.overlap_tensor_parallel};
+      .overlap_activations = ring || OverlapsTensorParallelism(job, layout)};
   request.mesh_shape = std::move(mesh.shape);
   request.dim_names = std::move(mesh.dim_names);
   request.cluster.memory_bytes = std::numeric_limits<int64_t>::max();

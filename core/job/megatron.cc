@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "core/job/config_text.h"
 #include "core/job/megatron_model.h"
+#include "core/job/trainers.h"
 
 namespace shardplan {
 namespace {
@@ -60,16 +61,14 @@ Flags DegreeFlags(const Job& job, const Layout& layout) {
   flags.Add("tensor-model-parallel-size", layout.tensor);
   if (layout.tensor > 1 && layout.sequence_parallel) {
     flags.Add("sequence-parallel");
-    // Its buffers are mapped into the memory of a node's other devices.
-    if (job.trainer.overlap_tensor_parallel &&
-        layout.tensor <= job.device.devices_per_node) {
-      flags.Add("tp-comm-overlap");
-    }
+    if (OverlapsTensorParallelism(job, layout)) flags.Add("tp-comm-overlap");
   }
   flags.Add("context-parallel-size", layout.context);
   if (layout.context > 1) {
-    // Latent attention keeps the default, a ring, which sends as much.
-    flags.Add("cp-comm-type", job.model.latent ? "p2p" : "all_gather");
+    // A ring sends as much as a gather, beside the kernels, but has no windows.
+    const bool windows =
+        std::ranges::any_of(job.model.layers, &Transformer::Layer::window);
+    flags.Add("cp-comm-type", windows ? "all_gather" : "p2p");
   }
   flags.Add("pipeline-model-parallel-size", layout.pipeline);
   const std::vector<int>& layers = layout.stage_layers;
@@ -161,6 +160,11 @@ std::optional<std::string> WhyMegatronCannotRun(const Job& job,
   const Transformer& model = job.model;
   if (layout.context > 1 && model.eager_attention) {
     return "Megatron-LM has context parallelism only with fused attention.";
+  }
+  if (layout.zero == 2 && layout.pipeline > 1) {
+    return "Megatron-FSDP would reduce the gradients after every microbatch, "
+           "and not once as a pipeline does and as was priced. ZeRO level 1 "
+           "has this price.";
   }
   if (layout.tensor == 1) return std::nullopt;
   if (model.has_experts() && !layout.sequence_parallel) {

@@ -10,6 +10,7 @@
 #include "absl/strings/substitute.h"
 #include "core/job/config_text.h"
 #include "core/job/torchtitan_model.h"
+#include "core/job/trainers.h"
 
 namespace shardplan {
 namespace {
@@ -103,8 +104,7 @@ void AddTransforms(const Job& job, const Layout& layout, Extras& extras) {
         "ContextParallelTransform",
         absl::StrCat("inner_attention_map={", plain, ": ", gathering, "}"));
   }
-  if (job.trainer.overlap_tensor_parallel && layout.tensor > 1 &&
-      layout.sequence_parallel) {
+  if (OverlapsTensorParallelism(job, layout)) {
     transform(
         "AsyncTensorParallelTransform",
         "enable_sequence_parallel=True, disable_inplace_wgrad_accum=True");
@@ -215,6 +215,10 @@ std::optional<std::string> WhyTorchtitanCannotRun(const Job& job,
   }
   if (layout.pipeline > 1 && model.tied_head) {
     return "torchtitan has no pipelines for a model with a tied head.";
+  }
+  if (layout.pipeline > 1 && layout.zero == 3) {
+    return "torchtitan's pipelines keep the weights gathered after a backward "
+           "pass, so they hold what ZeRO level 2 does.";
   }
   if (job.Microbatches(layout) < layout.pipeline) {
     return "torchtitan needs at least as many microbatches as the pipeline "

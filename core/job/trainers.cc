@@ -74,6 +74,12 @@ absl::StatusOr<Trainer> SettleTrainer(const TrainerSpec& spec) {
 
 absl::string_view TrainerName(Trainer::Name name) { return Known(name).name; }
 
+bool OverlapsTensorParallelism(const Job& job, const Layout& layout) {
+  // Its buffers are mapped into the memory of a node's other devices.
+  return job.trainer.overlap_tensor_parallel && layout.sequence_parallel &&
+         layout.tensor > 1 && layout.tensor <= job.device.devices_per_node;
+}
+
 std::optional<std::string> WhyNotRunnable(const Job& job,
                                           const Layout& layout) {
   const auto why_not = Known(job.trainer.name).why_not_runnable;

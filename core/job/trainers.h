@@ -26,6 +26,10 @@ absl::StatusOr<Trainer> SettleTrainer(const TrainerSpec& spec);
 // As requests spell it.
 absl::string_view TrainerName(Trainer::Name name);
 
+// Whether the trainer runs the collectives of sequence parallelism beside their
+// matmuls. Both the price and the config go by this.
+bool OverlapsTensorParallelism(const Job& job, const Layout& layout);
+
 // A sentence on why the job's trainer cannot run the layout, or nothing if it
 // can. `layout` passes CheckLayout, except that its stage_layers may be empty,
 // for a split that is yet to be found. The search calls this for every layout.

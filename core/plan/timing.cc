@@ -79,7 +79,8 @@ bool RunsBesideOwnPhase(const Program& program, const Read& read,
          reshard.cost.collectives > 0 &&
          absl::c_none_of(reshard.steps, [](const ReshardStep& step) {
            return step.kind == StepKind::kAllReduce ||
-                  step.kind == StepKind::kAllToAll;
+                  step.kind == StepKind::kAllToAll || step.gathered_dim == 0 ||
+                  step.scattered_dim == 0;
          });
 }
 

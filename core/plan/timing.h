@@ -98,8 +98,9 @@ inline int RoundsOf(bool flat_buffers, const Schedule& schedule) {
 }
 
 // Whether the reshard of a tensor runs beside the kernels of its own phase.
-// Conventions may let all gathers and scatters of activations do so. Gathering
-// one again always can, since only a weight's gradient needs it.
+// Conventions may let activations' gathers and scatters do so, but for those
+// along the batch, as experts have. Gathering one again always can, since only
+// a weight's gradient needs it.
 bool RunsBesideOwnPhase(const Program& program, const Read& read,
                         const Reshard& reshard);
 

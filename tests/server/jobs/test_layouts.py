@@ -150,6 +150,30 @@ def test_each_switch_saves_time(client, switch, layout):
 
 
 @pytest.mark.parametrize(
+    ("model", "layout", "overlaps"),
+    [
+        (LLAMA, {**SEQUENCE, "tensor": 8}, True),
+        (LLAMA, {**SEQUENCE, "tensor": 16}, False),
+        (LLAMA, {"tensor": 8}, False),
+        (MIXTRAL, {"expert_tensor": 8}, False),
+    ],
+)
+def test_only_an_overlap_that_the_config_has_is_priced(client, model, layout, overlaps):
+    off, on = (
+        price(client, model, layout, 16, 16, {"overlap_tensor_parallel": value}, 16384).best
+        for value in (False, True)
+    )
+    assert ("--tp-comm-overlap" in on.config) == (on.step_seconds < off.step_seconds) == overlaps
+
+
+@pytest.mark.parametrize(("trainer", "zero"), [("megatron", 2), ("torchtitan", 3)])
+def test_a_pipeline_that_the_trainer_runs_otherwise_has_no_config(client, trainer, zero):
+    for level in zero, zero - 1:
+        best = price(client, LLAMA, {"pipeline": 2, "zero": level}, trainer=trainer).best
+        assert best.runnable == (level != zero)
+
+
+@pytest.mark.parametrize(
     "field", ["matmul_share", "attention_share", "memory_share", "node_share", "network_share"]
 )
 def test_each_sustained_share_counts(client, field):
