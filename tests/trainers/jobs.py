@@ -131,6 +131,8 @@ class Job:
 
     def plan(self, client, trainer):
         usual = {"sequence_parallel": self.layout.get("tensor", 1) > 1}
+        if trainer == "torchtitan" and self.layout.get("pipeline", 1) > 1:
+            usual["zero"] = 2
         return client.plan_job(
             self.config,
             hardware={"device": "h100", "devices": self.devices},
