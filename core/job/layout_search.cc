@@ -238,43 +238,39 @@ class LayoutSearch {
     return sample;
   }
 
-  std::optional<ScoredSplit> SplitOf(const Sample& sample,
-                                     const SearchNode& node) {
-    Layout layout = node.layout;
-    const std::vector<int>& given = node.layout.stage_layers;
-    const auto allows = [&](const std::vector<int>& stage_layers) {
-      layout.stage_layers = stage_layers;
-      return space_.Allows(layout);
-    };
-    std::optional<ScoredSplit>& split =
-        splits_[{&sample, layout.virtual_stages, given}];
-    if (split && allows(split->stage_layers)) return split;
+  const ScoredSplit& SplitOf(const Sample& sample, const SearchNode& node) {
+    const Layout& layout = node.layout;
+    const std::vector<int>& given = layout.stage_layers;
+    const auto [entry, is_new] =
+        splits_.try_emplace({&sample, layout.virtual_stages, given});
+    ScoredSplit& split = entry->second;
+    if (!is_new) return split;
     Estimator estimator(kinds_, sample,
                         {static_cast<int>(job_.Microbatches(layout)),
                          layout.pipeline, layout.virtual_stages},
                         flights_, work_);
-    const SplitProblem problem = {estimator, budget_bytes_, allows};
-    if (given.empty()) return split = FindStageLayers(problem);
-    return split = node.evidence == Evidence::kFirstSplit
-                       ? ImproveSplit(problem, given)
-                       : ScoredSplit{given, ScoreSplit(problem, given)};
+    const SplitProblem problem = {estimator, budget_bytes_};
+    split = given.empty() ? FindStageLayers(problem)
+            : node.evidence == Evidence::kFirstSplit
+                ? ImproveSplit(problem, given)
+                : ScoredSplit{given, ScoreSplit(problem, given)};
+    return split;
   }
 
   // Gives the layout its first stage_layers, or better ones.
   absl::Status Split(SearchNode node) {
     Layout& layout = node.layout;
     ASSIGN_OR_RETURN(const Sample* const sample, SampleOf(layout));
-    std::optional<ScoredSplit> split = SplitOf(*sample, node);
-    if (!split) return absl::OkStatus();
+    const ScoredSplit& split = SplitOf(*sample, node);
     any_estimate_ = true;
-    any_fits_ |= split->score.fits();
-    layout.stage_layers = std::move(split->stage_layers);
-    const Score hope = Score::Of(
-        (budget_bytes_ + split->score.excess_bytes) * (1 - split->gain),
-        budget_bytes_, split->score.seconds * (1 - split->gain));
-    const bool is_final = split->gain == 0;
+    any_fits_ |= split.score.fits();
+    layout.stage_layers = split.stage_layers;
+    const Score hope =
+        Score::Of((budget_bytes_ + split.score.excess_bytes) * (1 - split.gain),
+                  budget_bytes_, split.score.seconds * (1 - split.gain));
+    const bool is_final = split.gain == 0;
     node.evidence = is_final ? Evidence::kEstimate : Evidence::kFirstSplit;
-    node.score = is_final ? split->score : std::max(node.score, hope);
+    node.score = is_final ? split.score : std::max(node.score, hope);
     Push(std::move(node));
     return absl::OkStatus();
   }
@@ -304,7 +300,7 @@ class LayoutSearch {
   std::map<Layout, const Sample*> sampled_;
   // By sample, virtual stages, and the split that was there before.
   absl::flat_hash_map<std::tuple<const Sample*, int, std::vector<int>>,
-                      std::optional<ScoredSplit>>
+                      ScoredSplit>
       splits_;
   LayoutBounds bounds_;
   FlightMemo flights_;

@@ -186,7 +186,9 @@ std::vector<Layout> LayoutSpace::Leaves(Layout layout, int64_t most_tries) {
     layout.virtual_stages = first + i;
     // Whatever rules out one number rules out all above it.
     if (!Passes(Fixed(layout))) break;
-    if (Allows(layout)) leaves.push_back(layout);
+    if (!only_runnable_ || !WhyNotRunnable(*job_, layout)) {
+      leaves.push_back(layout);
+    }
   }
   return leaves;
 }
@@ -196,10 +198,6 @@ bool LayoutSpace::HasLeaf(const Layout& layout, Decided level) {
   return absl::c_any_of(Children(layout, level), [&](const Layout& child) {
     return HasLeaf(child, Next(level));
   });
-}
-
-bool LayoutSpace::Allows(const Layout& layout) const {
-  return !only_runnable_ || !WhyNotRunnable(*job_, layout);
 }
 
 absl::StatusOr<int> LayoutSpace::CountDegrees(const Stop& stop) {

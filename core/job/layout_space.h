@@ -50,8 +50,6 @@ class LayoutSpace {
   // Whether it has a descendant at the last level, with the fewest virtual
   // stages that it may have. No trainer needs more of those.
   bool HasLeaf(const Layout& layout, Decided level);
-  // `layout` is at the last level, and may have stage_layers.
-  bool Allows(const Layout& layout) const;
 
   bool has_several_degrees() const { return has_several_degrees_; }
 

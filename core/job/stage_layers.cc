@@ -1,6 +1,7 @@
 #include "core/job/stage_layers.h"
 
 #include <algorithm>
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -69,7 +70,7 @@ class Splitter {
         Score::Rounded(problem_.estimator.SecondsOf(trial.estimate));
   }
 
-  std::optional<ScoredSplit> Find() && {
+  ScoredSplit Find() && {
     double splits = 1;  // The chunks' ends fall among layers + 1 places.
     for (int i = 1; i < chunks_; ++i) splits = splits * (layers_ + 2 - i) / i;
     std::vector<Trial> starts = OfferStarts();
@@ -81,8 +82,8 @@ class Splitter {
       gain = AnyOverflows(starts) ? kTightGain : kGain;
       ClimbByFormula(std::move(starts), kFirstPatience);
     }
-    if (!best_) return std::nullopt;
-    return ScoredSplit{std::move(best_->counts), best_->score, gain};
+    Trial& best = best_.value();
+    return {std::move(best.counts), best.score, gain};
   }
 
   ScoredSplit Improve(const std::vector<int>& counts) && {
@@ -102,10 +103,7 @@ class Splitter {
   void Offer(Trial trial) {
     if (best_ && trial.score >= best_->score) return;
     Run(trial);
-    if ((!best_ || trial.score < best_->score) &&
-        problem_.allows(trial.counts)) {
-      best_ = std::move(trial);
-    }
+    if (!best_ || trial.score < best_->score) best_ = std::move(trial);
   }
 
   // Even splits, in which the head, and then the embedding, may count as a
@@ -193,7 +191,7 @@ class Splitter {
         ++counts[takers[sum - i]];
         Trial next = Try(std::move(counts));
         if (runs && next.Rank() < trial.Rank()) Run(next);
-        if (next.Rank() < trial.Rank() && problem_.allows(next.counts)) {
+        if (next.Rank() < trial.Rank()) {
           trial = std::move(next);
           return true;
         }
@@ -219,7 +217,7 @@ Score ScoreSplit(const SplitProblem& problem,
   return trial.score;
 }
 
-std::optional<ScoredSplit> FindStageLayers(const SplitProblem& problem) {
+ScoredSplit FindStageLayers(const SplitProblem& problem) {
   return Splitter(problem).Find();
 }
 

@@ -2,10 +2,8 @@
 #ifndef SHARDPLAN_CORE_JOB_STAGE_LAYERS_H_
 #define SHARDPLAN_CORE_JOB_STAGE_LAYERS_H_
 
-#include <optional>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "core/job/estimate.h"
 #include "core/job/score.h"
 
@@ -22,16 +20,14 @@ struct ScoredSplit {
 struct SplitProblem {
   Estimator& estimator;
   double budget_bytes;
-  absl::FunctionRef<bool(const std::vector<int>&)> allows;
 };
 
 Score ScoreSplit(const SplitProblem& problem,
                  const std::vector<int>& stage_layers);
 
 // The best of all splits if they are few. Otherwise a good one, by moving
-// layers from the slowest or fullest stage. Nothing if none that was tried is
-// allowed.
-std::optional<ScoredSplit> FindStageLayers(const SplitProblem& problem);
+// layers from the slowest or fullest stage.
+ScoredSplit FindStageLayers(const SplitProblem& problem);
 
 // Tries many more moves. The result is final, and no worse.
 ScoredSplit ImproveSplit(const SplitProblem& problem,

@@ -31,8 +31,8 @@ absl::string_view TrainerName(Trainer::Name name);
 bool OverlapsTensorParallelism(const Job& job, const Layout& layout);
 
 // A sentence on why the job's trainer cannot run the layout, or nothing if it
-// can. `layout` passes CheckLayout, except that its stage_layers may be empty,
-// for a split that is yet to be found. The search calls this for every layout.
+// can. `layout` passes CheckLayout, except that its stage_layers may be empty:
+// the search calls this for every layout, and takes any split to be runnable.
 std::optional<std::string> WhyNotRunnable(const Job& job, const Layout& layout);
 
 // What to give the trainer, or else a comment that says why it cannot be done.
