@@ -32,11 +32,8 @@ class _Search:
 
     @property
     def is_as_good(self) -> bool:
-        """An expert's layout that does not fit in bfloat16 is no rival."""
         ours, theirs = self.found.best, self.expert.best
-        return ours.fits and (
-            ours.step_seconds <= theirs.step_seconds * 1.000001 or not theirs.fits
-        )
+        return ours.fits and ours.step_seconds <= theirs.step_seconds * (1 + 1e-6)
 
 
 def measure(flags: Namespace) -> Iterator[Figure]:
