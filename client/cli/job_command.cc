@@ -112,6 +112,11 @@ absl::Status CheckChoice(Choice choice, const Answer& answer) {
 }
 
 absl::StatusOr<std::string> ConfigOf(const Answer::Candidate& candidate) {
+  if (!candidate.fits()) {
+    return absl::FailedPreconditionError(
+        "--write_config: the layout does not fit; --json has its config all "
+        "the same");
+  }
   if (candidate.runnable()) return FormatConfig(candidate);
   return absl::FailedPreconditionError(absl::StrCat(
       "--write_config: ",
@@ -157,7 +162,7 @@ absl::Status Job(const Invocation& call) {
   answer = *std::move(reply);
   RETURN_IF_ERROR(CheckChoice(choice, answer));
   RETURN_IF_ERROR(WriteOutputs(outputs, [&] {
-    return call.json ? ToJson(answer) + "\n"
+    return call.json ? ToFullJson(answer) + "\n"
                      : FormatJob(request, answer, shown);
   }));
   if (answer.candidates(0).fits()) return absl::OkStatus();
@@ -165,6 +170,8 @@ absl::Status Job(const Invocation& call) {
       answer.devices_needed() > 0
           ? absl::StrCat("no layout fits; try --devices ",
                          answer.devices_needed())
+      : request.layout().ByteSizeLong() > 0
+          ? "no layout fits; try fixing less of it"
           : "no layout fits");
 }
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cli/quantity.h"
@@ -123,7 +124,7 @@ std::string FormatLayouts(const Answer& answer) {
 
 std::string FormatTime(const Candidate& candidate) {
   Table rows;
-  const auto add = [&](const char* name, double seconds) {
+  const auto add = [&](const std::string& name, double seconds) {
     if (seconds == 0) return;
     rows.push_back(
         {name,
@@ -131,7 +132,11 @@ std::string FormatTime(const Candidate& candidate) {
          Percent(seconds / candidate.step_seconds())});
   };
   for (const auto& [name, cost] : TimeByKind(candidate.time())) {
-    add(name, cost.seconds());
+    // In a named layout, each kind of resharding is that of some parallelism.
+    add(absl::StrReplaceAll(name, {{"resharding activations",
+                                    "tensor, context and expert traffic"},
+                                   {"resharding", "data-parallel traffic of"}}),
+        cost.seconds());
   }
   add(candidate.stages_size() > 1 ? "waiting for stages or the host"
                                   : "waiting for the host",
@@ -184,18 +189,22 @@ std::string FormatFreePlan(const Answer& answer) {
          FormatParagraphs(free.parallelism());
 }
 
-std::string FormatExpectations(const Answer& answer) {
+std::string FormatExpectations(const v1::PlanJobRequest& request,
+                               const Answer& answer) {
   std::vector<std::string> sentences = {
       absl::StrCat("On published runs, half of the step times are within ",
                    Percent(answer.median_error(), 0),
                    " of what was measured, and 9 in 10 are within ",
                    Percent(answer.high_error(), 0), ".")};
   if (!answer.candidates(0).fits()) {
-    sentences.push_back(
+    const bool fixed = request.layout().ByteSizeLong() > 0;
+    sentences.push_back(absl::StrCat(
+        fixed ? "No layout with the fixed fields fits." : "No layout fits.",
         answer.devices_needed() > 0
-            ? absl::StrCat("No layout fits. One would on ",
-                           answer.devices_needed(), " devices.")
-            : "No layout fits, and none was found that would on more devices.");
+            ? absl::StrCat(" One would on ", answer.devices_needed(),
+                           " devices.")
+        : fixed ? ""
+                : " None was found that would on more devices."));
   }
   return FormatParagraphs(sentences);
 }
@@ -222,7 +231,7 @@ std::string FormatJob(const v1::PlanJobRequest& request, const Answer& answer,
       Section(absl::StrCat("Memory", of, ", on a device at its peak"),
               FormatMemory(candidate)),
       Section("Free plan", FormatFreePlan(answer)),
-      Section("What to expect", FormatExpectations(answer)),
+      Section("What to expect", FormatExpectations(request, answer)),
       Section("Assumptions", FormatParagraphs(answer.assumptions())),
       Section(absl::StrCat("Config", of, " for ", answer.trainer().name()),
               candidate.fits() || !candidate.runnable()

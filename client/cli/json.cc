@@ -259,6 +259,17 @@ absl::Status ParseLeniently(absl::string_view text,
 // Protobuf refuses deep lists too, but only after time quadratic in the depth.
 constexpr int kMaxListDepth = 100;
 
+std::string Print(const google::protobuf::Message& message,
+                  bool with_defaults) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = with_defaults;
+  std::string json;
+  // Fails only for an Any of unknown type, which the schema does not use.
+  google::protobuf::util::MessageToJsonString(message, &json, options);
+  return json;
+}
+
 }  // namespace
 
 absl::Status ParseJson(absl::string_view text,
@@ -300,12 +311,11 @@ bool IsJsonObject(absl::string_view text) {
 }
 
 std::string ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  // Fails only for an Any of unknown type, which the schema does not use.
-  google::protobuf::util::MessageToJsonString(message, &json, options);
-  return json;
+  return Print(message, /*with_defaults=*/false);
+}
+
+std::string ToFullJson(const google::protobuf::Message& message) {
+  return Print(message, /*with_defaults=*/true);
 }
 
 }  // namespace shardplan::cli

@@ -30,6 +30,9 @@ bool IsJsonObject(absl::string_view text);
 // One line, with the schema's field names.
 std::string ToJson(const google::protobuf::Message& message);
 
+// The same, with the fields that are false, zero or empty.
+std::string ToFullJson(const google::protobuf::Message& message);
+
 }  // namespace shardplan::cli
 
 #endif  // SHARDPLAN_CLIENT_CLI_JSON_H_

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
@@ -116,9 +117,14 @@ absl::Status CheckFlags(const Commands& commands, const Command& command) {
   return absl::OkStatus();
 }
 
-// A flag as abseil wants it: with underscores for the dashes in its name, with
-// the name of a command that has its own, and with a value if it is a switch
-// that can also be left unset.
+// What trainers call the flags that follow.
+constexpr std::pair<absl::string_view, absl::string_view> kAliases[] = {
+    {"dp", "data"},         {"tp", "tensor"}, {"cp", "context"},
+    {"pp", "job_pipeline"}, {"ep", "expert"}, {"gpus", "devices"}};
+
+// A flag as abseil wants it: not as an alias, with underscores for the dashes
+// in its name, with the name of a command that has its own, and with a value if
+// it is a switch that can also be left unset.
 std::string Respelled(const std::string& word, const Command* command) {
   if (!absl::StartsWith(word, "--")) return word;
   const size_t end = std::min(word.find('='), word.size());
@@ -126,6 +132,10 @@ std::string Respelled(const std::string& word, const Command* command) {
   if (command != nullptr) {
     const std::string own = absl::StrCat(command->name, "_", name);
     if (absl::c_linear_search(command->flags, own)) name = own;
+    for (const auto& [alias, meant] : kAliases) {
+      if (name == alias && absl::c_linear_search(command->flags, meant))
+        name = std::string{meant};
+    }
   }
   const absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
   if (flag == nullptr) return word;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/errors.h"
@@ -65,7 +66,7 @@ absl::Status Override(absl::string_view field, std::optional<int64_t> given,
 
 absl::StatusOr<Device> FindPreset(absl::string_view name) {
   for (const Device& preset : DevicePresets()) {
-    if (preset.name == name) return preset;
+    if (absl::EqualsIgnoreCase(preset.name, name)) return preset;
   }
   const auto append_name = [](std::string* text, const Device& preset) {
     absl::StrAppend(text, preset.name);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "core/job/accuracy.h"
 #include "core/job/config_text.h"
 
 namespace shardplan {
@@ -24,6 +25,10 @@ std::vector<absl::string_view> Lacking(const Job& job, const Layout& layout) {
 
 }  // namespace
 
+bool BridgeCanRun(const Job& job, const Layout& layout) {
+  return Lacking(job, layout).empty();
+}
+
 std::string BridgeConfig(const Job& job, const Layout& layout) {
   if (const auto lacking = Lacking(job, layout); !lacking.empty()) {
     return Comment(absl::StrCat(
@@ -43,9 +48,12 @@ std::string BridgeConfig(const Job& job, const Layout& layout) {
       "\", \"devices_per_node\": ", job.device.devices_per_node,
       ", \"memory_bytes\": ", job.device.memory_bytes,
       "}\n"
+      "cluster = {\"hardware\": hardware, \"memory_bytes\": ",
+      MemoryBudget(job),
+      "}\n"
       "plan = shardplan.torch.plan(\n"
       "    client, model, (), batch, mesh=mesh, training=True, "
-      "cluster={\"hardware\": hardware}\n)\n"
+      "cluster=cluster\n)\n"
       "model = shardplan.torch.parallelize(model, plan, mesh)\n");
 }
 

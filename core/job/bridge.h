@@ -8,6 +8,8 @@
 
 namespace shardplan {
 
+bool BridgeCanRun(const Job& job, const Layout& layout);
+
 // Python that plans a model on the layout's mesh, or a comment on what the
 // bridge lacks for it.
 std::string BridgeConfig(const Job& job, const Layout& layout);

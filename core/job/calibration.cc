@@ -15,6 +15,8 @@ namespace {
 // How many times a measurement may be off before it is doubted, or refused.
 constexpr double kDoubtfulFactor = 2;
 constexpr double kAbsurdFactor = 1000;
+// A peak of so many times a device's memory is past any error of its price.
+constexpr double kAbsurdMemoryShare = 1.2;
 
 PartialLayout Merged(PartialLayout own, const PartialLayout& fallback) {
   for (const auto field :
@@ -36,17 +38,32 @@ PartialLayout Merged(PartialLayout own, const PartialLayout& fallback) {
 absl::StatusOr<Calibration> Calibrate(const Job& job,
                                       const PartialLayout& fixed,
                                       const JobQuery::Measurement& measured,
+                                      double ideal_seconds,
                                       const RuleRegistry& rules,
                                       const Stop& stop) {
   if (!std::isfinite(measured.step_seconds) || measured.step_seconds <= 0) {
     return Invalid("measured.step_seconds: got ", measured.step_seconds,
                    ", but a step takes a finite time above 0");
   }
+  if (measured.step_seconds < ideal_seconds) {
+    return Invalid("measured.step_seconds: got ", measured.step_seconds,
+                   ", but less than ", ideal_seconds,
+                   " is an MFU above 100%; give the time of a whole optimizer "
+                   "step, with all its microbatches");
+  }
   const absl::StatusOr<Layout> layout =
       PlainestLayout(job, Merged(measured.layout, fixed));
   if (!layout.ok()) return Within("measured.layout", layout.status());
   ASSIGN_OR_RETURN(const Candidate priced,
                    PriceLayout(job, *layout, rules, stop));
+  const double memory_share = static_cast<double>(priced.peak_memory_bytes) /
+                              static_cast<double>(job.device.memory_bytes);
+  if (memory_share > kAbsurdMemoryShare) {
+    return Invalid(absl::StrFormat(
+        "measured.layout: got %s, but that needs %.1f times a "
+        "device's whole memory; give all of the layout that the step ran with",
+        LayoutText(*layout), memory_share));
+  }
   const double factor = measured.step_seconds / priced.step_seconds;
   const double off = std::max(factor, 1 / factor);
   if (off > kAbsurdFactor) {

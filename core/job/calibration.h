@@ -14,10 +14,12 @@ struct Calibration {
   std::string sentence;  // For the answer's assumptions.
 };
 
-// `fixed` is the request's layout. Errors are about "measured.<field>".
+// `fixed` is the request's layout, and `ideal_seconds` a step's time at an MFU
+// of 100%. Errors are about "measured.<field>".
 absl::StatusOr<Calibration> Calibrate(const Job& job,
                                       const PartialLayout& fixed,
                                       const JobQuery::Measurement& measured,
+                                      double ideal_seconds,
                                       const RuleRegistry& rules,
                                       const Stop& stop);
 

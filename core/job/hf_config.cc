@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/job/config_reader.h"
@@ -55,6 +57,29 @@ constexpr std::pair<absl::string_view, Activation> kActivations[] = {
     {"swish", Activation::kSilu},
     {"tanh", Activation::kGelu}};
 
+// Advice for a config of an unknown type that holds or names a known model.
+std::string NearerWayOut(const HfConfig& config) {
+  ConfigReader reader(config, {{"text_config.model_type"}, {"architectures"}});
+  const std::string inner = reader.Text("text_config.model_type");
+  const auto classes = reader.List<std::string>("architectures");
+  for (const ModelType& known : ModelTypes()) {
+    const std::string& type = known.fixed.type;
+    if (type == inner) {
+      return absl::StrCat("give its text_config alone to price just the ", type,
+                          " within, or ");
+    }
+    const std::string causal =
+        absl::StrReplaceAll(type, {{"_", ""}}) + "forcausallm";
+    for (const std::string& name : classes) {
+      if (absl::AsciiStrToLower(name) != causal) continue;
+      return absl::StrCat("set it to ", type,
+                          " if the layers are those of the ", name,
+                          " that it names, or ");
+    }
+  }
+  return "";
+}
+
 absl::StatusOr<const ModelType*> FindType(const HfConfig& config) {
   ConfigReader reader(config, {{"model_type"}});
   const std::string name = reader.Text("model_type");
@@ -64,9 +89,10 @@ absl::StatusOr<const ModelType*> FindType(const HfConfig& config) {
     if (type.fixed.type == name) return &type;
     names.push_back(type.fixed.type);
   }
-  return Invalid(
-      "model.model_type: got ", name.empty() ? "nothing" : Quote(name),
-      ", but expected one of ", absl::StrJoin(names, ", "), "; ", kWayOut);
+  return Invalid("model.model_type: got ",
+                 name.empty() ? "nothing" : Quote(name),
+                 ", but expected one of ", absl::StrJoin(names, ", "), "; ",
+                 NearerWayOut(config), kWayOut);
 }
 
 // One part of the model at a time. Each reads only keys that its type knows.

@@ -6,7 +6,9 @@
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/job/accuracy.h"
+#include "core/job/bridge.h"
 #include "core/job/calibration.h"
+#include "core/job/caveats.h"
 #include "core/job/free_plan.h"
 #include "core/job/job_text.h"
 #include "core/job/layout_rules.h"
@@ -41,9 +43,10 @@ absl::Status CheckSizes(const JobQuery& query, const Transformer& model) {
                    model.learned_positions, " positions");
   }
   if (query.global_batch < 1 || query.global_batch > kMostTokens / length) {
+    const std::string hint = BatchHint(query);
     return Invalid("global_batch: got ", query.global_batch,
-                   ", but it counts sequences, from 1 to ",
-                   kMostTokens / length, " of this length");
+                   ", but it is from 1 to ", kMostTokens / length,
+                   " sequences of this length", hint.empty() ? "" : ". ", hint);
   }
   if (query.limit < 0) {
     return Invalid("limit: got ", query.limit,
@@ -83,6 +86,15 @@ absl::StatusOr<int64_t> DevicesNeeded(JobQuery query, const RuleRegistry& rules,
   return 0;
 }
 
+// How long the step's flops take at the data sheet's rate. The backward pass
+// has twice those of the forward pass.
+double IdealSeconds(const Job& job, const ModelCounts& model) {
+  return 3 * (model.matmul_flops_per_token + model.attention_flops_per_token) *
+         static_cast<double>(job.global_batch * job.sequence_length) /
+         (static_cast<double>(job.hardware.devices) *
+          job.device.flops_per_second);
+}
+
 // Adds what follows from the candidate's layout and time.
 void Complete(const Job& job, const ModelCounts& model, bool with_request,
               Candidate& candidate) {
@@ -90,12 +102,11 @@ void Complete(const Job& job, const ModelCounts& model, bool with_request,
   candidate.tokens_per_second =
       static_cast<double>(job.global_batch * job.sequence_length) /
       candidate.step_seconds;
-  // The backward pass has twice the flops of the forward pass.
-  candidate.mfu =
-      3 * (model.matmul_flops_per_token + model.attention_flops_per_token) *
-      candidate.tokens_per_second /
-      (static_cast<double>(job.hardware.devices) * job.device.flops_per_second);
-  candidate.runnable = !WhyNotRunnable(job, layout);
+  candidate.mfu = IdealSeconds(job, model) / candidate.step_seconds;
+  // The search does not keep to what the bridge can run.
+  candidate.runnable = job.trainer.name == Trainer::Name::kShardplan
+                           ? BridgeCanRun(job, layout)
+                           : !WhyNotRunnable(job, layout);
   candidate.config = ConfigFor(job, layout);
   candidate.parallelism = DescribeLayout(job, layout);
   if (with_request) candidate.request = RequestFor(job, layout);
@@ -138,9 +149,9 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
       .sustained = job.sustained};
   ASSIGN_OR_RETURN(answer.model, CountModel(job, rules, stop));
   if (query.measured) {
-    ASSIGN_OR_RETURN(
-        Calibration calibration,
-        Calibrate(job, query.layout, *query.measured, rules, stop));
+    ASSIGN_OR_RETURN(Calibration calibration,
+                     Calibrate(job, query.layout, *query.measured,
+                               IdealSeconds(job, answer.model), rules, stop));
     answer.calibration = calibration.factor;
     answer.assumptions.push_back(std::move(calibration.sentence));
   }
@@ -177,6 +188,11 @@ absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
     if (&candidate == &answer.candidates.front()) continue;
     for (Candidate::Stage& stage : candidate.stages) stage.memory_curve.clear();
   }
+  // They come first, so that they are printed right after the expected error.
+  const std::vector<std::string> caveats =
+      Caveats(query, job, answer.candidates.front());
+  answer.assumptions.insert(answer.assumptions.begin(), caveats.begin(),
+                            caveats.end());
   return answer;
 }
 

@@ -9,7 +9,8 @@ from tests.trainers.jobs import SEQUENCE, Job, fake_world, small
 
 def test_plans_and_parallelizes_a_model(client):
     job = Job(small("llama", num_hidden_layers=1, use_cache=False), {"micro_batch": 2}, batch=2)
-    config = job.plan(client, "shardplan").candidates[0].config
+    answer = job.plan(client, "shardplan")
+    config = answer.candidates[0].config
     tokens = torch.zeros(job.batch, SEQUENCE, dtype=torch.int64)
     names = {
         "torch": torch,
@@ -24,3 +25,4 @@ def test_plans_and_parallelizes_a_model(client):
         loss.backward()
     assert loss.isfinite()
     assert "h100" in str(names["plan"])
+    assert names["plan"].memory_budget_bytes == answer.memory_budget_bytes

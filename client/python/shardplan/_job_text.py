@@ -34,7 +34,7 @@ def format_job(request: PlanJobRequest, answer: PlanJobResponse) -> str:
         f"Layouts, {order}": _layouts(answer.candidates),
         "Layout 1": _text.paragraphs(best.parallelism),
         "Free plan": _text.paragraphs(_free_plan(answer)),
-        "What to expect": _text.paragraphs(_expectations(answer)),
+        "What to expect": _text.paragraphs(_expectations(request, answer)),
         "Assumptions": _text.paragraphs(answer.assumptions),
         f"Config of layout 1 for {answer.trainer.name}": config,
     }
@@ -81,15 +81,16 @@ def _free_plan(answer: PlanJobResponse) -> list[str]:
     return [figures, *free.parallelism]
 
 
-def _expectations(answer: PlanJobResponse) -> list[str]:
+def _expectations(request: PlanJobRequest, answer: PlanJobResponse) -> list[str]:
     sentences = [
         f"On published runs, half of the step times are within {answer.median_error:.0%} of what "
         f"was measured, and 9 in 10 are within {answer.high_error:.0%}."
     ]
     if not answer.candidates[0].fits:
-        sentences.append(
-            f"No layout fits. One would on {answer.devices_needed} devices."
-            if answer.devices_needed
-            else "No layout fits, and none was found that would on more devices."
-        )
+        fixed = request.layout.ByteSize() > 0
+        sentences.append("No layout with the fixed fields fits." if fixed else "No layout fits.")
+        if answer.devices_needed:
+            sentences[-1] += f" One would on {answer.devices_needed} devices."
+        elif not fixed:
+            sentences[-1] += " None was found that would on more devices."
     return sentences

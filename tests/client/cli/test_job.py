@@ -156,7 +156,7 @@ def test_writes_the_free_plans_request(cli):
     line = f"job config.json {QUESTION} --trainer shardplan --limit 1"
     free = reply(cli(f"{line} --json"))["free_plan"]
     text = output(cli(f"{line} --candidate free --write-request graph.json"))
-    assert f"saves {free.get('gain', 0):.1%}" in " ".join(text.split())
+    assert f"saves {free['gain']:.1%}" in " ".join(text.split())
     plan = reply(cli("plan graph.json --json"))
     assert plan["cost"]["seconds"] == pytest.approx(free["step_seconds"])
 
@@ -175,6 +175,27 @@ def test_writes_no_config_that_the_trainer_cannot_run(cli, tmp_path):
     assert "torchtitan cannot run layout" in done.stdout
     assert (done.returncode, (tmp_path / "out").exists()) == (1, False)
     assert "ZeRO" in done.stderr
+
+
+def test_writes_no_config_that_does_not_fit(cli, tmp_path):
+    line = f"job config.json {FIXED} --data 2 --device-memory 1MB"
+    done = cli(f"{line} --write-config out")
+    assert (done.returncode, (tmp_path / "out").exists()) == (1, False)
+    assert "--write_config: the layout does not fit" in done.stderr
+    assert "  No layout with the fixed fields fits.\n" in done.stdout
+    done = cli(f"{line} --json")
+    assert json.loads(done.stdout)["candidates"][0]["fits"] is False
+    assert "try fixing less of it" in done.stderr
+
+
+def test_speaks_a_trainers_words(cli):
+    job = "job config.json --sequence 2048 --batch 32"
+    degrees = "--data 2 --tensor 2 --context 2 --pipeline 2 --expert 4"
+    want = output(cli(f"{job} --device h100 --devices 16 {degrees}", MIXTRAL))
+    short = "--device H100 --gpus 16 --dp 2 --tp=2 --cp 2 --pp 2 --ep 4"
+    assert output(cli(f"{job} {short}", MIXTRAL)) == want
+    kinds = [row[0] for row in table(want, "Time of layout 1, .*")]
+    assert {"tensor, context and expert traffic", "data-parallel traffic of gradients"} < set(kinds)
 
 
 def test_reads_a_config_as_people_save_it(cli):

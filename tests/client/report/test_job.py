@@ -102,6 +102,14 @@ def test_says_that_nothing_fits_and_what_would(client, show):
     assert len(page.each("#candidates .limit")) == len(response.candidates)
 
 
+def test_claims_nothing_of_layouts_that_were_not_tried(client, show):
+    (text,) = show(
+        plan_job(client, devices=8, layout={"data": 8, "tensor": 1, "context": 1, "pipeline": 1})
+    ).each("#nothing-fits")
+    assert text.endswith("Only layouts with the fixed fields were tried.")
+    assert "No larger" not in text
+
+
 def test_says_why_the_trainer_cannot_run_a_layout(client, show):
     job = plan_job(client, EXPERTS, 8, trainer="torchtitan", layout={"zero": 1}, limit=1)
     page = show(job)

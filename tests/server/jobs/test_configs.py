@@ -64,6 +64,21 @@ def test_an_unknown_type_gets_the_known_ones_and_the_way_out(client, config):
 
 
 @pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({"architectures": ["DeepseekV3ForCausalLM"]}, "; set it to deepseek_v3 if"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, "; set it to qwen3_moe if"),
+        ({"text_config": {"model_type": "mistral"}}, "; give its text_config alone"),
+        ({"architectures": ["Qwen2MoeForCausalLM"], "text_config": {"model_type": 3}}, "; plan"),
+    ],
+    ids=str,
+)
+def test_an_unknown_type_is_told_of_a_known_model_in_it(client, keys, advice):
+    with pytest.raises(InvalidArgumentError, match=f"model.model_type: .*{advice}.*{BRIDGE}"):
+        estimate(client, {"model_type": "other"} | keys)
+
+
+@pytest.mark.parametrize(
     ("model_type", "key", "plain", "other"),
     [
         ("llama", "architectures", ["LlamaForCausalLM"], ["LlamaForSequenceClassification"]),
@@ -81,7 +96,9 @@ def test_an_unknown_type_gets_the_known_ones_and_the_way_out(client, config):
 )
 def test_the_answer_names_a_key_that_it_leaves_out(client, model_type, key, plain, other):
     without, given = (estimate(client, small(model_type, **{key: x})) for x in (plain, other))
-    [sentence] = set(given.assumptions) - set(without.assumptions)
+    added = set(given.assumptions) - set(without.assumptions)
+    # The trainer's config may lack the key too, which has a sentence of its own.
+    [sentence] = [text for text in added if "WARNING" not in text]
     assert key in sentence
     assert given.model == without.model
 

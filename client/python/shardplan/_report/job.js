@@ -59,12 +59,14 @@ function jobHeader(request, job) {
     ], " · ")));
 }
 
-function nothingFitsView({ devices_needed: needed }, [least], budgetBytes) {
+function nothingFitsView({ layout }, { devices_needed: needed }, [least], budgetBytes) {
+  const fixed = statedLayout(layout).length > 0;
   return el("p.card.alert", { id: "nothing-fits", role: "alert" }, el("b", "Nothing fits. "),
     least && ["The smallest layout needs ", bytesView(least.peakBytes),
       " on a device, which may allocate ", bytesView(budgetBytes), ". "],
     needed ? `A layout fits on ${counted(Number(needed), "device")}.`
-      : "No larger number of devices was found on which a layout fits.");
+      : !fixed && "No larger number of devices was found on which a layout fits.",
+    fixed && " Only layouts with the fixed fields were tried.");
 }
 
 function candidatesView(candidates, budgetBytes, buttons) {
@@ -159,7 +161,8 @@ function candidateViews(candidate, job, budgetBytes) {
     countView(Math.round(candidate.tokens_per_second ?? 0)), `${formatShare(candidate.mfu, 1)} MFU`,
     bar([["held", candidate.mfu]], 1),
     job.median_error > 0 && el("p", "Half of the published runs are predicted within ",
-      shareView(job.median_error), ", and 9 in 10 within ", shareView(job.high_error), "."));
+      shareView(job.median_error), ", and 9 in 10 within ", shareView(job.high_error),
+      ". The assumptions below say if this job may be further off."));
   const memory = figureCard("memory", "Peak memory", bytesView(peakBytes),
     ["of ", bytesView(budgetBytes), ` (${formatShare(peakBytes, budgetBytes)})`],
     memoryBar(candidate.fullest.memory, budgetBytes, peakBytes),
@@ -205,7 +208,7 @@ function jobViews({ request, job }) {
   }
   return [
     jobHeader(request, job),
-    !candidates[0]?.fits && nothingFitsView(job, candidates, budgetBytes),
+    !candidates[0]?.fits && nothingFitsView(request, job, candidates, budgetBytes),
     candidates.length > 0 && candidatesView(candidates, budgetBytes, buttons),
     job.free_plan && freePlanView(job, candidates, budgetBytes),
     details,
