@@ -84,9 +84,11 @@ bool DividesSequence(const Job& job, const Layout& layout) {
   return job.sequence_length % (int64_t{layout.tensor} * layout.context) == 0;
 }
 
-// The time to gather much over `devices`, first across nodes and then within
-// groups of `inner`, as a share of that in one step.
-double TwoStepShare(const Job& job, double inner, double devices) {
+// Of a group of every `inner`th of `outer` devices: the time to gather much
+// first across nodes and then within blocks of `boundary`, as a share of that
+// in one step.
+double TwoStepShare(const Job& job, double boundary, double inner,
+                    double outer) {
   Device device = job.device;
   device.node_bytes_per_second *= job.sustained.node_share;
   device.network_bytes_per_second *= job.sustained.network_share;
@@ -97,9 +99,9 @@ double TwoStepShare(const Job& job, double inner, double devices) {
         .seconds();
   };
   const auto node = static_cast<double>(device.devices_per_node);
-  return (seconds(devices / inner, node / inner, 1) +
-          seconds(inner, inner, devices / inner)) /
-         seconds(devices, node, 1);
+  return (seconds(outer / boundary, node / boundary, 1) +
+          seconds(boundary / inner, boundary / inner, outer / boundary)) /
+         seconds(outer / inner, node / inner, 1);
 }
 
 // The rows that a device gives each weight.
@@ -179,8 +181,11 @@ LayoutBounds::Key LayoutBounds::WeightsKey(PartName name, const Layout& layout,
   const int inner = name == kWeights ? layout.tensor : experts;
   const bool aligned = IsAligned(layout);
   const auto matters = [&](int boundary) {
-    return !aligned || Divides(boundary, inner, model * layout.data) ? boundary
-                                                                     : 0;
+    const int outer = model * layout.data;
+    return !aligned || (Divides(boundary, inner, outer) &&
+                        TwoStepShare(job_, boundary, inner, outer) < 1)
+               ? boundary
+               : 0;
   };
   if (name == kWeights) {
     return {layout.pipeline,
@@ -287,7 +292,7 @@ void LayoutBounds::AddActivations(PartName name, const Layout& layout) {
   double share = 1;
   for (const int end : {layout.tensor, layout.tensor * layout.context}) {
     if (name == kExpertActivations && Divides(end, 1, layout.expert_tensor)) {
-      share = std::min(share, TwoStepShare(job_, end, layout.expert_tensor));
+      share = std::min(share, TwoStepShare(job_, end, 1, layout.expert_tensor));
     }
   }
   for (size_t kind = 0; kind < sum_.size(); ++kind) {

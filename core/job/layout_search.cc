@@ -26,7 +26,7 @@ constexpr int64_t kWorkPerBound = 100;
 constexpr int64_t kWorkPerSampledLayer = 20'000;
 // After so much, a search makes do with the layouts that it has sampled. It has
 // less once nothing can fit, and on each larger number of devices.
-constexpr int64_t kSearchWork = 180'000'000;
+constexpr int64_t kSearchWork = 150'000'000;
 constexpr int64_t kLeastMemoryWork = 30'000'000;
 constexpr int64_t kMoreDevicesWork = 15'000'000;
 
@@ -153,7 +153,9 @@ class LayoutSearch {
     if (node.evidence == Evidence::kEstimate) return Price(std::move(node));
     if (space_.has_several_degrees()) answered_.insert(DegreesOf(node.layout));
     Candidate& candidate = priced_[node.candidate];
-    if (found_.empty() || !Repeats(candidate, found_.back())) {
+    if (absl::c_none_of(found_, [&](const Candidate& earlier) {
+          return Repeats(candidate, earlier);
+        })) {
       found_.push_back(std::move(candidate));
     }
     return absl::OkStatus();

@@ -67,23 +67,38 @@ int64_t DevicesUsedOfNode(int64_t devices, int64_t node) {
   return node;
 }
 
-// Tries the powers of two, and the job's devices times each of those.
+// Tries the powers of two, and the job's devices times each of those. Below the
+// first that fits, it then tries a few counts of whole nodes.
 absl::StatusOr<int64_t> DevicesNeeded(JobQuery query, const RuleRegistry& rules,
                                       const Stop& stop) {
-  std::set<int64_t> counts;
-  for (int64_t count : {query.hardware.devices, int64_t{1}}) {
-    for (; count <= kMostDevicesTried; count *= 2) {
-      if (count > query.hardware.devices) counts.insert(count);
+  const int64_t given = query.hardware.devices;
+  int64_t node = 1;
+  const auto first_that_fits =
+      [&](const std::set<int64_t>& counts) -> absl::StatusOr<int64_t> {
+    for (auto count = counts.upper_bound(given); count != counts.end();
+         ++count) {
+      query.hardware.devices = *count;
+      ASSIGN_OR_RETURN(const Job job, SettleJob(query));
+      node = job.device.devices_per_node;
+      ASSIGN_OR_RETURN(const bool fits,
+                       FindsLayoutThatFits(job, query.layout, rules, stop));
+      if (fits) return *count;
     }
+    return 0;
+  };
+  std::set<int64_t> counts;
+  for (int64_t count : {given, int64_t{1}}) {
+    for (; count <= kMostDevicesTried; count *= 2) counts.insert(count);
   }
-  for (const int64_t count : counts) {
-    query.hardware.devices = count;
-    ASSIGN_OR_RETURN(const Job job, SettleJob(query));
-    ASSIGN_OR_RETURN(const bool fits,
-                     FindsLayoutThatFits(job, query.layout, rules, stop));
-    if (fits) return count;
+  ASSIGN_OR_RETURN(const int64_t enough, first_that_fits(counts));
+  counts.clear();
+  const int64_t unit = enough <= node ? 1 : node;
+  for (const int eighths : {5, 6, 7}) {
+    counts.insert(CeilDivide(enough * eighths / 8, unit) * unit);
   }
-  return 0;
+  counts.erase(counts.lower_bound(enough), counts.end());
+  ASSIGN_OR_RETURN(const int64_t fewer, first_that_fits(counts));
+  return fewer > 0 ? fewer : enough;
 }
 
 // How long the step's flops take at the data sheet's rate. The backward pass

@@ -106,6 +106,23 @@ INSTANTIATE_TEST_SUITE_P(
       return info.param.model_type + "_" + info.param.trainer.name;
     });
 
+TEST(SampleTest, OnlyTheExpertsPartsDependOnTheirDegrees) {
+  const Job job = SettleJob(SmallJob("deepseek_v3")).value();
+  const SegmentKinds kinds(job);
+  const auto routed_layer = [&](int expert, PartName name) {
+    return SampleLayout(job, kinds, {.data = 4, .expert = expert}, true,
+                        BuiltinRules(), Stop())
+        ->parts[name][kinds.of_segment[3]];
+  };
+  for (const PartName name : {kActivations, kWeights}) {
+    EXPECT_EQ(routed_layer(1, name).lanes, routed_layer(4, name).lanes);
+  }
+  for (const PartName name : {kExpertActivations, kExpertWeights}) {
+    EXPECT_NE(routed_layer(1, name).lanes, routed_layer(4, name).lanes);
+  }
+  EXPECT_EQ(routed_layer(4, kExpertWeights).parameters, 4 * 3 * 4096 * 4096);
+}
+
 TEST(LongEstimateTest, ExtendsTheScheduleToManyMicrobatches) {
   JobQuery query = SmallJob("llama");
   query.model["num_hidden_layers"] = 17.0;

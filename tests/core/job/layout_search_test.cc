@@ -154,7 +154,7 @@ TEST(LayoutSearchTest, OneChoiceOfDegreesGivesItsOtherLayouts) {
 }
 
 TEST(LayoutSearchTest, LeavesOutZeroLevelsThatChangeNothing) {
-  const Job job = SettleJob(SmallJob("llama")).value();
+  const Job job = SettleJob(SmallJob("llama", "shardplan")).value();
   const std::vector<Candidate> found =
       SearchLayouts(job,
                     {.tensor = 2,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 
+#include "core/job/accuracy.h"
 #include "core/job/layout_rules.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -215,6 +216,21 @@ TEST(PlanJobTest, TheDevicesNeededAreTheFirstThatFit) {
   query.hardware.devices = 4;
   query.layout = {.data = 4, .tensor = 1, .context = 1, .pipeline = 1};
   EXPECT_EQ(AnswerTo(query).devices_needed, 0);
+}
+
+TEST(PlanJobTest, TheDevicesNeededMayLieBetweenPowersOfTwo) {
+  JobQuery query = SmallJob("llama");
+  query.global_batch = 24;
+  query.layout = {.tensor = 1, .context = 1, .pipeline = 1, .zero = 1};
+  query.hardware.devices = 6;
+  query.hardware.memory_bytes = int64_t{1} << 30;
+  const int64_t least = AnswerTo(query).candidates[0].peak_memory_bytes;
+  query.hardware.memory_bytes = least;
+  while (MemoryBudget(SettleJob(query).value()) < least) {
+    *query.hardware.memory_bytes += least / 1000;
+  }
+  query.hardware.devices = 4;
+  EXPECT_EQ(AnswerTo(query).devices_needed, 6);
 }
 
 TEST(PlanJobTest, NodesAreFilledEvenlyUnlessTheirSizeIsGiven) {
