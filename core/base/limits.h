@@ -54,7 +54,8 @@ inline constexpr Limit kCoreLimits[] = {
     kMaxReshardWork,  kMaxReshardTableWork, kMaxStrategyWork,
     kMaxStrategies,   kMaxListedOperands,   kMaxGraphNodes,
     kMaxGraphWork,    kMaxSearchEntries,    kMaxSolverWork,
-    kMaxMicrobatches, kMaxPipelineChunks, kMaxJobLayers, kMaxJobCandidates};
+    kMaxMicrobatches, kMaxPipelineChunks,   kMaxJobLayers,
+    kMaxJobCandidates};
 
 }  // namespace shardplan
 

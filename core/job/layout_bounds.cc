@@ -280,7 +280,8 @@ std::optional<Layout> LayoutBounds::ProbeFor(const Layout& layout,
     probe.data = layout.expert * layout.expert_tensor;
     probe.expert = layout.expert;
     probe.expert_tensor = layout.expert_tensor;
-    micro_batch = CeilDivide(micro_batch, layout.tensor * layout.context);
+    micro_batch =
+        CeilDivide(micro_batch, int64_t{layout.tensor} * layout.context);
   }
   probe.micro_batch = static_cast<int>(std::min<int64_t>(
       kProbeGrowth * micro_batch, std::numeric_limits<int>::max()));

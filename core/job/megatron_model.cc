@@ -16,6 +16,7 @@ namespace {
 template <typename Predicate>
 std::string LayerPattern(const Transformer& model, Predicate has) {
   std::vector<int> bits;
+  bits.reserve(model.layers.size());
   for (const Transformer::Layer& layer : model.layers) {
     bits.push_back(has(layer) ? 1 : 0);
   }

@@ -61,6 +61,7 @@ std::string Parallelism(const Layout& layout, Extras& extras) {
 
 std::string Stages(const Layout& layout) {
   std::vector<std::string> counts;
+  counts.reserve(layout.stage_layers.size());
   for (const int count : layout.stage_layers) {
     counts.push_back(absl::StrCat(count, ","));
   }
