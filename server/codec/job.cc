@@ -133,9 +133,10 @@ absl::StatusOr<JobQuery> DecodeJob(absl::string_view bytes) {
   RETURN_IF_ERROR(
       Under("layout", DecodeLayout(message.layout(), query.layout)));
   if (message.has_measured()) {
-    RETURN_IF_ERROR(
-        Under("measured",
-              DecodeMeasurement(message.measured(), query.measured.emplace())));
+    RETURN_IF_ERROR(Under(
+        "measured",
+        DecodeMeasurement(message.measured(),
+                          query.measured.emplace(JobQuery::Measurement{}))));
   }
   RETURN_IF_ERROR(
       Under("sustained", Decode(message.sustained(), query.sustained)));

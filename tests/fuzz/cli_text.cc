@@ -213,8 +213,8 @@ Texts Seeds() {
       "quantity\n7e14",
       "quantity\nnone",
       "quantity\n5e+1GB/s+20us,3TB/s",
-      "fields\nstage-layers=9,8,recompute=full,sequence_parallel=no\n"
-      "node_share=0.5,launch_seconds=20us",
+      "fields\nstage-layers=9,8,recompute=full\nnode_share=0.5",
+      "fields\nsequence_parallel=no\nnode_share=0.5,launch_seconds=20us",
       R"(job
          {"model": {"a": [-Infinity, NaN], "b": "NaN"}, "global_batch": 8})",
       "infer\n\xef\xbb\xbf{\"op\": \"relu\"}\r\n\r\n{\"explain\": true}\r\n",

@@ -9,7 +9,6 @@ namespace shardplan {
 namespace {
 
 using ::testing::HasSubstr;
-using ::testing::StartsWith;
 
 TEST_F(CliTest, NamesOperandsAndMoves) {
   const ProcessResult result = Cli({"infer", "matmul", "--mesh", "dp=4,tp=8",
