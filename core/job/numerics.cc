@@ -53,6 +53,7 @@ absl::StatusOr<Numerics::Rope> ReadRope(const HfConfig& config,
       .beta_slow = number("beta_slow", 1),
       .mscale = number("mscale"),
       .mscale_all_dim = number("mscale_all_dim")};
+  if (rope.theta == 0) reader.Refuse("rope_theta", "it is a positive number");
   if (!reader.Flag(truncate)) other_keys.push_back(truncate);
   if (number("attention_factor") > 0) {
     other_keys.push_back(object + "attention_factor");
@@ -77,7 +78,12 @@ absl::Status ReadNumerics(const HfConfig& config, Transformer& model) {
                                {"topk_group", 4.0},
                                {"router_jitter_noise", 0.0}});
   Numerics& numerics = model.numerics;
-  numerics.norm_epsilon = reader.Number("epsilon", kMost);
+  // For these, null does not mean none.
+  const auto required = [&](const char* key) {
+    if (reader.IsNull(key)) reader.Refuse(key, "it is a number");
+    return reader.Number(key, kMost);
+  };
+  numerics.norm_epsilon = required("epsilon");
   const auto note_unless = [&](const char* key, bool usual) {
     if (!usual) numerics.other_keys.emplace_back(key);
   };
@@ -108,7 +114,7 @@ absl::Status ReadNumerics(const HfConfig& config, Transformer& model) {
     const auto count = [&](const char* key) {
       return reader.IsNull(key) ? 1 : reader.Integer(key, 1, INT32_MAX);
     };
-    numerics.router.scale = reader.Number("routed_scaling_factor", kMost);
+    numerics.router.scale = required("routed_scaling_factor");
     numerics.router.groups = count("n_group");
     numerics.router.chosen_groups = count("topk_group");
   }
