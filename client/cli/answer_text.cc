@@ -10,6 +10,7 @@
 #include "client/cli/quantity.h"
 #include "client/cli/rule_lookup.h"
 #include "client/cli/terminal.h"
+#include "core/base/counted.h"
 
 namespace shardplan::cli {
 namespace {

@@ -17,6 +17,7 @@
 #include "client/cli/quantity.h"
 #include "client/cli/request_file.h"
 #include "client/cli/terminal.h"
+#include "core/base/counted.h"
 #include "core/base/status_macros.h"
 
 ABSL_FLAG(std::string, candidate, "",

@@ -16,6 +16,7 @@
 #include "client/cli/quantity.h"
 #include "client/cli/summary_text.h"
 #include "client/cli/terminal.h"
+#include "core/base/counted.h"
 
 namespace shardplan::cli {
 namespace {

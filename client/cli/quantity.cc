@@ -122,11 +122,4 @@ std::string FormatBytes(double bytes) {
 
 std::string FormatSeconds(double seconds) { return Format(seconds, kSeconds); }
 
-std::string Counted(int64_t count, absl::string_view noun,
-                    absl::string_view plural) {
-  if (count == 1) return absl::StrCat("1 ", noun);
-  if (plural.empty()) return absl::StrCat(count, " ", noun, "s");
-  return absl::StrCat(count, " ", plural);
-}
-
 }  // namespace shardplan::cli

@@ -26,10 +26,6 @@ absl::StatusOr<int64_t> ParseBudget(absl::string_view text);
 std::string FormatBytes(double bytes);
 std::string FormatSeconds(double seconds);
 
-// "1 node", "2 nodes". `plural` is for a noun that does not just take an s.
-std::string Counted(int64_t count, absl::string_view noun,
-                    absl::string_view plural = "");
-
 }  // namespace shardplan::cli
 
 #endif  // SHARDPLAN_CLIENT_CLI_QUANTITY_H_

@@ -11,6 +11,7 @@
 #include "client/cli/notation.h"
 #include "client/cli/quantity.h"
 #include "client/cli/terminal.h"
+#include "core/base/counted.h"
 #include "core/base/status_macros.h"
 
 namespace shardplan::cli {

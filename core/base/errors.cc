@@ -18,6 +18,7 @@ std::string Indexed(absl::string_view name, int64_t index) {
 }
 
 absl::Status Within(absl::string_view parent, const absl::Status& error) {
+  if (error.ok()) return error;
   return absl::Status(error.code(), absl::StrCat(parent, ".", error.message()));
 }
 

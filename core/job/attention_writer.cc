@@ -10,7 +10,8 @@ namespace shardplan {
 
 using Name = GraphWriter::Name;
 
-Name TransformerWriter::Attention(const Name& x, int64_t window) {
+Name TransformerWriter::Attention(const Name& x,
+                                  const Transformer::Layer& layer) {
   Heads heads = model_.latent ? ProjectLatent(x, *model_.latent) : Project(x);
   const int64_t width =
       model_.latent ? model_.latent->value_width : model_.head_width;
@@ -26,8 +27,8 @@ Name TransformerWriter::Attention(const Name& x, int64_t window) {
   } else {
     GraphWriter::Attributes attrs = {{"causal", true},
                                      {"dropout", model_.attention_dropout}};
-    if (window > 0 && window < job_.sequence_length) {
-      attrs.push_back({"window", static_cast<double>(window)});
+    if (Slides(job_, layer)) {
+      attrs.push_back({"window", static_cast<double>(layer.window)});
     }
     y = graph_.Pin(
         graph_.Op("flash_attn", {heads.query, heads.key, heads.value},

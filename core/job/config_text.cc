@@ -48,10 +48,6 @@ std::string RopeScalingText(const Transformer& model) {
   return "its rope scaling of type " + Quote(model.numerics.rope.type);
 }
 
-bool Slides(const Job& job, const Transformer::Layer& layer) {
-  return layer.window > 0 && layer.window < job.sequence_length;
-}
-
 std::optional<std::string> WhyUneven(absl::string_view trainer, int tensor,
                                      int64_t count, absl::string_view what) {
   if (count % tensor == 0) return std::nullopt;

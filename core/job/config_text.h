@@ -30,9 +30,6 @@ std::string DifferenceComment(const Transformer& model,
 // As in `its rope scaling of type 'yarn'`.
 std::string RopeScalingText(const Transformer& model);
 
-// Whether the layer's window hides any key at the job's sequence length.
-bool Slides(const Job& job, const Transformer::Layer& layer);
-
 // A sentence on why `trainer` cannot cut `count` of `what` in `tensor` parts.
 std::optional<std::string> WhyUneven(absl::string_view trainer, int tensor,
                                      int64_t count, absl::string_view what);

@@ -67,6 +67,11 @@ struct Job {
   }
 };
 
+// Whether the layer's window hides any key at the job's sequence length.
+inline bool Slides(const Job& job, const Transformer::Layer& layer) {
+  return layer.window > 0 && layer.window < job.sequence_length;
+}
+
 }  // namespace shardplan
 
 #endif  // SHARDPLAN_CORE_JOB_JOB_H_

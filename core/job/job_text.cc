@@ -6,17 +6,11 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "core/base/counted.h"
 #include "core/job/accuracy.h"
 
 namespace shardplan {
 namespace {
-
-std::string Counted(int64_t count, absl::string_view one,
-                    absl::string_view many = "") {
-  return count == 1 || many.empty()
-             ? absl::StrCat(count, " ", one, count == 1 ? "" : "s")
-             : absl::StrCat(count, " ", many);
-}
 
 // As in "Tensor parallelism over 8 devices, within a node: ". With the degrees
 // inside it, a group spans a block of `block` neighbouring devices.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "core/base/counted.h"
 #include "core/base/status_macros.h"
 #include "core/job/transformer_writer.h"
 #include "core/plan/describe.h"
@@ -41,9 +42,8 @@ absl::StatusOr<ModelCounts> CountModel(const Job& job,
          ? counts.attention_flops_per_token
          : counts.matmul_flops_per_token) += flops;
   }
-  const size_t layers = job.model.layers.size();
   counts.description = absl::StrCat(
-      job.model.type, " with ", layers, layers == 1 ? " layer" : " layers",
+      job.model.type, " with ", Counted(std::ssize(job.model.layers), "layer"),
       " and ", FormatCount(static_cast<double>(counts.parameters)),
       " parameters");
   return counts;

@@ -150,10 +150,7 @@ absl::StatusOr<Job> SettleJob(const JobQuery& query) {
 absl::StatusOr<JobAnswer> PlanJob(const JobQuery& query,
                                   const RuleRegistry& rules, const Stop& stop) {
   ASSIGN_OR_RETURN(const Job job, SettleJob(query));
-  if (const absl::Status status = CheckLayout(job, query.layout);
-      !status.ok()) {
-    return Within("layout", status);
-  }
+  RETURN_IF_ERROR(Within("layout", CheckLayout(job, query.layout)));
   JobAnswer answer = {
       .hardware = DescribeDevices(job.device, job.hardware.devices),
       .trainer = job.trainer,

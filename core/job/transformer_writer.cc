@@ -25,14 +25,15 @@ TransformerWriter::TransformerWriter(const Job& job, const Layout& layout,
 Graph TransformerWriter::Write() && {
   Name x = Embed();
   for (int i = 0; i < std::ssize(model_.layers); ++i) {
-    const auto [has_experts, window] = model_.layers[i];
+    const Transformer::Layer& layer = model_.layers[i];
     matmuls_ = 0;
     EnterLayer(i, "attention");
-    x = AddResult(x, Attention(Norm("norm", x, model_.hidden), window),
+    x = AddResult(x, Attention(Norm("norm", x, model_.hidden), layer),
                   /*ends_layer=*/false);
     EnterLayer(i, "mlp");
     const Name y = Norm("norm", x, model_.hidden);
-    x = AddResult(x, has_experts ? Experts(y) : Mlp("", y, model_.mlp_width),
+    x = AddResult(x,
+                  layer.has_experts ? Experts(y) : Mlp("", y, model_.mlp_width),
                   /*ends_layer=*/true);
   }
   graph_.Enter("head", Recompute::kUnspecified);

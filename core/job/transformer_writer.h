@@ -49,7 +49,7 @@ class TransformerWriter {
   Name TokenLosses(const Name& x);
 
   // attention_writer.cc
-  Name Attention(const Name& x, int64_t window);
+  Name Attention(const Name& x, const Transformer::Layer& layer);
   Heads Project(const Name& x);
   Heads ProjectLatent(const Name& x, const Transformer::Latent& latent);
   Name Rotate(const Name& x);

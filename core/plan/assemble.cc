@@ -30,9 +30,7 @@ class Assembler {
         placements_(context.program, context.mesh),
         labeling_(Label(context, decisions, placements_)),
         launch_seconds_(context.pricing.cluster.sustained().launch_seconds),
-        reshards_(context),
-        sheet_(context.timeline,
-               RoundsOf(program_.HasFlatBuffers(), program_.schedule)) {}
+        reshards_(context) {}
 
   absl::Status Run(const Graph& graph) {
     FindReads();
@@ -61,10 +59,12 @@ class Assembler {
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       RETURN_IF_ERROR(AddOutput(i));
     }
-    for (const Charge& charge : charges_) sheet_.Add(charge);
-    plan_.time = sheet_.Total(program_.schedule);
-    plan_.hidden_seconds = sheet_.HiddenSeconds(program_.schedule);
-    plan_.idle_seconds = sheet_.WaitingSeconds(program_.schedule);
+    TimeSheet sheet(context_.timeline,
+                    RoundsOf(program_.HasFlatBuffers(), program_.schedule));
+    for (const Charge& charge : charges_) sheet.Add(charge);
+    plan_.time = sheet.Total(program_.schedule);
+    plan_.hidden_seconds = sheet.HiddenSeconds(program_.schedule);
+    plan_.idle_seconds = sheet.WaitingSeconds(program_.schedule);
     return absl::OkStatus();
   }
 
@@ -260,7 +260,6 @@ class Assembler {
   const double launch_seconds_;
   ReshardMemo reshards_;
   std::vector<Charge> charges_;
-  TimeSheet sheet_;
   std::vector<double> kernel_seconds_;  // As the plan's `placed`.
   absl::flat_hash_map<std::pair<FactorCuts, std::vector<int>>, int> placed_ids_;
   Plan plan_;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "core/base/counted.h"
 
 namespace shardplan {
 namespace {
@@ -149,8 +150,8 @@ std::string DescribePipeline(const Plan& plan) {
       stages, "-way pipeline parallelism: the devices divide the layers",
       chunks > 1 ? absl::StrCat(", in ", chunks, " interleaved chunks each")
                  : "",
-      ", and pass on ", plan.microbatches,
-      plan.microbatches == 1 ? " microbatch" : " microbatches", " in a step.");
+      ", and pass on ",
+      Counted(plan.microbatches, "microbatch", "microbatches"), " in a step.");
 }
 
 std::string DescribeModel(const Graph& graph) {
@@ -168,8 +169,8 @@ std::string DescribeHardware(int64_t count, const Cluster& cluster) {
   if (cluster.device() != nullptr) {
     return DescribeDevices(*cluster.device(), count);
   }
-  return absl::StrFormat("%d device%s of %.4g TFLOP/s, priced by raw rates",
-                         count, count == 1 ? "" : "s",
+  return absl::StrFormat("%s of %.4g TFLOP/s, priced by raw rates",
+                         Counted(count, "device"),
                          cluster.flops_per_second() / 1e12);
 }
 

@@ -24,10 +24,6 @@ std::optional<T> If(bool is_set, T value) {
   return is_set ? std::optional(value) : std::nullopt;
 }
 
-absl::Status Under(absl::string_view field, const absl::Status& status) {
-  return status.ok() ? status : Within(field, status);
-}
-
 absl::Status DecodeTrainer(const v1::Trainer& message, TrainerSpec& trainer) {
   trainer = {
       .name = message.name(),
@@ -69,7 +65,7 @@ absl::Status DecodeMeasurement(const v1::PlanJobRequest::Measurement& message,
                                JobQuery::Measurement& measured) {
   RETURN_IF_ERROR(CheckKnownFields(message));
   measured.step_seconds = message.step_seconds();
-  return Under("layout", DecodeLayout(message.layout(), measured.layout));
+  return Within("layout", DecodeLayout(message.layout(), measured.layout));
 }
 
 void EncodeTrainer(const Trainer& trainer, v1::Trainer& message) {
@@ -127,19 +123,19 @@ absl::StatusOr<JobQuery> DecodeJob(absl::string_view bytes) {
                     .with_requests = message.with_requests()};
   ASSIGN_OR_RETURN(query.model, DecodeHfConfig(message.model()));
   RETURN_IF_ERROR(
-      Under("hardware", Decode(message.hardware(), query.hardware)));
+      Within("hardware", Decode(message.hardware(), query.hardware)));
   RETURN_IF_ERROR(
-      Under("trainer", DecodeTrainer(message.trainer(), query.trainer)));
+      Within("trainer", DecodeTrainer(message.trainer(), query.trainer)));
   RETURN_IF_ERROR(
-      Under("layout", DecodeLayout(message.layout(), query.layout)));
+      Within("layout", DecodeLayout(message.layout(), query.layout)));
   if (message.has_measured()) {
-    RETURN_IF_ERROR(Under(
+    RETURN_IF_ERROR(Within(
         "measured",
         DecodeMeasurement(message.measured(),
                           query.measured.emplace(JobQuery::Measurement{}))));
   }
   RETURN_IF_ERROR(
-      Under("sustained", Decode(message.sustained(), query.sustained)));
+      Within("sustained", Decode(message.sustained(), query.sustained)));
   return query;
 }
 
