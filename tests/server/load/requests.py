@@ -1,7 +1,6 @@
 """Serialized requests that are costly in one way or another."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
@@ -59,16 +58,14 @@ def perceptron(layers: int) -> bytes:
     ).SerializeToString()
 
 
-def slow_plan(mesh_rank: int = 8, shape: Sequence[int] = (719,)) -> bytes:
-    """Takes little memory, and by default keeps a worker busy for a minute or more."""
-    return PlanGraphRequest(
-        process_mesh={"shape": range(2, 2 + mesh_rank)},
-        graph={
-            "inputs": [{"name": "x", "tensor": {"shape": shape}}],
-            "nodes": [{"op": "relu", "inputs": ["x"], "outputs": ["y"]}],
-            "outputs": [{"name": "y"}],
-        },
-    ).SerializeToString()
+@functools.cache
+def slow_plan() -> bytes:
+    """Takes little memory, and keeps a worker busy for some 25 s before it yields a plan.
+
+    The time is the solver's. Any other work reaches its limit, and is refused, within seconds.
+    """
+    request = plan_request("rnn", mesh=(2, 2, 2, 4), training=True)
+    return ParseDict(request, PlanGraphRequest(relative_gap=0)).SerializeToString()
 
 
 def swelling_inference() -> bytes:

@@ -40,7 +40,8 @@ def test_a_giant_upload_fails_no_call_of_our_clients(caller, method, tmp_path):
     giant = bytes(600 * MIB)
     with capped_server() as rig, caller(rig.server.address, tmp_path) as has_ended:
         rig.wait_for("plan_searches_total", 1)
-        call = rig.send(method, giant, channel=rig.connect())
-        assert call.code() == StatusCode.RESOURCE_EXHAUSTED
-        rig.wait_until("plan_searches_total", lambda searches: searches > 1 or has_ended())
+        # gRPC picks the calls to reset at random, and may make room before it comes to ours.
+        while rig.metric("plan_searches_total") == 1 and not has_ended():
+            call = rig.send(method, giant, channel=rig.connect())
+            assert call.code() == StatusCode.RESOURCE_EXHAUSTED
         assert not has_ended()

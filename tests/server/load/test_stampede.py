@@ -66,9 +66,8 @@ def test_a_cancellation_or_a_short_deadline_fails_nobody_else(blocked):
 
 
 def test_a_running_search_ends_with_its_last_caller():
-    request = slow_plan(6, (719, 721))  # Left alone, it finds a plan after some seconds.
     with capped_server() as rig:
-        first, second = rig.send("PlanGraph", request), rig.send("PlanGraph", request)
+        first, second = rig.send("PlanGraph", slow_plan()), rig.send("PlanGraph", slow_plan())
         rig.wait_for(SHARED, 1)
         rig.wait_for(SEARCHES, 1)
         first.cancel()
