@@ -38,10 +38,12 @@ def cpp_caller(address, folder):
 @pytest.mark.parametrize("method", ["PlanGraph", "InferSpmd"])
 def test_a_giant_upload_fails_no_call_of_our_clients(caller, method, tmp_path):
     giant = bytes(600 * MIB)
-    with capped_server() as rig, caller(rig.server.address, tmp_path) as has_ended:
-        rig.wait_for("plan_searches_total", 1)
-        # gRPC picks the calls to reset at random, and may make room before it comes to ours.
-        while rig.metric("plan_searches_total") == 1 and not has_ended():
-            call = rig.send(method, giant, channel=rig.connect())
-            assert call.code() == StatusCode.RESOURCE_EXHAUSTED
-        assert not has_ended()
+    with capped_server() as rig:
+        with caller(rig.server.address, tmp_path) as has_ended:
+            rig.wait_for("plan_searches_total", 1)
+            # gRPC picks the calls to reset at random, and may make room before it comes to ours.
+            while rig.metric("plan_searches_total") == 1 and not has_ended():
+                call = rig.send(method, giant, channel=rig.connect())
+                assert call.code() == StatusCode.RESOURCE_EXHAUSTED
+            assert not has_ended()
+        rig.wait_for("work_memory_bytes", 0)
