@@ -2,6 +2,7 @@
 #ifndef SHARDPLAN_CORE_JOB_JOB_H_
 #define SHARDPLAN_CORE_JOB_JOB_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -70,6 +71,12 @@ struct Job {
 // Whether the layer's window hides any key at the job's sequence length.
 inline bool Slides(const Job& job, const Transformer::Layer& layer) {
   return layer.window > 0 && layer.window < job.sequence_length;
+}
+
+inline bool AnyLayerSlides(const Job& job) {
+  return std::ranges::any_of(
+      job.model.layers,
+      [&](const Transformer::Layer& layer) { return Slides(job, layer); });
 }
 
 }  // namespace shardplan

@@ -66,10 +66,7 @@ Flags DegreeFlags(const Job& job, const Layout& layout) {
   flags.Add("context-parallel-size", layout.context);
   if (layout.context > 1) {
     // A ring sends as much as a gather, beside the kernels, but has no windows.
-    const bool windows = std::ranges::any_of(
-        job.model.layers,
-        [&](const Transformer::Layer& layer) { return Slides(job, layer); });
-    flags.Add("cp-comm-type", windows ? "all_gather" : "p2p");
+    flags.Add("cp-comm-type", AnyLayerSlides(job) ? "all_gather" : "p2p");
   }
   flags.Add("pipeline-model-parallel-size", layout.pipeline);
   const std::vector<int>& layers = layout.stage_layers;

@@ -56,10 +56,7 @@ std::optional<Family> FamilyOf(const Job& job) {
   const auto has_experts = &Transformer::Layer::has_experts;
   if (model.norm != Transformer::Norm::kRms || model.norms_results ||
       model.activation != Transformer::Activation::kSilu || model.mlp_bias ||
-      model.attention_output_bias ||
-      std::ranges::any_of(model.layers, [&](const Transformer::Layer& layer) {
-        return Slides(job, layer);
-      })) {
+      model.attention_output_bias || AnyLayerSlides(job)) {
     return std::nullopt;
   }
   if (model.latent) {
