@@ -60,12 +60,24 @@ def perceptron(layers: int) -> bytes:
 
 @functools.cache
 def slow_plan() -> bytes:
-    """Takes little memory, and keeps a worker busy for some 25 s before it yields a plan.
+    """Takes some 60 MB, and keeps a worker busy for some 25 s before it yields a plan.
 
     The time is the solver's. Any other work reaches its limit, and is refused, within seconds.
     """
     request = plan_request("rnn", mesh=(2, 2, 2, 4), training=True)
     return ParseDict(request, PlanGraphRequest(relative_gap=0)).SerializeToString()
+
+
+def lean_plan() -> bytes:
+    """Keeps a worker busy for a few seconds, in too little memory to move the server's peak."""
+    return PlanGraphRequest(
+        process_mesh={"shape": range(2, 10)},
+        graph={
+            "inputs": [{"name": "x", "tensor": {"shape": [719]}}],
+            "nodes": [{"op": "relu", "inputs": ["x"], "outputs": ["y"]}],
+            "outputs": [{"name": "y"}],
+        },
+    ).SerializeToString()
 
 
 def swelling_inference() -> bytes:

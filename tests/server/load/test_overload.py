@@ -15,6 +15,7 @@ from shardplan.v1.inference_pb2 import InferSpmdRequest, ListStrategiesRequest
 from tests.server.load.requests import (
     MIB,
     RELU,
+    lean_plan,
     llama,
     many_shards,
     padded,
@@ -176,11 +177,14 @@ def test_stalled_uploads_hold_up_nobody_and_may_still_finish():
 def test_a_giant_upload_is_cut_short_at_grpcs_quota(method):
     giant = bytes(600 * MIB)
     with capped_server() as rig:
+        busy = rig.send("PlanGraph", lean_plan())
+        rig.wait_for("plan_searches_total", 1)
         assert (
             rig.send(method, giant, channel=rig.connect()).code() == StatusCode.RESOURCE_EXHAUSTED
         )
         assert rig.peak_bytes() < 700 * MIB
         assert_serves(rig)
+        busy.cancel()
         rig.wait_for("work_memory_bytes", 0)
 
 
