@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardplan.torch._lowering import expert_kernel
+from shardplan.torch._matching import match
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, compile_plan
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.matching import match
+from shardplan.torch._runtime.launch import Turn
 
 
 @contextlib.contextmanager
@@ -41,7 +42,7 @@ def run_step(grid, plan, traced):
 
     with FakeTensorMode(), torch.no_grad():
         registers = {place.register: shard(place.sharding) for place in compiled.inputs.values()}
-        registers[SEED] = 0
+        registers[SEED] = Turn(0, 0)
         compiled.forward.run(registers)
         results = [(registers[x.register], x.sharding) for x in compiled.outputs.values()]
         registers[LOSS_GRADIENT] = shard(compiled.outputs[traced.loss].sharding)

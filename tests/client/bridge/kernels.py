@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import shardplan
 from shardplan._attrs import decode_attrs
 from shardplan.torch._lowering.kernel import Block
-from shardplan.torch._runtime.matching import match
+from shardplan.torch._matching import match
 from shardplan.torch._tracing.results import Fixed, find_loss
 from shardplan.torch._tracing.trace import trace
 

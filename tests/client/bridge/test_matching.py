@@ -10,7 +10,7 @@ from torch.nn.functional import dropout
 
 import shardplan.torch
 from shardplan import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._runtime.matching import Mismatch, match
+from shardplan.torch._matching import Mismatch, match
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.meshes import device_mesh

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from google.protobuf import json_format
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
@@ -15,6 +16,7 @@ from shardplan.inference import CustomRule
 from shardplan.placement import Mesh
 from shardplan.plan import Plan
 from shardplan.torch import _migration, _plan_file
+from shardplan.torch._meshes import make_device_mesh
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
@@ -31,6 +33,7 @@ class ModelPlan(Plan):
         custom_calls: The calls that the custom rules were given for. None if that is not known.
         evaluation: A training plan's forward pass in `eval()` mode, if that graph differs.
         options: How the model was imported.
+        stored_dtypes: Of the parameters that the plan reads in another dtype than the model's.
     """
 
     args: tuple[Any, ...]
@@ -39,6 +42,11 @@ class ModelPlan(Plan):
     custom_calls: tuple[str, ...] | None
     evaluation: Plan | None = None
     options: ImportOptions = dataclasses.field(default_factory=ImportOptions)
+    stored_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def device_mesh(self) -> DeviceMesh:
+        """Makes the plan's mesh of all the ranks. Each of them must call this."""
+        return make_device_mesh(self.mesh, self.options.device_type)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file for `load_plan`. Readers see the old file or the new, never a part."""
@@ -77,6 +85,7 @@ def _encode(plan: ModelPlan) -> dict[str, Any]:
         "training": plan.training,
         "options": dataclasses.asdict(plan.options),
         "custom_calls": plan.custom_calls,
+        "stored_dtypes": dict(plan.stored_dtypes),
         "response": response(plan),
         "evaluation": None if plan.evaluation is None else response(plan.evaluation),
     }
@@ -100,4 +109,5 @@ def _decode(content: dict[str, Any]) -> ModelPlan:
         evaluation=None if content["evaluation"] is None else Plan(**placed("evaluation")),
         options=ImportOptions(**options | {"custom_rules": rules}),
         custom_calls=None if content["custom_calls"] is None else tuple(content["custom_calls"]),
+        stored_dtypes=content.get("stored_dtypes", {}),
     )

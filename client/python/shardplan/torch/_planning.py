@@ -1,8 +1,6 @@
 """Has the server plan a PyTorch model."""
 
 import inspect
-import operator
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -13,15 +11,17 @@ from torch.utils import _pytree as pytree
 from shardplan import _checks
 from shardplan.client import Client
 from shardplan.cost import ClusterLike
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
-from shardplan.placement import Mesh, Tensor
-from shardplan.plan import Plan
+from shardplan.pipeline import Pipeline
+from shardplan.placement import Mesh, MeshDim
 from shardplan.torch import _pins
 from shardplan.torch._model_plan import ModelPlan, without_values
+from shardplan.torch._planner import Planner, Question, Target
+from shardplan.torch._precision import with_precision
+from shardplan.torch._tracing.compiled import uncompiled
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.results import PLAIN_TYPES
-from shardplan.torch._tracing.trace import Trace, trace
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
 
@@ -36,6 +36,13 @@ def plan(
     training: bool = False,
     cluster: ClusterLike | None = None,
     pins: _pins.Pins | None = None,
+    microbatches: SupportsIndex = 1,
+    pipeline: MeshDim | Pipeline | None = None,
+    keep: Sequence[str] = (),
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    recompute: bool = False,
+    overlap: bool = False,
     custom_rules: Sequence[CustomRule] = (),
     replicate_unsupported: bool = False,
     optimizer_bytes_per_element: SupportsFloat | None = None,
@@ -65,7 +72,7 @@ def plan(
     """
     _checks.instance("model", model, torch.nn.Module)
     _checks.instance("training", training, bool)
-    process_mesh = _mesh(mesh)
+    model, process_mesh = uncompiled(model), _mesh(mesh)
     options = ImportOptions(
         _checks.each(
             "custom_rules", custom_rules, lambda at, x: _checks.instance(at, x, CustomRule)
@@ -74,83 +81,27 @@ def plan(
     )
     if optimizer_bytes_per_element is not None and not training:
         raise InvalidArgumentError("optimizer_bytes_per_element: needs training=True")
+    device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else "cpu"
     positional, keywords = without_values(_call(model, args, kwargs))
-
-    def solve(
-        traced: Trace, pinned: Mapping[str, Tensor], budget_bytes: int = 0, **objective: Any
-    ) -> Plan:
-        request = traced.graph.request(
-            process_mesh,
-            cluster=cluster,
-            relative_gap=relative_gap,
-            custom_rules=traced.custom_rules,
-            dtensor_compatible=True,
-            **objective,
-        )
-        if budget_bytes:
-            request.cluster.memory_bytes = budget_bytes
-        _pins.pin_inputs(request.graph, pinned, process_mesh)
-        solved = client.plan_graph(request, timeout_seconds=timeout_seconds)
-        if not solved.response.HasField("summary"):
-            raise FailedPreconditionError("the server is older than this client; upgrade it")
-        return solved
-
-    # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
-    mode = None if model.training == training else training
-    traced = trace(model, positional, keywords, options, training=mode, grad_enabled=training)
-    if training and traced.loss is None:
-        raise InvalidArgumentError(
-            "model: returned no loss, but training=True needs a scalar, or something with a .loss "
-            'or a "loss". Hugging Face\'s models compute one if they are given labels'
-        )
-    inputs = traced.graph.request(process_mesh).graph.inputs
-    primary = solve(
-        traced,
-        _pins.resolve({} if pins is None else pins, model, inputs, process_mesh),
-        loss=traced.loss if training else None,
-        optimizer_bytes_per_element=optimizer_bytes_per_element,
-    )
-    evaluated = traced
-    if training or (mode is None and any(module.training for module in model.modules())):
-        try:
-            evaluated = trace(
-                model, positional, keywords, options, training=False, grad_enabled=False
-            )
-        except InvalidArgumentError as error:  # As when only that mode filters its predictions.
-            warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=2)
-    _check_rules_name_ops(options.custom_rules, (*traced.custom_rules, *evaluated.custom_rules))
-    evaluation = None
-    if evaluated.digest != traced.digest:
-        stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
-        # The optimizer's state stays while the model is evaluated.
-        left_bytes = primary.memory_budget_bytes - primary.summary.memory.optimizer_state_bytes
-        evaluation = solve(
-            evaluated,
-            {name: primary.tensor(name) for name in stored},
-            budget_bytes=left_bytes if primary.memory_budget_bytes else 0,
-        )
-    return ModelPlan(
-        **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
+    question = Question(
         args=positional,
         kwargs=keywords,
+        options=with_precision(options, device_type, param_dtype),
         training=training,
-        custom_calls=tuple(sorted({*traced.custom_calls, *evaluated.custom_calls})),
-        evaluation=evaluation,
-        options=options,
+        pins={} if pins is None else pins,
+        microbatches=_checks.count("microbatches", microbatches),
+        keep=_checks.each("keep", keep, _checks.text),
+        recompute=_checks.instance("recompute", recompute, bool),
+        overlap=_checks.instance("overlap", overlap, bool),
+        reduce_dtype=reduce_dtype,
+        optimizer_bytes_per_element=optimizer_bytes_per_element,
+        relative_gap=relative_gap,
+        timeout_seconds=timeout_seconds,
     )
-
-
-def _check_rules_name_ops(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> None:
-    """A rule that this model has no use for is fine, but not a misspelled one."""
-    for index, rule in enumerate(given):
-        path = rule.op.removesuffix("_grad").replace("::", ".")
-        try:
-            is_operator = callable(operator.attrgetter(path)(torch.ops)) and "." in path
-        except AttributeError:
-            is_operator = False
-        if not is_operator and rule not in used:
-            expected = 'an operator, as in "mylib.project", or an autograd function of the model'
-            raise _checks.mismatch(f"custom_rules[{index}].op", rule.op, expected)
+    stages = pipeline if pipeline is None or isinstance(pipeline, Pipeline) else Pipeline(pipeline)
+    planner = Planner(client, model, question)
+    target = Target(process_mesh, cluster, stages)
+    return planner.complete(target, planner.solve(target))
 
 
 def _call(

@@ -16,14 +16,30 @@ MeshDims = tuple[int, ...]
 
 
 @dataclass(frozen=True)
+class Stages:
+    """Some of a pipeline's stages, in ascending order."""
+
+    mesh_dim: int
+    indices: tuple[int, ...]
+
+    def include(self, coordinate: Coordinate) -> bool:
+        return coordinate[self.mesh_dim] in self.indices
+
+
+@dataclass(frozen=True)
 class Sharding:
-    """A placed tensor in PyTorch's terms: with its dtype, and with mesh dims by index."""
+    """A placed tensor in PyTorch's terms: with its dtype, and with mesh dims by index.
+
+    Attributes:
+        stages: Those that hold it, unless all do.
+    """
 
     mesh_shape: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
     cuts: tuple[MeshDims, ...]
     partial: tuple[tuple[int, Reduce], ...] = ()
+    stages: Stages | None = None
 
     @classmethod
     def of(cls, tensor: Tensor, mesh: Mesh) -> "Sharding":

@@ -9,6 +9,9 @@ import torch
 WIDE = torch.float32
 """The dtype of statistics, and the least in which sums over many elements are taken."""
 
+RUNNABLE_KERNELS: Mapping[str, Any] = {}
+"""The arguments of `Graph.request` that say what these kernels can do."""
+
 _ORIGIN = "_shardplan_origin"
 
 
@@ -25,9 +28,13 @@ class Local(Protocol):
     """What a kernel knows of the process that runs it, and needs to meet its obligations.
 
     Blocks go by slot. An absent operand or result has none.
+
+    Attributes:
+        microbatch: Which one the kernel runs on.
     """
 
     device: torch.device
+    microbatch: int
     inputs: Mapping[int, Block]
     outputs: Mapping[int, Block]
 

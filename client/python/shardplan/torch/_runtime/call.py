@@ -10,6 +10,7 @@ from shardplan.errors import FailedPreconditionError
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, Compiled
 from shardplan.torch._runtime.dtensors import as_dtensor, local_part
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.launch import Turn
 from shardplan.torch._runtime.schedule import Registers, Schedule
 from shardplan.torch._sharding import own_copy
 
@@ -38,7 +39,7 @@ class _Call:
 
     def forward(self, inputs: tuple[torch.Tensor, ...], for_backward: bool) -> list[torch.Tensor]:
         compiled = self._compiled
-        registers: Registers = {SEED: self._draw_seed() if compiled.is_random else 0}
+        registers: Registers = {SEED: Turn(self._draw_seed() if compiled.is_random else 0, 0)}
         for name, tensor in zip(self._inputs, inputs, strict=True):
             registers[compiled.inputs[name].register] = local_part(tensor).detach()
         self._run(compiled.forward if for_backward else compiled.inference, registers)

@@ -11,10 +11,10 @@ import torch
 
 from shardplan.plan import PlannedOutput
 from shardplan.reshard import Reshard, Step
+from shardplan.torch._matching import Match
 from shardplan.torch._runtime.copies import copying_dims, with_equal_copies
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.launch import Launch
-from shardplan.torch._runtime.matching import Match
+from shardplan.torch._runtime.launch import Launch, Turn
 from shardplan.torch._runtime.reshards import Move, moves
 from shardplan.torch._runtime.schedule import Action, Schedule
 from shardplan.torch._runtime.tape import Shards, Tape
@@ -222,7 +222,7 @@ class _Compiler:
         # Any other result serves only a gradient op. Autograd saves what it needs of those itself.
         checked = [slot for slot, name in enumerate(self._results[index]) if name]
 
-        def run(seed: int, *operands: torch.Tensor | None) -> Shards:
+        def run(seed: Turn, *operands: torch.Tensor | None) -> Shards:
             results = launch(seed, operands)
             launch.check(results, checked)
             return results
@@ -233,7 +233,7 @@ class _Compiler:
             self._add(plain)
             return
 
-        def record(seed: int, *operands: torch.Tensor | None) -> Sequence[Any]:
+        def record(seed: Turn, *operands: torch.Tensor | None) -> Sequence[Any]:
             tape = Tape()
             wanted = ties.wanted.values()
             return tape, *tape.record(
@@ -284,7 +284,7 @@ class _Compiler:
             operands = ties.shardings[: len(reads)]
             reads = [None if x is None else self._add_zeros(x) for x in operands]
 
-        def rerun(seed: int, *operands: torch.Tensor | None) -> Sequence[Tape]:
+        def rerun(seed: Turn, *operands: torch.Tensor | None) -> Sequence[Tape]:
             tape = Tape()
             tape.record(
                 functools.partial(launch, seed), operands, ties.wanted.values(), ties.values

@@ -8,12 +8,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.torch._matching import Match
 from shardplan.torch._runtime.arguments import describe, own_shard
 from shardplan.torch._runtime.call import run_call
 from shardplan.torch._runtime.compiler import compile_plan
 from shardplan.torch._runtime.dtensors import is_placed, local_part, placements
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.matching import Match
 from shardplan.torch._runtime.reshards import gathered
 from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._sharding import own_copy

@@ -26,7 +26,7 @@ class PlannedForward:
     def __init__(
         self, grid: Grid, model: nn.Module, plan: ModelPlan, refs: Mapping[str, StateRef]
     ) -> None:
-        self._grid, self._model, self._refs = grid, model, refs
+        self._grid, self._model, self._refs, self._options = grid, model, refs, plan.options
         with grid.together():
             self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
         self._variants = Variants(grid, model, plan, refs)
@@ -72,7 +72,7 @@ class PlannedForward:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Variant | None, dict[str, torch.Tensor]]:
         """This process's guards. It sends nothing, and gives no variant if the model changed."""
-        check_surroundings(self._grid.device)
+        check_surroundings(self._grid.device, self._options)
         batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
         if variant := self._variants.find():
             variant.executor.check(self._refs, batch)

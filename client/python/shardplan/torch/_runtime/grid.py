@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.collectives import Group
 from shardplan.torch._runtime.process_groups import members_only, ranks_along
-from shardplan.torch._sharding import Coordinate, MeshDims
+from shardplan.torch._sharding import Coordinate, MeshDims, Stages
 
 _T = TypeVar("_T")
 
@@ -44,6 +44,16 @@ class Grid:
             members = [self._coordinates[rank] for rank in ranks]
             self._groups[dims] = Group(handle, members, self.coordinate, self.device)
         return self._groups[dims]
+
+    def across(self, stages: Stages) -> Group:
+        """This process and those at its place in the other given stages. Only they need ask."""
+        dim = stages.mesh_dim
+        if len(stages.indices) in (1, self.shape[dim]):
+            return self.group([dim] if len(stages.indices) > 1 else [])
+        line = ranks_along(self.device_mesh, [dim])
+        ranks = [line[index] for index in stages.indices]
+        handle = members_only(ranks, like=self.device_mesh.get_group(dim))
+        return Group(handle, [self._coordinates[r] for r in ranks], self.coordinate, self.device)
 
     def collect(self, value: _T) -> dict[int, _T]:
         """Every process's value, by rank, lowest first."""

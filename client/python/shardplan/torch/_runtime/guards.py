@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from shardplan.errors import FailedPreconditionError
+from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
 from shardplan.torch._tracing.trace import Trace
 
@@ -48,7 +49,7 @@ class Guards:
         return self._grad_enabled in (None, torch.is_grad_enabled())
 
 
-def check_surroundings(device: torch.device) -> None:
+def check_surroundings(device: torch.device, options: ImportOptions) -> None:
     """Refuses what would change a call of the model itself, but is kept out of every trace."""
     if torch.is_autocast_enabled(device.type):
         raise FailedPreconditionError(

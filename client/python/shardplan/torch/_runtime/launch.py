@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -14,6 +14,13 @@ from shardplan.torch._lowering.kernel import Block, Kernel
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.tape import Shards
 from shardplan.torch._sharding import Sharding
+
+
+class Turn(NamedTuple):
+    """One run of a graph. All the random streams of a call derive from its `seed`."""
+
+    seed: int
+    microbatch: int
 
 
 class Launch:
@@ -27,14 +34,16 @@ class Launch:
         kernel: Kernel,
         shardings: Sequence[Sharding | None],
         may_draw: bool,
+        varies: bool = False,
     ) -> None:
         """`shardings` has the operands', and then the results'.
 
         No rule knows that a custom or replicated op `may_draw`. Its streams differ where it is cut.
+        One that `varies` is another in each microbatch.
         """
         self._node, self._kernel = node, kernel
         self._results = shardings[len(node.inputs) :]
-        self.device = grid.device
+        self.device, self.microbatch, self._varies = grid.device, 0, varies
         self.inputs = _blocks(grid, shardings[: len(node.inputs)])
         self.outputs = _blocks(grid, self._results)
         owed = {
@@ -51,12 +60,15 @@ class Launch:
         self._is_idle = self._group.handle is None and all(
             0 in block.shape for block in self.outputs.values()
         )
+        # Whether it only computes, and alike in each turn.
+        self.is_pure = not (self.is_random or varies or self._group.handle is not None)
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
         return self._group.all_reduce(tensor.detach(), reduce)
 
-    def __call__(self, seed: int, operands: Shards) -> Shards:
-        """One result for each of the strategy's. `seed` is the same on every process."""
+    def __call__(self, turn: Turn, operands: Shards) -> Shards:
+        """One result for each of the strategy's. `turn` is the same on every process."""
+        self.microbatch = turn.microbatch
         if self._is_idle:
             return [
                 torch.empty(self.outputs[slot].shape, dtype=sharding.dtype, device=self.device)
@@ -65,7 +77,7 @@ class Launch:
                 for slot, sharding in enumerate(self._results)
             ]
         if self.is_random:
-            with _seeded(self.device, repr((seed, self._stream))):
+            with _seeded(self.device, repr((turn if self._varies else turn.seed, self._stream))):
                 returned = self._kernel(self, *operands)
         else:
             returned = self._kernel(self, *operands)

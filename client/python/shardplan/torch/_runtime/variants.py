@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.torch._matching import Match, Mismatch, match
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import Guards
-from shardplan.torch._runtime.matching import Match, Mismatch, match
 from shardplan.torch._runtime.state import StateRef, on_meta, state_refs
 from shardplan.torch._tracing.flat_call import code_among
 from shardplan.torch._tracing.snapshot import UNSET, Reads, Snapshot

@@ -30,6 +30,7 @@ class ImportOptions:
 
     custom_rules: tuple[CustomRule, ...] = ()
     replicate_unsupported: bool = False
+    device_type: str = "cpu"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,29 @@ from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.export import Export, export
 from shardplan.torch._tracing.lower import ImportOptions, Lowered, lower
 from shardplan.torch._tracing.results import Fixed
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    """How the runs of a graph on each microbatch add up to one call. Tensors go by name.
+
+    Attributes:
+        count: How many there are.
+        cuts: For each input and output of which a microbatch has a part, the dim that is cut into
+            equal parts. The first part is the first microbatch's.
+        summed: The outputs that are the sum of the microbatches'. Any other that is not cut is the
+            same in each. The gradients are those of the loss's sum.
+        totals: In rounds. Each gives some inputs, by the output whose sum they are. Such an output
+            needs no input of its own round or a later one, and has no gradient.
+        varying: The nodes whose random numbers differ between microbatches, or whose kernels ask
+            which microbatch they run on.
+    """
+
+    count: int = 1
+    cuts: Mapping[str, int] = field(default_factory=dict)
+    summed: frozenset[str] = frozenset()
+    totals: Sequence[Mapping[str, str]] = ()
+    varying: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,8 @@ class Trace:
         loss: The graph output that is the scalar loss, if there is one.
         digest: Equal for traces that compute the same, whichever parameters are frozen. It depends
             on the tracer, so it is never stored.
+        stored_dtypes: Of the parameters that the graph reads in another dtype than the model's.
+        microbatches: The graph is that of one.
     """
 
     graph: Graph
@@ -61,6 +86,8 @@ class Trace:
     result_tree: TreeSpec
     loss: str | None
     digest: str
+    stored_dtypes: Mapping[str, str] = field(default_factory=dict)
+    microbatches: Microbatches = field(default_factory=Microbatches)
 
 
 def trace(
