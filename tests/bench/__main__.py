@@ -22,6 +22,7 @@ from tests.bench import (
     samples,
     solver,
     stampede,
+    step,
     timings,
     traffic,
 )
@@ -35,6 +36,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "jobs": jobs.measure,
     "bridge": bridge.measure,
     "guards": guards.measure,
+    "step": step.measure,
     "samples": samples.measure,
     "traffic": traffic.measure,
     "timings": timings.measure,
