@@ -8,10 +8,8 @@
 
 namespace shardplan {
 
-bool BridgeCanRun(const Job& job, const Layout& layout);
-
-// Python that plans a model on the layout's mesh, or a comment on what the
-// bridge lacks for it.
+// Python that plans and parallelizes a model on the layout's mesh, with its
+// microbatches and stages.
 std::string BridgeConfig(const Job& job, const Layout& layout);
 
 }  // namespace shardplan

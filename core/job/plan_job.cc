@@ -6,7 +6,6 @@
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/job/accuracy.h"
-#include "core/job/bridge.h"
 #include "core/job/calibration.h"
 #include "core/job/caveats.h"
 #include "core/job/free_plan.h"
@@ -118,10 +117,7 @@ void Complete(const Job& job, const ModelCounts& model, bool with_request,
       static_cast<double>(job.global_batch * job.sequence_length) /
       candidate.step_seconds;
   candidate.mfu = IdealSeconds(job, model) / candidate.step_seconds;
-  // The search does not keep to what the bridge can run.
-  candidate.runnable = job.trainer.name == Trainer::Name::kShardplan
-                           ? BridgeCanRun(job, layout)
-                           : !WhyNotRunnable(job, layout);
+  candidate.runnable = !WhyNotRunnable(job, layout);
   candidate.config = ConfigFor(job, layout);
   candidate.parallelism = DescribeLayout(job, layout);
   if (with_request) candidate.request = RequestFor(job, layout);

@@ -38,7 +38,7 @@ constexpr KnownTrainer kTrainers[] = {
      {.name = Trainer::Name::kShardplan,
       .overlap_data_parallel = true,
       .fused = true},
-     nullptr,  // PlanGraph plans every layout.
+     nullptr,  // It runs every layout.
      BridgeConfig},
 };
 

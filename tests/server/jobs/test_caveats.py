@@ -74,8 +74,9 @@ def test_a_measured_step_cannot_beat_the_data_sheet(client):
         estimate(client, measured=Measurement(ideal / 1.01))
 
 
-@pytest.mark.parametrize(("micro_batch", "runs"), [(4, True), (2, False)])
-def test_runnable_says_whether_the_bridge_can_run_it(client, micro_batch, runs):
+@pytest.mark.parametrize(("micro_batch", "microbatches"), [(4, 1), (2, 2)])
+def test_the_bridge_runs_a_layout_with_its_microbatches(client, micro_batch, microbatches):
     layout = Layout(data=8, micro_batch=micro_batch, zero=0, recompute="none")
     best = estimate(client, trainer="shardplan", layout=layout).best
-    assert (best.runnable, "parallelize" in best.config) == (runs, runs)
+    assert best.runnable
+    assert f"microbatches={microbatches}," in best.config
