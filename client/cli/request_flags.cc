@@ -127,6 +127,7 @@ absl::Status RequestFlags::SetHardware(v1::Cluster& cluster) const {
     cluster.clear_links();
     cluster.clear_flops_per_second();
     cluster.clear_memory_bytes_per_second();
+    cluster.clear_overheads();
   }
   return absl::OkStatus();
 }

@@ -64,6 +64,37 @@ absl::Status Override(absl::string_view field, std::optional<int64_t> given,
                  ", but it is 1 or more, or unset for the preset's");
 }
 
+// These two leave `settled` alone if `given` is 0.
+absl::Status OverrideShare(absl::string_view of, double given,
+                           double& settled) {
+  constexpr double kLeastShare = 1e-3, kMostShare = 4;
+  if (given == 0) return absl::OkStatus();
+  settled = given;
+  if (given >= kLeastShare && given <= kMostShare) return absl::OkStatus();
+  return Invalid(of, "_share: got ", given, ", but a share is from ",
+                 kLeastShare, " to ", kMostShare, ", or 0 to leave it alone");
+}
+
+absl::Status OverrideUpToOne(absl::string_view field, double given,
+                             double& settled) {
+  if (given == 0) return absl::OkStatus();
+  settled = given;
+  if (given > 0 && given <= 1) return absl::OkStatus();
+  return Invalid(field, ": got ", given, ", but it is from 0 to 1");
+}
+
+absl::Status Override(const Overheads& given, Overheads& settled) {
+  RETURN_IF_ERROR(OverrideShare("attention", given.attention_share,
+                                settled.attention_share));
+  RETURN_IF_ERROR(OverrideShare("optimizer", given.optimizer_share,
+                                settled.optimizer_share));
+  RETURN_IF_ERROR(OverrideUpToOne("launch_seconds", given.launch_seconds,
+                                  settled.launch_seconds));
+  RETURN_IF_ERROR(OverrideUpToOne("update_seconds", given.update_seconds,
+                                  settled.update_seconds));
+  return OverrideUpToOne("contention", given.contention, settled.contention);
+}
+
 absl::StatusOr<Device> FindPreset(absl::string_view name) {
   for (const Device& preset : DevicePresets()) {
     if (absl::EqualsIgnoreCase(preset.name, name)) return preset;
@@ -111,6 +142,11 @@ absl::Status CheckNoRawRates(const ClusterSpec& spec) {
     return refuse("memory_bytes_per_second", spec.memory_bytes_per_second,
                   "memory_bytes_per_second");
   }
+  if (spec.overheads) {
+    return Invalid(
+        "cluster.overheads: got one, but cluster.hardware has its own; leave "
+        "it out, or set cluster.sustained");
+  }
   return absl::OkStatus();
 }
 
@@ -138,7 +174,6 @@ absl::StatusOr<Device> SettleDevice(const Hardware& hardware) {
 
 absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
                                           const Sustained& fallback) {
-  constexpr double kLeastShare = 1e-3, kMostShare = 4;
   Sustained settled = fallback;
   for (const auto& [field, share] :
        {std::pair("matmul", &Sustained::matmul_share),
@@ -146,18 +181,11 @@ absl::StatusOr<Sustained> SettleSustained(const Sustained& given,
         std::pair("memory", &Sustained::memory_share),
         std::pair("node", &Sustained::node_share),
         std::pair("network", &Sustained::network_share)}) {
-    if (given.*share == 0) continue;
-    settled.*share = given.*share;
-    if (given.*share >= kLeastShare && given.*share <= kMostShare) continue;
-    return Invalid(field, "_share: got ", given.*share,
-                   ", but a share is from ", kLeastShare, " to ", kMostShare,
-                   ", or 0 to leave it alone");
+    RETURN_IF_ERROR(OverrideShare(field, given.*share, settled.*share));
   }
-  if (given.launch_seconds == 0) return settled;
-  settled.launch_seconds = given.launch_seconds;
-  if (given.launch_seconds > 0 && given.launch_seconds <= 1) return settled;
-  return Invalid("launch_seconds: got ", given.launch_seconds,
-                 ", but it is from 0 to 1");
+  RETURN_IF_ERROR(OverrideUpToOne("launch_seconds", given.launch_seconds,
+                                  settled.launch_seconds));
+  return settled;
 }
 
 std::string DescribeDevices(const Device& device, int64_t count) {
@@ -203,7 +231,11 @@ absl::StatusOr<Cluster> Cluster::Create(const ProcessMesh& mesh,
   RETURN_IF_ERROR(SettleRate("cluster.memory_bytes_per_second",
                              kDefaultMemoryBytesPerSecond,
                              spec.memory_bytes_per_second));
-  return Cluster(std::move(spec));
+  const Overheads given = spec.overheads.value_or(Overheads());
+  Cluster cluster(std::move(spec));
+  RETURN_IF_ERROR(
+      Within("cluster.overheads", Override(given, cluster.overheads_)));
+  return cluster;
 }
 
 absl::StatusOr<Cluster> Cluster::OfHardware(const ProcessMesh& mesh,

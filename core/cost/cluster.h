@@ -74,6 +74,20 @@ struct Hardware {
   std::optional<double> network_bytes_per_second;
 };
 
+// While a collective runs beside kernels, it takes this share of their speed:
+// it occupies some of the device's cores and of its memory bus. This is the
+// mean slowdown that arXiv 2507.03114 measured on four kinds of GPU.
+inline constexpr double kContention = 0.19;
+
+// How a machine falls short of its raw rates. cost.proto explains each field.
+struct Overheads {
+  double attention_share = 0;
+  double optimizer_share = 0;
+  double launch_seconds = 0;
+  double update_seconds = 0;
+  double contention = 0;
+};
+
 // A cluster as a request states it. A rate of 0 takes its default.
 struct ClusterSpec {
   absl::InlinedVector<Link, 4> links;  // Per mesh dim. Empty: kDefaultLink.
@@ -82,6 +96,7 @@ struct ClusterSpec {
   int64_t memory_bytes = 0;
   std::optional<Hardware> hardware;  // In place of the links and both rates.
   std::optional<Sustained> sustained;
+  std::optional<Overheads> overheads;
 };
 
 inline constexpr Link kDefaultLink = {.bytes_per_second = 50e9,
@@ -140,6 +155,8 @@ class Cluster {
   const Device* device() const { return device_ ? &*device_ : nullptr; }
   // With a device: as the request says, and no share is 0.
   const Sustained& sustained() const { return sustained_; }
+  // As the request says, and neither a share nor the contention is 0.
+  const Overheads& overheads() const { return overheads_; }
   // The most bandwidth and the least latency of any collective that spans
   // `mesh_dim`, alone or with others.
   const Link& link(int mesh_dim) const { return spec_.links[mesh_dim]; }
@@ -163,6 +180,8 @@ class Cluster {
   ClusterSpec spec_;  // Of raw rates, even where there is a device.
   std::optional<Device> device_;
   Sustained sustained_;
+  Overheads overheads_ = {
+      .attention_share = 1, .optimizer_share = 1, .contention = kContention};
   absl::InlinedVector<int64_t, 4> ranks_per_node_;  // By mesh dim.
 };
 

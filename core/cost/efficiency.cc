@@ -73,7 +73,12 @@ double KernelSeconds(const Signature& signature, double flops, double bytes,
                      const Cluster& cluster) {
   const Device* const device = cluster.device();
   if (device == nullptr) {
-    return std::max(flops / cluster.flops_per_second(),
+    const Overheads& overheads = cluster.overheads();
+    if (signature.arithmetic == Arithmetic::kAttention) {
+      flops /= overheads.attention_share;
+    }
+    return LaunchCount(signature) * overheads.launch_seconds +
+           std::max(flops / cluster.flops_per_second(),
                     bytes / cluster.memory_bytes_per_second());
   }
   const Architecture& architecture = *device->architecture;

@@ -60,7 +60,8 @@ class Assembler {
       RETURN_IF_ERROR(AddOutput(i));
     }
     TimeSheet sheet(context_.timeline,
-                    RoundsOf(program_.HasFlatBuffers(), program_.schedule));
+                    RoundsOf(program_.HasFlatBuffers(), program_.schedule),
+                    context_.pricing.cluster.overheads().contention);
     for (const Charge& charge : charges_) sheet.Add(charge);
     plan_.time = sheet.Total(program_.schedule);
     plan_.hidden_seconds = sheet.HiddenSeconds(program_.schedule);

@@ -12,20 +12,19 @@ constexpr double kUnfusedAdamPasses = 80.0 / 28;
 // A trainer also reads each gradient for its norm, scales it and clears it.
 constexpr double kGradientPasses = 4;
 
-double Together(double kernels, double beside) {
-  return std::max(kernels + kContention * beside, beside);
-}
-
 double Busy(const Lanes& lanes) {
   return std::max(lanes.kernels, lanes.launches);
 }
 
 }  // namespace
 
-PhaseTime TimeOf(const Lanes& lanes, int rounds) {
-  const double usual = Together(Busy(lanes), lanes.beside);
+PhaseTime TimeOf(const Lanes& lanes, int rounds, double contention) {
+  const auto together = [contention](double kernels, double beside) {
+    return std::max(kernels + contention * beside, beside);
+  };
+  const double usual = together(Busy(lanes), lanes.beside);
   return {usual + lanes.sends,
-          Together(rounds * Busy(lanes),
+          together(rounds * Busy(lanes),
                    rounds * lanes.beside + lanes.beside_once) -
               rounds * usual + lanes.alone_once};
 }
@@ -40,7 +39,7 @@ StageTime TimeSheet::Total(const Schedule& schedule) const {
                     std::vector<double>(schedule.chunks)};
   for (size_t i = 0; i < phases_.size(); ++i) {
     const auto [moments, chunk, backward] = timeline_->phases()[i];
-    const auto [each, once] = TimeOf(phases_[i], rounds_);
+    const auto [each, once] = TimeOf(phases_[i], rounds_, contention_);
     (backward ? time.backward_seconds : time.forward_seconds)[chunk] += each;
     (backward ? time.after_seconds : time.before_seconds) += once;
   }
@@ -48,8 +47,8 @@ StageTime TimeSheet::Total(const Schedule& schedule) const {
 }
 
 double TimeSheet::HiddenSeconds(const Schedule& schedule) const {
-  const auto hidden = [](double kernels, double beside) {
-    return std::min((1 - kContention) * beside, kernels);
+  const auto hidden = [this](double kernels, double beside) {
+    return std::min((1 - contention_) * beside, kernels);
   };
   double seconds = 0;
   for (const Lanes& lanes : phases_) {
@@ -109,8 +108,12 @@ Ending Ending::Of(const PlanContext& context, const Output& output,
   }
   ProcessGroup tied = context.stages;
   tied.processes = std::max(output.tied_stages, 1);
-  return {tied.StepCost(StepKind::kAllReduce, local_bytes),
-          bytes / context.pricing.cluster.memory_bytes_per_second()};
+  const Cluster& cluster = context.pricing.cluster;
+  const Overheads& overheads = cluster.overheads();
+  return {
+      tied.StepCost(StepKind::kAllReduce, local_bytes),
+      overheads.update_seconds + bytes / (overheads.optimizer_share *
+                                          cluster.memory_bytes_per_second())};
 }
 
 Lanes Ending::ToLanes(const Output& output) const {

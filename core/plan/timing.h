@@ -11,11 +11,6 @@
 
 namespace shardplan {
 
-// While a collective runs beside kernels, it takes this share of their speed:
-// it occupies some of the device's cores and of its memory bus. This is the
-// mean slowdown that arXiv 2507.03114 measured on four kinds of GPU.
-inline constexpr double kContention = 0.19;
-
 // What a phase's time is made of, in seconds.
 struct Lanes {
   // Of each microbatch.
@@ -52,18 +47,21 @@ struct PhaseTime {
 };
 
 // With A the longer of the kernels' and their launches' seconds, and H those
-// beside them, a phase takes the longer of A + kContention * H and H. `rounds`
+// beside them, a phase takes the longer of A + contention * H and H. `rounds`
 // is as for a TimeSheet.
-PhaseTime TimeOf(const Lanes& lanes, int rounds);
+PhaseTime TimeOf(const Lanes& lanes, int rounds,
+                 double contention = kContention);
 
 // By phase.
 class TimeSheet {
  public:
   // Borrows `timeline`. What a step does once hides behind the kernels of
   // `rounds` microbatches.
-  explicit TimeSheet(const Timeline& timeline, int rounds = 1)
+  explicit TimeSheet(const Timeline& timeline, int rounds = 1,
+                     double contention = kContention)
       : timeline_(&timeline),
         rounds_(rounds),
+        contention_(contention),
         phases_(timeline.phases().size()) {}
 
   const std::vector<Lanes>& phases() const { return phases_; }
@@ -87,6 +85,7 @@ class TimeSheet {
  private:
   const Timeline* timeline_;
   int rounds_;
+  double contention_;
   std::vector<Lanes> phases_;
 };
 

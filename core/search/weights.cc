@@ -24,7 +24,8 @@ Weights::Weights(const PlanContext& context)
   }
   absl::flat_hash_map<std::vector<int>, int> known = {{{}, 0}};
   const double once = once_.base;
-  constexpr double kBare = 1 - kContention;
+  const double contention = context.pricing.cluster.overheads().contention;
+  const double bare = 1 - contention;
   for (size_t phase = 0; phase < traits.size(); ++phase) {
     const auto [entry, is_new] =
         known.try_emplace(std::move(traits[phase]), kinds_.size());
@@ -34,8 +35,8 @@ Weights::Weights(const PlanContext& context)
     const int usual = hinges_++;
     kinds_.push_back(
         {{1, {{special, -once}, {usual, once - 1}}},
-         {kContention, {{special, kBare * once}, {usual, kBare * (1 - once)}}},
-         {kContention * once, {{special, kBare * once}}}});
+         {contention, {{special, bare * once}, {usual, bare * (1 - once)}}},
+         {contention * once, {{special, bare * once}}}});
   }
 }
 

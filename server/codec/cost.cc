@@ -99,6 +99,17 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
         Decode(message.sustained(), spec.sustained.emplace());
     if (!status.ok()) return Within("cluster.sustained", status);
   }
+  if (message.has_overheads()) {
+    const v1::Overheads& given = message.overheads();
+    if (const absl::Status known = CheckKnownFields(given); !known.ok()) {
+      return Within("cluster.overheads", known);
+    }
+    spec.overheads = {.attention_share = given.attention_share(),
+                      .optimizer_share = given.optimizer_share(),
+                      .launch_seconds = given.launch_seconds(),
+                      .update_seconds = given.update_seconds(),
+                      .contention = given.contention()};
+  }
   return Cluster::Create(mesh, std::move(spec));
 }
 

@@ -165,6 +165,13 @@ TEST_F(StrictWireTest, UnknownFieldInATrainersConventions) {
                       request.mutable_training()->mutable_conventions()}});
 }
 
+TEST_F(StrictWireTest, UnknownFieldInOverheads) {
+  v1::PlanGraphRequest request = Perceptron(1);
+  ExpectEachRefused(
+      kPlanGraph, request,
+      {{"cluster.overheads.", request.mutable_cluster()->mutable_overheads()}});
+}
+
 TEST_F(StrictWireTest, UnknownFieldAtEveryLevelOfPlanJob) {
   v1::PlanJobRequest request = SmallJob(1, "measured { step_seconds: 0.01 }");
   auto& outer = (*request.mutable_model()->mutable_fields())["a"];

@@ -2,7 +2,7 @@
 
 from shardplan.catalog import Attr, Operand, Rule, ServerInfo
 from shardplan.client import Client
-from shardplan.cost import Cluster, Cost, Hardware, Link, Sustained
+from shardplan.cost import Cluster, Cost, Hardware, Link, Overheads, Sustained
 from shardplan.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -75,6 +75,7 @@ __all__ = [
     "Obligation",
     "ObligationKind",
     "Operand",
+    "Overheads",
     "Pipeline",
     "Plan",
     "PlannedInput",

@@ -110,6 +110,29 @@ class Sustained:
         vars(self).update({name: _checks.real(name, value) for name, value in vars(self).items()})
 
 
+@dataclass(frozen=True, kw_only=True)
+class Overheads:
+    """How a machine that was timed falls short of its raw rates. A 0 changes nothing.
+
+    Args:
+        attention_share: The share of `flops_per_second` that fused attention reaches.
+        optimizer_share: The share of `memory_bytes_per_second` that the optimizer's step reaches.
+        launch_seconds: What each launch adds to its kernel's time.
+        update_seconds: What each trained parameter adds to the optimizer's step.
+        contention: The time that kernels lose for each second of a collective beside them. At 1,
+            overlap hides nothing.
+    """
+
+    attention_share: float = 0.0
+    optimizer_share: float = 0.0
+    launch_seconds: float = 0.0
+    update_seconds: float = 0.0
+    contention: float = 0.0
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: _checks.real(name, value) for name, value in vars(self).items()})
+
+
 @dataclass(frozen=True, init=False)
 class Cluster:
     """What prices a placement: hardware, or else raw rates. A rate of 0 is the server's default.
@@ -122,6 +145,7 @@ class Cluster:
             less a reserve, and without hardware there is no budget.
         hardware: It takes the place of the links and both rates.
         sustained: What a whole run keeps of the hardware's rates.
+        overheads: What a real machine adds to raw rates.
     """
 
     links: tuple[Link, ...]
@@ -130,6 +154,7 @@ class Cluster:
     memory_bytes: int
     hardware: Hardware | None = None
     sustained: Sustained | None = None
+    overheads: Overheads | None = None
 
     def __init__(
         self,
@@ -140,6 +165,7 @@ class Cluster:
         memory_bytes: SupportsIndex | float = 0,
         hardware: Hardware | None = None,
         sustained: Sustained | None = None,
+        overheads: Overheads | None = None,
     ) -> None:
         vars(self).update(
             links=_checks.each("links", links, lambda at, link: _checks.instance(at, link, Link)),
@@ -151,6 +177,9 @@ class Cluster:
             hardware=None if hardware is None else _checks.instance("hardware", hardware, Hardware),
             sustained=(
                 None if sustained is None else _checks.instance("sustained", sustained, Sustained)
+            ),
+            overheads=(
+                None if overheads is None else _checks.instance("overheads", overheads, Overheads)
             ),
         )
 

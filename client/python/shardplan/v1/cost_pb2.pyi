@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Cluster(_message.Message):
-    __slots__ = ["flops_per_second", "hardware", "links", "memory_bytes", "memory_bytes_per_second", "sustained"]
+    __slots__ = ["flops_per_second", "hardware", "links", "memory_bytes", "memory_bytes_per_second", "overheads", "sustained"]
     class Link(_message.Message):
         __slots__ = ["bytes_per_second", "latency_seconds"]
         BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
@@ -19,14 +19,16 @@ class Cluster(_message.Message):
     LINKS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    OVERHEADS_FIELD_NUMBER: _ClassVar[int]
     SUSTAINED_FIELD_NUMBER: _ClassVar[int]
     flops_per_second: float
     hardware: Hardware
     links: _containers.RepeatedCompositeFieldContainer[Cluster.Link]
     memory_bytes: int
     memory_bytes_per_second: float
+    overheads: Overheads
     sustained: Sustained
-    def __init__(self, links: _Optional[_Iterable[_Union[Cluster.Link, _Mapping]]] = ..., flops_per_second: _Optional[float] = ..., memory_bytes_per_second: _Optional[float] = ..., memory_bytes: _Optional[int] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., sustained: _Optional[_Union[Sustained, _Mapping]] = ...) -> None: ...
+    def __init__(self, links: _Optional[_Iterable[_Union[Cluster.Link, _Mapping]]] = ..., flops_per_second: _Optional[float] = ..., memory_bytes_per_second: _Optional[float] = ..., memory_bytes: _Optional[int] = ..., hardware: _Optional[_Union[Hardware, _Mapping]] = ..., sustained: _Optional[_Union[Sustained, _Mapping]] = ..., overheads: _Optional[_Union[Overheads, _Mapping]] = ...) -> None: ...
 
 class Cost(_message.Message):
     __slots__ = ["bytes_sent", "collectives", "communication_seconds", "compute_seconds", "hidden_seconds", "idle_seconds", "seconds"]
@@ -65,6 +67,20 @@ class Hardware(_message.Message):
     network_bytes_per_second: float
     node_bytes_per_second: float
     def __init__(self, device: _Optional[str] = ..., devices: _Optional[int] = ..., devices_per_node: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_bytes_per_second: _Optional[float] = ..., flops_per_second: _Optional[float] = ..., node_bytes_per_second: _Optional[float] = ..., network_bytes_per_second: _Optional[float] = ...) -> None: ...
+
+class Overheads(_message.Message):
+    __slots__ = ["attention_share", "contention", "launch_seconds", "optimizer_share", "update_seconds"]
+    ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
+    CONTENTION_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_SHARE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    attention_share: float
+    contention: float
+    launch_seconds: float
+    optimizer_share: float
+    update_seconds: float
+    def __init__(self, attention_share: _Optional[float] = ..., optimizer_share: _Optional[float] = ..., launch_seconds: _Optional[float] = ..., update_seconds: _Optional[float] = ..., contention: _Optional[float] = ...) -> None: ...
 
 class Sustained(_message.Message):
     __slots__ = ["attention_share", "launch_seconds", "matmul_share", "memory_share", "network_share", "node_share"]
