@@ -1,8 +1,10 @@
 """Makes a model follow its plan."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Mapping
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -13,7 +15,6 @@ from shardplan.plan import Plan
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.arguments import describe
 from shardplan.torch._runtime.checkpoint import Source
-from shardplan.torch._runtime.features import check_runnable
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.initialize import Init
@@ -21,6 +22,8 @@ from shardplan.torch._runtime.rank_order import put_in_order
 from shardplan.torch._runtime.state import StateRef, state_refs
 from shardplan.torch._runtime.weights import distribute
 from shardplan.torch._sharding import Sharding
+from shardplan.torch._stages import given_inputs, input_shardings, stages_of
+from shardplan.torch._tracing.compiled import uncompiled
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -40,10 +43,11 @@ def parallelize(
 
     Parameters and buffers become DTensors under their own names, so make the optimizer afterwards.
     Each takes its value from `checkpoint`, or else from the model on the mesh's lowest rank, or,
-    where that is on the meta device, from `init`.
+    where that is on the meta device, from `init`. With a pipeline, every process has them all,
+    but those of other stages take no memory.
 
     Args:
-        model: The model that was planned, or one built alike.
+        model: The model that was planned, or one built alike, with or without `torch.compile`.
         plan: From `plan` or `load_plan`.
         device_mesh: Of the plan's shape. It decides the device. If its ranks do not ascend, it is
             given process groups that follow its order.
@@ -53,17 +57,14 @@ def parallelize(
         init: Called on each module as by `Module.apply`. Only what one call touches is held whole.
 
     Raises:
-        InvalidArgumentError: The model or the mesh is not the plan's, a tensor gets no value,
-            or the plan uses a feature that this runtime lacks, such as a pipeline.
+        InvalidArgumentError: The model or the mesh is not the plan's, or a tensor gets no value.
         FailedPreconditionError: The processes have different plans, or another of them failed.
     """
     grid = Grid(_checks.instance("device_mesh", device_mesh, DeviceMesh))
     with grid.together():
-        _checks.instance("model", model, nn.Module)
+        inner = uncompiled(_checks.instance("model", model, nn.Module))
         if not isinstance(plan, ModelPlan):
             raise _checks.mismatch("plan", plan, "what shardplan.torch.plan or load_plan returns")
-        for part in filter(None, (plan, plan.evaluation)):
-            check_runnable(part)
         if checkpoint is None and checkpoint_key is not None:
             raise InvalidArgumentError("checkpoint_key: needs a checkpoint")
         if init is not None and not callable(init):
@@ -73,12 +74,12 @@ def parallelize(
     grid.check_agreement("use of checkpoint= and init=", (checkpoint is None, init is None))
     with grid.together():
         _check_mesh(plan, device_mesh)
-        refs = state_refs(model)
+        refs = state_refs(inner)
         shardings = _stored_shardings(plan, refs)
-        _check_expressible(plan, refs)
+        _check_expressible(plan, shardings)
     put_in_order(grid)
-    forward = PlannedForward(grid, model, plan, refs)
-    distribute(grid, model, refs, shardings, checkpoint, checkpoint_key, init)
+    forward = PlannedForward(grid, inner, plan, refs)
+    distribute(grid, inner, refs, shardings, checkpoint, checkpoint_key, init)
     forward.install()
     return model
 
@@ -97,13 +98,13 @@ def _check_mesh(plan: Plan, device_mesh: DeviceMesh) -> None:
 
 def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str, Sharding]:
     """How the plan keeps each parameter and buffer, once those are seen to be the plan's."""
-    planned = {given.name: given for given in plan.inputs}
+    planned = {given.name: given for _, given in given_inputs(plan)}
     for name, given in planned.items():
         if given.parameter and name not in refs:
             raise InvalidArgumentError(
                 f"model: lacks the planned parameter {name!r}, or has it tied"
             )
-    shardings = {}
+    read, shardings = input_shardings(plan), {}
     for name, ref in refs.items():
         tensor = ref.get()
         if isinstance(tensor, DTensor):
@@ -115,7 +116,8 @@ def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str
         if name not in planned:
             raise InvalidArgumentError(f"model: has {name!r}, which the planned model had not")
         given = planned[name]
-        shardings[name] = Sharding.of(given.tensor, plan.mesh)
+        dtype = getattr(torch, plan.stored_dtypes.get(name, given.tensor.dtype))
+        shardings[name] = dataclasses.replace(read[name], dtype=dtype)
         if describe(tensor) != describe(shardings[name]):
             raise InvalidArgumentError(
                 f"model: {name!r} is {describe(tensor)}, "
@@ -129,9 +131,10 @@ def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str
     return shardings
 
 
-def _check_expressible(plan: ModelPlan, stored: Iterable[str]) -> None:
-    outputs = (*plan.outputs, *(plan.evaluation.outputs if plan.evaluation else ()))
-    placed = [(name, plan.tensor(name)) for name in stored] + [(o.name, o.tensor) for o in outputs]
+def _check_expressible(plan: ModelPlan, stored: Mapping[str, Sharding]) -> None:
+    placed = [(x.name, x.tensor) for _, x in given_inputs(plan) if x.name in stored]
+    for part in filter(None, (plan, plan.evaluation)):
+        placed += [(x.name, x.tensor) for stage in stages_of(part) for x in stage.plan.outputs]
     for name, tensor in placed:
         if not Sharding.of(tensor, plan.mesh).fits_dtensor:
             raise InvalidArgumentError(f"plan: no DTensor can hold {name!r} as {tensor}")

@@ -63,6 +63,9 @@ class Sharding:
             for size, dims in zip(self.shape, self.cuts, strict=True)
         )
 
+    def is_held(self, coordinate: Coordinate) -> bool:
+        return self.stages is None or self.stages.include(coordinate)
+
     def whole(self) -> "Sharding":
         """The same tensor, with a copy on every process."""
         return Sharding(self.mesh_shape, self.shape, self.dtype, ((),) * len(self.shape))

@@ -37,7 +37,8 @@ def read_shards(
         for name, ref in refs.items():
             if ref.saved_names:
                 sharding = shardings[name]
-                shape = sharding.block(grid.coordinate).shape
+                is_held = sharding.is_held(grid.coordinate)
+                shape = sharding.block(grid.coordinate).shape if is_held else (0,)
                 shards[name] = torch.empty(shape, dtype=sharding.dtype, device=grid.device)
                 wanted[_find(stored, key, ref, sharding)] = as_dtensor(grid, sharding, shards[name])
     handle = grid.everyone.handle

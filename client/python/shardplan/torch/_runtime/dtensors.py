@@ -24,11 +24,11 @@ def placements(sharding: Sharding) -> tuple[Placement, ...]:
 
 
 def as_dtensor(grid: Grid, sharding: Sharding, shard: torch.Tensor) -> DTensor:
-    """Wraps this process's shard, with no communication."""
+    """Wraps this process's shard, with no communication. On other stages it holds nothing."""
     whole = torch.empty(sharding.shape, device="meta")
     tensor = DTensor.from_local(
         shard.contiguous(),
-        grid.device_mesh,
+        grid.mesh_of(sharding.stages),
         placements(sharding),
         shape=whole.shape,
         stride=whole.stride(),
@@ -37,14 +37,14 @@ def as_dtensor(grid: Grid, sharding: Sharding, shard: torch.Tensor) -> DTensor:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """A DTensor's shard, or a plain tensor itself."""
+    """A DTensor's shard, which is empty on other stages, or a plain tensor itself."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def is_placed(tensor: torch.Tensor, grid: Grid, sharding: Sharding) -> bool:
     return (
         isinstance(tensor, DTensor)
-        and tensor.device_mesh == grid.device_mesh
+        and tensor.device_mesh == grid.mesh_of(sharding.stages)
         and (tensor.shape, tensor.dtype) == (sharding.shape, sharding.dtype)
         and tensor.placements == placements(sharding)
         and sharding.fits_dtensor

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.collectives import Group
 from shardplan.torch._runtime.process_groups import members_only, ranks_along
+from shardplan.torch._runtime.stage_meshes import stage_mesh
 from shardplan.torch._sharding import Coordinate, MeshDims, Stages
 
 _T = TypeVar("_T")
@@ -33,6 +34,7 @@ class Grid:
         self.coordinate = self._coordinates[dist.get_rank()]
         self.device = _current_device(device_mesh.device_type)
         self._groups: dict[MeshDims, Group] = {}
+        self._meshes: dict[Stages | None, DeviceMesh] = {None: device_mesh}
         self.everyone = self.group(range(len(self.shape)))
 
     def group(self, mesh_dims: Iterable[int]) -> Group:
@@ -54,6 +56,12 @@ class Grid:
         ranks = [line[index] for index in stages.indices]
         handle = members_only(ranks, like=self.device_mesh.get_group(dim))
         return Group(handle, [self._coordinates[r] for r in ranks], self.coordinate, self.device)
+
+    def mesh_of(self, stages: Stages | None) -> DeviceMesh:
+        """Of these stages, or of all. Their processes must first ask for it at the same point."""
+        if stages is not None and stages not in self._meshes:
+            self._meshes[stages] = stage_mesh(self.device_mesh, stages)
+        return self._meshes[stages]
 
     def collect(self, value: _T) -> dict[int, _T]:
         """Every process's value, by rank, lowest first."""

@@ -21,7 +21,10 @@ _UNWRITTEN_BYTE = 0xA5
 
 def shard_from_first(grid: Grid, sharding: Sharding, whole: torch.Tensor) -> torch.Tensor:
     """This process's shard of the lowest rank's tensor."""
-    return own_copy(shard_of(grid.from_first(whole), sharding.block(grid.coordinate)))
+    whole = grid.from_first(whole)
+    if not sharding.is_held(grid.coordinate):
+        return whole.new_empty(0)
+    return own_copy(shard_of(whole, sharding.block(grid.coordinate)))
 
 
 def own_inits(model: nn.Module, inherited: Init | None = None) -> Iterator[tuple[nn.Module, Init]]:

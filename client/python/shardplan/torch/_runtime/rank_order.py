@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.process_groups import members_only, ranks_along
+from shardplan.torch._runtime.stage_meshes import is_member
 
 _T = TypeVar("_T")
 
@@ -56,7 +57,7 @@ def check_order(field: str, tensor: DTensor) -> None:
 
 def _misordered(mesh: DeviceMesh) -> dict[int, tuple[int, ...]]:
     """By dim, the ranks along it, if its group has them in another order."""
-    lines = {dim: ranks_along(mesh, [dim]) for dim in range(mesh.ndim)}
+    lines = {dim: ranks_along(mesh, [dim]) for dim in range(mesh.ndim) if is_member(mesh)}
     return {
         dim: tuple(line)
         for dim, line in lines.items()
