@@ -44,9 +44,15 @@ class ModelPlan(Plan):
     options: ImportOptions = dataclasses.field(default_factory=ImportOptions)
     stored_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-    def device_mesh(self) -> DeviceMesh:
-        """Makes the plan's mesh of all the ranks. Each of them must call this."""
-        return make_device_mesh(self.mesh, self.options.device_type)
+    def device_mesh(self, device_type: str | None = None) -> DeviceMesh:
+        """Makes the plan's mesh of all the ranks. Each of them must call this.
+
+        By default its devices are those that the process group serves: CPUs on gloo, or else GPUs.
+
+        Raises:
+            FailedPreconditionError: The world has another size than the mesh.
+        """
+        return make_device_mesh(self.mesh, device_type)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file for `load_plan`. Readers see the old file or the new, never a part."""
