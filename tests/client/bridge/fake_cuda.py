@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardplan.torch._lowering import expert_kernel
 from shardplan.torch._matching import match
+from shardplan.torch._runtime import tape
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, compile_plan
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.launch import Turn
@@ -24,6 +25,7 @@ def one_rank_of_four():
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)  # Or the mesh would pick one.
         patch.setattr(torch.autograd, "grad", _grad)
+        patch.setattr(tape, "_differentiate", _grad)
         patch.setattr(expert_kernel, "_routes_by_expert", _even_routes)
         dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
         try:

@@ -4,8 +4,7 @@ Many CUDA kernels add in an order that differs from run to run. Nothing would ev
 a parameter together again, once their gradients had differed.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -40,8 +39,7 @@ def with_equal_copies(
 
     def repeated(*operands: object) -> Shards:
         try:
-            with _deterministic():
-                shards = list(run(*operands))
+            shards = list(_deterministically(run, operands))
             if not is_foreign:
                 return shards
         except RuntimeError as error:
@@ -60,20 +58,18 @@ def with_equal_copies(
     return repeated
 
 
-@contextlib.contextmanager
-def _deterministic() -> Iterator[None]:
-    settings = torch._C
-    mode, fills, benchmarks = (
-        torch.get_deterministic_debug_mode(),
-        settings._get_deterministic_fill_uninitialized_memory(),
-        settings._get_cudnn_benchmark(),
-    )
-    torch.set_deterministic_debug_mode("error")
+def _deterministically(run: Callable[..., Shards], operands: Sequence[object]) -> Shards:
+    settings = torch._C  # The public setters also configure the compiler, which is slow.
+    is_asked = settings._get_deterministic_algorithms()
+    warn_only = settings._get_deterministic_algorithms_warn_only()
+    fills = settings._get_deterministic_fill_uninitialized_memory()
+    benchmarks = settings._get_cudnn_benchmark()
+    settings._set_deterministic_algorithms(True, warn_only=False)
     settings._set_deterministic_fill_uninitialized_memory(False)  # No kernel reads such memory.
     settings._set_cudnn_benchmark(False)  # Processes could time their way to different kernels.
     try:
-        yield
+        return run(*operands)
     finally:
-        torch.set_deterministic_debug_mode(mode)
+        settings._set_deterministic_algorithms(is_asked, warn_only=warn_only)
         settings._set_deterministic_fill_uninitialized_memory(fills)
         settings._set_cudnn_benchmark(benchmarks)
