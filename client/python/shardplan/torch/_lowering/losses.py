@@ -88,9 +88,7 @@ def _losses_of_labels(b: Builder, logits: Value, labels: Value, ignored: int) ->
 
     def kernel(local: Local, logits: torch.Tensor, labels: torch.Tensor) -> Sequence[torch.Tensor]:
         if logits.shape[axis] == classes:
-            flat = labels.squeeze(axis)
-            loss = functional.cross_entropy(logits, flat, ignore_index=ignored, reduction="none")
-            losses = loss.unsqueeze(axis)
+            losses = _OverAllClasses.apply(logits, labels, axis, ignored)
         else:
             losses = _OverCutClasses.apply(local, logits, labels, axis, ignored)
         # The softmax result stands for the tensor of its size that autograd saves.
@@ -105,6 +103,29 @@ def _losses_of_labels(b: Builder, logits: Value, labels: Value, ignored: int) ->
     )
     assert losses is not None
     return b.reshape(losses, labels.shape)
+
+
+class _OverAllClasses(torch.autograd.Function):
+    """PyTorch's own gradient first spreads the losses' over a third tensor like the logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, labels: torch.Tensor, axis: int, ignored: int
+    ) -> torch.Tensor:
+        scores, flat = logits.log_softmax(axis), labels.squeeze(axis)
+        ctx.axis, ctx.ignored = axis, ignored
+        ctx.save_for_backward(scores, labels)
+        losses = functional.nll_loss(scores, flat, ignore_index=ignored, reduction="none")
+        return losses.unsqueeze(axis)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        scores, labels = ctx.saved_tensors
+        counted = labels != ctx.ignored
+        gradient = gradients[0].where(counted, 0)
+        logits_gradient = scores.exp().mul_(gradient)
+        logits_gradient.scatter_add_(ctx.axis, labels * counted, -gradient)
+        return logits_gradient, None, None, None
 
 
 class _OverCutClasses(torch.autograd.Function):

@@ -1,12 +1,13 @@
 """Root mean square norms: PyTorch's op, and the five to eight ops in which models spell it out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from shardplan.torch._lowering.builder import Builder
-from shardplan.torch._lowering.kernel import WIDE, recomputed
+from shardplan.torch._lowering.kernel import WIDE, recomputed, widened
 from shardplan.torch._lowering.patterns import (
     arguments_of,
     either_order,
@@ -30,9 +31,44 @@ def spelled_rms_norm(
     rounded: torch.dtype,
 ) -> torch.Tensor:
     """Normalises in `wide`, and rounds to `rounded` before the weight, as the model did."""
-    widened = x.to(wide)
-    y = (widened * torch.rsqrt(widened.pow(2).mean(-1, keepdim=True) + eps)).to(rounded)
-    return (y if weight is None else weight * y).to(x.dtype)
+    y: torch.Tensor = _RmsNorm.apply(x, weight, eps, wide, rounded)
+    return y
+
+
+class _RmsNorm(torch.autograd.Function):
+    """With r = 1 / rms(x) and y = w x r, the gradient of x is g w r - x r^2 mean(g y).
+
+    Autograd's own takes twice the passes over memory, and saves or remakes two more tensors like x.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: Any, eps: float, wide: torch.dtype, rounded: torch.dtype
+    ) -> torch.Tensor:
+        y = x.to(wide)
+        inverse = y.pow(2).mean(-1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, inverse)
+        y = (y * inverse).to(rounded)
+        if weight is not None:
+            y = y.mul_(weight) if weight.dtype == rounded else weight * y
+        return y.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        x, weight, inverse = ctx.saved_tensors
+        inverse = inverse.to(widened(inverse.dtype))  # Its products are then as wide.
+        x_gradient = weight_gradient = None
+        terms = (x * inverse).mul_(gradients[0])
+        if ctx.needs_input_grad[1]:
+            weight_gradient = terms.reshape(-1, x.shape[-1]).sum(0)
+        if ctx.needs_input_grad[0]:
+            mean = (terms if weight is None else terms.mul_(weight)).mean(-1, keepdim=True)
+            del terms  # Its memory serves for the result.
+            x_gradient = gradients[0] * inverse
+            if weight is not None:
+                x_gradient.mul_(weight)
+            x_gradient.addcmul_(x, mean.mul_(inverse).mul_(inverse), value=-1)
+        return x_gradient, weight_gradient, None, None, None
 
 
 @fusion
@@ -41,6 +77,8 @@ def _fuse_rms_norm(graph: Graph) -> None:
         for scaled, inverse in either_order(arguments_of(node, aten.mul.Tensor)):
             squared, eps = _under_root(inverse)
             if squared is None or example_of(squared).dtype != example_of(node).dtype:
+                continue
+            if example_of(node).is_complex():  # The kernel's gradient takes no conjugates.
                 continue
             if (x := _before_widening(squared)) is _before_widening(scaled):
                 _fuse_from(node, x, eps)
@@ -77,7 +115,8 @@ def _fuse_from(normalized: Node, x: Node, eps: float) -> None:
     if weighted := _sole_reader(rounded, aten.mul.Tensor):
         for y, weight in either_order(weighted.args):
             is_row = example_of(weight).shape == example_of(x).shape[-1:]
-            if y is rounded and weight is not rounded and is_row:
+            is_real = not example_of(weight).is_complex()
+            if y is rounded and weight is not rounded and is_row and is_real:
                 cast = _cast_of(weighted)
                 ends = [(weighted, weight), (cast, weight), *ends]
     for end, scale in ends:
@@ -100,9 +139,8 @@ def _cast_of(node: Node) -> Node | None:
 def _spelled(
     b: Builder, x: Value, weight: Value | None, eps: float, wide: torch.dtype, rounded: torch.dtype
 ) -> Value:
-    kernel = recomputed(lambda x, weight: spelled_rms_norm(x, weight, eps, wide, rounded))
     saved = [Spec(x.shape[:-1], WIDE)]
-    return b.emit("rms_norm", [x, weight], kernel, {"epsilon": eps}, saved=saved)
+    return b.emit("rms_norm", [x, weight], b.kernel, {"epsilon": eps}, saved=saved)
 
 
 @lowers(aten.rms_norm.default)

@@ -24,6 +24,28 @@ def rotary_embedding(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> t
     return x * cos + torch.cat((-second, first), dim=-1) * sin
 
 
+class _Rotation(torch.autograd.Function):
+    """The same, half by half. It rounds alike, but never builds x with its halves swapped."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin)
+        y = x * cos
+        (y1, y2), (x1, x2), (sin1, sin2) = (t.chunk(2, -1) for t in (y, x, sin))
+        y1.sub_(x2 * sin1)
+        y2.add_(x1 * sin2)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
+        cos, sin = (table.conj() for table in ctx.saved_tensors)
+        x_gradient = gradients[0] * cos
+        (x1, x2), (y1, y2), (sin1, sin2) = (t.chunk(2, -1) for t in (x_gradient, *gradients, sin))
+        x1.addcmul_(y2, sin2)
+        x2.addcmul_(y1, sin1, value=-1)
+        return x_gradient, None, None
+
+
 @fusion
 def _fuse_rotary(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
@@ -67,4 +89,4 @@ def _rotary(b: Builder, x: Value, cos: Value, sin: Value) -> Any:
     # The rule's gradient is only that of x, which then need not be saved.
     if cos.trained or sin.trained:
         return b.inline(rotary_embedding, x, cos, sin)
-    return b.emit("rotary_embedding", [x, cos, sin], b.kernel)
+    return b.emit("rotary_embedding", [x, cos, sin], lambda _, *shards: _Rotation.apply(*shards))
