@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, SupportsFloat
 
 import torch
@@ -19,7 +19,7 @@ from shardplan.plan import Plan
 from shardplan.torch import _pins
 from shardplan.torch._lowering.kernel import RUNNABLE_KERNELS
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._precision import step_dtypes
+from shardplan.torch._precision import step_dtypes, with_master_weights
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.trace import Trace, trace
 
@@ -56,6 +56,8 @@ class Planner:
     """Traces the model once, however many targets it is planned for."""
 
     def __init__(self, client: Client, model: torch.nn.Module, question: Question) -> None:
+        if question.training:
+            question = replace(question, options=with_master_weights(question.options, model))
         self._client, self._model, self._question = client, model, question
         training = question.training
         # Modules that were put in another mode than the model, as a frozen backbone is, stay so.

@@ -7,14 +7,14 @@ import torch
 from torch.fx import Node
 
 from shardplan.torch._lowering import operators
-from shardplan.torch._lowering.registry import FUSIONS, Target
+from shardplan.torch._lowering.registry import FUSIONS, Fusion, Target
 
 aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten.alias.default, aten.lift_fresh_copy.default)
 
 
-def simplify(graph: torch.fx.Graph) -> None:
+def simplify(graph: torch.fx.Graph, first: Sequence[Fusion]) -> None:
     """Drops what changes no value, since fusions match only that plain form, then runs them."""
     operators.drop_unread(graph)
     for node in graph.nodes:
@@ -23,7 +23,7 @@ def simplify(graph: torch.fx.Graph) -> None:
         elif _changes_nothing(node):
             node.replace_all_uses_with(node.args[0])
     operators.drop_unread(graph)
-    for fuse in FUSIONS:
+    for fuse in (*first, *FUSIONS):
         fuse(graph)
         operators.drop_unread(graph)
 

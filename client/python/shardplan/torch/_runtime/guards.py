@@ -1,13 +1,17 @@
 """What must stay as it was for a trace to hold."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
 
 from shardplan.errors import FailedPreconditionError
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._matching import Match, Mismatch
+from shardplan.torch._tracing.autocast import autocast_dtype
+from shardplan.torch._tracing.options import ImportOptions, dtype_named
 from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
 from shardplan.torch._tracing.trace import Trace
+from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
 
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
@@ -51,11 +55,12 @@ class Guards:
 
 def check_surroundings(device: torch.device, options: ImportOptions) -> None:
     """Refuses what would change a call of the model itself, but is kept out of every trace."""
-    if torch.is_autocast_enabled(device.type):
+    present, planned = autocast_dtype(device.type), dtype_named(options.autocast_dtype)
+    if present != planned:
         raise FailedPreconditionError(
-            f"model: is called under autocast to {torch.get_autocast_dtype(device.type)}, but its "
-            "plan fixes every dtype. Call it outside of torch.autocast, and use "
-            "torch.autocast(x.device.type) inside its forward instead"
+            f"model: is called {_under(present)}, but was planned {_under(planned)}, and a plan "
+            f"fixes every dtype. Call plan and the model under the same "
+            f"torch.autocast({device.type!r})"
         )
     for hooks in _GLOBAL_HOOKS:
         for hook in hooks.values():
@@ -65,3 +70,40 @@ def check_surroundings(device: torch.device, options: ImportOptions) -> None:
                     f"model: is called with the global module hook {hook!r}, but a planned model "
                     "calls no submodule. Register it on the modules, before planning"
                 )
+
+
+def check_checkpoints(matched: Match, options: ImportOptions) -> None:
+    """A plan fits a trace whatever that checkpoints, but would recompute something else."""
+    if (pins := matched.traced.recompute_pins) is None:
+        return
+    nodes = matched.plan.response.nodes
+    forward = [x.node for x in nodes if x.role == PlanGraphResponse.FORWARD]
+    for at, index in sorted(matched.nodes.items()):
+        is_planned = forward[at].recompute == Graph.Node.ALWAYS
+        if is_planned == bool(pins[index]):
+            continue
+        if options.version == 1:
+            warnings.warn(
+                "plan: was saved by 0.1.0, which ignored activation checkpointing. Plan again to "
+                "save that memory",
+                stacklevel=2,
+            )
+            return
+        raise Mismatch(
+            f"it has activation checkpointing {'off' if is_planned else 'on'} for "
+            f"{forward[at].outputs[0]!r}, but was planned with it {'on' if is_planned else 'off'}"
+        )
+
+
+def likely_cause(device: torch.device, options: ImportOptions) -> str:
+    """Of a trace that does not match its plan."""
+    if options.on(device.type) == options:
+        return "Other versions of PyTorch or of the model's library can cause this"
+    return (
+        f"The plan is for {options.device_type} devices and the mesh has {device.type} devices, "
+        "which have other rules for autocast. Plan with this mesh, or with its hardware"
+    )
+
+
+def _under(dtype: torch.dtype | None) -> str:
+    return f"under autocast to {dtype}" if dtype else "without autocast"

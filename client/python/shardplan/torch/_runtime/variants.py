@@ -15,7 +15,7 @@ from shardplan.torch._matching import Match, Mismatch, match
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.guards import Guards
+from shardplan.torch._runtime.guards import Guards, check_checkpoints, likely_cause
 from shardplan.torch._runtime.state import StateRef, on_meta, state_refs
 from shardplan.torch._tracing.flat_call import code_among
 from shardplan.torch._tracing.snapshot import UNSET, Reads, Snapshot
@@ -56,7 +56,7 @@ class Variants:
             except Mismatch as difference:
                 raise InvalidArgumentError(
                     f"model: is not the one that was planned: {difference}. "
-                    "Other versions of PyTorch or of the model's library can cause this"
+                    + likely_cause(grid.device, plan.options)
                 ) from None
         self.planned = self._compile(matched)
 
@@ -112,7 +112,7 @@ class Variants:
             self._model,
             plan.args,
             plan.kwargs,
-            plan.options,
+            plan.options.on(self._grid.device.type),
             training=None,
             grad_enabled=grad_enabled,
         )
@@ -140,6 +140,8 @@ class Variants:
                 matched = match(plan.evaluation, traced)
             except Mismatch:
                 raise difference from None
+        if matched.plan is plan and plan.training and self._model.training:
+            check_checkpoints(matched, plan.options)
         # The user stated each rule for the calls that were planned, and it may not fit others.
         for call in traced.custom_calls:
             if plan.custom_calls is None:

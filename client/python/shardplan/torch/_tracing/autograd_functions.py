@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.values import Spec
+from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.function_modes import ExplicitDetach, backward_hook_error
 from shardplan.torch._tracing.results import PLAIN_TYPES
 
@@ -43,11 +44,26 @@ def _marker(
 _marker.register_fake(lambda operands, results, index: [torch.empty_like(x) for x in results])
 
 
+class _UnderAutocast(operators.AutogradFunction):
+    """The casts within a function's `forward` are in no graph, so autocast must make them."""
+
+    def __init__(self, function: Any, pointwise: bool, dtype: torch.dtype | None) -> None:
+        super().__init__(function, pointwise)
+        self._dtype = dtype
+
+    def __call__(self, *args: Any) -> Any:
+        if self._dtype is None:
+            return super().__call__(*args)
+        device = next(x.device for x in args if isinstance(x, torch.Tensor))
+        with torch.autocast(device.type, self._dtype, cache_enabled=False):
+            return super().__call__(*args)
+
+
 class AutogradFunctions:
     """Records calls during an export, and then puts them into its graph."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Any, list[Any]]] = []
+        self._calls: list[tuple[Any, list[Any], torch.dtype | None]] = []
 
     def recording(self) -> AbstractContextManager[Any]:
         """Wraps the `forward` of every function. Its `apply` may be C code, or held by an alias."""
@@ -65,11 +81,11 @@ class AutogradFunctions:
         marker = torch.ops.shardplan.autograd_function.default
         for node in graph.find_nodes(op="call_function", target=marker):
             operands, _, index = node.args
-            function, args = self._calls[index]
+            function, args, dtype = self._calls[index]
             given = iter(operands)
             node.args = tuple(next(given) if isinstance(arg, Spec) else arg for arg in args)
             pointwise = len(node.meta["val"]) == 1 and _is_pointwise(function, args)
-            node.target = operators.AutogradFunction(function, pointwise)
+            node.target = _UnderAutocast(function, pointwise, dtype)
             if len(node.meta["val"]) == 1:
                 (node.meta["val"],) = node.meta["val"]
                 for item in list(node.users):
@@ -97,7 +113,8 @@ class AutogradFunctions:
         operands = [arg for arg in given if isinstance(arg, torch.Tensor)]
         if not any(x.requires_grad for x in operands):
             return returned
-        self._calls.append((function, [_recorded(function, arg) for arg in given]))
+        recorded = [_recorded(function, arg) for arg in given]
+        self._calls.append((function, recorded, autocast_dtype("cpu")))
         leaves, tree = pytree.tree_flatten(returned)
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         with _gradients_on():

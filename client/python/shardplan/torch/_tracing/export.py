@@ -29,9 +29,12 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.registry import EXPORT_PATCHERS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing import stand_ins
+from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.autograd_functions import AutogradFunctions
 from shardplan.torch._tracing.flat_call import FlatCall
 from shardplan.torch._tracing.hidden_state import HiddenState
+from shardplan.torch._tracing.options import ImportOptions
+from shardplan.torch._tracing.parameter_casts import add_casts
 from shardplan.torch._tracing.results import Fixed
 from shardplan.torch._tracing.second_call import EarlierCall, computations
 
@@ -84,16 +87,17 @@ def export(
     model: torch.nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    options: ImportOptions,
     training: bool | None,
     grad_enabled: bool,
 ) -> Export:
     """Refuses a model whose later calls would differ from its first."""
     if lazy := [name for name, x in stand_ins.bindings(model).items() if is_lazy(x)]:
         raise InvalidArgumentError(f"model: {lazy[0]} has no shape yet; call the model once first")
-    first = _export(FlatCall(model, args, kwargs, grad_enabled), training, None)
+    first = _export(FlatCall(model, args, kwargs, options, grad_enabled), training, None)
     if changed := list(first.call.changed):
         # It may only have filled a cache. A second call tells.
-        call = FlatCall(model, args, kwargs, grad_enabled)
+        call = FlatCall(model, args, kwargs, options, grad_enabled)
         second = _export(call, training, EarlierCall(call, first.updated))
         if lost := [path for path, is_assigned in call.changed.items() if not is_assigned]:
             raise InvalidArgumentError(
@@ -124,20 +128,20 @@ def _computations(export: Export) -> object:
 def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) -> Export:
     model, mode = call.model, FakeTensorMode(allow_non_fake_inputs=True)
     functions, hidden_state = AutogradFunctions(), HiddenState(model)
+    state = {name: Spec.of(x) for name, x in (*model.named_parameters(), *model.named_buffers())}
     with ExitStack() as stack:
         # Nothing that the caller happens to have switched on may reach the graph.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(autocast_state({"cpu": None, "cuda": None}))
         stack.callback(call.take_back)
-        stack.enter_context(stand_ins.without_weights(model, mode))
+        stack.enter_context(stand_ins.without_weights(model, mode, call.param_dtype))
         tensors = [
             stand_ins.stand_in(x.data, mode) for x in call.leaves if isinstance(x, torch.Tensor)
         ]
         if training is not None:
             model.train(training)
         call.frozen = stand_ins.unfreeze(model)
-        state = dict((*model.named_parameters(), *model.named_buffers()))
         first_names = {_PREFIX + name: x for name, x in stand_ins.first_names(model).items()}
         for patcher in EXPORT_PATCHERS:
             for patch in patcher(model):
@@ -149,6 +153,9 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
     arguments = _argument_names(model, call.args, call.kwargs, taken=set(state))
     names = [name for name in arguments if name is not None]
     sources, constants = _sources(exported, names, first_names, hidden_state)
+    add_casts(
+        exported.graph, {x: state[name].dtype for x, name in sources.items() if name in state}
+    )
     updated, outputs = _outputs(exported, first_names, sources)
     positions = iter(outputs)
     results = [leaf or next(positions) for leaf in call.fixed]
@@ -156,9 +163,7 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
     return Export(
         graph=exported.graph,
         arguments=arguments,
-        inputs={
-            name: Spec.of(x) for name, x in (*zip(names, tensors, strict=True), *state.items())
-        },
+        inputs={name: Spec.of(x) for name, x in zip(names, tensors, strict=True)} | state,
         parameters={name: name in call.frozen for name, _ in model.named_parameters()},
         sources=sources,
         constants=constants,

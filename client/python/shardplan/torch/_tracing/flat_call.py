@@ -9,8 +9,10 @@ from torch.utils import _pytree as pytree
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._tracing import stand_ins
 from shardplan.torch._tracing.assignments import Assignment
+from shardplan.torch._tracing.autocast import Autocast
 from shardplan.torch._tracing.function_modes import ExplicitDetach, NeverBelowZero, OnCpu
 from shardplan.torch._tracing.hidden_state import GradMode, without_other_randomness
+from shardplan.torch._tracing.options import ImportOptions, dtype_named
 from shardplan.torch._tracing.recording import Recording
 from shardplan.torch._tracing.results import Fixed, find_loss, flatten
 from shardplan.torch._tracing.snapshot import Reads
@@ -31,9 +33,12 @@ class FlatCall:
         model: torch.nn.Module,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        options: ImportOptions,
         grad_enabled: bool,
     ) -> None:
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs)
+        self.param_dtype = dtype_named(options.param_dtype)
+        self._autocast = Autocast(options.device_type, dtype_named(options.autocast_dtype))
         self.grad_mode = GradMode(grad_enabled)
         self.frozen: frozenset[str] = frozenset()
         self.leaves, self._tree = pytree.tree_flatten((self.args, self.kwargs))
@@ -48,7 +53,8 @@ class FlatCall:
         self.assignments: list[Assignment] = []
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        given = iter(tensors)
+        dtype = self.param_dtype
+        given = (x.to(dtype) if dtype and x.is_floating_point() else x for x in tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._tree)
         passed, before = _contents(args, kwargs), stand_ins.bindings(self.model)
@@ -56,6 +62,7 @@ class FlatCall:
         recording = Recording(self.model, code_among(self.leaves))
         self._recordings.append(recording)
         with (
+            self._autocast.applying(),
             recording.spying(),
             without_other_randomness(),
             self.grad_mode.answering(),

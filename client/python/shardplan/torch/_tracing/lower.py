@@ -14,10 +14,15 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, unsupported
 from shardplan.torch._lowering.builder import Builder, Unsupported
+from shardplan.torch._lowering.casts import move_casts
 from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
 from shardplan.torch._lowering.patterns import simplify
-from shardplan.torch._lowering.values import Call, Node, Spec, Value, is_inexact
+from shardplan.torch._lowering.values import Call, Node, Spec, Value, dtype_name, is_inexact
 from shardplan.torch._tracing.export import Export, module_of
+from shardplan.torch._tracing.options import ImportOptions
+from shardplan.torch._tracing.parameter_casts import fold_casts
+
+__all__ = ["ImportOptions", "Lowered", "lower"]
 
 aten = torch.ops.aten
 
@@ -25,27 +30,23 @@ _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strid
 
 
 @dataclass(frozen=True)
-class ImportOptions:
-    """What the user chose that bears on a model's graph."""
-
-    custom_rules: tuple[CustomRule, ...] = ()
-    replicate_unsupported: bool = False
-    device_type: str = "cpu"
-
-
-@dataclass(frozen=True)
 class Lowered:
-    """The nodes that the outputs need. Every value has a name of its own."""
+    """The nodes that the outputs need. Every value has a name of its own.
+
+    Attributes:
+        narrowed: The parameters that are inputs in a narrower dtype than the model's.
+    """
 
     inputs: Sequence[Value]
     constants: dict[Value, torch.Tensor]
     nodes: Sequence[Node]
     outputs: dict[int, Value]
+    narrowed: Sequence[Value]
 
 
 def lower(export: Export, options: ImportOptions, training: bool) -> Lowered:
     """Unless `training`, an op need only have the right values."""
-    simplify(export.graph)
+    simplify(export.graph, [move_casts] if options.version > 1 else [])
     differentiated = _differentiated(export) if training else set()
     _check_dense_gradients(export.graph, differentiated)
     return _ModelLowering(export, options, differentiated).run()
@@ -56,7 +57,7 @@ class _ModelLowering:
         self, export: Export, options: ImportOptions, differentiated: set[torch.fx.Node]
     ) -> None:
         self._export, self._differentiated = export, differentiated
-        self._replicates = options.replicate_unsupported
+        self._options, self._replicates = options, options.replicate_unsupported
         self._builder = Builder(options.custom_rules)
         self._values: dict[torch.fx.Node, Any] = {}
         self._calls: Counter[str] = Counter()
@@ -86,11 +87,18 @@ class _ModelLowering:
         self._check_supported(nodes if not self._unplannable else self._builder.nodes)
         for replicated in self._without_rule:
             replicated.kernel = _as_exported(replicated, read)
+        frozen = set(self._options.frozen)
+        mastered = [
+            inputs[name]
+            for name in export.parameters
+            if name not in frozen and dtype_name(inputs[name].dtype) == self._options.master_dtype
+        ]
+        nodes, narrowed = fold_casts(nodes, mastered, set(outputs.values()))
         constants = {x: tensor for x, tensor in self._builder.constants.items() if x in read}
         results = (x for node in nodes for x in node.outputs if x is not None)
         _make_names_distinct([*inputs.values(), *constants, *results])
         known = {i: value for i, value in outputs.items() if value is not None}
-        return Lowered(list(inputs.values()), constants, nodes, known)
+        return Lowered(list(inputs.values()), constants, nodes, known, narrowed)
 
     def _lower(self, node: torch.fx.Node) -> None:
         target, example, module = node.target, node.meta.get("val"), module_of(node)

@@ -12,25 +12,29 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.values import Spec, is_inexact
 
 
-def stand_in(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+def stand_in(
+    tensor: torch.Tensor, mode: FakeTensorMode, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """A tensor without values. It claims to be on the CPU, so that every device traces alike.
 
     On the meta device, literals such as `torch.tensor(0.0, device=x.device)` would lose their
-    values, and autocast would not apply.
+    values.
     """
     if tensor.layout != torch.strided:
         raise InvalidArgumentError(
             f"model: has or is given a {tensor.layout} tensor; make it dense"
         )
     with mode:
-        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        fake = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
         if isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(fake, tensor.requires_grad)
         return fake
 
 
 @contextmanager
-def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[None]:
+def without_weights(
+    model: torch.nn.Module, mode: FakeTensorMode, param_dtype: torch.dtype | None
+) -> Iterator[None]:
     """Swaps each parameter and buffer for a stand-in, and afterwards restores every attribute."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
     # Hooks and caches are added to these in place, and a closure may hold one too.
@@ -40,7 +44,10 @@ def without_weights(model: torch.nn.Module, mode: FakeTensorMode) -> Iterator[No
         for value in attributes.values()
         if type(value) in (dict, OrderedDict, defaultdict, list, set)
     ]
-    stand_ins = {id(x): stand_in(x, mode) for x in (*model.parameters(), *model.buffers())}
+    stand_ins = {id(x): stand_in(x, mode) for x in model.buffers()} | {
+        id(x): stand_in(x, mode, param_dtype if x.is_floating_point() else None)
+        for x in model.parameters()
+    }
     try:
         for module, attributes in saved:
             for name, value in attributes.items():

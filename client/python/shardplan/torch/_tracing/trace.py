@@ -15,7 +15,8 @@ from shardplan.torch._lowering.kernel import Kernel
 from shardplan.torch._lowering.values import Node, Value, dtype_name
 from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.export import Export, export
-from shardplan.torch._tracing.lower import ImportOptions, Lowered, lower
+from shardplan.torch._tracing.lower import Lowered, lower
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import Fixed
 
 
@@ -68,6 +69,9 @@ class Trace:
         digest: Equal for traces that compute the same, whichever parameters are frozen. It depends
             on the tracer, so it is never stored.
         stored_dtypes: Of the parameters that the graph reads in another dtype than the model's.
+        master_dtype: The model's dtype of those, and of every other that is trained.
+        recompute_pins: By node, what the model's checkpointing asks for. None if this trace cannot
+            tell, because the model saw that it is not being trained.
         microbatches: The graph is that of one.
     """
 
@@ -87,6 +91,8 @@ class Trace:
     loss: str | None
     digest: str
     stored_dtypes: Mapping[str, str] = field(default_factory=dict)
+    master_dtype: str | None = None
+    recompute_pins: Sequence[bool | None] | None = None
     microbatches: Microbatches = field(default_factory=Microbatches)
 
 
@@ -108,7 +114,7 @@ def trace(
     """
     options = options or ImportOptions()
     with torch.device("cpu"):  # Whatever the caller's default is.
-        exported = export(model, args, kwargs, training, grad_enabled)
+        exported = export(model, args, kwargs, options, training, grad_enabled)
         lowered = lower(exported, options, model.training if training is None else training)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
@@ -128,6 +134,8 @@ def trace(
         result_tree=exported.call.result_tree,
         loss=None if exported.loss is None else names[exported.loss],
         digest=_digest(exported, lowered, rules),
+        stored_dtypes={x.name: dtype_name(x.dtype) for x in lowered.narrowed},
+        master_dtype=options.master_dtype if lowered.narrowed else None,
     )
 
 
