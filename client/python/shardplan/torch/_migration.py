@@ -19,7 +19,10 @@ from shardplan.v1.summary_pb2 import PlanSummary
 
 def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """The content of a file of format 1, as format 2 has it."""
-    content = content | {"custom_calls": None, "options": content["options"] | {"version": 1}}
+    content = content | {
+        "custom_calls": None,
+        "options": content.get("options", {}) | {"version": 1},
+    }
     for key in ("response", "evaluation"):
         if content[key] is not None:
             plan = json_format.ParseDict(content[key], Response())

@@ -51,7 +51,7 @@ def step_dtypes(
         optimizer_bytes_per_element = _MOMENTS * _bytes_per_trained_element(traced)
     return {
         "optimizer_bytes_per_element": optimizer_bytes_per_element,
-        "master_dtype": traced.master_dtype,
+        "master_dtype": next(iter(traced.stored_dtypes.values()), None),
         "reduce_dtype": _float_name("reduce_dtype", reduce_dtype),
     }
 
@@ -87,8 +87,7 @@ def _bytes_per_trained_element(traced: Trace) -> float:
     elements = size_bytes = 0
     for given in traced.graph.request(Mesh([1])).graph.inputs:
         if given.parameter and not given.frozen:
-            is_cast = given.name in traced.stored_dtypes
-            dtype = getattr(torch, (is_cast and traced.master_dtype) or given.tensor.dtype)
+            dtype = getattr(torch, traced.stored_dtypes.get(given.name, given.tensor.dtype))
             elements += math.prod(given.tensor.shape)
             size_bytes += math.prod(given.tensor.shape) * dtype.itemsize
     return size_bytes / max(elements, 1)

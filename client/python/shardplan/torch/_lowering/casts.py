@@ -9,7 +9,7 @@ aten = torch.ops.aten
 
 _CAST = aten._to_copy.default
 _ATTENTION = aten.scaled_dot_product_attention.default
-_REPEATS = (
+_VIEWS = (
     *(aten.unsqueeze.default, aten.expand.default, aten.view.default),
     aten.repeat_interleave.self_int,
 )
@@ -20,22 +20,24 @@ def move_casts(graph: Graph) -> None:
     """No value changes."""
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         for operand in dict.fromkeys(arguments_of(node, _ATTENTION)[1:3]):
-            _cast_before_repeating(operand)
+            _cast_before_views(operand)
+    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        _cast_before_views(arguments_of(node, aten.addmm.default)[1])
     for node in graph.find_nodes(op="call_function", target=aten.cat.default):
         _widen_before_rotating(node)
 
 
-def _cast_before_repeating(cast: Node) -> None:
-    """Key heads are repeated first, and only then cast by attention."""
+def _cast_before_views(cast: Node) -> None:
+    """An op casts its key heads only after they were repeated, and its rows after a flatten."""
     if cast.target is not _CAST:
         return
-    source, repeats = cast.all_input_nodes[0], []
-    while source.target in _REPEATS and len(source.users) == 1:
-        repeats.append(source)
+    source, views = cast.all_input_nodes[0], []
+    while source.target in _VIEWS and len(source.users) == 1:
+        views.append(source)
         source = source.all_input_nodes[0]
-    if repeats:
-        cast.replace_all_uses_with(repeats[0])
-        _cast_for(source, example_of(cast).dtype, repeats)
+    if views:
+        cast.replace_all_uses_with(views[0])
+        _cast_for(source, example_of(cast).dtype, views)
 
 
 def _widen_before_rotating(swapped: Node) -> None:

@@ -41,7 +41,7 @@ class Lowered:
     constants: dict[Value, torch.Tensor]
     nodes: Sequence[Node]
     outputs: dict[int, Value]
-    narrowed: Sequence[Value]
+    narrowed: Sequence[Value] = ()
 
 
 def lower(export: Export, options: ImportOptions, training: bool) -> Lowered:

@@ -68,8 +68,8 @@ class Trace:
         loss: The graph output that is the scalar loss, if there is one.
         digest: Equal for traces that compute the same, whichever parameters are frozen. It depends
             on the tracer, so it is never stored.
-        stored_dtypes: Of the parameters that the graph reads in another dtype than the model's.
-        master_dtype: The model's dtype of those, and of every other that is trained.
+        stored_dtypes: The model's own, of the parameters that the graph reads in another. It is
+            that of all trained parameters.
         recompute_pins: By node, what the model's checkpointing asks for. None if this trace cannot
             tell, because the model saw that it is not being trained.
         microbatches: The graph is that of one.
@@ -91,7 +91,6 @@ class Trace:
     loss: str | None
     digest: str
     stored_dtypes: Mapping[str, str] = field(default_factory=dict)
-    master_dtype: str | None = None
     recompute_pins: Sequence[bool | None] | None = None
     microbatches: Microbatches = field(default_factory=Microbatches)
 
@@ -134,8 +133,7 @@ def trace(
         result_tree=exported.call.result_tree,
         loss=None if exported.loss is None else names[exported.loss],
         digest=_digest(exported, lowered, rules),
-        stored_dtypes={x.name: dtype_name(x.dtype) for x in lowered.narrowed},
-        master_dtype=options.master_dtype if lowered.narrowed else None,
+        stored_dtypes={x.name: dtype_name(exported.inputs[x.name].dtype) for x in lowered.narrowed},
     )
 
 
