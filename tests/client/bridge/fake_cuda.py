@@ -14,9 +14,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from shardplan.torch._lowering import expert_kernel
 from shardplan.torch._matching import match
 from shardplan.torch._runtime import tape
-from shardplan.torch._runtime.compiler import LOSS_GRADIENT, SEED, compile_plan
+from shardplan.torch._runtime.compiled import Compiled
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.launch import Turn
+from shardplan.torch._runtime.inputs import Inputs
+from shardplan.torch._runtime.schedule import Schedule
+from shardplan.torch._runtime.step import Step
+from shardplan.torch._stages import input_shardings
 
 
 @contextlib.contextmanager
@@ -36,20 +39,19 @@ def one_rank_of_four():
 
 def run_step(grid, plan, traced):
     """Forward and backward. Gives each output and gradient, with its planned sharding."""
-    compiled = compile_plan(grid, match(plan, traced))
-
-    def shard(sharding):
-        shape = sharding.block(grid.coordinate).shape
-        return torch.empty(shape, dtype=sharding.dtype, device=grid.device)
+    stored = input_shardings(plan)
+    sweep = Compiled(grid, match(plan, traced), stored, trains=True).training
 
     with FakeTensorMode(), torch.no_grad():
-        registers = {place.register: shard(place.sharding) for place in compiled.inputs.values()}
-        registers[SEED] = Turn(0, 0)
-        compiled.forward.run(registers)
-        results = [(registers[x.register], x.sharding) for x in compiled.outputs.values()]
-        registers[LOSS_GRADIENT] = shard(compiled.outputs[traced.loss].sharding)
-        compiled.backward.run(registers)
-    return results + [(registers[x.register], x.sharding) for x in compiled.gradients.values()]
+        data = {
+            name: torch.empty(x.shape, dtype=x.dtype, device=grid.device)
+            for name, x in stored.items()
+        }
+        step = Step(grid, sweep, Inputs(grid, traced.microbatches, {}, data, {}), 0, Schedule.run)
+        step.run(loss_gradient=torch.ones((), device=grid.device))
+        results = [(x, sweep.results[name].sharding) for name, x in step.take_results(()).items()]
+        gradients = zip(step.take_gradients(closed=True), sweep.gradients, strict=True)
+    return results + [(x, output.location.sharding) for x, (_, output) in gradients]
 
 
 def _even_routes(expert_ids, experts):

@@ -14,6 +14,7 @@ class Traffic(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.bytes_by_collective = collections.Counter()
+        self.calls = collections.Counter()
 
     @property
     def bytes_sent(self):
@@ -25,6 +26,7 @@ class Traffic(TorchDispatchMode):
         if "c10d" in func.namespace:
             name = func.__name__.partition(".")[0]
             self.bytes_by_collective[name] += _bytes_sent(name, args)
+            self.calls[name] += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -44,8 +46,10 @@ def _bytes_sent(name, args):
         case "alltoall_base_":
             kept = args[4][group.rank()] * args[1].itemsize if args[4] else args[1].nbytes / count
             return args[1].nbytes - kept
-        case "broadcast_":
+        case "broadcast_" | "send":
             return args[0][0].nbytes
+        case "recv_":
+            return 0
     raise AssertionError(f"{name} is not counted")
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from shardplan._attrs import decode_attrs
 from shardplan.plan import Plan
+from shardplan.torch._stages import forward_nodes, given_inputs, kept_outputs, stages_of
 from shardplan.torch._tracing.trace import Trace
 from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
 from shardplan.v1.placement_pb2 import TensorSpec
@@ -25,7 +26,7 @@ class Match:
     """A plan, and a trace that it can run.
 
     Attributes:
-        nodes: By the index of each of the plan's forward nodes, that of the trace's.
+        nodes: By the index of each of the plan's `forward_nodes`, that of the trace's.
         names: By the plan's name for each input, output and operand, the trace's.
     """
 
@@ -37,15 +38,23 @@ class Match:
 
 def match(plan: Plan, traced: Trace) -> Match:
     """Raises Mismatch."""
-    graph, response = traced.graph.request(plan.mesh).graph, plan.response
+    graph = traced.graph.request(plan.mesh).graph
     named = {x.name: x.name for x in graph.inputs if x.name not in traced.constants}
-    forward = [x.node for x in response.nodes if x.role == PlanGraphResponse.FORWARD]
+    forward = [x.node for x in forward_nodes(plan)]
+    inputs = [
+        Graph.Input(
+            name=x.name,
+            parameter=x.parameter,
+            tensor=TensorSpec(shape=x.tensor.shape, dtype=x.tensor.dtype),
+        )
+        for _, x in given_inputs(plan)
+    ]
     table: dict[Hashable, int] = {}
-    theirs = _Numbered(response.inputs, forward, named, table)
+    theirs = _Numbered(inputs, forward, named, table)
     ours = _Numbered(graph.inputs, graph.nodes, named, table)
     _check_all_planned(ours, theirs)
 
-    outputs = [x for x in plan.outputs if x.gradient_of is None]
+    outputs = [x for _, _, x in kept_outputs(plan) if x.gradient_of is None]
     outputs.sort(key=lambda x: theirs.tensors[x.name])
     results = sorted(graph.outputs, key=lambda x: ours.tensors[x.name])
     if len(outputs) != len(results):
@@ -75,7 +84,8 @@ def match(plan: Plan, traced: Trace) -> Match:
     ):
         if {len(set(found) - {None}), *counts} != {counts[0]}:
             raise Mismatch(f"its {counts[0]} {what} do not pair off with the plan's {counts[1]}")
-    for seed in (x.node for x in response.nodes if x.role == PlanGraphResponse.SEED):
+    planned_nodes = (x for stage in stages_of(plan) for x in stage.plan.response.nodes)
+    for seed in (x.node for x in planned_nodes if x.role == PlanGraphResponse.SEED):
         if names.get(seed.inputs[0]) != traced.loss:
             raise Mismatch(f"its loss is {traced.loss!r}, but the plan's is {seed.inputs[0]!r}")
     return Match(plan, traced, nodes, names)

@@ -1,15 +1,39 @@
 """The exchange before each call, which shows that all processes are about to make the same."""
 
+import contextlib
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardplan.errors import InvalidArgumentError
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._tracing.checksum import checksum
+
+_failures: weakref.WeakKeyDictionary[Grid, str] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def in_step(grid: Grid) -> Iterator[None]:
+    """Goes around work that communicates. A process that fails in it leaves the others waiting."""
+    try:
+        yield
+    except BaseException as error:
+        if len(grid.everyone.members) > 1:
+            _failures[grid] = f"{type(error).__name__}: {error}"
+        raise
+
+
+def check_in_step(grid: Grid) -> None:
+    """After a failure, the next call's collectives would be taken for those of the last."""
+    if grid in _failures:
+        raise FailedPreconditionError(
+            f"model: an earlier call failed midway, with {_failures[grid]}. The ranks are out of "
+            "step, so start the job again"
+        )
 
 
 def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:

@@ -9,11 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._runtime.dtensors import is_placed
-from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.model_tensor import adopted
 from shardplan.torch._runtime.rank_order import check_order
-from shardplan.torch._sharding import Sharding, shard_of
+from shardplan.torch._sharding import Sharding
 
 
 class PlannedCall:
@@ -76,13 +73,3 @@ def _describe(leaves: Mapping[str, Any], field: str) -> str:
 
 def describe(tensor: torch.Tensor | Sharding) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-
-
-def own_shard(grid: Grid, sharding: Sharding, tensor: torch.Tensor) -> torch.Tensor:
-    """Of a whole tensor, or of a DTensor in any placement."""
-    tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        if is_placed(tensor, grid, sharding):
-            return tensor.to_local()
-        tensor = adopted(tensor).full_tensor()
-    return shard_of(tensor, sharding.block(grid.coordinate)).to(grid.device).contiguous()

@@ -1,14 +1,14 @@
 """Collectives on flat tensors of any dtype and of unequal lengths."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Reduce
-from shardplan.torch._sharding import Coordinate, chunk, own_copy
+from shardplan.torch._sharding import Coordinate, chunk
 
 # What every backend can reduce. Other dtypes travel as bytes, and are combined here.
 _REDUCIBLE = {
@@ -28,6 +28,12 @@ _ALL_GATHER, _REDUCE_SCATTER = (
     if hasattr(dist, "all_gather_single")
     else ("all_gather_into_tensor", "reduce_scatter_tensor")
 )
+
+Pending = Callable[[], torch.Tensor]
+"""Waits for a collective that has been started, and gives its result."""
+
+Parcels = Sequence[Sequence[torch.Tensor]]
+"""For each member, the pieces that it is sent end to end."""
 
 
 class Group:
@@ -65,6 +71,10 @@ class Group:
             raise FailedPreconditionError("device_mesh: its process groups have been destroyed")
         return handle
 
+    def rank(self, member: int) -> int:
+        """In the world."""
+        return dist.get_rank() if self.handle is None else dist.get_global_rank(self.handle, member)
+
     def broadcast(self, tensor: torch.Tensor, rank: int) -> None:
         """Overwrites a contiguous tensor with that of a global rank."""
         if self.handle is not None and tensor.numel():
@@ -82,56 +92,118 @@ class Group:
         dist.all_to_all_single(received, sent, group=self.handle)
         return received.tolist()
 
+    def send(self, tensor: torch.Tensor, member: int) -> None:
+        """Returns once the member has started to receive it, or at least on the device's stream."""
+        if tensor.numel():
+            sent = _bytes(_padded(tensor.reshape(-1), tensor.numel()))
+            dist.send(sent, group=self.handle, group_dst=member)
+
+    def start_receive(self, shape: Sequence[int], dtype: torch.dtype, member: int) -> Pending:
+        result = torch.empty(shape, dtype=dtype, device=self._device)
+        if not result.numel():
+            return lambda: result
+        work = dist.irecv(_bytes(result.view(-1)), group=self.handle, group_src=member)
+        return _after(work, result)
+
     def all_gather(self, own: torch.Tensor, longest: int) -> torch.Tensor:
         """A row per member, which starts with that member's tensor."""
-        rows = own.new_empty(len(self.members), longest)
-        if longest:
-            sent = _bytes(_padded(own, longest))
-            getattr(dist, _ALL_GATHER)(_bytes(rows.view(-1)), sent, group=self.handle)
-        return rows
+        return self.start_all_gather([own], [longest])()
 
     def all_to_all(self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
         """Sends each member its piece. Returns what they send, of these lengths, end to end."""
-        sent_lengths = [piece.numel() for piece in pieces]
-        sent = pieces[0].new_empty(sum(sent_lengths))
-        for piece, part in zip(pieces, sent.split_with_sizes(sent_lengths), strict=True):
-            part.view(piece.shape).copy_(piece)
+        return self.start_all_to_all([[piece] for piece in pieces], lengths)()
+
+    def reduce_scatter(self, pieces: Sequence[torch.Tensor], reduce: Reduce) -> torch.Tensor:
+        """Combines what all members hold for this one. An "avg" is only summed."""
+        return self.start_reduce_scatter([[piece] for piece in pieces], reduce)()
+
+    def all_reduce(self, tensor: torch.Tensor, reduce: Reduce) -> torch.Tensor:
+        """Gives a new tensor of the same shape. An "avg" is only summed."""
+        return self.start_all_reduce([tensor], reduce)().view(tensor.shape)
+
+    def start_all_gather(self, own: Sequence[torch.Tensor], longest: Sequence[int]) -> Pending:
+        """In a member's row, each of its tensors is padded to the longest that any member has."""
+        rows = own[0].new_empty(len(self.members), sum(longest))
+        if not rows.numel():
+            return lambda: rows
+        if len(own) == 1:
+            sent = _padded(own[0].reshape(-1), longest[0])
+        else:
+            sent = _packed([[piece] for piece in own], longest)
+        gather = getattr(dist, _ALL_GATHER)
+        work = gather(_bytes(rows.view(-1)), _bytes(sent), group=self.handle, async_op=True)
+        return _after(work, rows)
+
+    def start_all_to_all(self, parcels: Parcels, lengths: Sequence[int]) -> Pending:
+        sent_lengths = _lengths(parcels)
+        sent = _packed(parcels, sent_lengths)
         received = sent.new_empty(sum(lengths))
-        dist.all_to_all_single(
+        work = dist.all_to_all_single(
             _bytes(received),
             _bytes(sent),
             [length * sent.itemsize for length in lengths],
             [length * sent.itemsize for length in sent_lengths],
             group=self.handle,
+            async_op=True,
         )
-        return received
+        return _after(work, received)
 
-    def reduce_scatter(self, pieces: Sequence[torch.Tensor], reduce: Reduce) -> torch.Tensor:
-        """Combines what all members hold for this one. An "avg" is only summed."""
-        length = pieces[self.index].numel()
-        if not (self.scatters_natively and pieces[0].dtype in _REDUCIBLE):
-            terms = self.all_to_all(pieces, [length] * len(pieces))
-            return _combined(terms.view(len(pieces), length), reduce)
-        longest = max(piece.numel() for piece in pieces)
-        result = pieces[0].new_empty(longest)
-        if longest:
-            sent = torch.cat([_padded(piece.reshape(-1), longest) for piece in pieces])
+    def start_reduce_scatter(self, parcels: Parcels, reduce: Reduce) -> Pending:
+        lengths, count, like = _lengths(parcels), len(parcels), parcels[0][0]
+        length, longest = lengths[self.index], max(lengths)
+        if not (self.scatters_natively and like.dtype in _REDUCIBLE):
+            terms = self.start_all_to_all(parcels, [length] * count)
+            return lambda: _combined(terms().view(count, length), reduce)
+        result = like.new_empty(longest)
+        if not longest:
+            return lambda: result
+        sent, operation = _packed(parcels, [longest] * count), _OPERATIONS[_plain(reduce)]
+        scatter = getattr(dist, _REDUCE_SCATTER)
+        work = scatter(result, sent, operation, group=self.handle, async_op=True)
+        return _after(work, result[:length])
+
+    def start_all_reduce(self, tensors: Sequence[torch.Tensor], reduce: Reduce) -> Pending:
+        """Its result has them end to end."""
+        flat = _packed([tensors], _lengths([tensors]))
+        if self.handle is None or not flat.numel():
+            return lambda: flat
+        if flat.dtype in _REDUCIBLE:
             operation = _OPERATIONS[_plain(reduce)]
-            getattr(dist, _REDUCE_SCATTER)(result, sent, operation, group=self.handle)
-        return result[:length]
-
-    def all_reduce(self, tensor: torch.Tensor, reduce: Reduce) -> torch.Tensor:
-        """Gives a new tensor of the same shape. An "avg" is only summed."""
-        result = own_copy(tensor)
-        if self.handle is None or not tensor.numel():
-            return result
-        if tensor.dtype in _REDUCIBLE:
-            dist.all_reduce(result, _OPERATIONS[_plain(reduce)], group=self.handle)
-            return result
-        count, length = len(self.members), tensor.numel()
-        pieces = [result.view(-1)[chunk(length, count, index)] for index in range(count)]
+            return _after(dist.all_reduce(flat, operation, self.handle, async_op=True), flat)
+        count, length = len(self.members), len(flat)
+        pieces = [flat[chunk(length, count, index)] for index in range(count)]
         rows = self.all_gather(self.reduce_scatter(pieces, reduce), len(pieces[0]))
-        return rows.view(-1)[:length].view(tensor.shape)
+        return lambda: rows.view(-1)[:length]
+
+
+def _after(work: dist.Work | None, result: torch.Tensor) -> Pending:
+    works = [work]
+
+    def wait() -> torch.Tensor:
+        finished = works.pop()  # It holds what was sent, which the caller may need the room of.
+        assert finished is not None
+        finished.wait()
+        return result
+
+    return wait
+
+
+def _lengths(parcels: Parcels) -> list[int]:
+    return [sum(piece.numel() for piece in parcel) for parcel in parcels]
+
+
+def _packed(parcels: Parcels, lengths: Sequence[int]) -> torch.Tensor:
+    """A new flat tensor, in which zeros pad each parcel to its length."""
+    flat, start = parcels[0][0].new_empty(sum(lengths)), 0
+    for parcel, length in zip(parcels, lengths, strict=True):
+        end = start + length
+        for piece in parcel:
+            flat[start : start + piece.numel()].view(piece.shape).copy_(piece)
+            start += piece.numel()
+        if start < end:
+            flat[start:end].view(torch.uint8).zero_()
+        start = end
+    return flat
 
 
 def computable(tensor: torch.Tensor) -> torch.Tensor:
@@ -159,6 +231,4 @@ def _bytes(flat: torch.Tensor) -> torch.Tensor:
 def _padded(flat: torch.Tensor, length: int) -> torch.Tensor:
     if len(flat) == length:
         return flat.resolve_conj().resolve_neg().contiguous()  # Its bytes are what is sent.
-    padded = flat.new_zeros(length)
-    padded[: len(flat)] = flat
-    return padded
+    return _packed([[flat]], [length])

@@ -1,5 +1,6 @@
 """Runs one trace of a model under its plan."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,35 +10,45 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._matching import Match
-from shardplan.torch._runtime.arguments import describe, own_shard
-from shardplan.torch._runtime.call import run_call
-from shardplan.torch._runtime.compiler import compile_plan
+from shardplan.torch._model_plan import ModelPlan
+from shardplan.torch._runtime.arguments import describe
+from shardplan.torch._runtime.call import Call
+from shardplan.torch._runtime.compiled import Compiled
 from shardplan.torch._runtime.dtensors import is_placed, local_part, placements
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.inputs import Inputs, as_data
 from shardplan.torch._runtime.reshards import gathered
+from shardplan.torch._runtime.schedule import Runner
 from shardplan.torch._runtime.state import StateRef
-from shardplan.torch._sharding import own_copy
+from shardplan.torch._runtime.unreduced import Unreduced
+from shardplan.torch._sharding import Sharding, shard_of
+from shardplan.torch._stages import given_inputs, input_shardings
 from shardplan.torch._tracing.results import Fixed
 
 
 class Executor:
     """All processes must make one together."""
 
-    def __init__(self, grid: Grid, matched: Match) -> None:
+    def __init__(self, grid: Grid, matched: Match, primary: ModelPlan) -> None:
+        """The matched plan is the `primary` one, which placed the model, or its evaluation."""
         plan, traced = matched.plan, matched.traced
         self._grid, self.traced = grid, traced
-        self._compiled = compile_plan(grid, matched)
+        self._stored = input_shardings(primary)
+        for name, dtype in primary.stored_dtypes.items():
+            self._stored[name] = dataclasses.replace(
+                self._stored[name], dtype=getattr(torch, dtype)
+            )
+        trains = plan is primary and primary.training
+        self._compiled = Compiled(grid, matched, self._stored, trains)
         self._checked: dict[tuple[str, bool], object] = {}
         self._trained = {
-            given.name: given.parameter and not given.frozen
-            for given in plan.inputs
-            if self._compiled.gradients
+            x.name: x.parameter and not x.frozen for _, x in given_inputs(plan) if trains
         }
+        # A DTensor's shard is of the whole batch, and another stage may want another.
+        self._usable = {} if self._compiled.is_stepwise else input_shardings(plan)
         # A tensor attribute is as much a part of the model as a weight, and may have been drawn.
-        self._constants = {
-            name: self._shard(name, grid.from_first(value))
-            for name, value in traced.constants.items()
-        }
+        self._constants = {name: grid.from_first(x).cpu() for name, x in traced.constants.items()}
+        self._taken: dict[str, Any] = {name: {} for name in self._constants}
 
     def check(self, refs: Mapping[str, StateRef], batch: Mapping[str, torch.Tensor]) -> None:
         """Refuses tensors that the plan cannot run on. It sends nothing."""
@@ -59,29 +70,37 @@ class Executor:
                         "but a plan takes the two apart; pass a clone"
                     )
 
-    def __call__(self, refs: Mapping[str, StateRef], batch: Mapping[str, torch.Tensor]) -> Any:
-        traced = self.traced
+    def __call__(
+        self,
+        refs: Mapping[str, StateRef],
+        batch: Mapping[str, torch.Tensor],
+        unreduced: Unreduced,
+        runner: Runner,
+    ) -> Any:
+        grid, traced = self._grid, self.traced
         state = {name: ref.get() for name, ref in refs.items()}
-        inputs = state | self._constants | {name: self._shard(name, x) for name, x in batch.items()}
-        for name in traced.updated:  # The backward pass may read the old value.
-            inputs[name] = own_copy(local_part(inputs[name]))
-        outputs = run_call(self._grid, self._compiled, inputs, traced.loss)
+        with torch.no_grad():
+            shards = {name: local_part(tensor).detach() for name, tensor in state.items()}
+            data = {name: as_data(grid, x, self._usable.get(name)) for name, x in batch.items()}
+            for name in traced.updated:  # The backward pass may read the old value.
+                given = data if name in batch else shards
+                given[name] = given[name].clone()
+        inputs = Inputs(grid, traced.microbatches, shards, data | self._constants, self._taken)
+        outputs = Call(self._compiled, inputs, unreduced, runner).run(state)
         with torch.no_grad():
             for name, output in traced.updated.items():
+                shard, sharding = local_part(outputs[output]), self._compiled.outputs[output]
                 if name in batch:
-                    _overwrite(batch[name], local_part(outputs[output]))
+                    _overwrite(batch[name], shard)
                 else:
-                    self._update(name, state[name], output, outputs[output])
+                    self._update(state[name], self._stored[name], shard, sharding)
         for assignment in traced.assignments:
-            assignment.repeat(self._grid.device)
+            assignment.repeat(grid.device)
         leaves = [r.value if isinstance(r, Fixed) else outputs[r] for r in traced.results]
         return pytree.tree_unflatten(leaves, traced.result_tree)
 
-    def _shard(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return own_shard(self._grid, self._compiled.inputs[name].sharding, tensor)
-
     def _check_state(self, name: str, tensor: torch.Tensor) -> None:
-        sharding = self._compiled.inputs[name].sharding
+        sharding = self._stored[name]
         if not is_placed(tensor, self._grid, sharding):
             placed = tensor.placements if isinstance(tensor, DTensor) else "not distributed"
             raise FailedPreconditionError(
@@ -95,10 +114,14 @@ class Executor:
                 f"{trained}; freeze parameters before planning, and make a trained buffer one"
             )
 
-    def _update(self, name: str, buffer: torch.Tensor, output: str, value: torch.Tensor) -> None:
-        sharding, shard = self._compiled.outputs[output].sharding, local_part(value)
-        if sharding != self._compiled.inputs[name].sharding:
-            shard = self._shard(name, gathered(self._grid, sharding, shard))
+    def _update(
+        self, buffer: torch.Tensor, stored: Sharding, shard: torch.Tensor, sharding: Sharding
+    ) -> None:
+        if stored.stages and not stored.stages.include(self._grid.coordinate):
+            return
+        if sharding.cuts != stored.cuts:
+            whole = gathered(self._grid, sharding, shard)
+            shard = shard_of(whole, stored.block(self._grid.coordinate))
         local_part(buffer).copy_(shard)
 
 

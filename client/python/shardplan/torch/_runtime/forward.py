@@ -11,12 +11,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._runtime.agreement import agree
+from shardplan.torch._runtime.agreement import agree, check_in_step
 from shardplan.torch._runtime.arguments import PlannedCall
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import check_surroundings
+from shardplan.torch._runtime.schedule import Schedule
 from shardplan.torch._runtime.state import StateRef
+from shardplan.torch._runtime.unreduced import Unreduced
 from shardplan.torch._runtime.variants import HOOKS, Variant, Variants
 
 
@@ -31,16 +33,18 @@ class PlannedForward:
             self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
         self._variants = Variants(grid, model, plan, refs)
         self._names = [name for name in self._variants.planned.traced.arguments if name]
+        self._unreduced = Unreduced()
         functools.update_wrapper(self, model.forward, updated=())
 
     def install(self) -> None:
         self._variants.start()
         # The model's own hooks are traced with it, so they must not be run around it too.
         vars(self._model).update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
+        vars(self._model)["no_sync"] = self._unreduced.no_sync
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         executor, batch = self.check(args, kwargs)
-        return executor(self._refs, batch)
+        return executor(self._refs, batch, self._unreduced, Schedule.run)
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be copied or pickled; use its state_dict()")
@@ -50,13 +54,14 @@ class PlannedForward:
     ) -> tuple[Executor, dict[str, torch.Tensor]]:
         """Gives what to run, and the tensors to run it on. If one process raises, all do."""
         grid = self._grid
+        check_in_step(grid)
         try:
             variant, batch = self.check_alone(args, kwargs)
         except Exception:
             agree(grid, "refused", {})
             with grid.together():
                 raise
-        manner = _manner(batch)
+        manner = _manner(batch, self._unreduced)
         if not agree(grid, f"{variant and variant.number}, {manner}", batch):
             with grid.together():  # Raises if another process has refused its call.
                 pass
@@ -79,10 +84,11 @@ class PlannedForward:
         return variant, batch
 
 
-def _manner(batch: Mapping[str, torch.Tensor]) -> str:
+def _manner(batch: Mapping[str, torch.Tensor], unreduced: Unreduced) -> str:
     """What else decides a call's collectives and checksums."""
     placed = [
         f"{name} as {x.placements}" if isinstance(x, DTensor) else f"{name} on {x.device.type}"
         for name, x in batch.items()
     ]
-    return ", ".join([f"gradients {'on' if torch.is_grad_enabled() else 'off'}", *placed])
+    gradients = f"gradients {'on' if torch.is_grad_enabled() else 'off'}"
+    return ", ".join([gradients, *unreduced.describe(), *placed])

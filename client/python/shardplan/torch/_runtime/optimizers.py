@@ -1,4 +1,4 @@
-"""Stops an optimizer that was made before `parallelize`, which would silently train nothing."""
+"""Stops an optimizer's step that would silently train nothing."""
 
 import functools
 
@@ -7,6 +7,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardplan.errors import FailedPreconditionError
+from shardplan.torch._runtime.unreduced import standing_parameters
 
 # Their names. Unless something like an optimizer holds them, they are soon gone.
 _replaced = WeakTensorKeyDictionary()
@@ -20,6 +21,16 @@ def note_replaced(name: str, parameter: torch.Tensor) -> None:
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced)
+    register_optimizer_step_pre_hook(_refuse_unreduced)
+
+
+def _refuse_unreduced(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for standing in standing_parameters():
+        if any(x is standing for group in optimizer.param_groups for x in group["params"]):
+            raise FailedPreconditionError(
+                "optimizer: the last backward pass was under no_sync(), so its gradients have not "
+                "reached .grad; make a step's last call outside of no_sync()"
+            )
 
 
 def _refuse_replaced(optimizer: Optimizer, args: object, kwargs: object) -> None:

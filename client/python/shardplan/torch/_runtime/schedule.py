@@ -7,13 +7,20 @@ from typing import Any
 Registers = dict[int, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Action:
-    """Calls `run` with the registers that it reads. None is an absent operand or unread result."""
+    """Calls `run` with the registers that it reads. None is an absent operand or unread result.
+
+    Attributes:
+        is_pure: Whether it only computes, and alike in each turn. It sends and draws nothing.
+        phase: It changes where the segment or the pass does.
+    """
 
     run: Callable[..., Sequence[Any]]
     reads: Sequence[int | None]
     writes: Sequence[int | None]
+    is_pure: bool = False
+    phase: int = 0
 
 
 class Schedule:
@@ -27,7 +34,7 @@ class Schedule:
         live = set(kept)
         self._actions: list[tuple[Action, set[int]]] = []
         for action in reversed(actions):
-            reads, writes = _named(action.reads), _named(action.writes)
+            reads, writes = named(action.reads), named(action.writes)
             self._actions.append((action, (reads | writes) - live))
             live.difference_update(writes)
             live.update(reads)
@@ -41,6 +48,10 @@ class Schedule:
                 del registers[register]
 
 
+Runner = Callable[[Schedule, Registers], None]
+"""`Schedule.run`, or something that has the same effect."""
+
+
 def _perform(action: Action, registers: Registers) -> None:
     """A function of its own, so that no local variable outlives the action."""
     results = action.run(*[None if read is None else registers[read] for read in action.reads])
@@ -49,5 +60,5 @@ def _perform(action: Action, registers: Registers) -> None:
             registers[register] = result
 
 
-def _named(registers: Iterable[int | None]) -> set[int]:
+def named(registers: Iterable[int | None]) -> set[int]:
     return {register for register in registers if register is not None}

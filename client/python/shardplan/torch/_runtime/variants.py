@@ -161,7 +161,7 @@ class Variants:
         self._grid.check_agreement("traces of the model", matched.traced.digest)
         if matched.plan is self._plan:
             self._digest = matched.traced.digest
-        return Executor(self._grid, matched)
+        return Executor(self._grid, matched, self._plan)
 
     def _add(self, executor: Executor, grad_enabled: bool) -> Variant:
         number = self._variants[0].number + 1 if self._variants else 0

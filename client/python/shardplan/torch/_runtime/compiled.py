@@ -1,0 +1,74 @@
+"""A plan, ready for this process to run."""
+
+import functools
+from collections.abc import Mapping
+
+import torch
+
+from shardplan.torch._matching import Match
+from shardplan.torch._runtime.compiler import compile_plan
+from shardplan.torch._runtime.gradients import Gradients
+from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.step import whole_call
+from shardplan.torch._runtime.sweep import Sweep
+from shardplan.torch._sharding import Sharding
+from shardplan.torch._stages import held_by, stages_of
+
+
+class Compiled:
+    """All processes must make one together. Its tensors go by the trace's names.
+
+    Attributes:
+        is_stepwise: Whether a backward pass must run before the last forward pass has.
+        training: The sweep that has backward passes, if the plan is for training.
+        totals: The sweeps that come first, each with the inputs that its outputs become.
+        outputs: The results and updated tensors, of all the microbatches together.
+        shared_outputs: Those that every stage gets.
+        loss_scale: What the backward passes of a stepwise call take for the loss's gradient.
+    """
+
+    def __init__(
+        self, grid: Grid, matched: Match, stored: Mapping[str, Sharding], trains: bool
+    ) -> None:
+        plan, traced = matched.plan, matched.traced
+        self._matched, self._program = matched, compile_plan(grid, matched)
+        self.loss = traced.loss
+        self.is_stepwise = plan.microbatches > 1 or plan.pipeline is not None
+        everyones = {*traced.updated.values(), *filter(None, [traced.loss])}
+        self._wanted = everyones | {x for x in traced.results if isinstance(x, str)}
+        self.training = self._sweep(trains=True) if trains else None
+        self.totals = [
+            (totals, Sweep(self._program, matched, totals.values(), trains=False))
+            for totals in traced.microbatches.totals
+        ]
+        self.gradients = Gradients(grid, matched, stored)
+
+        sweep = self.training or self.inference
+        self.shared_outputs = everyones | {
+            name for name, result in sweep.results.items() if not result.sharding.shape
+        }
+        self.outputs = {
+            name: whole_call(sweep, name)
+            if name in self.shared_outputs
+            else held_by(plan, {result.stage}, whole_call(sweep, name))
+            for name, result in sweep.results.items()
+        }
+        self.loss_scale = torch.ones((), device=grid.device)
+        nodes = (node for stage in stages_of(plan) for node in stage.plan.response.nodes)
+        self._is_half = any(x.dtype == "float16" for y in nodes for x in y.strategy.outputs)
+
+    @functools.cached_property
+    def inference(self) -> Sweep:
+        """The sweep that has only forward passes."""
+        return self._sweep(trains=False)
+
+    def note_loss_gradient(self, gradient: torch.Tensor) -> None:
+        """A loss is scaled so that float16 gradients do not vanish, but that is learnt too late.
+
+        So each call takes the power of two that the last one was scaled by.
+        """
+        if self._is_half:
+            self.loss_scale = torch.exp2(gradient.float().frexp().exponent.clamp(min=1) - 1.0)
+
+    def _sweep(self, trains: bool) -> Sweep:
+        return Sweep(self._program, self._matched, self._wanted, trains)

@@ -1,0 +1,67 @@
+"""The order in which a pipeline's stages run their passes: Megatron-LM's 1F1B."""
+
+import collections
+from collections.abc import Sequence
+
+from shardplan.pipeline import Transfer
+from shardplan.plan import Plan
+from shardplan.torch._runtime.tasks import Pass
+from shardplan.torch._stages import stages_of
+
+Slot = tuple[Pass, int]
+"""A pass of one microbatch."""
+
+
+def ends_of(transfer: Transfer) -> tuple[Pass, Pass]:
+    """The pass that sends it, and the one that needs it."""
+    backward = transfer.to_chunk < transfer.from_chunk
+    return Pass(transfer.from_chunk, backward), Pass(transfer.to_chunk, backward)
+
+
+def finishing_order(plan: Plan, transfers: Sequence[Transfer], trains: bool) -> list[Slot]:
+    """Every stage's passes, in the order in which the plan expects them to end.
+
+    All processes send and receive in this one order, so none can wait for another in a circle.
+    """
+    senders = collections.defaultdict(set)
+    for sender, receiver in map(ends_of, transfers):
+        senders[receiver].add(sender)
+    queues = [collections.deque(_slots(plan, x, trains)) for x in range(len(stages_of(plan)))]
+    clocks = [0.0] * len(queues)
+    ends: dict[Slot, float] = {}
+    while any(queues):
+        count = len(ends)
+        for stage, queue in enumerate(queues):
+            while queue and all((x, queue[0][1]) in ends for x in senders[queue[0][0]]):
+                during, microbatch = slot = queue.popleft()
+                start = max([clocks[stage], *(ends[x, microbatch] for x in senders[during])])
+                ends[slot] = clocks[stage] = start + _seconds(plan, during)
+        assert len(ends) > count
+    return sorted(ends, key=ends.__getitem__)
+
+
+def _slots(plan: Plan, stage: int, trains: bool) -> list[Slot]:
+    """Microbatches go through a stage's chunks in groups, of as many as there are stages."""
+    stages, microbatches = stages_of(plan), range(plan.microbatches)
+    chunks = range(stage, len(plan.response.pipeline.chunks) or 1, len(stages))
+    forward, backward = (
+        [
+            (Pass(chunk, is_backward), microbatch)
+            for first in microbatches[:: len(stages)]
+            for chunk in sorted(chunks, reverse=is_backward)
+            for microbatch in microbatches[first : first + len(stages)]
+        ]
+        for is_backward in (False, True)
+    )
+    if not trains:
+        return forward
+    ahead = stages[stage].warmup
+    steady = [slot for pair in zip(forward[ahead:], backward, strict=False) for slot in pair]
+    return forward[:ahead] + steady + backward[len(backward) - ahead :]
+
+
+def _seconds(plan: Plan, during: Pass) -> float:
+    if not plan.pipeline:
+        return 0
+    chunk = plan.pipeline.chunks[during.chunk]
+    return chunk.backward_seconds if during.backward else chunk.forward_seconds

@@ -1,0 +1,67 @@
+"""The gradients of backward passes under `no_sync()`, which each process keeps to itself."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+
+
+class Unreduced:
+    """No `.grad` can hold these, so one parameter's stands for them: to clear it clears them.
+
+    Attributes:
+        is_asked: Whether a call that starts now is under `no_sync()`.
+    """
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self._shards: list[torch.Tensor] = []
+        self._stand_in: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
+        _all.add(self)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The gradients of calls in this block reach `.grad` with the next call's outside it."""
+        before, self.is_asked = self.is_asked, True
+        try:
+            yield
+        finally:
+            self.is_asked = before
+
+    @property
+    def parameter(self) -> torch.Tensor | None:
+        """The one that stands for the gradients, if there are any."""
+        if self._stand_in is not None:
+            parameter, gradient, version = self._stand_in
+            now = parameter.grad
+            if now is not None and now is gradient() and now._version == version:
+                return parameter
+            self._shards, self._stand_in = [], None
+        return None
+
+    def describe(self) -> list[str]:
+        """What all processes must agree on."""
+        states = {"under no_sync()": self.is_asked, "after no_sync()": self.parameter is not None}
+        return [words for words, holds in states.items() if holds]
+
+    def add_to(self, shards: list[torch.Tensor]) -> None:
+        """It then holds none."""
+        if self.parameter is not None and shards:
+            torch._foreach_add_(shards, self._shards)
+        self._shards, self._stand_in = [], None
+
+    def hold(self, shards: list[torch.Tensor], trained: Iterable[torch.Tensor]) -> None:
+        parameter = min(trained, key=torch.numel)
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        self._shards = shards
+        self._stand_in = parameter, weakref.ref(parameter.grad), parameter.grad._version
+
+
+_all: weakref.WeakSet[Unreduced] = weakref.WeakSet()
+
+
+def standing_parameters() -> list[torch.Tensor]:
+    """One of each model that has unreduced gradients."""
+    return [parameter for held in _all if (parameter := held.parameter) is not None]
