@@ -17,6 +17,7 @@ from shardplan.placement import Mesh
 from shardplan.plan import Plan
 from shardplan.torch import _migration, _plan_file
 from shardplan.torch._meshes import make_device_mesh
+from shardplan.torch._rewriting.rewrite import Rewrite
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
@@ -31,9 +32,12 @@ class ModelPlan(Plan):
         training: Whether this is a training step in `train()` mode, or else a forward pass in
             `eval()` mode.
         custom_calls: The calls that the custom rules were given for. None if that is not known.
-        evaluation: A training plan's forward pass in `eval()` mode, if that graph differs.
+        evaluation: A training plan's forward pass in `eval()` mode, if that graph differs,
+            or if it gives results that a training call does not keep.
         options: How the model was imported.
         stored_dtypes: Of the parameters that the plan reads in another dtype than the model's.
+        rewrite: What makes the call's trace the graph that was planned, as that of a microbatch.
+        evaluation_rewrite: Likewise for `evaluation`.
     """
 
     args: tuple[Any, ...]
@@ -43,6 +47,8 @@ class ModelPlan(Plan):
     evaluation: Plan | None = None
     options: ImportOptions = dataclasses.field(default_factory=ImportOptions)
     stored_dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    rewrite: Rewrite = dataclasses.field(default_factory=Rewrite)
+    evaluation_rewrite: Rewrite = dataclasses.field(default_factory=Rewrite)
 
     def device_mesh(self, device_type: str | None = None) -> DeviceMesh:
         """Makes the plan's mesh of all the ranks. Each of them must call this.
@@ -92,6 +98,8 @@ def _encode(plan: ModelPlan) -> dict[str, Any]:
         "options": dataclasses.asdict(plan.options),
         "custom_calls": plan.custom_calls,
         "stored_dtypes": dict(plan.stored_dtypes),
+        "rewrite": plan.rewrite.encode(),
+        "evaluation_rewrite": plan.evaluation_rewrite.encode(),
         "response": response(plan),
         "evaluation": None if plan.evaluation is None else response(plan.evaluation),
     }
@@ -116,4 +124,6 @@ def _decode(content: dict[str, Any]) -> ModelPlan:
         options=ImportOptions(**options | {"custom_rules": rules}),
         custom_calls=None if content["custom_calls"] is None else tuple(content["custom_calls"]),
         stored_dtypes=content.get("stored_dtypes", {}),
+        rewrite=Rewrite.decode(content.get("rewrite", {})),
+        evaluation_rewrite=Rewrite.decode(content.get("evaluation_rewrite", {})),
     )

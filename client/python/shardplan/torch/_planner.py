@@ -16,12 +16,18 @@ from shardplan.inference import CustomRule
 from shardplan.pipeline import Pipeline
 from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan
-from shardplan.torch import _pins
+from shardplan.torch import _forward_only, _pins
+from shardplan.torch._budget import within_budget
 from shardplan.torch._lowering.kernel import RUNNABLE_KERNELS
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._precision import step_dtypes, with_master_weights
+from shardplan.torch._rewriting.results import check_names, keeping
+from shardplan.torch._rewriting.rewrite import Rewrite
+from shardplan.torch._rewriting.split import find_split
+from shardplan.torch._stages import given_inputs, stages_of
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.trace import Trace, trace
+from shardplan.v1.graph_pb2 import PlanGraphRequest
 
 
 @dataclass(frozen=True)
@@ -62,21 +68,24 @@ class Planner:
         training = question.training
         # Modules that were put in another mode than the model, as a frozen backbone is, stay so.
         self._mode = None if model.training == training else training
-        self.traced = self._trace(self._mode, grad_enabled=training)
-        if training and self.traced.loss is None:
+        self._traced = self._trace(self._mode, grad_enabled=training)
+        if training and self._traced.loss is None:
             raise InvalidArgumentError(
                 "model: returned no loss, but training=True needs a scalar, or something with a "
                 '.loss or a "loss". Hugging Face\'s models compute one if they are given labels'
             )
+        check_names(question.keep, self._traced)
+        self._stored = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+        self._steps: dict[bool, tuple[Rewrite, Trace]] = {}
 
     def solve(self, target: Target) -> Plan:
         """The plan of the call itself."""
-        question, traced = self._question, self.traced
+        question, (_, traced) = self._question, self._step(target)
         inputs = traced.graph.request(target.mesh).graph.inputs
         pinned = _pins.resolve(question.pins, self._model, inputs, target.mesh)
         if not question.training:
-            return self._ask(target, traced, pinned)
-        return self._ask(
+            return self._ask(self._request(target, traced, pinned))
+        request = self._request(
             target,
             traced,
             pinned,
@@ -87,32 +96,47 @@ class Planner:
             pipeline=target.pipeline,
             **step_dtypes(traced, question.reduce_dtype, question.optimizer_bytes_per_element),
         )
+        while True:
+            solved = within_budget(request, traced, self._ask)
+            # The server has all chunks store a parameter alike only if it is trained.
+            first: dict[str, Tensor] = {}
+            torn = {
+                x.name
+                for _, x in given_inputs(solved)
+                if x.name in self._stored and first.setdefault(x.name, x.tensor) != x.tensor
+            }
+            if not torn:
+                return solved
+            _pins.pin_inputs(request.graph, {name: first[name] for name in torn}, target.mesh)
 
     def complete(self, target: Target, primary: Plan) -> ModelPlan:
         """Adds a plan for `eval()` mode to what `solve` gave."""
-        question, model = self._question, self._model
-        evaluated = traced = self.traced
+        question, model, (rewrite, step) = self._question, self._model, self._step(target)
+        evaluated = traced = self._traced
+        evaluation, evaluation_rewrite = None, Rewrite()
         if question.training or (self._mode is None and any(x.training for x in model.modules())):
             try:
                 evaluated = self._trace(False, grad_enabled=False)
             except InvalidArgumentError as error:  # As when only that mode filters its predictions.
-                warnings.warn(
-                    f"eval() mode is not planned, and will not run. {error}", stacklevel=3
-                )
+                _warn_of_no_evaluation(error)
         _check_rules_name_ops(
             question.options.custom_rules, (*traced.custom_rules, *evaluated.custom_rules)
         )
-        evaluation = None
-        if evaluated.digest != traced.digest:
-            stored = (name for name, _ in (*model.named_parameters(), *model.named_buffers()))
-            # The optimizer's state stays while the model is evaluated.
-            left_bytes = primary.memory_budget_bytes - primary.summary.memory.optimizer_state_bytes
-            evaluation = self._ask(
-                target,
-                evaluated,
-                {name: primary.tensor(name) for name in stored},
-                budget_bytes=left_bytes if primary.memory_budget_bytes else 0,
-            )
+        if rewrite.keep is None:
+            if evaluated.digest != traced.digest:
+                evaluation = self._evaluate(target, primary, evaluated)
+        else:
+            # All results, unless they cannot be split or leave no room.
+            for keep in (None, rewrite.keep):
+                if Rewrite(keep).apply(evaluated).digest == keeping(traced, rewrite.keep).digest:
+                    break
+                try:
+                    evaluation_rewrite, forward = self._rewritten(evaluated, keep, training=False)
+                    evaluation = self._evaluate(target, primary, forward)
+                    break
+                except (FailedPreconditionError, InvalidArgumentError) as error:
+                    if keep is not None:
+                        _warn_of_no_evaluation(error)
         return ModelPlan(
             **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
             args=question.args,
@@ -121,7 +145,9 @@ class Planner:
             custom_calls=tuple(sorted({*traced.custom_calls, *evaluated.custom_calls})),
             evaluation=evaluation,
             options=question.options,
-            stored_dtypes=traced.stored_dtypes,
+            stored_dtypes=step.stored_dtypes,
+            rewrite=rewrite,
+            evaluation_rewrite=Rewrite() if evaluation is None else evaluation_rewrite,
         )
 
     def _trace(self, training: bool | None, grad_enabled: bool) -> Trace:
@@ -135,14 +161,63 @@ class Planner:
             grad_enabled=grad_enabled,
         )
 
-    def _ask(
-        self,
-        target: Target,
-        traced: Trace,
-        pinned: Mapping[str, Tensor],
-        budget_bytes: int = 0,
-        **step: Any,
-    ) -> Plan:
+    def _is_in_parts(self, target: Target) -> bool:
+        return self._question.microbatches > 1 or target.pipeline is not None
+
+    def _step(self, target: Target) -> tuple[Rewrite, Trace]:
+        """The trace that is planned, and how it is made of the call's."""
+        in_parts = self._is_in_parts(target)
+        if in_parts not in self._steps:
+            keep = tuple(self._question.keep) if in_parts else None
+            self._steps[in_parts] = self._rewritten(self._traced, keep, self._question.training)
+        return self._steps[in_parts]
+
+    def _rewritten(
+        self, traced: Trace, keep: tuple[str, ...] | None, training: bool
+    ) -> tuple[Rewrite, Trace]:
+        kept, count = Rewrite(keep).apply(traced), self._question.microbatches
+        if count == 1:
+            return Rewrite(keep), kept
+        split = find_split(self._client, kept, count, training, self._question.timeout_seconds)
+        return Rewrite(keep, split), split.apply(kept)
+
+    def _evaluate(self, target: Target, primary: Plan, traced: Trace) -> Plan:
+        """Plans a forward pass on the parameters and buffers as `primary` stores them."""
+        pinned = {name: primary.tensor(name) for name in self._stored}
+        if self._is_in_parts(target):
+            pipeline = primary.pipeline and Pipeline(
+                primary.pipeline.mesh_dim,
+                virtual_stages=len(primary.pipeline.chunks) // len(primary.pipeline.stages),
+                chunk_segments=[len(chunk.segments) for chunk in primary.pipeline.chunks],
+            )
+            request = self._request(
+                target,
+                traced,
+                pinned,
+                loss=_forward_only.LOSS,
+                microbatches=self._question.microbatches,
+                overlap=self._question.overlap,
+                pipeline=pipeline,
+            )
+            _forward_only.add_loss(request.graph)
+        else:
+            request = self._request(target, traced, pinned)
+        # The optimizer's state stays while the model is evaluated.
+        state_bytes = [x.plan.summary.memory.optimizer_state_bytes for x in stages_of(primary)]
+        if primary.memory_budget_bytes:
+            request.cluster.memory_bytes = primary.memory_budget_bytes - min(state_bytes)
+        more_bytes = [size - min(state_bytes) for size in state_bytes]
+        solved = within_budget(request, traced, self._ask, more_bytes)
+        _forward_only.remove_loss(solved)
+        if lacking := _forward_only.hold_like(solved, primary, pinned):
+            raise FailedPreconditionError(
+                f"It reads {lacking} in a stage that does not hold that, since training does not"
+            )
+        return solved
+
+    def _request(
+        self, target: Target, traced: Trace, pinned: Mapping[str, Tensor], **step: Any
+    ) -> PlanGraphRequest:
         request = traced.graph.request(
             target.mesh,
             cluster=target.cluster,
@@ -152,13 +227,18 @@ class Planner:
             **RUNNABLE_KERNELS,
             **step,
         )
-        if budget_bytes:
-            request.cluster.memory_bytes = budget_bytes
         _pins.pin_inputs(request.graph, pinned, target.mesh)
+        return request
+
+    def _ask(self, request: PlanGraphRequest) -> Plan:
         solved = self._client.plan_graph(request, timeout_seconds=self._question.timeout_seconds)
-        if not solved.response.HasField("summary"):
+        if not stages_of(solved)[0].plan.response.HasField("summary"):
             raise FailedPreconditionError("the server is older than this client; upgrade it")
         return solved
+
+
+def _warn_of_no_evaluation(error: Exception) -> None:
+    warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=4)
 
 
 def _check_rules_name_ops(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> None:

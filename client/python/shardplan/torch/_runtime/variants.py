@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ class Variants:
         self._digest: str | None = None  # Of the trace that the plan itself runs, once it has one.
         with _in_mode(model, plan.training), grid.together():
             try:
-                matched = self._match(self._trace(grad_enabled=plan.training))
+                matched = self._match(self._trace(plan.training), grad_enabled=plan.training)
             except Mismatch as difference:
                 raise InvalidArgumentError(
                     f"model: is not the one that was planned: {difference}. "
@@ -90,7 +91,7 @@ class Variants:
                         f"{changes}. {error}"
                     ) from error
                 try:
-                    matched = self._match(traced)
+                    matched = self._match(traced, grad_enabled)
                 except Mismatch:
                     raise FailedPreconditionError(
                         f"model: has changed, to give a graph that was not planned: {changes}. "
@@ -124,22 +125,24 @@ class Variants:
                 )
         return traced
 
-    def _match(self, traced: Trace) -> Match:
-        """With the plan, or else with that for evaluation. Raises the plan's Mismatch."""
+    def _match(self, traced: Trace, grad_enabled: bool) -> Match:
+        """With the plan or with that for evaluation. Raises the plan's Mismatch."""
         plan = self._plan
-        try:
-            # One trace only: in eval() mode, a kernel need not have the right gradient.
-            is_first = self._digest is None and self._model.training == plan.training
-            if not is_first and traced.digest != self._digest:
-                raise Mismatch("it has changed")
-            matched = match(plan, traced)
-        except Mismatch as difference:
-            if plan.evaluation is None:
-                raise
+        attempts = [self._match_plan, self._match_evaluation]
+        if plan.evaluation is not None and plan.rewrite.keep is not None:
+            # A call that trains nothing should give the results that the plan itself leaves out.
+            traced = dataclasses.replace(traced, reads_grad_mode=True)
+            if not (grad_enabled and self._model.training):
+                attempts.reverse()
+        differences = {}
+        for attempt in attempts:
             try:
-                matched = match(plan.evaluation, traced)
-            except Mismatch:
-                raise difference from None
+                matched = attempt(traced)
+                break
+            except Mismatch as difference:
+                differences[attempt] = difference
+        else:
+            raise differences[self._match_plan]
         if matched.plan is plan and plan.training and self._model.training:
             check_checkpoints(matched, plan.options)
         # The user stated each rule for the calls that were planned, and it may not fit others.
@@ -153,6 +156,19 @@ class Variants:
             elif call not in plan.custom_calls:
                 raise Mismatch(f"it calls {call}, for which the custom rule was not given")
         return matched
+
+    def _match_plan(self, traced: Trace) -> Match:
+        traced = self._plan.rewrite.apply(traced)
+        # One trace only: in eval() mode, a kernel need not have the right gradient.
+        is_first = self._digest is None and self._model.training == self._plan.training
+        if not is_first and traced.digest != self._digest:
+            raise Mismatch("it has changed")
+        return match(self._plan, traced)
+
+    def _match_evaluation(self, traced: Trace) -> Match:
+        if self._plan.evaluation is None:
+            raise Mismatch("there is no plan for evaluation")
+        return match(self._plan.evaluation, self._plan.evaluation_rewrite.apply(traced))
 
     def _compile(self, matched: Match) -> Executor:
         graph = "training" if matched.plan is self._plan else "evaluation"

@@ -12,7 +12,7 @@ from shardplan.graph import Graph
 from shardplan.inference import CustomRule
 from shardplan.placement import Tensor
 from shardplan.torch._lowering.kernel import Kernel
-from shardplan.torch._lowering.values import Node, Value, dtype_name
+from shardplan.torch._lowering.values import Node, Spec, Value, dtype_name
 from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.export import Export, export
 from shardplan.torch._tracing.lower import Lowered, lower
@@ -52,6 +52,7 @@ class Trace:
     Attributes:
         graph: Without pins. Equal models and input shapes give equal graphs.
         kernels: One per node of the graph.
+        specs: Of each of the graph's tensors.
         custom_rules: Those that the graph needs.
         custom_calls: Each call of an op that has one of the user's rules, with all its arguments.
         random_nodes: Those that may draw random numbers, though they owe no DISTINCT_SEEDS.
@@ -77,6 +78,7 @@ class Trace:
 
     graph: Graph
     kernels: Sequence[Kernel]
+    specs: Mapping[str, Spec]
     custom_rules: Sequence[CustomRule]
     custom_calls: Sequence[str]
     random_nodes: frozenset[int]
@@ -117,9 +119,11 @@ def trace(
         lowered = lower(exported, options, model.training if training is None else training)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
+    results = [x for node in lowered.nodes for x in node.outputs if x is not None]
     return Trace(
         graph=_graph(type(model).__name__, exported, lowered),
         kernels=[node.kernel for node in lowered.nodes],
+        specs={x.name: x.spec for x in (*lowered.inputs, *lowered.constants, *results)},
         custom_rules=rules,
         custom_calls=[_call(node) for node in lowered.nodes if node.rule in options.custom_rules],
         random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),

@@ -1,0 +1,1 @@
+"""Passes from the trace of a whole call to the trace that is planned."""

@@ -1,0 +1,146 @@
+"""Plans with microbatches or stages: what they keep, how they evaluate, and that they run."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import shardplan
+import shardplan.torch
+from shardplan.torch._stages import given_inputs, input_shardings, stages_of
+from tests.client.bridge import training, zoo
+
+
+class Block(nn.Module):
+    def __init__(self, shared):
+        super().__init__()
+        self.linear, self.shared = nn.Linear(16, 16), shared
+
+    def forward(self, x):
+        return x + self.shared(self.linear(x).tanh())
+
+
+class Tagger(nn.Module):
+    """Its blocks share a frozen layer. Only training reads `probe`, and only eval() `summary`."""
+
+    def __init__(self, summarizes=False):
+        super().__init__()
+        shared = nn.Linear(16, 16).requires_grad_(False)
+        self.embed = nn.Embedding(32, 16)
+        self.blocks = nn.Sequential(*(Block(shared) for _ in range(4)))
+        self.head, self.probe = nn.Linear(16, 32), nn.Linear(16, 1)
+        self.summary = nn.Linear(16, 4) if summarizes else None
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, ids, labels):
+        hidden = self.blocks(self.embed(ids))
+        logits = self.head(hidden)
+        results = {"loss": functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+        if self.training:
+            results["loss"] = results["loss"] + self.probe(hidden).square().mean().sqrt()
+            self.mean.lerp_(hidden.detach().mean((0, 1)), 0.5)
+        if self.summary:
+            results["summary"] = self.summary(hidden)
+        return results | {"logits": logits, "hits": (logits.argmax(-1) == labels).sum()}
+
+
+def tagged():
+    ids = torch.randint(32, (8, 6))
+    labels = ids.where(torch.rand(8, 6) < torch.linspace(0, 1, 8)[:, None], -100)
+    labels[:2] = -100
+    return (ids, labels), {}
+
+
+TAGGER = zoo.Case(Tagger, tagged)
+
+
+def calls_in_each_mode(plan):
+    model = training.parallel_model(TAGGER, plan) if plan else TAGGER.model()
+    args, _ = TAGGER.batch()
+
+    def call():
+        results = model(*args)
+        return {k: training.whole(x) for k, x in results.items() if torch.is_tensor(x)}
+
+    calls = {"train": call()}
+    model.eval()
+    calls["eval"] = call()
+    with torch.no_grad():
+        calls["no_grad"] = call()
+    model.train()
+    return calls | {"again": call()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"microbatches": 4},
+        {"pipeline": 0},
+        {
+            "microbatches": 2,
+            "pipeline": shardplan.Pipeline(0, virtual_stages=2),
+            "keep": ["logits"],
+        },
+    ],
+    ids=["microbatches", "stages", "both"],
+)
+def test_a_saved_plan_trains_and_evaluates(client, pool, tmp_path, options):
+    training.plan_of(client, TAGGER, (2, 2), **options).save(tmp_path / "plan.json")
+    plan = shardplan.torch.load_plan(tmp_path / "plan.json")
+    stored, evaluated = input_shardings(plan), input_shardings(plan.evaluation)
+    assert all(evaluated[name] == stored[name] for name, _ in Tagger().named_parameters())
+    assert {x.role for s in stages_of(plan.evaluation) for x in s.plan.nodes} == {"forward"}
+    assert len({x.tensor for _, x in given_inputs(plan) if "shared.weight" in x.name}) == 1
+
+    runs = pool.run(training.train_in_parallel, TAGGER, plan)
+    training.assert_same_training(runs, training.train(TAGGER.model(), TAGGER))
+    expected = calls_in_each_mode(None)
+    if "keep" not in options:
+        del expected["train"]["logits"], expected["again"]["logits"]
+    for calls in pool.run(calls_in_each_mode, plan):
+        training.assert_close(calls, expected)
+
+
+def test_evaluation_leaves_out_what_no_stage_can_compute(client):
+    case = zoo.Case(functools.partial(Tagger, summarizes=True), tagged)
+    plan = training.plan_of(client, case, (2,), pipeline=0)
+    assert plan.evaluation is not None and plan.evaluation_rewrite.keep == ()
+
+
+def test_kept_results_count_for_all_microbatches(client):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return {"loss": logits.square().mean(), "logits": logits}
+
+    def planned(**options):
+        case = zoo.Case(lambda: Wide(4, 64), lambda: ((torch.randn(512, 4),), {}))
+        return training.plan_of(client, case, (1,), microbatches=64, **options)
+
+    logits_bytes = 512 * 64 * 4
+    lean = planned(memory_bytes=logits_bytes // 2)
+    assert lean.evaluation is None  # It would not fit with the logits, and is the same without.
+    kept = planned(memory_bytes=2 * logits_bytes, keep=["logits"])
+    assert logits_bytes < kept.peak_memory_bytes <= kept.memory_budget_bytes == 2 * logits_bytes
+    with pytest.raises(shardplan.FailedPreconditionError, match="results of all microbatches"):
+        planned(memory_bytes=logits_bytes + 1000, keep=["logits"])
+
+
+def read_logits(plan):
+    model = training.parallel_model("llama", plan)
+    _, batch = zoo.CASES["llama"].batch()
+    returned = model(**batch)
+    assert "<logits: not kept>" in str(returned)
+    with pytest.raises(shardplan.FailedPreconditionError, match=r"keep=\['logits'\]"):
+        returned.logits.argmax(-1)
+    with torch.no_grad():
+        return training.whole(model(**batch).logits)
+
+
+def test_a_llama_gives_its_logits_only_without_gradients(client, pool):
+    plan = training.plan_of(client, "llama", (2, 2), microbatches=4, pipeline=0)
+    model, _, batch = zoo.CASES["llama"].build()
+    for logits in pool.run(read_logits, plan):
+        training.assert_close(logits, model(**batch).logits)
