@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.backends import cuda
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardplan.torch._lowering import expert_kernel
+from shardplan.torch._lowering.expert_routes import Routes
 from shardplan.torch._matching import match
 from shardplan.torch._runtime import tape
 from shardplan.torch._runtime.compiled import Compiled
@@ -29,7 +31,9 @@ def one_rank_of_four():
         patch.setattr(torch.cuda, "is_initialized", lambda: True)  # Or the mesh would pick one.
         patch.setattr(torch.autograd, "grad", _grad)
         patch.setattr(tape, "_differentiate", _grad)
-        patch.setattr(expert_kernel, "_routes_by_expert", _even_routes)
+        patch.setattr(Routes, "_tally", _even_routes)
+        patch.setattr(cuda, "can_use_flash_attention", lambda x: x.query.itemsize == 2)
+        patch.setattr(cuda, "can_use_efficient_attention", lambda x: x.query.itemsize <= 4)
         dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
         try:
             yield Grid(DeviceMesh("cuda", torch.arange(4).view(2, 2)))
@@ -54,11 +58,27 @@ def run_step(grid, plan, traced):
     return results + [(x, output.location.sharding) for x, (_, output) in gradients]
 
 
-def _even_routes(expert_ids, experts):
-    routes = torch.arange(expert_ids.numel(), device=expert_ids.device)
-    return [(expert, routes[expert::experts]) for expert in range(experts)]
+class Ops(TorchDispatchMode):
+    """Counts the calls of each op."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
 
 
+def _even_routes(routes):
+    experts = len(routes._counts)
+    own = [
+        len(range(expert, routes._tokens * routes._choices, experts)) for expert in range(experts)
+    ]
+    return [own] * len(routes._held)
+
+
+@torch.no_grad()
 def _grad(outputs, inputs, seeds, **_):
     """Autograd's own engine asks the driver for streams, so this calls the formulas itself."""
     gradients = collections.defaultdict(dict)

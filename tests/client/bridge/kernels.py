@@ -32,6 +32,7 @@ class _Local:
     inputs: list
     outputs: list
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+    peers: None = None
 
     def all_reduce(self, tensor, reduce):
         return tensor

@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 
 from shardplan.torch._lowering.expert_kernel import run_experts
+from shardplan.torch._lowering.expert_routes import Routes
+from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._runtime.tape import Tape
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.memory import Memory
@@ -62,7 +64,8 @@ def test_experts_stay_within_their_scratch(server, dtype, features, width, exper
         del held
         return results, memory.peak - before
 
-    y, peak = measured(lambda: run_experts(gated, ids, *operands, None, None))
+    stack = Block((0, 0, 0), shapes["up"], shapes["up"])
+    y, peak = measured(lambda: run_experts(gated, Routes(ids, stack, None), *operands, None, None))
     forward = peak - y.nbytes - products.nbytes
     gradients, peak = measured(lambda: torch.autograd.grad(y, operands, y_grad))
     backward = peak - sum(gradient.nbytes for gradient in gradients) - products.nbytes

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from shardplan.torch._lowering.balanced_attention import attend_balanced
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.kernel import Local, transient
 from shardplan.torch._lowering.masks import MaskKind, kind_of_mask
@@ -74,6 +75,8 @@ def _attention(
 ) -> Value:
     if len(b.result.shape) > _RANK:
         raise Unsupported("with more than two batch dims")
+    if causal and mask is not None:  # Only older versions of PyTorch let it through.
+        raise Unsupported("with both a mask and is_causal")
     result = Spec(_with_full_rank(b.result.shape), b.result.dtype)
     q, k, v = (b.reshape(x, _with_full_rank(x.shape)) for x in (q, k, v))
     if k.shape[1] != v.shape[1] or q.shape[1] != result.shape[1]:
@@ -81,10 +84,12 @@ def _attention(
     q, k, v = (b.expand(x, result.shape[:1] + x.shape[1:]) for x in (q, k, v))
 
     def compute(
-        _: Local, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
+        local: Local, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
     ) -> torch.Tensor:
         if not q.numel():
             return q.new_empty(*q.shape[:3], v.shape[3])
+        if causal and local.peers:
+            return attend_balanced(local.peers, q, k, v, dropout, scale)
         group = q.shape[1] // k.shape[1]
         # On a GPU only flash attention takes grouped heads, and it takes no mask and no float32.
         # PyTorch would fall back to a kernel whose memory is quadratic.

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.expert_kernel import Activation, run_experts
+from shardplan.torch._lowering.expert_routes import Routes
 from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.registry import Patches, export_patches, lowers
 from shardplan.torch._lowering.values import Spec, Value
@@ -97,9 +98,9 @@ def _experts(b: Builder, *arguments: Any) -> Value:
     def compute(
         local: Local, x: Tensor, up: Tensor, down: Tensor, ids: Tensor, *rest: Any
     ) -> Tensor:
-        first = local.inputs[1].offset[0]
+        routes = Routes(ids, local.inputs[1], local.peers)
         matrices = (up.mT, down.mT) if out_first else (up, down)
-        return run_experts(_ACTIVATIONS[activation], ids - first, x, *matrices, *rest)
+        return run_experts(_ACTIVATIONS[activation], routes, x, *matrices, *rest)
 
     (tokens, choices), experts = expert_ids.shape, up.shape[0]
     share = math.ceil(choices * up.shape[1 if out_first else 2] / experts)

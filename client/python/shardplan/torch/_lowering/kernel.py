@@ -1,6 +1,7 @@
 """A node's local computation, and what it knows of the process that runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -24,6 +25,37 @@ class Block:
     global_shape: tuple[int, ...]
 
 
+class Peers(Protocol):
+    """The processes along the mesh dims of BALANCE_QUERIES or ROUTE_TOKENS, this one included.
+
+    All of them must make the same calls. Autograd sees none. Lists follow one order of the peers,
+    which need not be that of their blocks.
+
+    Attributes:
+        index: This process's position among them.
+        mirror: That of the one whose coordinates along those dims are counted from the other end.
+    """
+
+    index: int
+    mirror: int
+
+    def blocks(self, slot: int) -> list[Block]:
+        """What each one holds of an operand."""
+        ...
+
+    def swap(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The mirror's tensor, which has the same shape."""
+        ...
+
+    def all_gather(self, vector: torch.Tensor) -> torch.Tensor:
+        """A row for each one."""
+        ...
+
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Sends each one so many of some contiguous rows. Returns what they send, end to end."""
+        ...
+
+
 class Local(Protocol):
     """What a kernel knows of the process that runs it, and needs to meet its obligations.
 
@@ -31,12 +63,14 @@ class Local(Protocol):
 
     Attributes:
         microbatch: Which one the kernel runs on.
+        peers: None unless the kernel trades queries or tokens with other processes.
     """
 
     device: torch.device
     microbatch: int
     inputs: Mapping[int, Block]
     outputs: Mapping[int, Block]
+    peers: Peers | None
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
         """Over the mesh dims of KERNEL_COMMUNICATES, if any. Autograd does not see it."""
@@ -58,6 +92,27 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def placeholder(local: Local, slot: int, dtype: torch.dtype) -> torch.Tensor:
     """Zeros in the shape of a result's shard, which take no memory."""
     return torch.zeros((), dtype=dtype, device=local.device).expand(local.outputs[slot].shape)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """That of the device's default generator."""
+    state: torch.Tensor = _generators(device).get_rng_state()
+    return state
+
+
+@contextlib.contextmanager
+def drawing_from(device: torch.device, state: torch.Tensor) -> Iterator[None]:
+    """Lends the device's default generator, and leaves its own stream as it was."""
+    before = random_state(device)
+    _generators(device).set_rng_state(state)
+    try:
+        yield
+    finally:
+        _generators(device).set_rng_state(before)
+
+
+def _generators(device: torch.device) -> Any:
+    return torch if device.type == "cpu" else torch.get_device_module(device)
 
 
 Remake = Callable[[torch.Tensor], torch.Tensor]

@@ -1,17 +1,18 @@
 """Calls one node's kernel on this process, and meets the obligations that are not the kernel's."""
 
-import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
 
 import torch
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh
 from shardplan.plan import PlannedNode
-from shardplan.torch._lowering.kernel import Block, Kernel
+from shardplan.torch._lowering.kernel import Block, Kernel, Peers, drawing_from
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.peers import GroupPeers, trading_dims
 from shardplan.torch._runtime.tape import Shards
 from shardplan.torch._sharding import Sharding
 
@@ -54,14 +55,17 @@ class Launch:
             cut = {dim for sharding in shardings if sharding for dim in sharding.cutting_dims}
             owed.setdefault("distinct_seeds", sorted(cut))
         self._group = grid.group(owed.get("kernel_communicates", ()))
+        dims = tuple(dim for dim in trading_dims(node, shardings) if grid.shape[dim] > 1)
+        self.peers: Peers | None = GroupPeers(grid, dims, shardings) if dims else None
+        communicates = self._group.handle is not None or self.peers is not None
         self.is_random = "distinct_seeds" in owed
         self._stream = node.outputs, [grid.coordinate[d] for d in owed.get("distinct_seeds", ())]
         # Many of PyTorch's kernels refuse empty tensors.
-        self._is_idle = self._group.handle is None and all(
+        self._is_idle = not communicates and all(
             0 in block.shape for block in self.outputs.values()
         )
-        # Whether it only computes, and alike in each turn.
-        self.is_pure = not (self.is_random or varies or self._group.handle is not None)
+        # Whether it only computes, and alike in each turn. Experts read their counts on the host.
+        self.is_pure = not (self.is_random or varies or communicates or node.op == "moe_experts")
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
         return self._group.all_reduce(tensor.detach(), reduce)
@@ -101,14 +105,6 @@ def _blocks(grid: Grid, shardings: Sequence[Sharding | None]) -> Mapping[int, Bl
     return {slot: x.block(grid.coordinate) for slot, x in enumerate(shardings) if x}
 
 
-@contextlib.contextmanager
-def _seeded(device: torch.device, stream: str) -> Iterator[None]:
-    """Lends the device's default generator, and leaves the user's own stream as it was."""
-    module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+def _seeded(device: torch.device, stream: str) -> AbstractContextManager[None]:
     seed = int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=7).digest(), "little")
-    before = module.get_rng_state()
-    module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state())
-    try:
-        yield
-    finally:
-        module.set_rng_state(before)
+    return drawing_from(device, torch.Generator(device).manual_seed(seed).get_state())
