@@ -8,20 +8,23 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _pytree as pytree
 
-from shardplan import _checks
+from shardplan import _checks, _encode
 from shardplan.client import Client
 from shardplan.cost import ClusterLike
 from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.pipeline import Pipeline
-from shardplan.placement import Mesh, MeshDim
+from shardplan.placement import Mesh, MeshDim, checked_mesh_dim
 from shardplan.torch import _pins
+from shardplan.torch._devices import with_defaults
+from shardplan.torch._mesh_search import MeshSearch, check_choice
 from shardplan.torch._model_plan import ModelPlan, without_values
 from shardplan.torch._planner import Planner, Question, Target
 from shardplan.torch._precision import with_precision
 from shardplan.torch._tracing.compiled import uncompiled
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.results import PLAIN_TYPES
+from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
 
@@ -32,7 +35,7 @@ def plan(
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    mesh: MeshLike,
+    mesh: MeshLike | None = None,
     training: bool = False,
     cluster: ClusterLike | None = None,
     pins: _pins.Pins | None = None,
@@ -51,57 +54,113 @@ def plan(
 ) -> ModelPlan:
     """Places every tensor of `model(*args, **kwargs)`. Only shapes and dtypes are read.
 
+    Call it under the autocast that the model will run under. It is no collective: every rank may
+    call it and get the same plan, or one may call it and save the plan for the others.
+
     Args:
         client: The connection to the server.
         model: On any device, meta included. It is left as it was.
         args: The call's positional arguments.
         kwargs: Its keyword arguments.
-        mesh: A DeviceMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name.
+        mesh: A DeviceMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name. Without one, the
+            quickest of a few meshes of the cluster's hardware is chosen. Its dims are "dp", maybe
+            "mp", and "tp", after that of any `pipeline`. `ModelPlan.device_mesh` makes it.
         training: Whether to plan a whole training step. The model must then return a scalar loss,
             or something with a `.loss` or a "loss". Otherwise a call in `eval()` mode is planned.
-        cluster: Prices the plan, and holds its memory budget.
+        cluster: Prices the plan, and holds its memory budget. What it leaves out comes from the
+            devices of a DeviceMesh. `measure` gives one for any real mesh.
         pins: Placements by parameter name or glob, as in `{"*.q_proj.weight": ["tp", None]}`.
+        microbatches: Into how many equal parts a training call's batch is split.
+        pipeline: The mesh dim of the stages, or a Pipeline. Without a mesh, it is a name for that
+            dim, and the number of stages is chosen too.
+        keep: The large results, such as "logits", that a call with microbatches or stages keeps.
+        param_dtype: In which parameters are gathered and read, as in FSDP2.
+        reduce_dtype: In which their gradients are summed, as in FSDP2.
+        recompute: Whether a training step may compute activations again to meet the budget.
+        overlap: Whether a training step moves weights and their gradients while kernels run.
         custom_rules: For operators, named as in "mylib.project" or "aten.histc.default".
         replicate_unsupported: Whether ops without a rule run whole on every process.
-        optimizer_bytes_per_element: State per trained element; by default 12, as for Adam.
+        optimizer_bytes_per_element: State per trained element; by default, what Adam holds.
         relative_gap: How near to its lower bound the search may stop; by default 0.01.
         timeout_seconds: For each call of the server; by default the client's.
 
     Raises:
         UnsupportedOpsError: Lists every op that cannot be planned.
+        FailedPreconditionError: No plan fits the budget. It says the least memory reached.
     """
     _checks.instance("model", model, torch.nn.Module)
     _checks.instance("training", training, bool)
-    model, process_mesh = uncompiled(model), _mesh(mesh)
+    model = uncompiled(model)
     options = ImportOptions(
         _checks.each(
             "custom_rules", custom_rules, lambda at, x: _checks.instance(at, x, CustomRule)
         ),
         _checks.instance("replicate_unsupported", replicate_unsupported, bool),
     )
-    if optimizer_bytes_per_element is not None and not training:
-        raise InvalidArgumentError("optimizer_bytes_per_element: needs training=True")
-    device_type = mesh.device_type if isinstance(mesh, DeviceMesh) else "cpu"
+    count, stages = _checks.count("microbatches", microbatches), _pipeline(pipeline)
+    for field, is_given in {
+        "microbatches": count > 1,
+        "pipeline": stages is not None,
+        "reduce_dtype": reduce_dtype is not None,
+        "optimizer_bytes_per_element": optimizer_bytes_per_element is not None,
+    }.items():
+        if is_given and not training:
+            raise InvalidArgumentError(f"{field}: needs training=True")
+    machines = _encode.cluster(cluster) or ClusterMessage()
+    device_type = _device_type(mesh, machines)
+    process_mesh = None
+    if mesh is None:
+        check_choice(machines, stages)
+    elif isinstance(mesh, DeviceMesh):
+        process_mesh, machines = with_defaults(mesh, machines)
+    else:
+        process_mesh = _mesh(mesh)
+    if process_mesh is not None and stages is not None:
+        process_mesh.dim_index(stages.mesh_dim, "pipeline")
     positional, keywords = without_values(_call(model, args, kwargs))
     question = Question(
         args=positional,
         kwargs=keywords,
-        options=with_precision(options, device_type, param_dtype),
+        options=with_precision(options, device_type, _dtype("param_dtype", param_dtype)),
         training=training,
         pins={} if pins is None else pins,
-        microbatches=_checks.count("microbatches", microbatches),
+        microbatches=count,
         keep=_checks.each("keep", keep, _checks.text),
         recompute=_checks.instance("recompute", recompute, bool),
         overlap=_checks.instance("overlap", overlap, bool),
-        reduce_dtype=reduce_dtype,
+        reduce_dtype=_dtype("reduce_dtype", reduce_dtype),
         optimizer_bytes_per_element=optimizer_bytes_per_element,
         relative_gap=relative_gap,
         timeout_seconds=timeout_seconds,
     )
-    stages = pipeline if pipeline is None or isinstance(pipeline, Pipeline) else Pipeline(pipeline)
     planner = Planner(client, model, question)
-    target = Target(process_mesh, cluster, stages)
+    if process_mesh is None:
+        leaves = pytree.tree_leaves((positional, keywords))
+        rows = next((len(x) for x in leaves if isinstance(x, torch.Tensor) and x.ndim), count)
+        search = MeshSearch(planner, machines, stages)
+        return planner.complete(*search.run(rows // count, pinned=bool(pins)))
+    target = Target(process_mesh, machines, stages)
     return planner.complete(target, planner.solve(target))
+
+
+def _pipeline(value: object) -> Pipeline | None:
+    if value is None or isinstance(value, Pipeline):
+        return value
+    return Pipeline(checked_mesh_dim("pipeline", value))
+
+
+def _dtype(field: str, value: object) -> torch.dtype | None:
+    if value is None or (isinstance(value, torch.dtype) and value.is_floating_point):
+        return value
+    raise _checks.mismatch(field, value, "a floating-point dtype, such as torch.bfloat16")
+
+
+def _device_type(mesh: object, cluster: ClusterMessage) -> str:
+    """Whose autocast rules apply. A shape has no devices, so the caller's autocast says first."""
+    if isinstance(mesh, DeviceMesh):
+        return mesh.device_type
+    by_hardware = "cuda" if cluster.HasField("hardware") else "cpu"
+    return next(filter(torch.is_autocast_enabled, ("cuda", "cpu")), by_hardware)
 
 
 def _call(
@@ -136,9 +195,6 @@ def _is_code(leaf: object) -> bool:
 def _mesh(mesh: Any) -> Mesh:
     if isinstance(mesh, Mesh):
         return mesh
-    if isinstance(mesh, DeviceMesh):
-        # Without its ranks, so that each replica of a submesh gets the same plan.
-        return Mesh(mesh.shape, mesh.mesh_dim_names or ())
     if isinstance(mesh, Mapping):
         return Mesh(_checks.each("mesh", mesh.values(), _checks.integer), list(mesh))
     return Mesh(_checks.each("mesh", [mesh] if isinstance(mesh, int) else mesh, _checks.integer))
