@@ -69,6 +69,8 @@ class Node:
         rule: For an op that is not built in.
         may_draw: Whether the kernel may draw random numbers that its rule does not know of.
         scope: The path of the innermost module that it ran in.
+        region: The number of the checkpointed region that it ran in, if it is trained in one.
+        recompute: Whether that asks for it to run again, or for its results to be saved.
     """
 
     op: str
@@ -78,6 +80,8 @@ class Node:
     rule: CustomRule | None = None
     may_draw: bool = False
     scope: str = ""
+    region: int | None = None
+    recompute: bool | None = None
     outputs: Sequence[Value | None] = field(default_factory=list)
 
 

@@ -74,13 +74,14 @@ def check_surroundings(device: torch.device, options: ImportOptions) -> None:
 
 def check_checkpoints(matched: Match, options: ImportOptions) -> None:
     """A plan fits a trace whatever that checkpoints, but would recompute something else."""
-    if (pins := matched.traced.recompute_pins) is None:
+    if not matched.traced.shows_checkpoints:
         return
+    traced = matched.traced.graph.request(matched.plan.mesh).graph.nodes
     nodes = matched.plan.response.nodes
     forward = [x.node for x in nodes if x.role == PlanGraphResponse.FORWARD]
     for at, index in sorted(matched.nodes.items()):
         is_planned = forward[at].recompute == Graph.Node.ALWAYS
-        if is_planned == bool(pins[index]):
+        if is_planned == (traced[index].recompute == Graph.Node.ALWAYS):
             continue
         if options.version == 1:
             warnings.warn(

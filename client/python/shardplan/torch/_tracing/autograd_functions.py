@@ -20,6 +20,7 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing.autocast import autocast_dtype
+from shardplan.torch._tracing.checkpoints import Checkpoints
 from shardplan.torch._tracing.function_modes import ExplicitDetach, backward_hook_error
 from shardplan.torch._tracing.results import PLAIN_TYPES
 
@@ -62,7 +63,8 @@ class _UnderAutocast(operators.AutogradFunction):
 class AutogradFunctions:
     """Records calls during an export, and then puts them into its graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
         self._calls: list[tuple[Any, list[Any], torch.dtype | None]] = []
 
     def recording(self) -> AbstractContextManager[Any]:
@@ -104,7 +106,11 @@ class AutogradFunctions:
             raise backward_hook_error()
         if function is CheckpointFunction:
             _context, checkpointed, _preserves_rng, *given = args
-            with _gradients_on():
+            if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in given):
+                # Then PyTorch gives the parameters within it no gradient either.
+                with mock.patch.object(mode, "wants_gradients", False):
+                    return checkpointed(*given)
+            with _gradients_on(), self._checkpoints.region():
                 return checkpointed(*given)
 
         with mock.patch.object(mode, "wants_gradients", False):

@@ -127,7 +127,7 @@ def _computations(export: Export) -> object:
 
 def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) -> Export:
     model, mode = call.model, FakeTensorMode(allow_non_fake_inputs=True)
-    functions, hidden_state = AutogradFunctions(), HiddenState(model)
+    functions, hidden_state = AutogradFunctions(call.checkpoints), HiddenState(model)
     state = {name: Spec.of(x) for name, x in (*model.named_parameters(), *model.named_buffers())}
     with ExitStack() as stack:
         # Nothing that the caller happens to have switched on may reach the graph.

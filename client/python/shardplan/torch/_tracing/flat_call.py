@@ -10,6 +10,7 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._tracing import stand_ins
 from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.autocast import Autocast
+from shardplan.torch._tracing.checkpoints import Checkpoints
 from shardplan.torch._tracing.function_modes import ExplicitDetach, NeverBelowZero, OnCpu
 from shardplan.torch._tracing.hidden_state import GradMode, without_other_randomness
 from shardplan.torch._tracing.options import ImportOptions, dtype_named
@@ -39,6 +40,7 @@ class FlatCall:
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs)
         self.param_dtype = dtype_named(options.param_dtype)
         self._autocast = Autocast(options.device_type, dtype_named(options.autocast_dtype))
+        self.checkpoints = Checkpoints(options.device_type)
         self.grad_mode = GradMode(grad_enabled)
         self.frozen: frozenset[str] = frozenset()
         self.leaves, self._tree = pytree.tree_flatten((self.args, self.kwargs))
@@ -62,6 +64,7 @@ class FlatCall:
         recording = Recording(self.model, code_among(self.leaves))
         self._recordings.append(recording)
         with (
+            self.checkpoints.noting(),
             self._autocast.applying(),
             recording.spying(),
             without_other_randomness(),

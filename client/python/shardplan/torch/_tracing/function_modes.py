@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -107,9 +108,11 @@ def _moved(argument: Any) -> Any:
     """A constant that is kept in a list, closure or global variable may be on any device."""
     if type(argument) in (list, tuple):
         return type(argument)(map(_moved, argument))
-    if isinstance(argument, torch.Tensor) and not argument.is_cpu:
-        return argument.to("cpu")
-    return argument
+    if not isinstance(argument, torch.Tensor) or argument.is_cpu:
+        return argument
+    # Within one of export's own kernels, a stand-in says that it is on the meta device.
+    is_stand_in = isinstance(argument, FakeTensor) and argument.fake_device.type == "cpu"
+    return argument if is_stand_in else argument.to("cpu")
 
 
 class NeverBelowZero(TorchFunctionMode):

@@ -18,9 +18,11 @@ from shardplan.torch._lowering.casts import move_casts
 from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
 from shardplan.torch._lowering.patterns import simplify
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, dtype_name, is_inexact
+from shardplan.torch._tracing.checkpoints import checkpoint_of
 from shardplan.torch._tracing.export import Export, module_of
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.parameter_casts import fold_casts
+from shardplan.torch._tracing.segments import scope_regions
 
 __all__ = ["ImportOptions", "Lowered", "lower"]
 
@@ -47,16 +49,13 @@ class Lowered:
 def lower(export: Export, options: ImportOptions, training: bool) -> Lowered:
     """Unless `training`, an op need only have the right values."""
     simplify(export.graph, [move_casts] if options.version > 1 else [])
-    differentiated = _differentiated(export) if training else set()
-    _check_dense_gradients(export.graph, differentiated)
-    return _ModelLowering(export, options, differentiated).run()
+    return _ModelLowering(export, options, training).run()
 
 
 class _ModelLowering:
-    def __init__(
-        self, export: Export, options: ImportOptions, differentiated: set[torch.fx.Node]
-    ) -> None:
-        self._export, self._differentiated = export, differentiated
+    def __init__(self, export: Export, options: ImportOptions, training: bool) -> None:
+        self._export, self._training = export, training
+        self._differentiated = _differentiated(export) if training else set()
         self._options, self._replicates = options, options.replicate_unsupported
         self._builder = Builder(options.custom_rules)
         self._values: dict[torch.fx.Node, Any] = {}
@@ -67,6 +66,7 @@ class _ModelLowering:
 
     def run(self) -> Lowered:
         export = self._export
+        _check_dense_gradients(export.graph, self._differentiated)
         inputs = {
             name: Value(spec, name, trained=name in export.parameters and is_inexact(spec.dtype))
             for name, spec in export.inputs.items()
@@ -94,6 +94,7 @@ class _ModelLowering:
             if name not in frozen and dtype_name(inputs[name].dtype) == self._options.master_dtype
         ]
         nodes, narrowed = fold_casts(nodes, mastered, set(outputs.values()))
+        scope_regions(nodes)
         constants = {x: tensor for x, tensor in self._builder.constants.items() if x in read}
         results = (x for node in nodes for x in node.outputs if x is not None)
         _make_names_distinct([*inputs.values(), *constants, *results])
@@ -160,6 +161,8 @@ class _ModelLowering:
             value.name = stem if value in results else f"{stem}.constant"
         for new in added:
             new.scope = module_of(node)
+            if self._training:
+                new.region, new.recompute = checkpoint_of(node)
             for slot, output in enumerate(new.outputs):
                 if output is not None:
                     name = stem if output in results else f"{stem}.{new.op}"

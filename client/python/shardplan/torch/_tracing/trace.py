@@ -50,7 +50,7 @@ class Trace:
     A parameter or buffer is the graph input of the same name. Tied ones go by their first name.
 
     Attributes:
-        graph: Without pins. Equal models and input shapes give equal graphs.
+        graph: Pinned only by checkpointing. Equal models and input shapes give equal graphs.
         kernels: One per node of the graph.
         specs: Of each of the graph's tensors.
         custom_rules: Those that the graph needs.
@@ -67,12 +67,12 @@ class Trace:
         results: For each leaf of what the model returns, a graph output's name or a `Fixed`.
         result_tree: How those leaves nest.
         loss: The graph output that is the scalar loss, if there is one.
-        digest: Equal for traces that compute the same, whichever parameters are frozen. It depends
-            on the tracer, so it is never stored.
+        digest: Equal for traces that compute the same, whatever is frozen or checkpointed. It
+            depends on the tracer, so it is never stored.
         stored_dtypes: The model's own, of the parameters that the graph reads in another. It is
             that of all trained parameters.
-        recompute_pins: By node, what the model's checkpointing asks for. None if this trace cannot
-            tell, because the model saw that it is not being trained.
+        shows_checkpoints: Whether the model took the call for a training one, and so checkpointed
+            all that it would.
         microbatches: The graph is that of one.
     """
 
@@ -93,7 +93,7 @@ class Trace:
     loss: str | None
     digest: str
     stored_dtypes: Mapping[str, str] = field(default_factory=dict)
-    recompute_pins: Sequence[bool | None] | None = None
+    shows_checkpoints: bool = False
     microbatches: Microbatches = field(default_factory=Microbatches)
 
 
@@ -114,9 +114,10 @@ def trace(
         grad_enabled: What `torch.is_grad_enabled()` tells the model.
     """
     options = options or ImportOptions()
+    is_training = model.training if training is None else training
     with torch.device("cpu"):  # Whatever the caller's default is.
         exported = export(model, args, kwargs, options, training, grad_enabled)
-        lowered = lower(exported, options, model.training if training is None else training)
+        lowered = lower(exported, options, is_training)
     names = {position: value.name for position, value in lowered.outputs.items()}
     rules = _custom_rules(lowered, options)
     results = [x for node in lowered.nodes for x in node.outputs if x is not None]
@@ -137,6 +138,7 @@ def trace(
         result_tree=exported.call.result_tree,
         loss=None if exported.loss is None else names[exported.loss],
         digest=_digest(exported, lowered, rules),
+        shows_checkpoints=is_training and (grad_enabled or not exported.call.grad_mode.was_asked),
         stored_dtypes={x.name: dtype_name(exported.inputs[x.name].dtype) for x in lowered.narrowed},
     )
 
@@ -172,6 +174,7 @@ def _graph(name: str, exported: Export, lowered: Lowered) -> Graph:
             node.attrs,
             output_specs=stated if node.rule else (),
             scope=node.scope,
+            recompute=node.recompute,
         )
     # The caller gets these whole.
     whole = [exported.loss, *(exported.updated.get(name or "") for name in exported.arguments)]
