@@ -1,6 +1,7 @@
 """Autocast and `param_dtype` give the dtypes that they give in PyTorch, on the planned device."""
 
 import collections
+import functools
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_a_plan_counts_what_adamw_holds(client, dtype, options, frozen, bytes_pe
     model.linear.weight.requires_grad_(not frozen)
     plan = shardplan.torch.plan(client, model, X.to(dtype), mesh=1, training=True, **options)
     memory = plan.summary.memory
-    assert memory.parameter_bytes + memory.optimizer_state_bytes == round(72 * bytes_per_element)
+    assert memory.weights_bytes + memory.optimizer_state_bytes == round(72 * bytes_per_element)
 
 
 def test_a_plan_fits_another_device_unless_its_rules_differ(client):
@@ -151,11 +152,8 @@ def share_moved(model):
     )
 
 
-def autocast():
-    return torch.autocast(device_type(), BF16)
-
-
 def step_under_autocast(case, plan):
+    autocast = functools.partial(torch.autocast, "cpu" if plan is None else device_type(), BF16)
     model = zoo.CASES[case].model() if plan is None else parallel_model(case, plan)
     with autocast():
         loss = loss_of(model, case)

@@ -100,6 +100,10 @@ def test_a_selective_policy_is_asked_and_evaluation_has_no_pins():
     assert pins_of(model, training=False) == []
 
 
+def replays(plan):
+    return [x.node for x in plan.response.nodes if x.role == PlanGraphResponse.REPLAY]
+
+
 def checkpointed_llama():
     model = zoo.llama(num_hidden_layers=2)
     model.gradient_checkpointing_enable()
@@ -122,8 +126,8 @@ def switch_off(plan):
 
 def test_a_llama_replays_its_layers(client, pool):
     plan = plan_of(client, LLAMA, (2, 2))
-    replayed = {x.node.scope for x in plan.response.nodes if x.role == PlanGraphResponse.REPLAY}
-    assert {"model.layers.0.mlp.up_proj", "model.layers.1.self_attn"} <= replayed
+    replayed = {x.outputs[0] for x in replays(plan)}
+    assert {"model.layers.0.mlp.up_proj.linear", "model.layers.1.mlp.mul"} <= replayed
     assert plan.evaluation is None
     check_training(pool, LLAMA, plan)
     pool.run(switch_off, plan)
@@ -157,8 +161,7 @@ def noisy_step(plan):
 
 def test_a_replay_draws_the_same_numbers_and_updates_no_buffer(client, pool):
     plan = plan_of(client, NOISY, (2, 2))
-    replayed = [x.node.op for x in plan.response.nodes if x.role == PlanGraphResponse.REPLAY]
-    assert "dropout" in replayed
+    assert "dropout" in [x.op for x in replays(plan)]
     for loss, gradients, state in pool.run(noisy_step, plan):
         assert_close(gradients["scale"].sum(), loss)
         assert_close(state, noisy_step(None)[2])

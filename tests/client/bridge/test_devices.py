@@ -73,7 +73,7 @@ class NoQuadraticAttention(TorchFunctionMode):
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_runs_on_fake_gpus(client, name):
     plan = plan_of(client, CASES[name], (2, 2))
-    traced = trace(*CASES[name].build(), training=True)
+    traced = trace(*CASES[name].build(), plan.options, training=True)
     with fake_cuda.one_rank_of_four() as grid, NoQuadraticAttention():
         results = fake_cuda.run_step(grid, plan, traced)
     assert len(results) == len(plan.outputs)

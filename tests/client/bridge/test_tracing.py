@@ -212,12 +212,12 @@ def test_an_autograd_function_that_reads_sizes_is_not_taken_as_pointwise():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_code_is_traced_as_if_it_were_not(reentrant):
+def test_checkpointed_code_computes_what_it_would_otherwise(reentrant):
     def body(self, x):
         return checkpoint(self.linear, self.linear(x), use_reentrant=reentrant).sum()
 
     plain = traced(Around(lambda self, x: self.linear(self.linear(x)).sum()))
-    assert graph_of(traced(Around(body))) == graph_of(plain)
+    assert traced(Around(body)).digest == plain.digest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -81,10 +81,15 @@ def _call_op(
 ) -> Tensor:
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, up_name), module.down_proj
-    biases = [None, None]
+    biases: list[Tensor | None] = [None, None]
     if module.has_bias:
         biases = [getattr(module, f"{up_name}_bias"), module.down_proj_bias]
     out_first, code = not module.is_transposed, getattr(module, _CODE)
+    # Autocast does not know this op, but would cast the operands of the linear layers in it.
+    if torch.is_autocast_enabled("cpu") and up.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype("cpu")
+        up, down = up.to(dtype), down.to(dtype)
+        biases = [None if bias is None else bias.to(dtype) for bias in biases]
     x = hidden_states.to(up.dtype)
     y: Tensor = _EXPERTS(x, up, down, top_k_index, top_k_weights, *biases, out_first, code)
     return y.to(hidden_states.dtype)

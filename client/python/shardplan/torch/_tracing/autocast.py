@@ -167,7 +167,7 @@ class Autocast:
             if self._rehearsed is not None and dtypes != _float_dtypes((args, kwargs)):
                 self._rehearsed |= dtypes
             return result
-        if not operators.is_composite(op) or op.is_view or op._schema.is_mutable:
+        if not _may_hide_casts(op) or not _float_dtypes((args, kwargs)):
             return plainly(op, args, kwargs)
         if self._rehearsed is not None:
             return self._decomposed(op, args, kwargs)
@@ -176,7 +176,7 @@ class Autocast:
         changed = self._rehearsed = set()
         try:
             with torch.no_grad():
-                copies = pytree.tree_map_only(torch.Tensor, torch.empty_like, (args, kwargs))
+                copies = pytree.tree_map_only(_is_eligible, torch.empty_like, (args, kwargs))
                 results = _float_dtypes(self._decomposed(op, *copies))
         finally:
             self._rehearsed = None
@@ -200,6 +200,11 @@ class Autocast:
 
 def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def _may_hide_casts(op: OpOverload) -> bool:
+    computes = any("Tensor" in str(x.type) for x in op._schema.returns) and not op.is_view
+    return computes and operators.is_composite(op) and not op._schema.is_mutable
 
 
 def _is_eligible(leaf: object) -> bool:

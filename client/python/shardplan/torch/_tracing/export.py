@@ -29,7 +29,6 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.registry import EXPORT_PATCHERS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing import stand_ins
-from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.autograd_functions import AutogradFunctions
 from shardplan.torch._tracing.flat_call import FlatCall
 from shardplan.torch._tracing.hidden_state import HiddenState
@@ -133,7 +132,6 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
         # Nothing that the caller happens to have switched on may reach the graph.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(autocast_state({"cpu": None, "cuda": None}))
         stack.callback(call.take_back)
         stack.enter_context(stand_ins.without_weights(model, mode, call.param_dtype))
         tensors = [

@@ -14,6 +14,7 @@ from shardplan.placement import Tensor
 from shardplan.torch._lowering.kernel import Kernel
 from shardplan.torch._lowering.values import Node, Spec, Value, dtype_name
 from shardplan.torch._tracing.assignments import Assignment
+from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.export import Export, export
 from shardplan.torch._tracing.lower import Lowered, lower
 from shardplan.torch._tracing.options import ImportOptions
@@ -115,7 +116,8 @@ def trace(
     """
     options = options or ImportOptions()
     is_training = model.training if training is None else training
-    with torch.device("cpu"):  # Whatever the caller's default is.
+    # Whatever the caller has switched on. Only the options say how the model is called.
+    with torch.device("cpu"), autocast_state({"cpu": None, "cuda": None}):
         exported = export(model, args, kwargs, options, training, grad_enabled)
         lowered = lower(exported, options, is_training)
     names = {position: value.name for position, value in lowered.outputs.items()}
