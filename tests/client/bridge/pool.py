@@ -1,5 +1,6 @@
 """Processes on loopback that run the tests' functions. Starting one costs seconds."""
 
+import datetime
 import io
 import multiprocessing
 import multiprocessing.connection
@@ -14,6 +15,8 @@ import torch.distributed as dist
 
 _PATIENCE_SECONDS = 600
 
+DIED = "died"
+
 # A fork of pytest itself would inherit gRPC's and OpenMP's locks, but not their threads.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -22,10 +25,14 @@ _CONTEXT.set_forkserver_preload(
 
 
 class Pool:
-    """Starts its processes when first needed, and again after a call that failed."""
+    """Starts its processes when first needed, and again after a call that failed.
 
-    def __init__(self, size=4, on_gpus=False):
+    With `timeout_seconds` for its process group, a process may die, and its result is `DIED`.
+    """
+
+    def __init__(self, size=4, on_gpus=False, timeout_seconds=None):
         self._size, self._on_gpus = size, on_gpus
+        self._timeout = timeout_seconds and datetime.timedelta(seconds=timeout_seconds)
         self._processes, self._pipes, self._folder = [], [], None
 
     def run(self, function, *args, **kwargs):
@@ -55,7 +62,7 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._size):
             ours, theirs = _CONTEXT.Pipe()
-            args = rank, self._size, self._on_gpus, self._folder.name, theirs
+            args = rank, self._size, self._on_gpus, self._timeout, self._folder.name, theirs
             process = _CONTEXT.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()
@@ -71,7 +78,10 @@ class Pool:
                 raise TimeoutError(f"ranks {sorted(waiting.values())} hang")
             for pipe in ready:
                 rank = waiting.pop(pipe)
-                results[rank], failure = pickle.loads(pipe.recv_bytes())
+                try:
+                    results[rank], failure = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    results[rank], failure = DIED, None if self._timeout else "it died"
                 if failure:
                     raise AssertionError(f"rank {rank} failed:\n{failure}")
         return [results[rank] for rank in range(self._size)]
@@ -95,7 +105,7 @@ def _take_gpu(rank, size):
     return device
 
 
-def _serve(rank, size, on_gpus, folder, pipe):
+def _serve(rank, size, on_gpus, timeout, folder, pipe):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
@@ -103,6 +113,7 @@ def _serve(rank, size, on_gpus, folder, pipe):
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=size,
+        timeout=timeout,
         device_id=_take_gpu(rank, size) if on_gpus else None,
     )
     while True:

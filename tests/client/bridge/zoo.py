@@ -98,11 +98,11 @@ def llama(**changes):
     return LlamaForCausalLM(LlamaConfig(**_DECODER | changes))
 
 
-def _gpt2():
+def gpt2(**changes):
     no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     sizes = {"n_embd": 32, "n_head": 4, "n_layer": 1, "n_positions": 16, "vocab_size": 64}
     tokens = {"bos_token_id": 0, "eos_token_id": 0}
-    return GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, **tokens, use_cache=False))
+    return GPT2LMHeadModel(GPT2Config(**sizes | changes, **no_dropout, **tokens, use_cache=False))
 
 
 def _mixtral():
@@ -143,7 +143,7 @@ def labelled(*shape, classes=8):
 
 CASES = {
     "llama": Case(lambda: llama(num_hidden_layers=2), text),
-    "gpt2": Case(_gpt2, text),  # Tied weights.
+    "gpt2": Case(gpt2, text),  # Tied weights.
     "mixtral": Case(_mixtral, text),
     "bert": Case(_bert, _masked_text),  # Tied weights, padding and ignored labels.
     "vit": Case(_vit, _pixels),

@@ -103,7 +103,6 @@ class Draft:
             kernels=[node.kernel for node in self.nodes],
             specs=self.specs,
             random_nodes=frozenset(i for i, node in enumerate(self.nodes) if node.may_draw),
-            recompute_pins=traced.recompute_pins and [node.recompute for node in self.nodes],
             constants={name: x for name, x in traced.constants.items() if name in self.inputs},
             digest=hashlib.sha256(f"{traced.digest} {how}".encode()).hexdigest(),
             **changes,

@@ -363,10 +363,13 @@ def _leeway(plan: Plan, nodes: Sequence[PlannedNode]) -> dict[str | None, Leeway
 
 def _rooms(plan: Plan) -> list[int]:
     """By node, how far the plan stays below its peak. A plan of the first release does not say."""
-    curve, count = plan.summary.memory_curve, len(plan.nodes)
+    curve = [
+        sum(value for field, value in point.ListFields() if field.name.endswith("_bytes"))
+        for point in plan.summary.memory_curve
+    ]
+    count = len(plan.nodes)
     rooms = [0] * count
-    for run, point in enumerate(curve):
-        held = sum(value for field, value in point.ListFields() if field.name.endswith("_bytes"))
-        for node in range(run * count // len(curve), (run + 1) * count // len(curve)):
-            rooms[node] = max(plan.peak_memory_bytes - held, 0)
+    for run, held in enumerate(curve):
+        first, end = (x * count // len(curve) for x in (run, run + 1))
+        rooms[first:end] = [max(curve) - held] * (end - first)
     return rooms

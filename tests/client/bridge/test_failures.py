@@ -1,0 +1,53 @@
+"""A rank that fails in the middle of a step takes the others with it, and leaves none hanging."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardplan import FailedPreconditionError
+from tests.client.bridge.pool import DIED, Pool
+from tests.client.bridge.test_features import DEEP_LLAMA
+from tests.client.bridge.training import loss_of, parallel_model, plan_of
+
+TIMEOUT_SECONDS = 8  # It must also cover the ranks' unequal times to trace the model.
+
+
+class Sabotage(TorchDispatchMode):
+    """Strikes at the third receive, when microbatches are in flight in every stage."""
+
+    def __init__(self, dies):
+        super().__init__()
+        self._dies, self._receives = dies, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self._receives += func is torch.ops.c10d.recv_.default
+        if self._receives == 3 and func is torch.ops.aten.mm.default:
+            if self._dies:
+                os._exit(1)
+            raise MemoryError("out of memory")
+        return func(*args, **(kwargs or {}))
+
+
+def fail_in_a_step(plan, dies):
+    model = parallel_model(DEEP_LLAMA, plan)
+    with pytest.raises((RuntimeError, MemoryError)) as raised:
+        with Sabotage(dies) if dist.get_rank() == 1 else contextlib.nullcontext():
+            loss_of(model, DEEP_LLAMA).backward()
+    # A loop that skips the batch would pair its collectives with those of the failed step.
+    with pytest.raises(FailedPreconditionError, match="an earlier call failed midway"):
+        loss_of(model, DEEP_LLAMA)
+    return "raised" if raised.type is MemoryError else "followed"
+
+
+@pytest.mark.parametrize("fate", ["raised", DIED])
+def test_the_others_fail_within_the_timeout(client, pytestconfig, fate):
+    if pytestconfig.getoption("gpu"):
+        pytest.skip("NCCL ends the other processes, and raises nothing")
+    plan = plan_of(client, DEEP_LLAMA, (2, 2), pipeline=0, microbatches=4)
+    with contextlib.closing(Pool(timeout_seconds=TIMEOUT_SECONDS)) as pool:
+        fates = pool.run(fail_in_a_step, plan, fate == DIED)
+    assert fates == ["followed", fate, "followed", "followed"]

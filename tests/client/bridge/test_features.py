@@ -1,0 +1,68 @@
+"""Each feature of a training step, on each of the zoo's models, against one process."""
+
+import functools
+import re
+
+import pytest
+
+
+from shardplan import FailedPreconditionError, Pipeline
+from shardplan.torch._stages import stages_of
+from tests.client.bridge import zoo
+from tests.client.bridge.training import (
+    assert_same_training,
+    case_of,
+    plan_of,
+    train,
+    train_in_parallel,
+)
+
+DEEP_LLAMA = zoo.Case(functools.partial(zoo.llama, num_hidden_layers=4), zoo.text)
+DEEP_GPT2 = zoo.Case(functools.partial(zoo.gpt2, n_layer=3), zoo.text)
+
+
+def nodes_of(plan):
+    return [node for stage in stages_of(plan) for node in stage.plan.nodes]
+
+
+def reshards_of(plan):
+    outputs = (x.reshard for stage in stages_of(plan) for x in stage.plan.outputs)
+    return [*outputs, *(x for node in nodes_of(plan) for x in node.strategy.reshards)]
+
+
+def tightest_plan(client, case, mesh_shape, **options):
+    """The plan for the least memory that the server can reach."""
+    with pytest.raises(FailedPreconditionError) as raised:
+        plan_of(client, case, mesh_shape, memory_bytes=1, **options)
+    least = int(re.search(r"least memory reached is (\d+)", raised.value.message)[1])
+    return plan_of(client, case, mesh_shape, memory_bytes=least, **options)
+
+
+def check(pool, case, plan):
+    runs = pool.run(train_in_parallel, case, plan)
+    assert_same_training(runs, train(case_of(case).model(), case))
+    return runs
+
+
+@pytest.mark.parametrize("name", zoo.CASES)
+def test_stages_with_replays_match_one_process(client, pool, name):
+    # Batch norm needs the whole batch at once, and five rows have no equal parts but one.
+    microbatches = {"convnet": 1, "uneven_llama": 5, "uneven_mlp": 5}.get(name, 2)
+    plan = tightest_plan(client, name, (2, 2), pipeline=0, microbatches=microbatches)
+    assert any(node.role == "replay" for node in nodes_of(plan))
+    check(pool, name, plan)
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh_shape", "pipeline", "microbatches"),
+    [
+        pytest.param(DEEP_LLAMA, (4,), 0, 2, id="fewer microbatches than stages"),
+        pytest.param(DEEP_LLAMA, (2, 2), Pipeline(1, virtual_stages=2), 4, id="interleaved"),
+        pytest.param(DEEP_GPT2, (4,), 0, 8, id="tied across stages"),
+        pytest.param(DEEP_GPT2, (4, 1), Pipeline(1, virtual_stages=2), 2, id="tied within one"),
+    ],
+)
+def test_schedules_match_one_process(client, pool, case, mesh_shape, pipeline, microbatches):
+    check(
+        pool, case, plan_of(client, case, mesh_shape, pipeline=pipeline, microbatches=microbatches)
+    )
