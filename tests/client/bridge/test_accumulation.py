@@ -6,7 +6,7 @@ from torch import nn
 
 from shardplan import FailedPreconditionError
 from tests.client.bridge import zoo
-from tests.client.bridge.test_overlap import DDP, STACK
+from tests.client.bridge.test_overlap import DDP, SLOW_LINKS, STACK
 from tests.client.bridge.traffic import Traffic
 from tests.client.bridge.training import (
     adamw,
@@ -43,7 +43,7 @@ def accumulate(case, plan):
     ("case", "mesh_shape", "options"),
     [
         (STACK, (4,), {"pins": DDP}),
-        (STACK, (4,), {"pins": DDP, "microbatches": 2}),
+        (STACK, (4,), {"pins": DDP, "cluster": SLOW_LINKS, "microbatches": 2}),
         ("gpt2", (2, 2), {"pipeline": 0, "microbatches": 2}),
     ],
     ids=["plain", "microbatches", "tied stages"],

@@ -34,6 +34,7 @@ def rows(count=512):
 STACK = zoo.Case(Stack, rows)
 FSDP = {"x": [0, None], "*.weight": [0, None], "*.bias": [0]}
 DDP = {"x": [0, None], "*": None}
+SLOW_LINKS = {"flops_per_second": 1e6, "links": [{"bytes_per_second": 1e6}]}
 
 
 class Log(Traffic):
@@ -121,6 +122,6 @@ def reductions(plan):
 
 
 def test_microbatches_reduce_the_gradients_once(client, pool):
-    plan = plan_of(client, STACK, (4,), pins=DDP, microbatches=4)
+    plan = plan_of(client, STACK, (4,), pins=DDP, cluster=SLOW_LINKS, microbatches=4)
     gradient_bytes = sum(parameter.nbytes for parameter in STACK.model().parameters())
     assert pool.run(reductions, plan)[0] == pytest.approx(1.5 * gradient_bytes, rel=0.02)

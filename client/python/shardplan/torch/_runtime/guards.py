@@ -11,7 +11,7 @@ from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.options import ImportOptions, dtype_named
 from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
 from shardplan.torch._tracing.trace import Trace
-from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
+from shardplan.v1.graph_pb2 import Graph
 
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
@@ -77,8 +77,7 @@ def check_checkpoints(matched: Match, options: ImportOptions) -> None:
     if not matched.traced.shows_checkpoints:
         return
     traced = matched.traced.graph.request(matched.plan.mesh).graph.nodes
-    nodes = matched.plan.response.nodes
-    forward = [x.node for x in nodes if x.role == PlanGraphResponse.FORWARD]
+    forward = [x.node for x in forward_nodes(matched.plan)]
     for at, index in sorted(matched.nodes.items()):
         is_planned = forward[at].recompute == Graph.Node.ALWAYS
         if is_planned == (traced[index].recompute == Graph.Node.ALWAYS):
