@@ -7,6 +7,7 @@ import torch
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.torch._matching import Match, Mismatch
+from shardplan.torch._stages import forward_nodes
 from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.options import ImportOptions, dtype_named
 from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
