@@ -11,6 +11,7 @@ from shardplan.errors import FailedPreconditionError
 from shardplan.torch._runtime.agreement import in_step
 from shardplan.torch._runtime.compiled import Compiled
 from shardplan.torch._runtime.dtensors import as_dtensor
+from shardplan.torch._runtime.fusion.backends import untraced
 from shardplan.torch._runtime.gradients import make_writable
 from shardplan.torch._runtime.inputs import Inputs
 from shardplan.torch._runtime.reshards import gathered
@@ -166,6 +167,7 @@ class _Function(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @untraced  # A compiled function may call for the backward pass.
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
         ctx.call.check_backward(gradients)
         _ = ctx.saved_tensors  # Raises if any was changed in place since the forward pass.

@@ -14,7 +14,7 @@ from shardplan.plan import Plan, PlannedNode, PlannedOutput
 from shardplan.reshard import Reshard, Step
 from shardplan.torch._matching import Match
 from shardplan.torch._runtime import node_calls
-from shardplan.torch._runtime.copies import copying_dims, with_equal_copies
+from shardplan.torch._runtime.copies import copying_dims, uneven_dims, with_equal_copies
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.launch import Launch
 from shardplan.torch._runtime.node_calls import Run
@@ -111,6 +111,10 @@ class _Compiler:
             for index, node in enumerate(self._nodes)
             if any(map(copying_dims, slot_shardings(node, self._mesh)[len(node.inputs) :]))
         }
+        self._uneven: dict[int | None, set[int]] = collections.defaultdict(set)  # By segment.
+        for node in self._nodes:
+            for sharding in filter(None, slot_shardings(node, self._mesh)):
+                self._uneven[node.segment].update(uneven_dims(sharding))
         self._parameters = {given.name for given in self._plan.inputs if given.parameter}
         self._leeway = _leeway(self._plan, self._nodes)
         self._rooms = _rooms(self._plan)
@@ -127,6 +131,9 @@ class _Compiler:
         self._accumulators: list[Location] = []
         self._tasks: list[Task] = []
         self._pass, self._phase, self._room = Pass(self._stage, backward=False), 0, 0
+        # Of the node that is being added: its segment, and the mesh dims that repeat its kernel.
+        self._segment: int | None = None
+        self._copying: set[int] = set()
 
     def compile(self) -> Program:
         for given in self._plan.inputs:
@@ -152,7 +159,9 @@ class _Compiler:
     def _action(
         self, run: Run, reads: Sequence[int | None], writes: Sequence[int | None], is_pure: bool
     ) -> Action:
-        return Action(run, reads, writes, is_pure, self._phase)
+        # Shards of other shapes are compiled to other kernels, whose copies would round otherwise.
+        is_pure = is_pure and self._copying.isdisjoint(self._uneven[self._segment])
+        return Action(run, reads, writes, is_pure, self._phase, is_repeated=bool(self._copying))
 
     def _add(
         self,
@@ -242,6 +251,8 @@ class _Compiler:
             for name, sharding in zip(node.outputs, results, strict=False)
         ]
         served = index if node.backward_of is None else node.backward_of
+        self._segment = node.segment
+        self._copying = {dim for sharding in results for dim in copying_dims(sharding)}
         match node.role:
             case "forward" | "replay":
                 is_last_run = node.role == "replay" or index not in self._replayed
@@ -261,6 +272,7 @@ class _Compiler:
                 self._add(lambda seed: [seed.to(dtype).expand(shape)], [LOSS_GRADIENT], writes)
             case "given":
                 pass  # Another stage sends it.
+        self._copying = set()
 
     def _launch(self, index: int, shardings: Sequence[Sharding | None]) -> Launch:
         traced, at = self._traced, self._in_trace[index]
@@ -293,7 +305,9 @@ class _Compiler:
             self._add(plain, reads, writes, launch.is_pure)
             return
         self._tapes[index] = next(self._registers)
-        record = self._with_equal_copies(index, node_calls.recording(run, ties), [None, *results])
+        record = self._with_equal_copies(
+            index, node_calls.recording(run, ties, launch.is_pure), [None, *results]
+        )
         without_tape = self._action(plain, reads, writes, launch.is_pure)
         self._add(record, reads, [self._tapes[index], *writes], launch.is_pure, without_tape)
 
@@ -315,6 +329,8 @@ class _Compiler:
         if ties.reruns:
             self._add_rerun(index, ties, reads)
         run = self._with_equal_copies(index, node_calls.gradient(ties, shards), wanted)
+        used = {*ties.values.values(), *ties.result_gradients.values()}  # A tape knows shapes.
+        reads = [register if at in used else None for at, register in enumerate(reads)]
         self._add(run, [self._tapes[index], *reads], writes, self._is_pure[index])
 
     def _add_rerun(self, index: int, ties: Ties, gradient_reads: list[int | None]) -> None:
@@ -328,7 +344,7 @@ class _Compiler:
             operands = ties.shardings[: len(reads)]
             reads = [None if x is None else self._add_zeros(x) for x in operands]
         self._tapes[index], self._is_pure[index] = next(self._registers), launch.is_pure
-        record = node_calls.recording(node_calls.forward(launch, ()), ties)
+        record = node_calls.recording(node_calls.forward(launch, ()), ties, launch.is_pure)
         run = self._with_equal_copies(index, record, [])
         self._add(run, [TURN, *reads], [self._tapes[index]], launch.is_pure)
 

@@ -4,10 +4,12 @@ Many CUDA kernels add in an order that differs from run to run. Nothing would ev
 a parameter together again, once their gradients had differed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
+from torch._ops import OpOverload
 
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.tape import Shards
@@ -15,6 +17,22 @@ from shardplan.torch._sharding import MeshDims, Sharding, own_copy
 from shardplan.torch._tracing.checksum import checksum
 
 _REFUSAL = "does not have a deterministic implementation"
+
+# Beside views and pointwise ops. Neither PyTorch nor Inductor adds atomically for any of these.
+_ALWAYS_REPEAT = frozenset(
+    """
+    _assert_async _log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _softmax_backward_data _scaled_dot_product_cudnn_attention _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward _to_copy _unsafe_view _fused_rms_norm
+    _fused_rms_norm_backward addmm all amax amin any arange argmax baddbmm bmm cat clone
+    constant_pad_nd copy embedding empty empty_like empty_strided fill flip full full_like gather
+    gelu gelu_backward index index_select masked_fill max mean min mm mv native_dropout_backward
+    native_layer_norm native_layer_norm_backward new_empty new_empty_strided new_full new_ones
+    new_zeros nll_loss_forward ones ones_like repeat scalar_tensor select_backward silu_backward
+    slice_backward squeeze stack sum topk tril triu where zero zeros zeros_like
+    """.split()  # noqa: SIM905
+)
 
 
 def copying_dims(sharding: Sharding | None) -> MeshDims:
@@ -25,6 +43,23 @@ def copying_dims(sharding: Sharding | None) -> MeshDims:
     return tuple(
         dim for dim, size in enumerate(sharding.mesh_shape) if size > 1 and dim not in used
     )
+
+
+def uneven_dims(sharding: Sharding) -> MeshDims:
+    """The mesh dims along which shards may differ in shape."""
+    cuts = zip(sharding.shape, sharding.cuts, strict=True)
+    return tuple(
+        dim
+        for size, dims in cuts
+        if size % math.prod(sharding.mesh_shape[dim] for dim in dims)
+        for dim in dims
+    )
+
+
+def always_repeats(op: OpOverload) -> bool:
+    """Whether an op is known to give equal results on equal operands, even if nobody asks it to."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return op.is_view or torch.Tag.pointwise in op.tags or name in _ALWAYS_REPEAT
 
 
 def with_equal_copies(

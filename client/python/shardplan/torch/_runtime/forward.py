@@ -14,9 +14,9 @@ from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.agreement import agree, check_in_step
 from shardplan.torch._runtime.arguments import PlannedCall
 from shardplan.torch._runtime.executor import Executor
+from shardplan.torch._runtime.fusion import backends
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.guards import check_surroundings
-from shardplan.torch._runtime.schedule import Schedule
 from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._runtime.unreduced import Unreduced
 from shardplan.torch._runtime.variants import HOOKS, Variant, Variants
@@ -34,6 +34,7 @@ class PlannedForward:
         self._variants = Variants(grid, model, plan, refs)
         self._names = [name for name in self._variants.planned.traced.arguments if name]
         self._unreduced = Unreduced()
+        self._runners = backends.Runners()
         functools.update_wrapper(self, model.forward, updated=())
 
     def install(self) -> None:
@@ -42,9 +43,14 @@ class PlannedForward:
         vars(self._model).update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
         vars(self._model)["no_sync"] = self._unreduced.no_sync
 
+    @backends.entry
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(backends.compile_callback(), args, kwargs)
+
+    @backends.untraced
+    def _run(self, callback: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         executor, batch = self.check(args, kwargs)
-        return executor(self._refs, batch, self._unreduced, Schedule.run)
+        return executor(self._refs, batch, self._unreduced, self._runners.under(callback))
 
     def __reduce__(self) -> Any:
         raise TypeError("a parallelized model cannot be copied or pickled; use its state_dict()")

@@ -23,6 +23,10 @@ class Turn(NamedTuple):
     seed: int
     microbatch: int
 
+    def drawing(self, launch: "Launch") -> AbstractContextManager[None]:
+        """Around a kernel that draws random numbers."""
+        return seeded(launch.device, launch.seed(self))
+
 
 class Launch:
     """A kernel with its operands and results placed. It is that kernel's `Local`."""
@@ -64,11 +68,18 @@ class Launch:
         self._is_idle = not communicates and all(
             0 in block.shape for block in self.outputs.values()
         )
-        # Whether it only computes, and alike in each turn. Experts read their counts on the host.
-        self.is_pure = not (self.is_random or varies or communicates or node.op == "moe_experts")
+        # Whether it only computes, by the same ops in each turn and on any values. Experts read
+        # their counts on the host, and nothing is known of a kernel that is not PyTorch's.
+        branches = may_draw or node.op == "moe_experts" or (varies and not self.is_random)
+        self.is_pure = not (communicates or branches)
 
     def all_reduce(self, tensor: torch.Tensor, reduce: Literal["sum", "max"]) -> torch.Tensor:
         return self._group.all_reduce(tensor.detach(), reduce)
+
+    def seed(self, turn: Turn) -> int:
+        """That of this kernel's random stream."""
+        stream = repr((turn if self._varies else turn.seed, self._stream))
+        return int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=7).digest(), "little")
 
     def __call__(self, turn: Turn, operands: Shards) -> Shards:
         """One result for each of the strategy's. `turn` is the same on every process."""
@@ -81,7 +92,7 @@ class Launch:
                 for slot, sharding in enumerate(self._results)
             ]
         if self.is_random:
-            with _seeded(self.device, repr((turn if self._varies else turn.seed, self._stream))):
+            with turn.drawing(self):
                 returned = self._kernel(self, *operands)
         else:
             returned = self._kernel(self, *operands)
@@ -105,6 +116,5 @@ def _blocks(grid: Grid, shardings: Sequence[Sharding | None]) -> Mapping[int, Bl
     return {slot: x.block(grid.coordinate) for slot, x in enumerate(shardings) if x}
 
 
-def _seeded(device: torch.device, stream: str) -> AbstractContextManager[None]:
-    seed = int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=7).digest(), "little")
+def seeded(device: torch.device, seed: int) -> AbstractContextManager[None]:
     return drawing_from(device, torch.Generator(device).manual_seed(seed).get_state())

@@ -27,13 +27,24 @@ def forward(launch: Launch, checked: Sequence[int]) -> Run:
     return run
 
 
-def recording(run: Run, ties: Ties) -> Run:
-    """Gives a `Tape` before the results of what `forward` gave."""
+def recording(run: Run, ties: Ties, is_pure: bool) -> Run:
+    """Gives a `Tape` before the results of what `forward` gave.
+
+    Most kernels save nothing but what their gradient is handed again. One tape then serves every
+    call, and the later ones run without autograd.
+    """
+    wanted = frozenset(ties.wanted.values())
+    lasting: Tape | None = None
 
     def record(turn: Turn, *operands: torch.Tensor | None) -> Sequence[Any]:
+        nonlocal lasting
+        if lasting:
+            return lasting, *run(turn, *operands)
         tape = Tape()
-        wanted = ties.wanted.values()
-        return tape, *tape.record(lambda given: run(turn, *given), operands, wanted, ties.values)
+        results = tape.record(lambda given: run(turn, *given), operands, wanted, ties.values)
+        if is_pure and tape.is_reusable:
+            tape = lasting = tape.keeping([])
+        return tape, *results
 
     return record
 
@@ -41,11 +52,14 @@ def recording(run: Run, ties: Ties) -> Run:
 def gradient(ties: Ties, shards: Sequence[Local]) -> Run:
     """Takes a `Tape` and the gradient node's operands, and gives the wanted gradients."""
 
+    values, flowing = list(ties.values.items()), list(ties.result_gradients.items())
+    wanted = list(ties.wanted.values())
+
     def differentiate(tape: Tape, *operands: torch.Tensor) -> Shards:
         gradients = tape.gradients(
-            {slot: operands[at] for slot, at in ties.values.items()},
-            {slot: operands[at] for slot, at in ties.result_gradients.items()},
-            list(ties.wanted.values()),
+            {slot: operands[at] for slot, at in values},
+            {slot: operands[at] for slot, at in flowing},
+            wanted,
         )
         return [_as_planned(x, *shard) for x, shard in zip(gradients, shards, strict=True)]
 
@@ -79,4 +93,5 @@ def _as_planned(
     # Some formulas, as that of sgn, give zeros that have no memory at all.
     if gradient is None or gradient._is_zerotensor():
         return _zeros(shape, dtype, device)[0]
-    return gradient.to(dtype)  # That of a cast weight is summed in the weight's own dtype.
+    # That of a cast weight is summed in the weight's own dtype.
+    return gradient if gradient.dtype == dtype else gradient.to(dtype)

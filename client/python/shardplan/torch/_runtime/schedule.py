@@ -12,8 +12,10 @@ class Action:
     """Calls `run` with the registers that it reads. None is an absent operand or unread result.
 
     Attributes:
-        is_pure: Whether it only computes, and alike in each turn. It sends and draws nothing.
+        is_pure: Whether it only computes, and alike in each turn. It sends nothing, and
+            draws only from the streams of the `Turn` that it reads.
         phase: It changes where the segment or the pass does.
+        is_repeated: Whether other processes run it too, and must get the very same results.
     """
 
     run: Callable[..., Sequence[Any]]
@@ -21,28 +23,31 @@ class Action:
     writes: Sequence[int | None]
     is_pure: bool = False
     phase: int = 0
+    is_repeated: bool = False
 
 
 class Schedule:
     """Each register is written once.
 
     Attributes:
+        dead: By action, the registers that are freed after it.
         needs: The registers that must hold a value at the start.
     """
 
     def __init__(self, actions: Sequence[Action], kept: Iterable[int]) -> None:
         live = set(kept)
-        self._actions: list[tuple[Action, set[int]]] = []
+        self.actions = tuple(actions)
+        self.dead: list[set[int]] = []
         for action in reversed(actions):
             reads, writes = named(action.reads), named(action.writes)
-            self._actions.append((action, (reads | writes) - live))
+            self.dead.append((reads | writes) - live)
             live.difference_update(writes)
             live.update(reads)
-        self._actions.reverse()
+        self.dead.reverse()
         self.needs = frozenset(live)
 
-    def run(self, registers: Registers) -> None:
-        for action, dead in self._actions:
+    def run(self, registers: Registers, start: int = 0, end: int | None = None) -> None:
+        for action, dead in zip(self.actions[start:end], self.dead[start:end], strict=True):
             _perform(action, registers)
             for register in dead:
                 del registers[register]

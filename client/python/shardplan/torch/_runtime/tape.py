@@ -20,10 +20,12 @@ class Tape:
         kept: What autograd saved, other than the values that are handed back.
         is_reusable: Whether nothing in the tape is particular to the tensors that it was recorded
             on. Unless the kernel branches on their values, it then serves every later call too.
+        formula: What the tapes that come from one by `keeping` have in common. Else it is None.
     """
 
     def __init__(self) -> None:
         self.kept: list[torch.Tensor] = []
+        self.formula: object = None
         self.is_reusable = False
         self._edges: dict[int, GradientEdge] = {}
         self._saved: list[_Saved] = []
@@ -66,8 +68,11 @@ class Tape:
                 if shard is not None and shard.requires_grad:
                     self._edges[slot] = get_gradient_edge(shard)
         self.is_reusable = True
+        given = [(at, x, x.untyped_storage()) for at, x in enumerate(slots) if x is not None]
         for tensor, _ in packed:
-            self._save(tensor, slots, handed_back)
+            storage = tensor.untyped_storage()
+            bases = {at: x for at, x, its in given if its is storage and _lies_in(tensor, x)}
+            self._save(tensor, bases, handed_back)
         packed.clear()
         return [None if result is None else result.detach() for result in results]
 
@@ -96,18 +101,21 @@ class Tape:
 
     def keeping(self, kept: list[torch.Tensor]) -> "Tape":
         """The tape of another call of the kernel, which took the same path and saved these."""
+        self.formula = self.formula or object()
         other = copy.copy(self)
         other.kept = kept
         return other
 
-    def _save(self, tensor: torch.Tensor, slots: Shards, handed_back: Collection[int]) -> None:
-        bases = {at: x for at, x in enumerate(slots) if x is not None and _lies_in(tensor, x)}
+    def _save(
+        self, tensor: torch.Tensor, bases: Mapping[int, torch.Tensor], handed_back: Collection[int]
+    ) -> None:
         for slot, base in bases.items():
             is_whole = _layout(tensor) == _layout(base)
             if slot in handed_back and (is_whole or base.is_contiguous()):
                 self._saved.append(_Saved(slot, 0, None if is_whole else _view_of(base, tensor)))
                 # Operands that overlap, each other or themselves, may not do so in the next call.
-                self.is_reusable &= len(bases) == 1 and _has_distinct_strides(base)
+                if self.is_reusable:
+                    self.is_reusable = len(bases) == 1 and _has_distinct_strides(base)
                 return
         self._saved.append(_Saved(None, len(self.kept), None))
         self.kept.append(tensor)
@@ -158,11 +166,11 @@ def _last_offset(tensor: torch.Tensor) -> int:
 
 
 def _lies_in(tensor: torch.Tensor, base: torch.Tensor) -> bool:
-    return (
-        tensor.untyped_storage() is base.untyped_storage()
-        and (tensor.dtype, tensor.is_conj()) == (base.dtype, base.is_conj())
-        and tensor.numel() > 0
-        and base.numel() > 0
+    """Given that they have one storage."""
+    if (tensor.dtype, tensor.is_conj()) != (base.dtype, base.is_conj()) or not tensor.numel():
+        return False
+    return _layout(tensor) == _layout(base) or (
+        base.numel() > 0
         and base.storage_offset() <= tensor.storage_offset()
         and _last_offset(tensor) <= _last_offset(base)
     )

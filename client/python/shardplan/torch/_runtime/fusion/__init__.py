@@ -1,0 +1,1 @@
+"""Hands a parallelized model's segments to the backend of `torch.compile`."""
