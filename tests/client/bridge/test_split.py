@@ -16,6 +16,7 @@ from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._rewriting.draft import Draft
 from shardplan.torch._rewriting.results import NotKept, check_names, keeping
 from shardplan.torch._rewriting.split import find_split
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import Fixed, find_loss
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
@@ -31,7 +32,8 @@ def run_once(draft, given, microbatch, varying):
     values = {"": None, **given}
     for index, node in enumerate(draft.nodes):
         local = types.SimpleNamespace(inputs=blocks(node.inputs), outputs=blocks(node.outputs))
-        local.device, local.microbatch = "cpu", microbatch if index in varying else 0
+        local.device, local.peers = "cpu", None
+        local.microbatch = microbatch if index in varying else 0
         torch.default_generator.manual_seed(index + 1000 * local.microbatch)
         results = node.kernel(local, *map(values.get, node.inputs))
         results = [results] if torch.is_tensor(results) else results
@@ -71,8 +73,8 @@ def run(traced, model, args, kwargs):
     return pytree.tree_unflatten(leaves, traced.result_tree), updates
 
 
-def split(client, model, args, kwargs, count):
-    whole = trace(model, args, kwargs, training=None)
+def split(client, model, args, kwargs, count, options=None):
+    whole = trace(model, args, kwargs, options, training=None)
     traced = find_split(client, whole, count, True, None).apply(whole)
     # The server must infer the same shapes, and find a way back from the loss.
     request = traced.graph.request(
@@ -85,14 +87,14 @@ def split(client, model, args, kwargs, count):
     return traced
 
 
-def check(client, model, args, kwargs, count):
+def check(client, model, args, kwargs, count, options=None):
     def outcome(returned):
         gradients = torch.autograd.grad(
             find_loss(returned), list(model.parameters()), materialize_grads=True
         )
         return [x for x in pytree.tree_leaves(returned) if torch.is_tensor(x)], gradients
 
-    traced = split(client, model, args, kwargs, count)
+    traced = split(client, model, args, kwargs, count, options)
     returned, updates = run(traced, model, args, kwargs)
     actual = outcome(returned)
     torch.testing.assert_close(actual, outcome(model(*args, **kwargs)))
@@ -143,6 +145,12 @@ def _with_metrics(m, x, h, y):
     return {"loss": loss, "accuracy": accuracy, "exp": loss.exp(), "w": m.linear.weight.norm()}
 
 
+def _joined(m, x, h, y):
+    both = torch.cat([h, m.linear(torch.cat([x.sin(), x.cos()]))]).tanh()
+    first, rest = both.split([6, 12])
+    return (first * rest[6:]).sum() + (rest * torch.arange(12)[:, None]).mean()
+
+
 def _with_update(m, x, h, y):
     m.seen.mul_(0.9).add_(h.detach().mean(0))
     return h.sum()
@@ -159,6 +167,8 @@ LOSSES = {
     "each row picks": (lambda m, x, h, y: h[torch.arange(len(h)), y].mean(), 0),
     "rows are numbered": (lambda m, x, h, y: (h * torch.arange(len(h))[:, None]).sum(), 0),
     "data mix rows": (lambda m, x, h, y: (h * y.flip(0)[:, None] / y.max()).mean(), 0),
+    "the rows come last": (lambda m, x, h, y: (h.T.flatten() * y.repeat(5)).sin().sum(), 0),
+    "two batches are joined": (_joined, 0),
     "a buffer is updated": (_with_update, 0),
     "class weights": (lambda m, x, h, y: functional.cross_entropy(h, y, m.seen.cumsum(0)), 1),
     "a baseline": (lambda m, x, h, y: (h - h.detach().mean(0)).square().mean(), 1),
@@ -176,6 +186,22 @@ LOSSES = {
 def test_a_loss(client, why):
     loss, sweeps = LOSSES[why]
     assert len(check(client, *head(loss), 3).microbatches.totals) == sweeps
+
+
+@torch.library.custom_op("split_test::shifted", mutates_args=())
+def _shifted(x: torch.Tensor) -> torch.Tensor:
+    return x.roll(1, 1)
+
+
+_shifted.register_fake(torch.empty_like)
+
+
+def test_an_op_without_a_rule_is_split_only_by_a_custom_one(client):
+    built = head(lambda m, x, h, y: (_shifted(x).sum(1) @ h).sum() + _shifted(h.detach()).sum())
+    with pytest.raises(shardplan.InvalidArgumentError, match="replicated:shifted"):
+        split(client, *built, 2, ImportOptions(replicate_unsupported=True))
+    rule = shardplan.CustomRule("split_test.shifted", "n k -> n k", whole=["k"])
+    check(client, *built, 2, ImportOptions(custom_rules=(rule,)))
 
 
 def test_each_microbatch_draws_its_own_numbers_but_for_the_weights(client):
@@ -200,10 +226,26 @@ def test_the_sequence_may_come_first(client, length):
     assert cuts == {"x": 1, "target": 0}
 
 
+def test_a_transformer_of_pytorch_with_a_flattened_loss(client):
+    class Language(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.layer = nn.Embedding(8, 8), nn.TransformerEncoderLayer(8, 2, 8, 0.0)
+
+        def forward(self, ids, padding):
+            logits = self.layer(self.embed(ids), src_key_padding_mask=padding)
+            return functional.cross_entropy(logits.view(-1, 8), ids.view(-1))
+
+    args = torch.randint(8, (4, 4)), torch.arange(4) > torch.arange(4)[:, None]
+    assert check(client, Language(), args, {}, 2).specs["embed.embedding"].shape == (4, 2, 8)
+
+
 REFUSED = {
     "batch norm": (zoo.CASES["convnet"].build, r"batch_norm.* in layers\.1, needs several"),
     "centring": (lambda: head(lambda m, x, h, y: (h - h.mean(0)).square().sum()), "subtract"),
     "contrast": (lambda: head(lambda m, x, h, y: (h @ h.T).logsumexp(1).sum()), "matmul"),
+    "halves": (lambda: head(lambda m, x, h, y: (h[:3] * h[3:]).sum()), "slice"),
+    "a mixed result": (lambda: head(lambda m, x, h, y: (h.sum(), h.T.flatten())), "spread all"),
     "the largest": (lambda: head(lambda m, x, h, y: h.max()), "amax"),
     "an odd batch": (lambda: head(lambda m, x, h, y: h.sum(), 5), "dim 0 of x: 5 rows"),
     "one row": (lambda: head(lambda m, x, h, y: h.sum(), 1), "none of the model's arguments"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 
 import shardplan
 import shardplan.torch
@@ -62,6 +63,8 @@ def calls_in_each_mode(plan):
 
     def call():
         results = model(*args)
+        if model.training:
+            results["loss"].backward()
         return {k: training.whole(x) for k, x in results.items() if torch.is_tensor(x)}
 
     calls = {"train": call()}
@@ -70,7 +73,16 @@ def calls_in_each_mode(plan):
     with torch.no_grad():
         calls["no_grad"] = call()
     model.train()
-    return calls | {"again": call()}
+    calls["again"] = call()
+    return calls | {"gradients": training.gradients_of(model), "mean": training.whole(model.mean)}
+
+
+def assert_held_alike(by_rank, expected):
+    """A tensor is empty on the ranks of the stages that do not hold it."""
+    wanted, tree = pytree.tree_flatten(expected)
+    for tensor, *copies in zip(wanted, *map(tree.flatten_up_to, by_rank), strict=True):
+        held = [x for x in copies if x.numel()]
+        training.assert_close(held, [tensor] * max(len(held), 1))
 
 
 @pytest.mark.parametrize(
@@ -94,13 +106,10 @@ def test_a_saved_plan_trains_and_evaluates(client, pool, tmp_path, options):
     assert {x.role for s in stages_of(plan.evaluation) for x in s.plan.nodes} == {"forward"}
     assert len({x.tensor for _, x in given_inputs(plan) if "shared.weight" in x.name}) == 1
 
-    runs = pool.run(training.train_in_parallel, TAGGER, plan)
-    training.assert_same_training(runs, training.train(TAGGER.model(), TAGGER))
     expected = calls_in_each_mode(None)
     if "keep" not in options:
         del expected["train"]["logits"], expected["again"]["logits"]
-    for calls in pool.run(calls_in_each_mode, plan):
-        training.assert_close(calls, expected)
+    assert_held_alike(pool.run(calls_in_each_mode, plan), expected)
 
 
 def test_evaluation_leaves_out_what_no_stage_can_compute(client):
@@ -142,5 +151,4 @@ def read_logits(plan):
 def test_a_llama_gives_its_logits_only_without_gradients(client, pool):
     plan = training.plan_of(client, "llama", (2, 2), microbatches=4, pipeline=0)
     model, _, batch = zoo.CASES["llama"].build()
-    for logits in pool.run(read_logits, plan):
-        training.assert_close(logits, model(**batch).logits)
+    assert_held_alike(pool.run(read_logits, plan), model(**batch).logits)

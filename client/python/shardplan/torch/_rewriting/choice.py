@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from shardplan.torch._lowering.builder import STOP_GRADIENT
 from shardplan.torch._lowering.values import is_inexact
 from shardplan.torch._rewriting.draft import Draft, Node
-from shardplan.torch._rewriting.ways import SUMMED, WHOLE, Form, Way, Ways
+from shardplan.torch._rewriting.forms import SUMMED, WHOLE, Form, Part, Way
+from shardplan.torch._rewriting.ways import Ways
 from shardplan.torch._tracing.trace import Trace
 
 # What changes of form cost. A total of activations takes a forward pass of its own.
@@ -81,13 +82,16 @@ class _Chooser:
                 self._differentiated.update(trained.intersection(node.inputs))
 
     def run(self, cuts: Mapping[str, int]) -> Choice:
-        self._forms.update(cuts)
+        self._forms.update({name: Part(dim) for name, dim in cuts.items()})
         chosen = [self._follow(node) for node in self._draft.nodes]
         wanted: dict[str, set[Form]] = collections.defaultdict(set)
         if self._traced.loss:
             wanted[self._traced.loss].add(SUMMED)
         for name in self._traced.updated.keys() - self._traced.arguments:
             wanted[self._traced.updated[name]].add(WHOLE)
+        for name in self._draft.outputs:
+            if _has_runs(self._forms[name]):
+                wanted[name].add(WHOLE)
         for index, node in reversed(list(enumerate(self._draft.nodes))):
             way = chosen[index] = self._serve(node, chosen[index], wanted)
             self._forms.update(zip(node.outputs, way.outputs, strict=True))
@@ -95,7 +99,13 @@ class _Chooser:
                 wanted[name].add(form)
         for name in filter(None, self._traced.arguments):
             form, *others = wanted[name] or [self._forms[name]]
-            self._forms[name] = WHOLE if others or form == SUMMED else form
+            self._forms[name] = WHOLE if others or form == SUMMED or _has_runs(form) else form
+        for name in self._draft.outputs:
+            if _has_runs(self._forms[name]):
+                raise Unsplittable(f"the rows are spread all over its result {name!r}")
+        for name, given in self._draft.inputs.items() if any(cuts.values()) else ():
+            if given.parameter and wanted[name] - {WHOLE, SUMMED}:  # So it is a dim of features.
+                raise Unsplittable(f"that would split {name}")
         self._check_work_is_shared(chosen, cuts)
         return Choice(chosen, self._forms, frozenset(self._differentiated))
 
@@ -104,8 +114,8 @@ class _Chooser:
         is_differentiated = not self._differentiated.isdisjoint(node.outputs)
         flowing = self._differentiated.intersection(operands if is_differentiated else ())
         way = Way.whole(node)
-        if any(self._forms[name] != WHOLE for name in operands):
-            priced = [(self._cost(node, x, flowing), x) for x in self._ways.of(node)]
+        if forms := {self._forms[name] for name in operands} - {WHOLE}:
+            priced = [(self._cost(node, x, flowing), x) for x in self._ways.of(node, forms)]
             cost, way = min(priced, key=lambda entry: entry[0])
             if cost == float("inf"):
                 raise Unsplittable(
@@ -150,10 +160,14 @@ class _Chooser:
             )
         ):
             return way
-        if asked and all(isinstance(form, int) for forms in asked.values() for form in forms):
-            for other in self._ways.of(node):
-                if SUMMED not in (*other.inputs, *other.outputs) and all(
-                    forms == {other.outputs[slot]} for slot, forms in asked.items()
+        near = set[Form]().union(*asked.values())
+        if near and near.isdisjoint((WHOLE, SUMMED)):
+            returned = [slot for slot, x in enumerate(node.outputs) if x in self._draft.outputs]
+            for other in self._ways.of(node, near):
+                if (
+                    SUMMED not in (*other.inputs, *other.outputs)
+                    and all(forms == {other.outputs[slot]} for slot, forms in asked.items())
+                    and not any(_has_runs(other.outputs[slot]) for slot in returned)
                 ):
                     return other
         return Way.whole(node)
@@ -185,6 +199,11 @@ class _Chooser:
                     found.update(x for x in results if any(n % rows == 0 for n in specs[x].shape))
         if self._weighted and not is_shared:
             raise Unsplittable(f"no layer works on the rows of {first}")
+
+
+def _has_runs(form: Form) -> bool:
+    """A call can neither take nor give such parts."""
+    return isinstance(form, Part) and form.runs > 1
 
 
 def _describe(node: Node) -> str:

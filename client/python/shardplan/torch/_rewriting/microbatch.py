@@ -11,7 +11,7 @@ from shardplan.torch._lowering.kernel import Kernel, Local
 from shardplan.torch._lowering.values import Spec, dtype_name
 from shardplan.torch._rewriting.choice import Choice
 from shardplan.torch._rewriting.draft import Draft, Input, Node
-from shardplan.torch._rewriting.ways import SUMMED, WHOLE, Form, Way
+from shardplan.torch._rewriting.forms import SUMMED, WHOLE, Form, Part, Way
 from shardplan.torch._tracing.trace import Microbatches, Trace
 
 
@@ -53,7 +53,7 @@ class _Writer:
             updated={name: renamed.get(x, x) for name, x in traced.updated.items()},
             microbatches=Microbatches(
                 self._count,
-                cuts={name: form for name, form in ends.items() if isinstance(form, int)},
+                cuts={name: form.dim for name, form in ends.items() if isinstance(form, Part)},
                 summed=frozenset(name for name, form in ends.items() if form == SUMMED),
                 totals=[rounds[index] for index in sorted(rounds)],
                 varying=frozenset(self._varying),
@@ -62,7 +62,9 @@ class _Writer:
 
     def _spec(self, name: str, form: Form) -> Spec:
         spec = self._whole.specs[name]
-        shape = (size // self._count if i == form else size for i, size in enumerate(spec.shape))
+        shape = list(spec.shape)
+        if isinstance(form, Part):
+            shape[form.dim] //= self._count
         return Spec(tuple(shape), spec.dtype)
 
     def _add(self, node: Node, varies: bool = False) -> None:
@@ -80,7 +82,7 @@ class _Writer:
             for name, form in zip(node.inputs, way.inputs, strict=True)
         ]
         attrs = dict(node.attrs)
-        if "shape" in attrs and isinstance(way.outputs[0], int):
+        if "shape" in attrs and isinstance(way.outputs[0], Part):
             attrs["shape"] = self._draft.specs[node.outputs[0]].shape
         node = dataclasses.replace(node, inputs=inputs, attrs=attrs)
         varies = way.draws or (node.may_draw and not way.is_whole)
@@ -120,14 +122,15 @@ class _Writer:
             assert have == WHOLE, name
         if form == WHOLE:
             return source
-        if isinstance(form, int):
-            rows = spec.shape[form]
+        if isinstance(form, Part):
+            dim, runs = form
 
             def part(local: Local, x: torch.Tensor) -> torch.Tensor:
-                return x.narrow(form, local.microbatch * rows, rows)
+                pieces = torch.unflatten(x, dim, (runs, count, spec.shape[dim] // runs))
+                return pieces.select(dim + 1, local.microbatch).flatten(dim, dim + 1)
 
-            attrs = {"axes": [form], "starts": [0], "ends": [rows]}
-            return made(f"part{form}", "slice", [source], part, attrs, varies=True)
+            attrs = {"axes": [dim], "starts": [0], "ends": [spec.shape[dim]]}
+            return made(f"part{dim}x{runs}", "slice", [source], part, attrs, varies=True)
         if flows:  # In equal shares, which keep the gradients of pooled tensors equal.
             return made("share", "scale", [source], lambda _, x: x / count, {"scale": 1 / count})
         return made("once", "elementwise", [source], _once, typed, varies=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from shardplan.torch._rewriting.forms import Form, Part, Way
 from shardplan.torch._rewriting.results import keeping
 from shardplan.torch._rewriting.split import Split
-from shardplan.torch._rewriting.ways import Way
 from shardplan.torch._tracing.trace import Trace
 
 
@@ -44,8 +44,12 @@ class Rewrite:
         keep, split = content.get("keep"), content.get("split")
         if split is not None:
             ways = {
-                call: tuple(Way(tuple(ins), tuple(outs), draws) for ins, outs, draws in listed)
+                call: tuple(Way(_forms(ins), _forms(outs), draws) for ins, outs, draws in listed)
                 for call, listed in split["ways"].items()
             }
             split = Split(split["count"], dict(split["cuts"]), split["training"], ways)
         return cls(None if keep is None else tuple(keep), split)
+
+
+def _forms(entries: list[Any]) -> tuple[Form, ...]:
+    return tuple(Part(*x) if isinstance(x, list) else x for x in entries)

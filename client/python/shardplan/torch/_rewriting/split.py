@@ -1,7 +1,5 @@
 """Finds how to split a call into microbatches, and does so again without a server."""
 
-import collections
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +9,10 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._matching import Mismatch
 from shardplan.torch._rewriting.choice import Unsplittable, choose
 from shardplan.torch._rewriting.draft import Draft, Node
+from shardplan.torch._rewriting.forms import Way
+from shardplan.torch._rewriting.listing import ask, call_of
 from shardplan.torch._rewriting.microbatch import of_one_microbatch
-from shardplan.torch._rewriting.ways import Way, Ways, ask, call_of
+from shardplan.torch._rewriting.ways import Ways
 from shardplan.torch._tracing.trace import Trace
 
 
@@ -42,8 +42,8 @@ class Split:
             raise Mismatch(f"its {cause}") from None
         return of_one_microbatch(traced, draft, choice, self.count)
 
-    def _listed(self, draft: Draft, node: Node) -> Sequence[Way]:
-        call = call_of(draft, node)
+    def _listed(self, draft: Draft, node: Node, parts: int) -> Sequence[Way]:
+        call = call_of(draft, node, parts)
         if call not in self.ways:
             raise Mismatch(f"its {node.op} of {list(node.inputs)} is not in the plan")
         return self.ways[call]
@@ -54,14 +54,14 @@ def find_split(
 ) -> Split:
     """Raises InvalidArgumentError if the microbatches would not add up to the whole batch."""
     draft = Draft.of(traced)
-    known: dict[int, dict[str, Sequence[Way]]] = collections.defaultdict(dict)
+    known: dict[str, Sequence[Way]] = {}
 
-    def listed(parts: int, draft: Draft, node: Node) -> Sequence[Way]:
-        call = call_of(draft, node)
-        if call not in known[parts]:
+    def listed(draft: Draft, node: Node, parts: int) -> Sequence[Way]:
+        call = call_of(draft, node, parts)
+        if call not in known:
             found = ask(client, draft, node, parts, traced.custom_rules, timeout_seconds)
-            known[parts][call] = tuple(found)
-        return known[parts][call]
+            known[call] = tuple(found)
+        return known[call]
 
     candidates = list(_candidates(traced))
     if not candidates:
@@ -73,7 +73,7 @@ def find_split(
         rows = traced.specs[name].shape[dim]
         # If `count` does not divide them, this tells whether they are the batch at all.
         parts = rows if rows % count else count
-        ways = Ways(draft, traced.constants, parts, functools.partial(listed, parts))
+        ways = Ways(draft, traced.constants, parts, listed)
         try:
             choose(traced, draft, ways, cuts, training, pools)
         except Unsplittable as error:
@@ -82,7 +82,7 @@ def find_split(
         if parts != count:
             expected = f"a number that divides the batch, which is dim {dim} of {name}: {rows} rows"
             raise _checks.mismatch("microbatches", count, expected)
-        return Split(count, cuts, training, known[count])
+        return Split(count, cuts, training, known)
     raise InvalidArgumentError(
         f"microbatches: got {count}, but the model cannot be split along dim {dim} of {name}: "
         f"{cause}. That is so for batch norm in train() mode, and for a contrastive loss. Make "
