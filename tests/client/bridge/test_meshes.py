@@ -236,8 +236,9 @@ def test_a_world_that_is_bound_to_devices_is_not_split(large_pool, tmp_path):
 def timeouts(folder):
     device = restart(folder, 8)
     grid = Grid(dist.init_device_mesh(device, (2, 2, 2)))
-    return grid.group((0, 2)).handle._get_backend(grid.device).options._timeout
+    handles = (grid.group(dims).handle for dims in [(0, 2), (1,)])
+    return {handle._get_backend(grid.device).options._timeout for handle in handles}
 
 
 def test_our_groups_have_the_timeout_of_the_world(large_pool, tmp_path):
-    assert large_pool.run(timeouts, tmp_path) == [TIMEOUT] * 8
+    assert large_pool.run(timeouts, tmp_path) == [{TIMEOUT}] * 8

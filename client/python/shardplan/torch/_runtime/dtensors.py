@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from shardplan.torch._runtime.absent import wrapped
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.model_tensor import adopted
 from shardplan.torch._sharding import Sharding, split_factor
@@ -25,15 +26,8 @@ def placements(sharding: Sharding) -> tuple[Placement, ...]:
 
 def as_dtensor(grid: Grid, sharding: Sharding, shard: torch.Tensor) -> DTensor:
     """Wraps this process's shard, with no communication. On other stages it holds nothing."""
-    whole = torch.empty(sharding.shape, device="meta")
-    tensor = DTensor.from_local(
-        shard.contiguous(),
-        grid.mesh_of(sharding.stages),
-        placements(sharding),
-        shape=whole.shape,
-        stride=whole.stride(),
-    )
-    return adopted(tensor)
+    whole, mesh = torch.empty(sharding.shape, device="meta"), grid.mesh_of(sharding.stages)
+    return adopted(wrapped(shard.contiguous(), whole, mesh, placements(sharding)))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,6 +40,7 @@ def is_placed(tensor: torch.Tensor, grid: Grid, sharding: Sharding) -> bool:
         isinstance(tensor, DTensor)
         and tensor.device_mesh == grid.mesh_of(sharding.stages)
         and (tensor.shape, tensor.dtype) == (sharding.shape, sharding.dtype)
-        and tensor.placements == placements(sharding)
+        # On other stages DTensor does not keep track of them.
+        and (tensor.placements == placements(sharding) or not sharding.is_held(grid.coordinate))
         and sharding.fits_dtensor
     )

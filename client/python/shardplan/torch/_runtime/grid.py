@@ -11,7 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._runtime.collectives import Group
-from shardplan.torch._runtime.process_groups import members_only, ranks_along
+from shardplan.torch._runtime.process_groups import (
+    limit_timeouts,
+    members_only,
+    punctual,
+    ranks_along,
+)
 from shardplan.torch._runtime.stage_meshes import stage_mesh
 from shardplan.torch._sharding import Coordinate, MeshDims, Stages
 
@@ -33,9 +38,12 @@ class Grid:
             )
         self.coordinate = self._coordinates[dist.get_rank()]
         self.device = _current_device(device_mesh.device_type)
+        limit_timeouts(device_mesh)
         self._groups: dict[MeshDims, Group] = {}
         self._meshes: dict[Stages | None, DeviceMesh] = {None: device_mesh}
         self.everyone = self.group(range(len(self.shape)))
+        for dim in range(len(self.shape)):  # While all are here, in case they must be made.
+            self.group([dim])
 
     def group(self, mesh_dims: Iterable[int]) -> Group:
         """The processes that differ from this one only along these mesh dims."""
@@ -107,7 +115,7 @@ class Grid:
             return None
         own = self.device_mesh.get_group(dims[0])
         if len(dims) == 1:
-            return own
+            return punctual(own)
         return members_only(sorted(ranks_along(self.device_mesh, dims)), like=own)
 
 

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
+from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.reshards import gathered
 from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._sharding import Sharding, own_copy, shard_of
 
@@ -97,7 +97,7 @@ class Initializer:
     def _whole(self, name: str) -> torch.Tensor:
         sharding = self._shardings[name]
         if name in self._shards:  # As when a block rescales what its layers' calls have set.
-            return gathered(self._grid, sharding, self._shards[name])
+            return own_copy(as_dtensor(self._grid, sharding, self._shards[name]).full_tensor())
         tensor = torch.empty(sharding.shape, dtype=sharding.dtype, device=self._grid.device)
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.fill_(torch.nan)

@@ -8,10 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, _redistribute
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, _redistribute
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils import _pytree as pytree
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._runtime.absent import is_absent
+from shardplan.torch._runtime.stage_calls import on_stages
+from shardplan.torch._runtime.stage_meshes import origin, whole_mesh
+from shardplan.torch._runtime.stage_moves import gathered, moved
 
 _T = TypeVar("_T")
 
@@ -24,13 +30,16 @@ _dim_by_dim: Callable[[], contextlib.AbstractContextManager[None]] = getattr(
 class ModelTensor(DTensor):
     """A DTensor that acts as the whole tensor would, as does all that is computed from it.
 
-    A plain DTensor does not in four ways:
+    A plain DTensor does not in six ways:
     - A reduction stays pending, so `norm().item()` is that of one shard. Here it is finished at
       once, while all ranks are present, and any one of them may then read it alone.
     - On the CPU every shard gets the same random numbers. Here the whole tensor is drawn.
     - A view across shards is a gathered copy, so `weight[0].zero_()` is lost. Here it is written
       back.
     - One gather over flattened mesh dims misplaces uneven shards. Here each dim has its own.
+    - `GradScaler` may not hear of an overflow in another shard. Here all ranks do.
+    - Outside its mesh it is empty or zero. Here that of a pipeline's stage is sent where it is
+      needed: see `stage_calls`.
     """
 
     # No __slots__ here: `async_save` copies those that it sees, and must see DTensor's.
@@ -49,30 +58,29 @@ class ModelTensor(DTensor):
                     return adopted(func(*args, **kwargs))
             finally:
                 first.__class__ = cls
-        if name in ("__format__", "tolist", "numpy") and _is_whole(first):  # As a norm is logged.
-            return func(first.to_local(), *args[1:], **kwargs)
         if name == "__get__":
             with torch._C.DisableTorchFunctionSubclass():
                 return _noting_alias(adopted(func(*args)), first)
         with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
-            target = kwargs.get("out", first)
-            view = _gathered_view_behind(target)
-            version = None if view is None else target._version
-            if name == "__setitem__" or _draws(func):
-                result = _on_whole_tensors(func, args, kwargs)
-            else:
-                result = func(*args, **kwargs)
-            if view is not None and target._version != version:
-                _write_back(view)
-            if isinstance(result, DTensor):
-                return _noting_alias(_finished([result], first)[0], first)
-            if isinstance(result, list | tuple) and any(type(r) is DTensor for r in result):
-                return type(result)(_finished(result, first))
-            return result
+            if name == "_amp_foreach_non_finite_check_and_unscale_":
+                return _unscale(*args, **kwargs)
+            result = on_stages(_mended, func, args, kwargs)
+        for part in result if isinstance(result, list | tuple) else [result]:
+            adopted(part)
+        return result
 
-    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        with _dim_by_dim():
-            return adopted(super().redistribute(*args, **kwargs))
+    def redistribute(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Sequence[Placement] | None = None,
+        **kwargs: Any,
+    ) -> DTensor:
+        """What is replicated along every dim is so on all stages, as `full_tensor` needs."""
+        mesh = device_mesh or self.device_mesh
+        if placements is not None and all(x.is_replicate() for x in placements):
+            mesh = whole_mesh(mesh)
+        with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
+            return adopted(DTensor.redistribute(*moved([self], mesh), mesh, placements, **kwargs))
 
     @staticmethod
     def __tensor_unflatten__(*args: Any, **kwargs: Any) -> Any:
@@ -90,6 +98,53 @@ def adopted(value: _T) -> _T:
     if type(value) is DTensor:
         value.__class__ = ModelTensor  # type: ignore[assignment]
     return value
+
+
+def _mended(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls a function of DTensors that are on one mesh."""
+    name = getattr(func, "__name__", "")
+    first: Any = args[0] if args else kwargs.get("tensor")
+    if name in ("__format__", "tolist", "numpy") and _is_whole(first):  # As a norm is logged.
+        return func(first.to_local(), *args[1:], **kwargs)
+    if name == "_fused_sgd_":
+        return _step_shards(func, args, kwargs)
+    target = kwargs.get("out", first)
+    view = _gathered_view_behind(target)
+    version = None if view is None else target._version
+    if name == "__setitem__" or _draws(func):
+        result = _on_whole_tensors(func, args, kwargs)
+    else:
+        result = func(*args, **kwargs)
+    if view is not None and target._version != version:
+        _write_back(view)
+    if isinstance(result, DTensor):
+        return _noting_alias(_finished([result], first)[0], first)
+    if isinstance(result, list | tuple) and any(type(r) is DTensor for r in result):
+        return type(result)(_finished(result, first))
+    return result
+
+
+def _step_shards(func: Any, lists: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """DTensor has no rule for this optimizer. It is elementwise, so the shards are enough."""
+    for row in zip(*filter(None, lists), strict=True):
+        if len({getattr(x, "placements", None) for x in row}) > 1:
+            raise InvalidArgumentError(
+                "optimizer: fused SGD needs a parameter, its gradient and its momentum placed "
+                f"alike, but got {[getattr(x, 'placements', None) for x in row]}"
+            )
+    func(*map(_shards, lists), **kwargs)
+
+
+def _shards(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [x._local_tensor if isinstance(x, DTensor) else x for x in tensors]
+
+
+def _unscale(gradients: Sequence[Any], found_inf: torch.Tensor, inv_scale: torch.Tensor) -> None:
+    """DTensor asks only the ranks over which the first gradient is cut."""
+    torch._amp_foreach_non_finite_check_and_unscale_(_shards(gradients), found_inf, inv_scale)
+    meshes = (whole_mesh(x.device_mesh) for x in gradients if isinstance(x, DTensor))
+    for mesh in dict.fromkeys(meshes):
+        found_inf.copy_(gathered(DTensor.from_local(found_inf, mesh, [Partial("max")] * mesh.ndim)))
 
 
 def _finished(results: Sequence[Any], operand: Any) -> list[Any]:
@@ -112,7 +167,7 @@ def _finished(results: Sequence[Any], operand: Any) -> list[Any]:
 
 def _reduced(tensor: Any) -> Any:
     placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
-    return tensor.redistribute(placements=placements)
+    return DTensor.redistribute(tensor, placements=placements)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -135,9 +190,10 @@ def _is_init(func: Any) -> bool:
 def _on_whole_tensors(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Every rank does what one process would, and keeps its shard of that."""
     given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, DTensor)]
-    wholes = {id(tensor): tensor.full_tensor().clone() for tensor in given}
+    mesh = whole_mesh(given[0].device_mesh)  # All stages draw, so that they stay in step.
+    wholes = {id(tensor): gathered(*moved([tensor], mesh)).clone() for tensor in given}
     args, kwargs = pytree.tree_map_only(DTensor, lambda t: wholes[id(t)], (args, kwargs))
-    with _lowest_ranks_state(given[0].device_mesh, kwargs.get("generator")):
+    with _lowest_ranks_state(mesh, kwargs.get("generator")):
         result = func(*args, **kwargs)
     written = args[0] if result is None else result  # An assignment returns nothing.
     for tensor in given:
@@ -173,14 +229,19 @@ def _lowest_ranks_state(mesh: DeviceMesh, generator: torch.Generator | None) -> 
 
 
 def _placed_like(model: DTensor, whole: torch.Tensor) -> DTensor:
-    copies = DTensor.from_local(whole, model.device_mesh)
+    mesh = model.device_mesh
+    (copies,) = moved([DTensor.from_local(whole, whole_mesh(mesh))], mesh)
     if whole.shape != model.shape:
         return copies
     return copies.redistribute(placements=model.placements)
 
 
 def _is_whole(tensor: Any) -> bool:
-    return isinstance(tensor, DTensor) and all(x.is_replicate() for x in tensor.placements)
+    return (
+        isinstance(tensor, DTensor)
+        and origin(tensor.device_mesh) is None
+        and all(x.is_replicate() for x in tensor.placements)
+    )
 
 
 def _shares_memory(tensor: DTensor, other: Any) -> bool:
@@ -192,7 +253,7 @@ def _shares_memory(tensor: DTensor, other: Any) -> bool:
 
 def _gathered_view_behind(tensor: Any) -> DTensor | None:
     """The view across shards that a tensor is, or whose memory it shares."""
-    if not isinstance(tensor, DTensor):
+    if not isinstance(tensor, DTensor) or is_absent(tensor.device_mesh):
         return None
     if isinstance(tensor._base, DTensor) and not _shares_memory(tensor, tensor._base):
         return tensor
@@ -211,6 +272,6 @@ def _noting_alias(result: _T, operand: Any) -> _T:
 @torch.no_grad()
 def _write_back(view: Any) -> None:
     """Only the values: autograd has taken it for a true view all along."""
-    whole = view._base.full_tensor().clone()
-    view._view_func_unsafe(whole).copy_(view.full_tensor())
+    whole = gathered(view._base).clone()
+    view._view_func_unsafe(whole).copy_(gathered(view))
     view._base._local_tensor.copy_(_placed_like(view._base, whole)._local_tensor)

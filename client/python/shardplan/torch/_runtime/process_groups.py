@@ -2,11 +2,14 @@
 
 import datetime
 import hashlib
+import weakref
 from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+
+_shortened: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def ranks_along(mesh: DeviceMesh, dims: Sequence[int]) -> list[int]:
@@ -16,7 +19,7 @@ def ranks_along(mesh: DeviceMesh, dims: Sequence[int]) -> list[int]:
 
 
 def members_only(ranks: Sequence[int], like: dist.ProcessGroup) -> dist.ProcessGroup:
-    """A group of these ranks in this order, with the backend of `like` and the world's timeout.
+    """A group of these ranks in this order, with the backend and the timeout of `like`.
 
     `new_group` cannot make one. It names a group after how many each process has made, so members
     with different pasts never meet, and its count would leave them out of step with the other
@@ -38,7 +41,7 @@ def members_only(ranks: Sequence[int], like: dist.ProcessGroup) -> dist.ProcessG
             backend,
             c10d._get_default_store(),
             c10d.GroupName(name),
-            timeout=_timeout(world),
+            timeout=min(_timeout(world), _timeout(like)),
             device_id=device,
             group_desc="shardplan",
         )
@@ -47,6 +50,23 @@ def members_only(ranks: Sequence[int], like: dist.ProcessGroup) -> dist.ProcessG
     assert isinstance(made, dist.ProcessGroup)
     c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
     return made
+
+
+def limit_timeouts(mesh: DeviceMesh) -> None:
+    """A mesh's groups have PyTorch's default timeout, even if the world was given a shorter one."""
+    longest = _timeout(c10d._get_default_group())
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout
+    for group in mesh.get_all_groups():
+        if _timeout(group) > longest:
+            set_timeout(longest, group)
+            _shortened.add(group)
+
+
+def punctual(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The group or its double. Gloo's sends and receives keep the timeout it was made with."""
+    if group in _shortened and "gloo" in dist.get_backend_config(group):
+        return members_only(dist.get_process_group_ranks(group), like=group)
+    return group
 
 
 def _timeout(group: dist.ProcessGroup) -> datetime.timedelta:
