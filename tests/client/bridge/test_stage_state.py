@@ -157,6 +157,19 @@ def test_accumulating_clipping_and_stepping(pool, layout, kind, options):
     check(pool, train, layout, kind, options)
 
 
+@torch.no_grad()
+def count_changes(layout):
+    """The runtime tells by these that gradients have been cleared."""
+    weights = list(Run(layout).model.parameters())
+    before = [weight._version for weight in weights]
+    torch._foreach_zero_(weights[1:])
+    return [weight._version > version for weight, version in zip(weights, before, strict=True)]
+
+
+def test_all_stages_see_that_a_tensor_has_changed(pool):
+    check(pool, count_changes, CHAIN)
+
+
 def scale_gradients(layout, fused):
     run = Run(layout)
     optimizer = torch.optim.AdamW(run.model.parameters(), lr=0.1, fused=fused)

@@ -30,7 +30,7 @@ _dim_by_dim: Callable[[], contextlib.AbstractContextManager[None]] = getattr(
 class ModelTensor(DTensor):
     """A DTensor that acts as the whole tensor would, as does all that is computed from it.
 
-    A plain DTensor does not in six ways:
+    A plain DTensor does not in seven ways:
     - A reduction stays pending, so `norm().item()` is that of one shard. Here it is finished at
       once, while all ranks are present, and any one of them may then read it alone.
     - On the CPU every shard gets the same random numbers. Here the whole tensor is drawn.
@@ -38,6 +38,7 @@ class ModelTensor(DTensor):
       back.
     - One gather over flattened mesh dims misplaces uneven shards. Here each dim has its own.
     - `GradScaler` may not hear of an overflow in another shard. Here all ranks do.
+    - A write to a list, as optimizers make, goes unnoticed by autograd. Here it is counted.
     - Outside its mesh it is empty or zero. Here that of a pipeline's stage is sent where it is
       needed: see `stage_calls`.
     """
@@ -65,6 +66,8 @@ class ModelTensor(DTensor):
             if name == "_amp_foreach_non_finite_check_and_unscale_":
                 return _unscale(*args, **kwargs)
             result = on_stages(_mended, func, args, kwargs)
+            if name.startswith(("_foreach_", "_fused_")) and name.endswith("_"):
+                torch.autograd.graph.increment_version(args[0])
         for part in result if isinstance(result, list | tuple) else [result]:
             adopted(part)
         return result

@@ -9,6 +9,7 @@ So `grad.mul_(1 / grad.norm())` sends one number across stages, and an optimizer
 """
 
 import collections
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,24 +28,9 @@ Run = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("array", "bool", "complex", "contains", "float", "index", "int")
 }
-_WRITES = {"module_load", "__set__", "__setitem__"} | {
-    f"__i{name}__"
-    for name in [
-        "add",
-        "and",
-        "div",
-        "floordiv",
-        "lshift",
-        "mod",
-        "mul",
-        "or",
-        "pow",
-        "rshift",
-        "sub",
-        "truediv",
-        "xor",
-    ]
-}
+_WRITES = re.compile(
+    r".*[^_]_|module_load|__(set|setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift))__"
+)
 # A scalar parameter's state stays with it, and saving one in the background must send nothing.
 _COPIES = {"clone", "contiguous", "cpu", "cuda", "detach", "pin_memory", "to"}
 
@@ -59,7 +45,7 @@ def on_stages(run: Run, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     if name.startswith(("_foreach_", "_fused_")):
         return _by_index(run, func, name, args, kwargs)
     written = _tensors([kwargs["out"]]) if kwargs.get("out") is not None else []
-    if not written and _writes(name):
+    if not written and _WRITES.fullmatch(name):
         written = operands[:1]
     reads = name in _READS or (name == "__format__" and not staged.ndim)
     mesh = whole_mesh(staged.device_mesh) if reads else _home(operands, written)
@@ -75,7 +61,7 @@ def on_stages(run: Run, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def _by_index(run: Run, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given = (*args, *kwargs.values())
     lists = [x for x in given if isinstance(x, list | tuple) and x and torch.is_tensor(x[0])]
-    count, writes = len(lists[0]), _writes(name)
+    count, writes = len(lists[0]), _WRITES.fullmatch(name)
     if any(len(x) != count for x in lists):
         raise InvalidArgumentError(f"{name}: got lists of lengths {[len(x) for x in lists]}")
     common = [x for x in given if isinstance(x, DTensor)]
@@ -164,10 +150,6 @@ def _is_new_scalar(value: Any) -> bool:
 
 def _is_staged(value: Any) -> bool:
     return isinstance(value, DTensor) and origin(value._spec.mesh) is not None
-
-
-def _writes(name: str) -> bool:
-    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
 def _meshes(values: Sequence[Any]) -> list[DeviceMesh]:
