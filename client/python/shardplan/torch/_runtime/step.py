@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._lowering.kernel import Block, widened
 from shardplan.torch._runtime.collectives import Pending
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, TURN
 from shardplan.torch._runtime.grid import Grid
@@ -76,6 +76,7 @@ class Step:
                 block = whole_call(self._sweep, name).block(self._grid.coordinate)
                 shape, dtype = block.shape if name in shared else (0,), result.sharding.dtype
                 results[name] = torch.empty(shape, dtype=dtype, device=self._grid.device)
+            results[name] = results[name].to(result.sharding.dtype)
             if name in shared and self._sweep.stage_count > 1:
                 results[name] = results[name].contiguous()
                 self._stages.broadcast(results[name], self._stages.rank(self._member(result.stage)))
@@ -148,7 +149,8 @@ class Step:
         if name in microbatches.cuts:
             self._put_part(name, microbatches.cuts[name], microbatch, shard)
         elif name in microbatches.summed and name in results:
-            results[name] = results[name] + shard
+            wide = widened(shard.dtype) if shard.is_floating_point() else shard.dtype
+            results[name] = results[name].to(wide) + shard
         else:
             results[name] = shard
 
