@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 from transformers import MixtralConfig, MixtralForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
 
 import shardplan
 from shardplan.torch._lowering.kernel import Block
@@ -102,7 +103,7 @@ def check(client, model, args, kwargs, count, options=None):
     return traced
 
 
-@pytest.mark.parametrize(("case", "count"), [("llama", 8), ("bert", 4), ("vit", 2)])
+@pytest.mark.parametrize(("case", "count"), [("gpt2", 8), ("vit", 2)])
 def test_a_model_of_the_zoo(client, case, count):
     traced = check(client, *zoo.CASES[case].build(), count)
     assert all(traced.microbatches.cuts[name] == 0 for name in traced.arguments if name)
@@ -271,6 +272,11 @@ class Results:
     loss: torch.Tensor
     pair: Pair
     layers: list
+
+
+def test_a_result_that_is_not_kept_fits_into_a_model_output():
+    returned = CausalLMOutput(loss=torch.ones(()), logits=NotKept("logits"))
+    assert "logits=<logits: not kept>" in str(returned) and len(returned.to_tuple()) == 2
 
 
 def test_large_results_are_kept_by_name():

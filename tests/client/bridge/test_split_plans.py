@@ -118,15 +118,22 @@ def test_evaluation_leaves_out_what_no_stage_can_compute(client):
     assert plan.evaluation is not None and plan.evaluation_rewrite.keep == ()
 
 
-def test_kept_results_count_for_all_microbatches(client):
-    class Wide(nn.Linear):
-        def forward(self, x):
-            logits = super().forward(x)
-            return {"loss": logits.square().mean(), "logits": logits}
+class Wide(nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x)
+        return {"loss": logits.square().mean(), "logits": logits}
 
+
+def rows():
+    return (torch.randn(512, 4),), {}
+
+
+WIDE = zoo.Case(functools.partial(Wide, 4, 64), rows)
+
+
+def test_kept_results_count_for_all_microbatches(client):
     def planned(**options):
-        case = zoo.Case(lambda: Wide(4, 64), lambda: ((torch.randn(512, 4),), {}))
-        return training.plan_of(client, case, (1,), microbatches=64, **options)
+        return training.plan_of(client, WIDE, (1,), microbatches=64, **options)
 
     logits_bytes = 512 * 64 * 4
     lean = planned(memory_bytes=logits_bytes // 2)
@@ -138,17 +145,33 @@ def test_kept_results_count_for_all_microbatches(client):
 
 
 def read_logits(plan):
-    model = training.parallel_model("llama", plan)
-    _, batch = zoo.CASES["llama"].batch()
-    returned = model(**batch)
-    assert "<logits: not kept>" in str(returned)
+    model = training.parallel_model(WIDE, plan)
+    args, _ = WIDE.batch()
     with pytest.raises(shardplan.FailedPreconditionError, match=r"keep=\['logits'\]"):
-        returned.logits.argmax(-1)
+        model(*args)["logits"].argmax(-1)
     with torch.no_grad():
-        return training.whole(model(**batch).logits)
+        logits = training.whole(model(*args)["logits"])
+    model(*args)["loss"].backward()
+    return logits
 
 
-def test_a_llama_gives_its_logits_only_without_gradients(client, pool):
-    plan = training.plan_of(client, "llama", (2, 2), microbatches=4, pipeline=0)
-    model, _, batch = zoo.CASES["llama"].build()
-    assert_held_alike(pool.run(read_logits, plan), model(**batch).logits)
+def test_a_call_without_gradients_gives_every_result(client, pool):
+    plan = training.plan_of(client, WIDE, (4,), microbatches=2)
+    model, args, _ = WIDE.build()
+    assert_held_alike(pool.run(read_logits, plan), model(*args)["logits"])
+
+
+DROPPING = zoo.Case(functools.partial(zoo.Mlp, dropout=0.5), zoo.CASES["mlp"].make_batch)
+
+
+def evaluated_loss(plan):
+    return training.loss_of(training.parallel_model(DROPPING, plan).eval(), DROPPING).detach()
+
+
+@pytest.mark.parametrize(("mesh", "virtual_stages"), [((4,), 1), ((2, 2), 2)])
+def test_evaluation_has_other_segments_than_training(client, pool, mesh, virtual_stages):
+    """The third chunk is only a dropout."""
+    stages = shardplan.Pipeline(0, virtual_stages=virtual_stages, chunk_segments=(1, 1, 1, 4))
+    plan = training.plan_of(client, DROPPING, mesh, pipeline=stages, microbatches=2)
+    expected = training.loss_of(DROPPING.model().eval(), DROPPING)
+    training.assert_close(pool.run(evaluated_loss, plan), [expected] * 4)

@@ -96,6 +96,9 @@ class Planner:
             pipeline=target.pipeline,
             **step_dtypes(traced, question.reduce_dtype, question.optimizer_bytes_per_element),
         )
+        # Without a budget nothing is replayed, and the option could only sway the search.
+        if not (request.cluster.memory_bytes or request.cluster.HasField("hardware")):
+            request.training.recompute = False
         while True:
             solved = within_budget(request, traced, self._ask)
             # The server has all chunks store a parameter alike only if it is trained.
@@ -126,17 +129,10 @@ class Planner:
             if evaluated.digest != traced.digest:
                 evaluation = self._evaluate(target, primary, evaluated)
         else:
-            # All results, unless they cannot be split or leave no room.
-            for keep in (None, rewrite.keep):
-                if Rewrite(keep).apply(evaluated).digest == keeping(traced, rewrite.keep).digest:
-                    break
-                try:
-                    evaluation_rewrite, forward = self._rewritten(evaluated, keep, training=False)
-                    evaluation = self._evaluate(target, primary, forward)
-                    break
-                except (FailedPreconditionError, InvalidArgumentError) as error:
-                    if keep is not None:
-                        _warn_of_no_evaluation(error)
+            try:
+                evaluation_rewrite, evaluation = self._evaluate_in_parts(target, primary, evaluated)
+            except (FailedPreconditionError, InvalidArgumentError) as error:
+                _warn_of_no_evaluation(error)
         return ModelPlan(
             **{field: getattr(primary, field) for field in Plan.__dataclass_fields__},
             args=question.args,
@@ -147,7 +143,7 @@ class Planner:
             options=question.options,
             stored_dtypes=step.stored_dtypes,
             rewrite=rewrite,
-            evaluation_rewrite=Rewrite() if evaluation is None else evaluation_rewrite,
+            evaluation_rewrite=evaluation_rewrite,
         )
 
     def _trace(self, training: bool | None, grad_enabled: bool) -> Trace:
@@ -181,15 +177,30 @@ class Planner:
         split = find_split(self._client, kept, count, training, self._question.timeout_seconds)
         return Rewrite(keep, split), split.apply(kept)
 
+    def _evaluate_in_parts(
+        self, target: Target, primary: Plan, evaluated: Trace
+    ) -> tuple[Rewrite, Plan | None]:
+        """With all results, or else with those that training keeps. None if `primary` serves."""
+        keep = tuple(self._question.keep)
+
+        def attempt(names: tuple[str, ...] | None) -> tuple[Rewrite, Plan | None]:
+            if Rewrite(names).apply(evaluated).digest == keeping(self._traced, keep).digest:
+                return Rewrite(), None
+            rewrite, forward = self._rewritten(evaluated, names, training=False)
+            return rewrite, self._evaluate(target, primary, forward)
+
+        try:
+            return attempt(None)
+        except (FailedPreconditionError, InvalidArgumentError):  # No room, or no way to split.
+            fewer = keeping(evaluated, keep)
+            if fewer is evaluated or not any(isinstance(x, str) for x in fewer.results):
+                raise
+        return attempt(keep)
+
     def _evaluate(self, target: Target, primary: Plan, traced: Trace) -> Plan:
         """Plans a forward pass on the parameters and buffers as `primary` stores them."""
         pinned = {name: primary.tensor(name) for name in self._stored}
         if self._is_in_parts(target):
-            pipeline = primary.pipeline and Pipeline(
-                primary.pipeline.mesh_dim,
-                virtual_stages=len(primary.pipeline.chunks) // len(primary.pipeline.stages),
-                chunk_segments=[len(chunk.segments) for chunk in primary.pipeline.chunks],
-            )
             request = self._request(
                 target,
                 traced,
@@ -197,8 +208,11 @@ class Planner:
                 loss=_forward_only.LOSS,
                 microbatches=self._question.microbatches,
                 overlap=self._question.overlap,
-                pipeline=pipeline,
+                pipeline=target.pipeline,
             )
+            if primary.pipeline:
+                counts = _forward_only.divide_like(request.graph, primary, pinned)
+                request.training.pipeline.chunk_segments[:] = counts
             _forward_only.add_loss(request.graph)
         else:
             request = self._request(target, traced, pinned)
@@ -208,7 +222,7 @@ class Planner:
             request.cluster.memory_bytes = primary.memory_budget_bytes - min(state_bytes)
         more_bytes = [size - min(state_bytes) for size in state_bytes]
         solved = within_budget(request, traced, self._ask, more_bytes)
-        _forward_only.remove_loss(solved)
+        _forward_only.remove_additions(solved)
         if lacking := _forward_only.hold_like(solved, primary, pinned):
             raise FailedPreconditionError(
                 f"It reads {lacking} in a stage that does not hold that, since training does not"
