@@ -45,13 +45,14 @@ def dtypes_seen(body, **options):
 def after_linear(linear, x):
     y = linear(x)
     wide = (functional.layer_norm(y, [8]), y.softmax(-1), y.square(), y.sum(), y.norm())
+    wide += (functional.interpolate(y[None], scale_factor=2.0),)
     return y, torch.einsum("ab,cb->ac", x, y), *wide
 
 
 @pytest.mark.parametrize(("device", "others"), [("cpu", BF16), ("cuda", F32)])
 def test_the_rules_are_those_of_the_planned_device(device, others):
     seen = dtypes_seen(after_linear, device_type=device, autocast_dtype="bfloat16")
-    assert seen == [BF16, BF16, *[others] * 5]
+    assert seen == [BF16, BF16, *[others] * 6]
 
 
 def regions(linear, x):

@@ -159,7 +159,7 @@ def test_evaluation_gets_its_own_plan_only_if_its_graph_differs(client):
     assert all(node.backward_of is None for node in plan.evaluation.nodes)
 
 
-@pytest.mark.parametrize(("given", "bytes_each"), [(None, 12), (4, 4)])
+@pytest.mark.parametrize(("given", "bytes_each"), [(None, 8), (4, 4)])
 def test_evaluation_leaves_room_for_the_optimizer(client, given, bytes_each):
     plan = planned(
         client,

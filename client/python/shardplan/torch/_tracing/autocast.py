@@ -24,7 +24,7 @@ from shardplan.torch._tracing.interception import Run, intercepting, recorder
 aten = torch.ops.aten
 
 _Call = tuple[OpOverload, Sequence[Any], Mapping[str, Any]]
-_Key = torch._C.DispatchKey
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -158,7 +158,7 @@ class Autocast:
             return run(op, args, kwargs)
         if op.namespace == "prim":  # They only ask about a tensor.
             return run(op, args, kwargs)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), self._key):
+        if _has_kernel(op, self._key):
             probed = pytree.tree_map_only(torch.Tensor, self._probe, (args, kwargs))
             other, *given = _after_autocast(op, *probed)
             given = pytree.tree_map_only(_Probe, lambda x: cast(x.source, x.dtype), given)
@@ -192,6 +192,9 @@ class Autocast:
         # Some decompositions would pick a kernel that only this machine's CPU has.
         portable = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
         with portable, self._recorder:
+            # What runs without a trace. Python's stand-ins for it may call other ops.
+            if self._rehearsed is not None and _has_kernel(op, _COMPOSITE.name):
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
             return op.decompose(*args, **kwargs)
 
     def _probe(self, tensor: torch.Tensor) -> "_Probe":
@@ -200,6 +203,10 @@ class Autocast:
 
 def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def _has_kernel(op: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)  # type: ignore[arg-type]
 
 
 def _may_hide_casts(op: OpOverload) -> bool:

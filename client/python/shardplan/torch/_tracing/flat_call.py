@@ -1,6 +1,7 @@
 """One call of a model, in the form that export takes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ class FlatCall:
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs)
         self.param_dtype = dtype_named(options.param_dtype)
         self._autocast = Autocast(options.device_type, dtype_named(options.autocast_dtype))
+        self._follows_device = options.version > 1  # Or export itself applies the CPU's autocast.
         self.checkpoints = Checkpoints(options.device_type)
         self.grad_mode = GradMode(grad_enabled)
         self.frozen: frozenset[str] = frozenset()
@@ -65,7 +67,7 @@ class FlatCall:
         self._recordings.append(recording)
         with (
             self.checkpoints.noting(),
-            self._autocast.applying(),
+            self._autocast.applying() if self._follows_device else nullcontext(),
             recording.spying(),
             without_other_randomness(),
             self.grad_mode.answering(),
