@@ -133,6 +133,18 @@ def test_a_llama_replays_its_layers(client, pool):
     pool.run(switch_off, plan)
 
 
+def wrapped_mlp():
+    model = zoo.Mlp()
+    model.layers[0] = torch.compile(model.layers[0], backend="eager")
+    model.layers[3] = checkpoint_wrapper(model.layers[3])
+    return model
+
+
+def test_wrapped_and_compiled_layers_train(client, pool):
+    case = zoo.Case(wrapped_mlp, zoo.CASES["mlp"].make_batch)
+    check_training(pool, case, plan_of(client, case, (2, 2)))
+
+
 class Noisy(nn.Module):
     """Its loss is linear in `scale`, so the two agree only if the replay drops what was dropped."""
 

@@ -34,7 +34,7 @@ def own_inits(model: nn.Module, inherited: Init | None = None) -> Iterator[tuple
         yield from own_inits(child, init)
     if init is not None:
         yield model, init
-    elif hasattr(model, "reset_parameters"):
+    elif hasattr(type(model), "reset_parameters"):  # A wrapper would find its module's.
         yield model, type(model).reset_parameters  # type: ignore[attr-defined]
 
 

@@ -197,7 +197,7 @@ class Autocast:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
             return op.decompose(*args, **kwargs)
 
-    def _probe(self, tensor: torch.Tensor) -> "_Probe":
+    def _probe(self, tensor: torch.Tensor) -> Any:
         return _Probe(tensor, tensor.dtype, torch.device(self._device_type, 0))
 
 
@@ -206,7 +206,7 @@ def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _has_kernel(op: OpOverload, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)  # type: ignore[arg-type]
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)  # type: ignore[no-untyped-call]
 
 
 def _may_hide_casts(op: OpOverload) -> bool:
