@@ -56,7 +56,7 @@ class Layout:
 
     def sharding(self, name, tensor):
         dims = tuple(dim for dim in range(len(self.shape)) if dim != self.pipeline)
-        cuts = (dims, ()) if tensor.ndim == 2 and "layers.0" not in name else ((),) * tensor.ndim
+        cuts = (() if "layers.0" in name else dims, ())[: tensor.ndim]
         sharding = Sharding(self.shape, tuple(tensor.shape), tensor.dtype, cuts)
         if self.pipeline is None:
             return sharding
@@ -240,6 +240,7 @@ def write(layout):
     second.weight[1:4, 2] = 5.0
     third.weight.copy_(first.weight).add_(second.weight)
     torch.add(first.bias, second.bias, out=third.bias)
+    first.bias[2].fill_(3.0)
     model.calls += 1
     first.reset_parameters()
     return state_of(model), torch.rand(3, device=first.bias.device)

@@ -9,6 +9,7 @@ So `grad.mul_(1 / grad.norm())` sends one number across stages, and an optimizer
 """
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,8 +32,6 @@ _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
 _WRITES = re.compile(
     r".*[^_]_|module_load|__(set|setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift))__"
 )
-# A scalar parameter's state stays with it, and saving one in the background must send nothing.
-_COPIES = {"clone", "contiguous", "cpu", "cuda", "detach", "pin_memory", "to"}
 
 
 def on_stages(run: Run, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,10 +49,9 @@ def on_stages(run: Run, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     reads = name in _READS or (name == "__format__" and not staged.ndim)
     mesh = whole_mesh(staged.device_mesh) if reads else _home(operands, written)
     result = run(func, *_brought(mesh, args, kwargs, written))
-    copies = name in _COPIES or name.startswith("new_") or name.endswith("_like")
-    if written or copies or result is staged:
+    if written or _stays(name) or result is staged:
         return result
-    if isinstance(result, list | tuple) and any(map(_is_new_scalar, result)):
+    if isinstance(result, list | tuple) and any(map(_is_staged_scalar, result)):
         return type(result)(_with_scalars_everywhere(result))
     return _with_scalars_everywhere([result])[0]
 
@@ -87,7 +85,9 @@ def _by_index(run: Run, func: Any, name: str, args: Sequence[Any], kwargs: dict[
             run(func, *part)
     if writes:
         return lists[0] if name.startswith("_foreach_") else None
-    return tuple(results if name == "_foreach_clone" else _with_scalars_everywhere(results))
+    return tuple(
+        results if _stays(name.removeprefix("_foreach_")) else _with_scalars_everywhere(results)
+    )
 
 
 def _picked(value: Any, indices: Sequence[int], count: int) -> Any:
@@ -137,15 +137,30 @@ def _brought(
 
 
 def _with_scalars_everywhere(results: Sequence[Any]) -> Sequence[Any]:
-    scalars = [x for x in results if _is_new_scalar(x)]
+    scalars = [x for x in results if _is_staged_scalar(x)]
     if not scalars:
         return results
     copies = iter(moved(scalars, whole_mesh(scalars[0].device_mesh)))
-    return [next(copies) if _is_new_scalar(x) else x for x in results]
+    return [next(copies) if _is_staged_scalar(x) else x for x in results]
 
 
-def _is_new_scalar(value: Any) -> bool:
-    return _is_staged(value) and not value.ndim and not value._is_view()
+@functools.lru_cache(maxsize=1024)
+def _stays(name: str) -> bool:
+    """Views and copies do: a parameter's state stays with it, and saving sends nothing.
+
+    The name must tell, since a result may be a view on its own stages and not on others.
+    """
+    op: Any = getattr(torch.ops.aten, name, None)
+    return (
+        name in ("__getitem__", "clone", "cpu", "cuda")
+        or name.startswith("new_")
+        or name.endswith("_like")
+        or any(getattr(op, overload).is_view for overload in getattr(op, "overloads", list)())
+    )
+
+
+def _is_staged_scalar(value: Any) -> bool:
+    return _is_staged(value) and not value.ndim
 
 
 def _is_staged(value: Any) -> bool:
