@@ -14,8 +14,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan.torch
 from shardplan import Cluster, FailedPreconditionError, Hardware, InvalidArgumentError, Pipeline
-from shardplan.torch import _measure, _planner
+from shardplan.torch import _planner
 from shardplan.torch._devices import with_defaults
+from shardplan.torch._runtime import measure
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 from tests.client.bridge.meshes import device_mesh
 
@@ -168,13 +169,30 @@ def test_cpus_share_the_work_that_fast_accelerators_would_repeat(client):
     assert on_cpus.cost.bytes_sent > 0 == plan_of(client, 1024, 128, mesh=(2,)).cost.bytes_sent
 
 
+@pytest.mark.filterwarnings("ignore:.*(CUDA|GPU)")
+@pytest.mark.parametrize(
+    ("autocast", "cluster", "device_type"),
+    [
+        (None, None, "cpu"),
+        (None, h100s(2), "cuda"),
+        ("cuda", None, "cuda"),
+        ("cpu", h100s(2), "cpu"),
+    ],
+)
+def test_a_shape_takes_its_device_from_autocast_or_hardware(client, autocast, cluster, device_type):
+    with torch.autocast(autocast, torch.bfloat16) if autocast else contextlib.nullcontext():
+        options = plan_of(client, layers=1, mesh=2, cluster=cluster, training=False).options
+    assert (options.device_type, options.autocast_dtype) == (device_type, autocast and "bfloat16")
+
+
 def _measure_briefly():
     mesh = device_mesh((2, 1, 2))
     torch.manual_seed(0)
     before = torch.get_rng_state()
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
-        patch.setattr(_measure, "_ROUNDS", 1)
-        patch.setattr(_measure, "_LONG_ENOUGH_SECONDS", 0)
+        patch.setattr(measure, "_ROUNDS", 1)
+        patch.setattr(measure, "_LONG_ENOUGH_SECONDS", 0)
+        patch.setattr(measure, "_CPU_ELEMENTS", 2**12)
         with torch.autocast(mesh.device_type, torch.bfloat16):
             cluster = shardplan.torch.measure(mesh)
     assert torch.equal(before, torch.get_rng_state())
@@ -268,7 +286,7 @@ def test_a_loaded_plan_makes_its_mesh(pool, client, tmp_path):
         ({"mesh": {"dp": 2}, "pipeline": "pp"}, "pipeline: got 'pp', expected a mesh dim"),
         ({"mesh": 2, "pipeline": 0, "training": False}, "pipeline: needs training=True"),
         ({"mesh": 2, "microbatches": 2, "training": False}, "microbatches: needs training=True"),
-        ({"mesh": 2, "param_dtype": "bfloat16"}, "param_dtype: got 'bfloat16', expected a float"),
+        ({"mesh": 2, "param_dtype": "bfloat16"}, "param_dtype: got 'bfloat16', expected one of"),
         ({"mesh": 2, "reduce_dtype": torch.int32}, "reduce_dtype: got torch.int32"),
     ],
 )

@@ -24,10 +24,10 @@ _CPU = Cluster(
     flops_per_second=60e9,
     memory_bytes_per_second=10e9,
     overheads=Overheads(
-        attention_share=0.4,
+        attention_share=0.3,
         optimizer_share=0.5,
-        launch_seconds=30e-6,
-        update_seconds=200e-6,
+        launch_seconds=50e-6,
+        update_seconds=500e-6,
         contention=1,
     ),
 )

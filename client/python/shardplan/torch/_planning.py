@@ -21,6 +21,7 @@ from shardplan.torch._mesh_search import MeshSearch, check_choice
 from shardplan.torch._model_plan import ModelPlan, without_values
 from shardplan.torch._planner import Planner, Question, Target
 from shardplan.torch._precision import with_precision
+from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.compiled import uncompiled
 from shardplan.torch._tracing.lower import ImportOptions
 from shardplan.torch._tracing.results import PLAIN_TYPES
@@ -121,14 +122,14 @@ def plan(
     question = Question(
         args=positional,
         kwargs=keywords,
-        options=with_precision(options, device_type, _dtype("param_dtype", param_dtype)),
+        options=with_precision(options, device_type, param_dtype),
         training=training,
         pins={} if pins is None else pins,
         microbatches=count,
         keep=_checks.each("keep", keep, _checks.text),
         recompute=_checks.instance("recompute", recompute, bool),
         overlap=_checks.instance("overlap", overlap, bool),
-        reduce_dtype=_dtype("reduce_dtype", reduce_dtype),
+        reduce_dtype=reduce_dtype,
         optimizer_bytes_per_element=optimizer_bytes_per_element,
         relative_gap=relative_gap,
         timeout_seconds=timeout_seconds,
@@ -149,18 +150,15 @@ def _pipeline(value: object) -> Pipeline | None:
     return Pipeline(checked_mesh_dim("pipeline", value))
 
 
-def _dtype(field: str, value: object) -> torch.dtype | None:
-    if value is None or (isinstance(value, torch.dtype) and value.is_floating_point):
-        return value
-    raise _checks.mismatch(field, value, "a floating-point dtype, such as torch.bfloat16")
-
-
 def _device_type(mesh: object, cluster: ClusterMessage) -> str:
     """Whose autocast rules apply. A shape has no devices, so the caller's autocast says first."""
     if isinstance(mesh, DeviceMesh):
         return mesh.device_type
-    by_hardware = "cuda" if cluster.HasField("hardware") else "cpu"
-    return next(filter(torch.is_autocast_enabled, ("cuda", "cpu")), by_hardware)
+    # Without a GPU, CUDA's autocast disables itself, and shows only by a dtype that is not its own.
+    if torch.is_autocast_enabled("cuda") or autocast_dtype("cuda") is torch.bfloat16:
+        return "cuda"
+    is_for_gpus = cluster.HasField("hardware") and not torch.is_autocast_enabled("cpu")
+    return "cuda" if is_for_gpus else "cpu"
 
 
 def _call(

@@ -1,13 +1,13 @@
 """Times the kernels and collectives of a real mesh, to give the rates that price its plans.
 
-Each probe is work of a kind that a step has, and is timed twice: at a size that takes some
-milliseconds, and at one that takes next to none. With the cost model's count of its flops or bytes,
-those two times give a rate and a fixed cost.
+Each probe is work of a kind that a step has. One that takes some milliseconds gives a rate, by the
+cost model's count of its flops or bytes. One on tiny tensors gives the fixed cost of such work.
 """
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,10 +20,13 @@ from shardplan import _checks
 from shardplan.cost import Cluster, Link, Overheads
 from shardplan.errors import FailedPreconditionError
 from shardplan.torch._devices import own_node
+from shardplan.torch._runtime.collectives import Group
+from shardplan.torch._runtime.model_tensor import adopted
 
-_ROUNDS = 9
+_ROUNDS = 7
 # Sizes grow until a probe takes this long, so that neither slow nor fast devices take much longer.
 _LONG_ENOUGH_SECONDS = 0.012
+_CPU_ELEMENTS = 2**20
 _LAYERS = 8
 _HEAD = 64
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -31,8 +34,8 @@ _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 class _Probe(NamedTuple):
     run: Callable[[], object]
-    work: float  # In flops or in bytes.
-    count: int  # Of launches, parameters or collectives.
+    work: float = 0  # In flops or in bytes.
+    count: int = 0  # Of launches, parameters or collectives.
 
 
 def measure(mesh: DeviceMesh, *, dtype: torch.dtype | None = None) -> Cluster:
@@ -68,21 +71,20 @@ def measure(mesh: DeviceMesh, *, dtype: torch.dtype | None = None) -> Cluster:
 
 def _measure(bench: "_Bench") -> Cluster:
     mesh = bench.mesh
-    # Kernels on a GPU are larger from the start, and leave its caches behind.
     scale = 1 if mesh.device_type == "cpu" else 4
+    # As in a step, the tensors together outgrow the caches and what the allocator keeps at hand.
+    elements = _CPU_ELEMENTS * scale**2
     probes = {
-        "matmul": bench.grown(bench.matmuls, 64 * scale, 1024 * scale),
+        "matmul": bench.grown(bench.matmuls, 128 * scale, 1024 * scale),
         "attention": bench.grown(bench.attention, scale, 8 * scale),
-        "memory": bench.grown(bench.pointwise, 2**16 * scale**2, 2**20 * scale**2),
-        "optimizer": bench.grown(bench.optimizer, 2**16 * scale**2, 2**19 * scale**2),
-        "launch": bench.pointwise(_HEAD),
+        "memory": bench.pointwise(elements),
+        "optimizer": bench.optimizer(elements),
+        "launch": bench.launches(),
         "update": bench.optimizer(_HEAD),
     }
     linked = [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1]
     for dim in linked:
-        probes[f"link {dim}"] = bench.grown(
-            lambda size, dim=dim: bench.collectives(dim, size), 2**16, 2**20 * scale**2
-        )
+        probes[f"link {dim}"] = bench.grown(partial(bench.collectives, dim), 2**17, elements)
         probes[f"latency {dim}"] = bench.collectives(dim, 1)
     seconds = bench.seconds(probes, _ROUNDS)
 
@@ -91,10 +93,13 @@ def _measure(bench: "_Bench") -> Cluster:
 
     def rate(name: str, start: str) -> float:
         rest = seconds[name] - probes[name].count * fixed(start)
-        # A GPU runs one kernel while the host launches the next, so starts may be hidden.
+        # Noise, or a GPU that runs one kernel while the host launches the next, can leave little.
         return probes[name].work / max(rest, seconds[name] / 2)
 
-    flops, memory = rate("matmul", "launch"), rate("memory", "launch")
+    # These probes are few large kernels, which the runtime does not launch.
+    flops, attention, memory = (
+        probes[name].work / seconds[name] for name in ("matmul", "attention", "memory")
+    )
     return Cluster(
         [
             Link(rate(f"link {dim}", f"latency {dim}"), fixed(f"latency {dim}"))
@@ -106,7 +111,7 @@ def _measure(bench: "_Bench") -> Cluster:
         memory_bytes_per_second=memory,
         memory_bytes=bench.least_budget_bytes(),
         overheads=Overheads(
-            attention_share=_within(1e-3, rate("attention", "launch") / flops, 4),
+            attention_share=_within(1e-3, attention / flops, 4),
             optimizer_share=_within(1e-3, rate("optimizer", "update") / memory, 4),
             launch_seconds=min(fixed("launch"), 1),
             update_seconds=min(fixed("update"), 1),
@@ -132,13 +137,13 @@ class _Bench:
         """Linear layers, forward and backward."""
         x, weights = self._new(2 * width, width), [self._new(width, width) for _ in range(2)]
         step = _trained(lambda: F.linear(F.linear(x, weights[0]), weights[1]), x, *weights)
-        return _Probe(step, 2 * 6 * x.numel() * width, 2 * 3)
+        return _Probe(step, 2 * 6 * x.numel() * width)
 
     def attention(self, heads: int) -> _Probe:
         length = 256 if self._device.type == "cpu" else 4096
         qkv = [self._new(1, length, heads, _HEAD).transpose(1, 2) for _ in range(3)]
         step = _trained(lambda: F.scaled_dot_product_attention(*qkv, is_causal=True), *qkv)
-        return _Probe(step, 12 * heads * _HEAD * length * length / 2, 2)
+        return _Probe(step, 12 * heads * _HEAD * length * length / 2)
 
     def pointwise(self, elements: int) -> _Probe:
         """What lies between matmuls. As in a step, results are kept for the backward pass."""
@@ -152,32 +157,55 @@ class _Bench:
 
         # The passes over a tensor: silu 2 + 3, mul 3 + 5, add 3 + 3, norm 2 + 3, two sums 3 each.
         step = _trained(forward, first, gate)
-        return _Probe(step, _LAYERS * 30 * first.nbytes, _LAYERS * 10)
+        return _Probe(step, _LAYERS * 30 * first.nbytes)
+
+    def launches(self) -> _Probe:
+        """A layer's kernels. As in the runtime, each gradient is a call of autograd of its own."""
+        x, y, weight = self._new(1, 2, 4, 8), self._new(1, 2, 4, 8), self._new(8, 8)
+        kernels: list[tuple[Callable[..., torch.Tensor], Sequence[torch.Tensor]]] = [
+            (lambda x, y: F.rms_norm(x, (8,)) * y, (x, y)),
+            (lambda x, y: x * y + torch.cat(x.chunk(2, -1)[::-1], -1), (x, y)),
+            (lambda x, y: F.scaled_dot_product_attention(x, y, y, is_causal=True), (x, y)),
+            (F.linear, (x, weight)),
+            (F.silu, (x,)),
+            (torch.mul, (x, y)),
+            (torch.add, (x, y)),
+        ]
+        steps = [_trained(partial(kernel, *inputs), *inputs) for kernel, inputs in kernels]
+        # A matmul's gradient is two launches.
+        return _Probe(lambda: [step() for step in 2 * steps], count=2 * (2 * len(steps) + 1))
 
     def optimizer(self, elements: int) -> _Probe:
-        """AdamW as a parallelized model has it: on DTensors, in float32."""
+        """AdamW as a parallelized model has it: on DTensors in float32, with new gradients."""
+        values = self._new(elements).detach().float()
 
         def placed() -> DTensor:
-            local = self._new(elements).detach().float()
-            return DTensor.from_local(local, self.mesh, [Replicate()] * self.mesh.ndim)
+            return DTensor.from_local(values.clone(), self.mesh, [Replicate()] * self.mesh.ndim)
 
-        parameters = [torch.nn.Parameter(placed()) for _ in range(_LAYERS)]
-        for parameter in parameters:
-            parameter.grad = placed()
+        parameters = [adopted(torch.nn.Parameter(placed())) for _ in range(_LAYERS)]
+        adam = torch.optim.AdamW(parameters)
+
+        def run() -> None:
+            for parameter in parameters:
+                parameter.grad = adopted(placed())
+            adam.step()
+            adam.zero_grad()
+
         # It reads a gradient, and reads and writes a weight and two moments.
-        return _Probe(torch.optim.AdamW(parameters).step, _LAYERS * 7 * 4 * elements, _LAYERS)
+        return _Probe(run, _LAYERS * 7 * values.nbytes, _LAYERS)
 
     def collectives(self, dim: int, elements: int) -> _Probe:
-        """A sum and an exchange, each into a new buffer as a plan's steps are."""
-        group, size = self.mesh.get_group(dim), self.mesh.size(dim)
-        sent = torch.zeros(-(-elements // size) * size, dtype=torch.float32, device=self._device)
+        """The three that most plans consist of, as the runtime sends them."""
+        handle, size = self.mesh.get_group(dim), self.mesh.size(dim)
+        group = Group(handle, [(i,) for i in range(size)], (handle.rank(),), self._device)
+        sent = torch.zeros(size, -(-elements // size), dtype=torch.float32, device=self._device)
 
         def run() -> None:
             for _ in range(2):
-                dist.all_reduce(sent.clone(), group=group)
-                dist.all_to_all_single(torch.empty_like(sent), sent.clone(), group=group)
+                group.all_reduce(sent, "sum")
+                group.all_gather(group.reduce_scatter(sent.unbind(), "sum"), sent.shape[1])
 
-        return _Probe(run, 2 * 3 * sent.nbytes * (size - 1) / size, 4)
+        return _Probe(run, 2 * 4 * sent.nbytes * (size - 1) / size, 2 * 3)
 
     def contention(
         self, probes: Mapping[str, _Probe], seconds: Mapping[str, float], linked: list[int]
@@ -198,8 +226,8 @@ class _Bench:
             pending.wait()
 
         matmuls = probes["matmul"]
-        both = _Probe(lambda: run(matmuls.run), 0, 0)
-        took = self.seconds({"matmul": matmuls, "both": both, "sum": _Probe(run, 0, 0)}, _ROUNDS)
+        both = _Probe(lambda: run(matmuls.run))
+        took = self.seconds({"matmul": matmuls, "both": both, "sum": _Probe(run)}, _ROUNDS)
         return _within(0.01, (took["both"] - took["matmul"]) / took["sum"], 1)
 
     def least_budget_bytes(self) -> int:
