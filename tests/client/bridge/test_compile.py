@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPT2Config, GPT2LMHeadModel, MixtralForCausalLM
 
 import shardplan.torch
+from shardplan import InvalidArgumentError
 from tests.client.bridge import test_copies, zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.training import (
@@ -195,7 +196,7 @@ def compile_in_each_way(plan):
     step(model, model, "mlp", 0)
     assert not backend.runs
 
-    with pytest.raises(RuntimeError, match="fullgraph=True"):
+    with pytest.raises(InvalidArgumentError, match="without fullgraph=True"):
         step(torch.compile(model, backend=Backend(), fullgraph=True), model, "mlp", 0)
 
     backend = Backend()

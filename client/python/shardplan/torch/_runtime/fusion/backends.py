@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.fusion.runner import FusingRunner
 from shardplan.torch._runtime.schedule import Runner, Schedule
 
@@ -44,6 +45,8 @@ class Runners:
         # Innermost is the user's backend, with its mode and options bound.
         backend = callback
         while hasattr(backend, "_torchdynamo_orig_backend"):
+            if getattr(backend, "_one_graph", False):
+                raise InvalidArgumentError(f"torch.compile: {_REASON}")
             backend = backend._torchdynamo_orig_backend
         for runner in self._fusing:
             if runner.backend == backend:
