@@ -47,6 +47,7 @@ class Variants:
         self._grid, self._model, self._plan, self._refs = grid, model, plan, refs
         # What is traced, whatever takes their place on the model afterwards.
         self._original = {name: vars(model).get(name, UNSET) for name in ("forward", *HOOKS)}
+        self._original["_compiled_call_impl"] = UNSET  # What `model.compile()` sets.
         self._misses_in_a_row = 0
         self._traced_hooks = self._hooks()
         self._variants: collections.deque[Variant] = collections.deque(maxlen=_MOST_VARIANTS)
@@ -237,7 +238,7 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _attributes(model: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(model).pop(name) for name in values}
+    before = {name: vars(model).pop(name) for name in values if name in vars(model)}
     vars(model).update({name: value for name, value in values.items() if value is not UNSET})
     try:
         yield
