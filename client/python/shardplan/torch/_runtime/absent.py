@@ -67,14 +67,15 @@ def _unless_absent(handler: Callable[..., Any], op: Any, args: Any, kwargs: Any)
 
 
 def _mend(dispatcher: Any) -> None:
-    dispatcher.wrap = _on_the_meshs_device(dispatcher.wrap)
+    untraced = torch.compiler.disable  # As in a backward pass that a compiled function starts.
+    dispatcher.wrap = untraced(_on_the_meshs_device(dispatcher.wrap))
     propagator = dispatcher.sharding_propagator
     adjust = propagator._adjust_shape_and_stride_args
-    propagator._adjust_shape_and_stride_args = _where_there_is_a_shard(adjust)
+    propagator._adjust_shape_and_stride_args = untraced(_where_there_is_a_shard(adjust))
     handlers = dispatcher._custom_op_handlers
     for op in (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim):
         if op in handlers:
-            handlers[op] = functools.partial(_unless_absent, handlers[op])
+            handlers[op] = functools.partial(untraced(_unless_absent), handlers[op])
 
 
 _mend(DTensor._op_dispatcher)
