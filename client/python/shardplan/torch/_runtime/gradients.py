@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from shardplan.torch._matching import Match
 from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.model_tensor import adopted
 from shardplan.torch._sharding import Sharding, Stages, own_copy
 from shardplan.torch._stages import kept_outputs, stages_of
 
@@ -24,6 +27,7 @@ class Gradients:
         self.names = list(dict.fromkeys(matched.names[name] for name in found if name))
         tied = plan.pipeline.tied_parameters if plan.pipeline else {}
         self._ties = {}
+        self._specs: dict[str, DTensorSpec] = {}
         for name, chunks in tied.items():
             indices = tuple(sorted({chunk % len(stages_of(plan)) for chunk in chunks}))
             stages = Stages(plan.response.pipeline.mesh_dim, indices)
@@ -42,8 +46,17 @@ class Gradients:
         for name in self.names:
             sharding = self._stored[name]
             shard = sums[name] if name in sums else torch.empty(0, device=self._grid.device)
-            sums[name] = as_dtensor(self._grid, sharding, shard.to(sharding.dtype))
+            sums[name] = self._placed(name, shard.to(sharding.dtype))
         return sums
+
+    def _placed(self, name: str, shard: torch.Tensor) -> DTensor:
+        """Describing a placement takes longer than wrapping a shard, so it is done once."""
+        if name in self._specs:
+            return adopted(DTensor(shard.contiguous(), self._specs[name], requires_grad=False))
+        gradient = as_dtensor(self._grid, self._stored[name], shard)
+        if self._stored[name].is_held(self._grid.coordinate):
+            self._specs[name] = gradient._spec
+        return gradient
 
 
 def make_writable(shards: list[torch.Tensor]) -> None:

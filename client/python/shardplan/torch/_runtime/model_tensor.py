@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._runtime.absent import is_absent
+from shardplan.torch._runtime.shard_calls import is_elementwise, on_shards
 from shardplan.torch._runtime.stage_calls import on_stages
 from shardplan.torch._runtime.stage_meshes import origin, whole_mesh
 from shardplan.torch._runtime.stage_moves import gathered, moved
@@ -59,9 +60,11 @@ class ModelTensor(DTensor):
                     return adopted(func(*args, **kwargs))
             finally:
                 first.__class__ = cls
-        if name == "__get__":
-            with torch._C.DisableTorchFunctionSubclass():
-                return _noting_alias(adopted(func(*args)), first)
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in ("__get__", "is_complex"):
+                return _noting_alias(adopted(func(*args, **kwargs)), first)
+            if is_elementwise(name, args, kwargs) and _gathered_view_behind(first) is None:
+                return adopted(on_shards(func, args, kwargs))
         with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
             if name == "_amp_foreach_non_finite_check_and_unscale_":
                 return _unscale(*args, **kwargs)
