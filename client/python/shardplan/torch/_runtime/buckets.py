@@ -25,14 +25,16 @@ _MOST_BYTES = 25 * 2**20
 # Even the smallest model gets about so many buckets, so that some travel while kernels run.
 _FEWEST_BUCKETS = 3
 
-# A member takes its tensor and its part of the bucket. Weights and gradients share the room.
-_ROOM_PER_BYTE = 4
+# A member takes its tensor and its part of the bucket.
+_ROOM_PER_BYTE = 2
 
 
 def in_travelling_order(tasks: Sequence[Task], registers: Iterator[int]) -> list[Action]:
     """The actions of one pass. `registers` gives unused ones."""
-    late = _Postponer(tasks, Leeway.LATE, registers).run()
-    early = _Postponer(late[::-1], Leeway.EARLY, registers).run()
+    # If both weights and gradients travel, they share the room.
+    room_per_byte = _ROOM_PER_BYTE * len({task.travel.leeway for task in tasks if task.travel})
+    late = _Postponer(tasks, Leeway.LATE, room_per_byte, registers).run()
+    early = _Postponer(late[::-1], Leeway.EARLY, room_per_byte, registers).run()
     return [task.action for task in reversed(early)]
 
 
@@ -57,8 +59,10 @@ class _Bucket:
 class _Postponer:
     """Puts off the collectives that have one kind of leeway, and all that depends on them."""
 
-    def __init__(self, tasks: Sequence[Task], leeway: Leeway, registers: Iterator[int]) -> None:
-        self._leeway, self._registers = leeway, registers
+    def __init__(
+        self, tasks: Sequence[Task], leeway: Leeway, room_per_byte: int, registers: Iterator[int]
+    ) -> None:
+        self._leeway, self._room_per_byte, self._registers = leeway, room_per_byte, registers
         self._phases = [list(run) for _, run in itertools.groupby(tasks, lambda x: x.action.phase)]
         self._small_bytes = collections.Counter[Hashable]()
         for travel in (task.travel for task in tasks):
@@ -121,7 +125,7 @@ class _Postponer:
 
     def _make_room(self, room: int) -> None:
         while overdue := [x for x in (*self._in_flight, *self._open.values()) if x.overdue_bytes]:
-            if _ROOM_PER_BYTE * sum(bucket.overdue_bytes for bucket in overdue) <= room:
+            if self._room_per_byte * sum(bucket.overdue_bytes for bucket in overdue) <= room:
                 return
             (self._land if overdue[0].landing else self._take_off)(overdue[0])
 
@@ -133,7 +137,8 @@ class _Postponer:
         room = min((task.room for phase in later for task in phase), default=0)
         for bucket in list(self._open.values()):
             is_small = _FEWEST_BUCKETS * bucket.nbytes < self._small_bytes[bucket.key]
-            if bucket.overlapped and not (is_small and _ROOM_PER_BYTE * bucket.nbytes <= room):
+            fits = self._room_per_byte * bucket.nbytes <= room
+            if bucket.overlapped and not (is_small and fits):
                 self._take_off(bucket)
         for bucket in (*self._in_flight, *self._open.values()):
             if bucket.overlapped:
