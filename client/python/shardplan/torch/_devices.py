@@ -19,7 +19,7 @@ from shardplan.torch._meshes import mesh_in_nodes, replicas_of
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
 # One core of a server in float32, and gloo between the processes of one machine.
-_CPU_LINK = Link(1e9, 300e-6)
+_CPU_LINK = Link(2e9, 300e-6)
 _CPU = Cluster(
     flops_per_second=60e9,
     memory_bytes_per_second=10e9,
@@ -28,7 +28,6 @@ _CPU = Cluster(
         optimizer_share=0.5,
         launch_seconds=50e-6,
         update_seconds=500e-6,
-        contention=1,
     ),
 )
 # A workstation's card, on PCIe and on Ethernet.
