@@ -34,7 +34,7 @@ def measure(flags: Namespace) -> Iterator[Figure]:
 
     rounds = flags.rounds or _ROUNDS
     with fresh_server() as server, closing(Pool(_RANKS)) as pool:
-        full = pool.run(take_turns, server.address, SIZES, rounds, searches=False)
+        full = pool.run(take_turns, server.address, SIZES, rounds, searches=True)
         tiny = pool.run(take_turns, server.address, TINY_SIZES, rounds, searches=False)
 
     rows = []
@@ -51,8 +51,7 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         yield Figure(f"collectives at {peer}'s layout", count, "", "at most", most_count, basis)
         rows.append([peer, f"{tiny_turns.ratio:.2f}x", str(tiny_turns)])
     print_table(["At hidden size 16, against", "CPU", "From"], rows)
-    if "searched" in full[0]:
-        yield from _searched(full, list(PEERS))
+    yield from _searched(full, list(PEERS))
 
 
 def _searched(by_rank: _ByRank, peers: Sequence[str]) -> Iterator[Figure]:
