@@ -46,8 +46,9 @@ def check_choice(cluster: ClusterMessage, pipeline: Pipeline | None) -> None:
 class MeshSearch:
     """Settles the stages, then the innermost dim, and then tries a third dim.
 
-    For 64 devices in nodes of 8 it might try pp x dp x tp = 1x8x8, 2x4x8, 4x2x8, 8x1x8 and 16x1x4,
-    then 2x16x2, 2x8x4 and 2x32x1, and at last 2x4x2x4.
+    Each walk ends once meshes get slower, since a poor mesh also takes the longest to search. For
+    64 devices in nodes of 8 it might try pp x dp x tp = 1x8x8, 2x4x8, 4x2x8 and 8x1x8, then 2x8x4
+    and 2x16x2, and at last 2x4x2x4.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class MeshSearch:
         self._devices: int = hardware.devices
         node = hardware.devices_per_node or (72 if hardware.device.lower() == "gb200" else 8)
         self._node = self._devices if self._devices <= node else math.gcd(self._devices, node)
-        self._tried: set[tuple[int, ...]] = set()
+        self._tried = 0
         self._best: tuple[Target, Plan] | None = None
         self._least: tuple[int, Mesh, str] | None = None  # Of the meshes that are over the budget.
         self._errors: list[Exception] = []
@@ -68,23 +69,20 @@ class MeshSearch:
         """`rows` is the size of a microbatch. Pins tell the dims apart, and know only two."""
         misses = 0
         for stages in self._stage_counts():
-            count = self._devices // stages
-            inner = self._inner_sizes(count)[-1]
-            shape = (count, 1) if count == inner and not pinned else (count // inner, inner)
-            misses = 0 if self._try(stages, *shape) or self._best is None else misses + 1
+            first = self._shapes(stages, pinned)[0]
+            misses = 0 if self._try(*first) or self._best is None else misses + 1
             if misses == 2:
                 break
         stages = self._lead[0] if self._lead else self._stage_counts()[0]
-        count = self._devices // stages
-        in_node = math.gcd(count, self._node)
-        for inner in self._inner_sizes(count):
-            # Within one node, 2x4 is no different from 4x2.
-            if pinned or count > in_node or inner * inner <= count:
-                self._try(stages, count // inner, inner)
+        for shape in self._shapes(stages, pinned)[1:]:
+            # Pins may suit any one shape alone.
+            if not self._try(*shape) and self._best and not pinned:
+                break
         if self._lead and not pinned:
             _, outer, inner = self._lead
+            nodes = outer * inner // math.gcd(outer * inner, self._node)
             # At the node's boundary, or else where the batch has no more rows to divide.
-            parts = (x for x in (count // in_node, math.gcd(outer, rows)) if 1 < x < outer)
+            parts = (x for x in (nodes, math.gcd(outer, rows)) if 1 < x < outer)
             if (part := next(parts, 0)) and inner > 1:
                 self._try(stages, part, outer // part, inner)
         if self._best is not None:
@@ -94,7 +92,7 @@ class MeshSearch:
         _, mesh, message = self._least
         sizes = ", ".join(map("{}={}".format, mesh.dim_names, mesh.shape))
         raise FailedPreconditionError(
-            f"{message}. Of the {len(self._tried)} meshes that were tried, {sizes} came nearest"
+            f"{message}. Of the {self._tried} meshes that were tried, {sizes} came nearest"
             + ("" if self._pipeline else '. With pipeline="pp", stages are tried too')
         )
 
@@ -107,16 +105,21 @@ class MeshSearch:
             return [len(pipeline.chunk_segments) // pipeline.virtual_stages]
         return sorted({*_divisors(nodes), *(nodes * part for part in _divisors(self._node))})
 
-    def _inner_sizes(self, count: int) -> list[int]:
+    def _shapes(self, stages: int, pinned: bool) -> list[tuple[int, int, int]]:
+        """The likeliest first: a dim for each kind of link, or one dim if there is one kind."""
+        count = self._devices // stages
         in_node = math.gcd(count, self._node)
-        return [size for size in _divisors(in_node) if size <= _MOST_INNER]
+        inners = [size for size in _divisors(in_node) if size <= _MOST_INNER]
+        if count == inners[-1] and not pinned:
+            inners = [size for size in inners if size * size <= count]  # 2x4 is as good as 4x2.
+        else:
+            inners.reverse()
+        return [(stages, count // inner, inner) for inner in inners]
 
     def _try(self, stages: int, *sizes: int) -> bool:
         """Whether that mesh is now the best."""
         shape, names = (stages, *sizes), _NAMES[len(sizes)]
-        if shape in self._tried:
-            return False
-        self._tried.add(shape)
+        self._tried += 1
         pipeline = self._pipeline
         mesh = Mesh(shape, (str(pipeline.mesh_dim), *names)) if pipeline else Mesh(sizes, names)
         target = Target(mesh, self._cluster, pipeline)
