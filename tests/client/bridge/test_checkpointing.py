@@ -141,7 +141,7 @@ def wrapped_mlp():
 
 
 def test_wrapped_and_compiled_layers_train(client, pool):
-    case = zoo.Case(wrapped_mlp, zoo.CASES["mlp"].make_batch)
+    case = zoo.Case(wrapped_mlp, functools.partial(zoo.labelled, 16, 16))
     check_training(pool, case, plan_of(client, case, (2, 2)))
 
 

@@ -99,7 +99,7 @@ class _Asking(TorchDispatchMode):
         if op is aten._scaled_dot_product_flash_attention_for_cpu.default:
             is_cpu = self._device_type == "cpu"
             op = op if is_cpu else aten._scaled_dot_product_flash_attention.default
-        context = checkpoint.SelectiveCheckpointContext(is_recompute=False)  # type: ignore[no-untyped-call]
+        context = checkpoint.SelectiveCheckpointContext(is_recompute=False)
         context.op_output = result
         answer = self._policy(context, op, *args, **kwargs or {})
         if answer is True or answer is CheckpointPolicy.MUST_SAVE:

@@ -23,7 +23,7 @@ def add_casts(graph: torch.fx.Graph, dtypes: Mapping[str, torch.dtype]) -> None:
             seen = source.meta["val"]
             with graph.inserting_before(reader):
                 cast = graph.call_function(aten._to_copy.default, (source,), {"dtype": seen.dtype})
-            source.replace_all_uses_with(cast, lambda user, cast=cast: user is not cast)  # type: ignore[misc]
+            source.replace_all_uses_with(cast, lambda user, cast=cast: user is not cast)
             cast.meta = {x: reader.meta.get(x) for x in ("nn_module_stack", "custom")}
             cast.meta["val"], source.meta["val"] = seen, seen.to(dtypes[source.name])
 
