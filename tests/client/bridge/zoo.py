@@ -105,8 +105,9 @@ def gpt2(**changes):
     return GPT2LMHeadModel(GPT2Config(**sizes | changes, **no_dropout, **tokens, use_cache=False))
 
 
-def _mixtral():
-    return MixtralForCausalLM(MixtralConfig(**_DECODER, num_local_experts=4, num_experts_per_tok=2))
+def mixtral(**changes):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    return MixtralForCausalLM(MixtralConfig(**_DECODER | experts | changes))
 
 
 def _bert():
@@ -144,7 +145,7 @@ def labelled(*shape, classes=8):
 CASES = {
     "llama": Case(lambda: llama(num_hidden_layers=2), text),
     "gpt2": Case(gpt2, text),  # Tied weights.
-    "mixtral": Case(_mixtral, text),
+    "mixtral": Case(mixtral, text),
     "bert": Case(_bert, _masked_text),  # Tied weights, padding and ignored labels.
     "vit": Case(_vit, _pixels),
     "mlp": Case(Mlp, lambda: labelled(16, 16)),
