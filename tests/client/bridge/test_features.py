@@ -4,6 +4,8 @@ import functools
 import re
 
 import pytest
+import torch
+from torch.utils import _pytree as pytree
 
 
 from shardplan import FailedPreconditionError, Pipeline
@@ -44,13 +46,25 @@ def check(pool, case, plan):
     return runs
 
 
+def model_of(name):
+    return zoo.CASES[name].make_model()
+
+
+def long_batch(name):
+    """So long that activations take most of the memory."""
+    parts = [zoo.CASES[name].make_batch() for _ in range(9)]
+    return pytree.tree_map(lambda *tensors: torch.cat(tensors), *parts)
+
+
 @pytest.mark.parametrize("name", zoo.CASES)
-def test_stages_with_replays_match_one_process(client, pool, name):
-    # Batch norm needs the whole batch at once, and five rows have no equal parts but one.
-    microbatches = {"convnet": 1, "uneven_llama": 5, "uneven_mlp": 5}.get(name, 2)
-    plan = tightest_plan(client, name, (2, 2), pipeline=0, microbatches=microbatches)
-    assert any(node.role == "replay" for node in nodes_of(plan))
-    check(pool, name, plan)
+def test_stages_with_the_least_memory_match_one_process(client, pool, name):
+    case = zoo.Case(functools.partial(model_of, name), functools.partial(long_batch, name))
+    microbatches = 1 if name == "convnet" else 3  # Batch norm needs the whole batch at once.
+    plan = tightest_plan(client, case, (2, 2), pipeline=0, microbatches=microbatches)
+    # The other models' layers are single ops, whose results are read outside of them.
+    if not name.endswith(("mlp", "convnet")):
+        assert any(node.role == "replay" for node in nodes_of(plan))
+    check(pool, case, plan)
 
 
 @pytest.mark.parametrize(
