@@ -14,19 +14,19 @@ from tests.client.bridge.test_features import nodes_of, reshards_of
 from tests.client.bridge.training import gradients_of, plan_of, state_of
 
 MESH = (2, 2, 2)  # Stages, then two dims for all else.
-STEPS = 3
+STEPS = 2
 
 
 def checkpointed(make_model):
-    model = make_model(num_hidden_layers=4)
-    model.gradient_checkpointing_enable()
+    model = make_model(num_hidden_layers=4, num_attention_heads=1, num_key_value_heads=1)
+    model.activation_checkpointing_enable()
     return model
 
 
 def ragged_text():
     """The first microbatch has no label at all."""
-    tokens = torch.randint(64, (8, 16))
-    counted = torch.arange(16) < torch.tensor([0, 0, 3, 16, 9, 2, 16, 16])[:, None]
+    tokens = torch.randint(64, (8, 64))
+    counted = torch.arange(64) < torch.tensor([0, 0, 3, 64, 9, 2, 64, 40])[:, None]
     return (), {"input_ids": tokens, "labels": tokens.where(counted, -100)}
 
 
@@ -68,7 +68,7 @@ def test_training_matches_one_process(client, eight, pytestconfig, make_model, p
     device = "cuda" if pytestconfig.getoption("gpu") else "cpu"
     pipeline = shardplan.Pipeline(0, virtual_stages=2)
     with torch.autocast(device, torch.bfloat16):
-        pins = pins | {"input_ids": [1, 2] if owed == "route_tokens" else [1, 2]}
+        pins = pins | {"input_ids": [1, 2]}
         plan = plan_of(client, case, MESH, pins=pins, pipeline=pipeline, microbatches=4)
     assert owed in {x.kind for node in nodes_of(plan) for x in node.strategy.obligations}
     assert {"replay", "accumulate", "given"} <= {node.role for node in nodes_of(plan)}

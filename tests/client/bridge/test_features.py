@@ -61,8 +61,8 @@ def test_stages_with_the_least_memory_match_one_process(client, pool, name):
     case = zoo.Case(functools.partial(model_of, name), functools.partial(long_batch, name))
     microbatches = 1 if name == "convnet" else 3  # Batch norm needs the whole batch at once.
     plan = tightest_plan(client, case, (2, 2), pipeline=0, microbatches=microbatches)
-    # The other models' layers are single ops, whose results are read outside of them.
-    if not name.endswith(("mlp", "convnet")):
+    # The others peak inside one kernel, or have layers of one op, whose result leaves its layer.
+    if name.endswith(("llama", "gpt2", "bert", "vit")):
         assert any(node.role == "replay" for node in nodes_of(plan))
     check(pool, case, plan)
 
