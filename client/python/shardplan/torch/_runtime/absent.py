@@ -67,7 +67,7 @@ def _unless_absent(handler: Callable[..., Any], op: Any, args: Any, kwargs: Any)
 
 
 def _mend(dispatcher: Any) -> None:
-    untraced = torch.compiler.disable  # As in a backward pass that a compiled function starts.
+    untraced: Any = torch.compiler.disable  # For a backward pass that a compiled function starts.
     dispatcher.wrap = untraced(_on_the_meshs_device(dispatcher.wrap))
     propagator = dispatcher.sharding_propagator
     adjust = propagator._adjust_shape_and_stride_args

@@ -171,7 +171,7 @@ def _lies_in(tensor: torch.Tensor, base: torch.Tensor) -> bool:
         return False
     return _layout(tensor) == _layout(base) or (
         base.numel() > 0
-        and base.storage_offset() <= tensor.storage_offset()
+        and int(base.storage_offset()) <= int(tensor.storage_offset())
         and _last_offset(tensor) <= _last_offset(base)
     )
 

@@ -20,7 +20,8 @@ _REASON = (
 
 def untraced(function: _F, *, recursive: bool = True) -> _F:
     """Dynamo ends its graph before this function, and leaves it alone."""
-    wrapped: _F = torch.compiler.disable(function, recursive=recursive, reason=_REASON)
+    disable: Any = torch.compiler.disable
+    wrapped: _F = disable(function, recursive=recursive, reason=_REASON)
     return wrapped
 
 

@@ -212,7 +212,7 @@ class Recorder(TorchDispatchMode):
         given = self._as_values((call, self._seeds.pop(), tensors_in((args, kwargs))))
         self._add_call(torch.ops.shardplan.draw.default, (given, {}), tensors_in(result))
         if changed:
-            copying = (changed, self._value(result)), {}
+            copying: Any = (changed, self._value(result)), {}
             self._values.append(_Value(result, None, aten.copy_.default, copying, has_effect=True))
             self._name(result, changed)
 

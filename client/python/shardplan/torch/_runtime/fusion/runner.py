@@ -67,7 +67,7 @@ class FusingRunner:
                 if piece is None or piece.fits(registers):
                     break
             else:
-                with _disable_current_modes():  # type: ignore[no-untyped-call]
+                with _disable_current_modes():
                     piece = self._make_piece(schedule, at, registers)
                 pieces[at].append(piece)
             if piece is None:
@@ -123,4 +123,4 @@ def _kind(held: object) -> Hashable:
         return held.shape, held.stride(), held.dtype
     if isinstance(held, Tape):
         return held.formula, *map(_kind, held.kept)
-    return type(held)
+    return held is None
