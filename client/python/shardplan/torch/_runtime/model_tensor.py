@@ -86,7 +86,8 @@ class ModelTensor(DTensor):
         if placements is not None and all(x.is_replicate() for x in placements):
             mesh = whole_mesh(mesh)
         with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
-            return adopted(DTensor.redistribute(*moved([self], mesh), mesh, placements, **kwargs))
+            (tensor,) = moved([self], mesh)
+            return adopted(DTensor.redistribute(tensor, mesh, placements, **kwargs))
 
     @staticmethod
     def __tensor_unflatten__(*args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 def stage_mesh(whole: DeviceMesh, stages: Stages) -> DeviceMesh:
     """It has all the dims of `whole`. Only the processes in it wait for each other."""
     dim, indices = stages.mesh_dim, stages.indices
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         # DTensor's caches mix up equal meshes, so the name tells apart those of another origin.
         names = list(whole.mesh_dim_names or (f"dim_{d}" for d in range(whole.ndim)))
         digest = hashlib.sha256(f"{whole.mesh.tolist()} {whole.mesh_dim_names}".encode())

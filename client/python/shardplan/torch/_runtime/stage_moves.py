@@ -25,7 +25,7 @@ def moved(tensors: Sequence[DTensor], mesh: DeviceMesh) -> list[DTensor]:
         if source == mesh or whole_mesh(source) != whole:
             continue
         if tensor.requires_grad and torch.is_grad_enabled():
-            results[index] = _Move.apply(tensor, mesh)  # type: ignore[no-untyped-call]
+            results[index] = _Move.apply(tensor, mesh)
         elif found := origin(source):
             together[found.mesh_dim, tensor.dtype].append(index)
         else:
@@ -77,7 +77,7 @@ def _spread(tensors: Sequence[DTensor]) -> list[DTensor]:
     own, group = (whole.get_coordinate() or ())[dim], whole.get_group(dim)
     lengths = [tensor.numel() for tensor in tensors]
     flat = torch.zeros(sum(lengths), dtype=tensors[0].dtype, device=whole.device_type)
-    parts = [x.view(t.shape) for x, t in zip(flat.split(lengths), tensors, strict=True)]
+    parts = [x.view(t.shape) for x, t in zip(flat.split_with_sizes(lengths), tensors, strict=True)]
     for tensor, found, part in zip(tensors, origins, parts, strict=True):
         if is_member(tensor.device_mesh):
             value = gathered(tensor)
