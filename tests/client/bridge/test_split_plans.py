@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import shardplan
 import shardplan.torch
@@ -77,26 +77,17 @@ def calls_in_each_mode(plan):
     return calls | {"gradients": training.gradients_of(model), "mean": training.whole(model.mean)}
 
 
-def assert_held_alike(by_rank, expected):
-    """A tensor is empty on the ranks of the stages that do not hold it."""
-    wanted, tree = pytree.tree_flatten(expected)
-    for tensor, *copies in zip(wanted, *map(tree.flatten_up_to, by_rank), strict=True):
-        held = [x for x in copies if x.numel()]
-        training.assert_close(held, [tensor] * max(len(held), 1))
-
-
 @pytest.mark.parametrize(
     "options",
     [
-        {"microbatches": 4},
         {"pipeline": 0},
         {
-            "microbatches": 2,
+            "microbatches": 4,
             "pipeline": shardplan.Pipeline(0, virtual_stages=2),
             "keep": ["logits"],
         },
     ],
-    ids=["microbatches", "stages", "both"],
+    ids=["stages", "both"],
 )
 def test_a_saved_plan_trains_and_evaluates(client, pool, tmp_path, options):
     training.plan_of(client, TAGGER, (2, 2), **options).save(tmp_path / "plan.json")
@@ -109,7 +100,7 @@ def test_a_saved_plan_trains_and_evaluates(client, pool, tmp_path, options):
     expected = calls_in_each_mode(None)
     if "keep" not in options:
         del expected["train"]["logits"], expected["again"]["logits"]
-    assert_held_alike(pool.run(calls_in_each_mode, plan), expected)
+    training.assert_close(pool.run(calls_in_each_mode, plan), [expected] * 4)
 
 
 def test_evaluation_leaves_out_what_no_stage_can_compute(client):
@@ -158,7 +149,7 @@ def read_logits(plan):
 def test_a_call_without_gradients_gives_every_result(client, pool):
     plan = training.plan_of(client, WIDE, (4,), microbatches=2)
     model, args, _ = WIDE.build()
-    assert_held_alike(pool.run(read_logits, plan), model(*args)["logits"])
+    training.assert_close(pool.run(read_logits, plan), [model(*args)["logits"]] * 4)
 
 
 DROPPING = zoo.Case(functools.partial(zoo.Mlp, dropout=0.5), zoo.CASES["mlp"].make_batch)
@@ -175,3 +166,45 @@ def test_evaluation_has_other_segments_than_training(client, pool, mesh, virtual
     plan = training.plan_of(client, DROPPING, mesh, pipeline=stages, microbatches=2)
     expected = training.loss_of(DROPPING.model().eval(), DROPPING)
     training.assert_close(pool.run(evaluated_loss, plan), [expected] * 4)
+
+
+class Stateful(nn.Module):
+    """Sequence first. It keeps a state for each row, and changes its argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4))
+        self.register_buffer("state", torch.zeros(8, 4))
+
+    def forward(self, x):
+        hidden = checkpoint(self.layers, x.cumsum(0) + self.state, use_reentrant=False).cumsum(0)
+        self.state.copy_(x.sum(0) + 0 * hidden.detach()[-1])
+        x.mul_(2)
+        return {"loss": hidden.flatten(0, 1).square().mean().sqrt(), "hidden": hidden}
+
+
+def sequences():
+    return (torch.randn(3, 8, 4),), {}
+
+
+STATEFUL = zoo.Case(Stateful, sequences)
+
+
+def check_stateful(plan):
+    model, ((x,), _) = training.parallel_model(STATEFUL, plan), STATEFUL.batch()
+    given = x.clone()
+    results = model(given)
+    results["loss"].backward()
+    training.assert_close((given, training.whole(model.state)), (2 * x, x.sum(0)))
+    # The sweep that finds the mean must draw what the step does.
+    hidden = training.whole(results["hidden"]).requires_grad_()
+    loss = hidden.square().mean().sqrt()
+    (gradient,) = torch.autograd.grad(loss, hidden)
+    training.assert_close(results["loss"], loss)
+    of_bias = (gradient * torch.arange(1, 4)[:, None, None]).sum((0, 1))
+    training.assert_close(training.whole(model.layers[2].bias.grad), of_bias)
+
+
+def test_updates_and_random_numbers_are_the_whole_batch_s(client, pool):
+    plan = training.plan_of(client, STATEFUL, (2, 2), microbatches=2, keep=["hidden"])
+    pool.run(check_stateful, plan)

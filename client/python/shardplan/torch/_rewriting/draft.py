@@ -77,7 +77,7 @@ class Draft:
     def tensors(self, names: Sequence[str]) -> list[Tensor | None]:
         """As the server is told of them."""
         specs = (self.specs.get(name) for name in names)
-        return [x and Tensor(x.shape, dtype=dtype_name(x.dtype)) for x in specs]
+        return [None if x is None else Tensor(x.shape, dtype=dtype_name(x.dtype)) for x in specs]
 
     def replacing(self, traced: Trace, how: object, **changes: Any) -> Trace:
         """`traced` with this graph. The text of `how` must settle all that the pass did."""

@@ -43,7 +43,8 @@ class Way:
 
     @classmethod
     def whole(cls, node: Node) -> "Way":
-        return cls((WHOLE,) * len(node.inputs), (WHOLE,) * len(node.outputs))
+        one: tuple[Form] = (WHOLE,)
+        return cls(one * len(node.inputs), one * len(node.outputs))
 
     @property
     def is_whole(self) -> bool:

@@ -1,5 +1,6 @@
 """Finds how to split a call into microbatches, and does so again without a server."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -67,8 +68,8 @@ def find_split(
     if not candidates:
         expected = "1, since none of the model's arguments has several rows to split"
         raise _checks.mismatch("microbatches", count, expected)
-    # A total with a gradient takes a second forward pass, and could make a batch of any dim.
-    for cuts, pools in (*((x, False) for x in candidates), (candidates[0], True)):
+    # A total with a gradient takes a second forward pass, so it is the last resort.
+    for pools, cuts in itertools.product((False, True), candidates):
         name, dim = next(iter(cuts.items()))
         rows = traced.specs[name].shape[dim]
         # If `count` does not divide them, this tells whether they are the batch at all.
@@ -77,17 +78,18 @@ def find_split(
         try:
             choose(traced, draft, ways, cuts, training, pools)
         except Unsplittable as error:
-            cause = error
+            if cuts is candidates[0]:
+                cause = f"along dim {dim} of {name}: {error}"
             continue
         if parts != count:
             expected = f"a number that divides the batch, which is dim {dim} of {name}: {rows} rows"
             raise _checks.mismatch("microbatches", count, expected)
         return Split(count, cuts, training, known)
     raise InvalidArgumentError(
-        f"microbatches: got {count}, but the model cannot be split along dim {dim} of {name}: "
-        f"{cause}. That is so for batch norm in train() mode, and for a contrastive loss. Make "
-        "the rows independent of each other, or plan one smaller batch with microbatches=1 and "
-        "accumulate gradients by hand, which gives other results than the whole batch"
+        f"microbatches: got {count}, but the model cannot be split {cause}. Rows must not depend "
+        "on each other, as they do under batch norm in train() mode or a contrastive loss. Change "
+        "that, or plan a smaller batch with microbatches=1 and accumulate gradients by hand, "
+        "which gives other results than the whole batch"
     )
 
 
