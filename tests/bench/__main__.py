@@ -8,6 +8,7 @@ from pathlib import Path
 from shardplan import ShardplanError
 from tests.bench import (
     bridge,
+    finetune,
     guards,
     hard,
     inference,
@@ -37,6 +38,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "bridge": bridge.measure,
     "guards": guards.measure,
     "step": step.measure,
+    "finetune": finetune.measure,
     "samples": samples.measure,
     "traffic": traffic.measure,
     "timings": timings.measure,
@@ -75,6 +77,12 @@ def _parse_flags() -> argparse.Namespace:
         type=_count,
         default=1_000_000,
         help="inference: further calls before peak memory is read (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=_count,
+        default=200,
+        help="finetune: the steps of each run (default: %(default)s)",
     )
     parser.add_argument(
         "--optima",

@@ -49,8 +49,9 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         yield Figure(f"CPU / {peer}'s", turns.ratio, "x", "at most", most_cpu, str(turns))
         basis = f"{peer} has {peers_count}"
         yield Figure(f"collectives at {peer}'s layout", count, "", "at most", most_count, basis)
-        rows.append([peer, f"{tiny_turns.ratio:.2f}x", str(tiny_turns)])
-    print_table(["At hidden size 16, against", "CPU", "From"], rows)
+        counts = " and ".join(str(tiny[0][name].collectives) for name in (ours, peer))
+        rows.append([peer, f"{tiny_turns.ratio:.2f}x", counts, str(tiny_turns)])
+    print_table(["At hidden size 16, against", "CPU", "Collectives", "From"], rows)
     yield from _searched(full, list(PEERS))
 
 
