@@ -1,5 +1,6 @@
 """What the devices of a real mesh say about the cluster to plan for."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -12,7 +13,6 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardplan import _encode
 from shardplan.cost import Cluster, Link, Overheads
 from shardplan.placement import Mesh
 from shardplan.torch._meshes import mesh_in_nodes, replicas_of
@@ -133,6 +133,4 @@ def _priced(mesh: DeviceMesh, node: Node) -> tuple[Mesh, ClusterMessage]:
 
 
 def _raw(rates: Cluster, links: list[Link]) -> ClusterMessage:
-    cluster = _encode.cluster(rates)
-    cluster.MergeFrom(_encode.cluster(Cluster(links)))
-    return cluster
+    return ClusterMessage(**dataclasses.asdict(dataclasses.replace(rates, links=tuple(links))))

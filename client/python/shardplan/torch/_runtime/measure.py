@@ -35,7 +35,7 @@ _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 class _Probe(NamedTuple):
     run: Callable[[], object]
     work: float = 0  # In flops or in bytes.
-    count: int = 0  # Of launches, parameters or collectives.
+    starts: int = 0  # Of launches, parameters or collectives.
 
 
 def measure(mesh: DeviceMesh, *, dtype: torch.dtype | None = None) -> Cluster:
@@ -89,10 +89,10 @@ def _measure(bench: "_Bench") -> Cluster:
     seconds = bench.seconds(probes, _ROUNDS)
 
     def fixed(name: str) -> float:
-        return seconds[name] / probes[name].count
+        return seconds[name] / probes[name].starts
 
     def rate(name: str, start: str) -> float:
-        rest = seconds[name] - probes[name].count * fixed(start)
+        rest = seconds[name] - probes[name].starts * fixed(start)
         # Noise, or a GPU that runs one kernel while the host launches the next, can leave little.
         return probes[name].work / max(rest, seconds[name] / 2)
 
@@ -141,8 +141,8 @@ class _Bench:
 
     def attention(self, heads: int) -> _Probe:
         length = 256 if self._device.type == "cpu" else 4096
-        qkv = [self._new(1, length, heads, _HEAD).transpose(1, 2) for _ in range(3)]
-        step = _trained(lambda: F.scaled_dot_product_attention(*qkv, is_causal=True), *qkv)
+        q, k, v = (self._new(1, length, heads, _HEAD).transpose(1, 2) for _ in range(3))
+        step = _trained(lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True), q, k, v)
         return _Probe(step, 12 * heads * _HEAD * length * length / 2)
 
     def pointwise(self, elements: int) -> _Probe:
@@ -173,7 +173,7 @@ class _Bench:
         ]
         steps = [_trained(partial(kernel, *inputs), *inputs) for kernel, inputs in kernels]
         # A matmul's gradient is two launches.
-        return _Probe(lambda: [step() for step in 2 * steps], count=2 * (2 * len(steps) + 1))
+        return _Probe(lambda: [step() for step in 2 * steps], starts=2 * (2 * len(steps) + 1))
 
     def optimizer(self, elements: int) -> _Probe:
         """AdamW as a parallelized model has it: on DTensors in float32, with new gradients."""
