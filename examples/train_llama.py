@@ -27,9 +27,6 @@ import shardplan.torch
 
 BATCH, LENGTH, VOCABULARY = 16, 32, 256
 
-# Roughly CPU cores on one machine. The defaults describe accelerators.
-CPU_CLUSTER = shardplan.Cluster(flops_per_second=20e9, memory_bytes_per_second=5e9)
-
 
 def batch_for(step: int) -> dict[str, torch.Tensor]:
     """Every rank passes the whole batch, and the model takes its part."""
@@ -65,10 +62,7 @@ def find_plan(
     if path.exists():
         return shardplan.torch.load_plan(path)
     with shardplan.Client(server) as client:
-        cluster = CPU_CLUSTER if mesh.device_type == "cpu" else None
-        return shardplan.torch.plan(
-            client, model, (), batch_for(0), mesh=mesh, training=True, cluster=cluster
-        )
+        return shardplan.torch.plan(client, model, (), batch_for(0), mesh=mesh, training=True)
 
 
 def main() -> None:

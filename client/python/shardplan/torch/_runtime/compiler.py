@@ -214,12 +214,11 @@ class _Compiler:
         once = Once.CLOSING if closes else Once.OPENING if reshard.once else None
         leeway = self._leeway.get(name)
         for move in self._moves[key]:
-            collective = move if isinstance(move, Collective) else None
             reads, register = [register], next(self._registers)
-            action = self._action(
-                functools.partial(_moved, move), reads, [register], not collective
-            )
-            travel = collective and leeway and Travel(collective, leeway, reshard.overlapped)
+            is_local, travel = not isinstance(move, Collective), None
+            if leeway and isinstance(move, Collective):
+                travel = Travel(move, leeway, reshard.overlapped)
+            action = self._action(functools.partial(_moved, move), reads, [register], is_local)
             self._tasks.append(Task(action, self._pass, self._room, once=once, travel=travel))
         self._copies[name, sharding] = register
         return register
