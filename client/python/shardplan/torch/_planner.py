@@ -18,7 +18,6 @@ from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan
 from shardplan.torch import _forward_only, _pins
 from shardplan.torch._budget import within_budget
-from shardplan.torch._lowering.kernel import RUNNABLE_KERNELS
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._precision import step_dtypes, with_master_weights
 from shardplan.torch._rewriting.results import check_names, keeping
@@ -238,7 +237,8 @@ class Planner:
             relative_gap=self._question.relative_gap,
             custom_rules=traced.custom_rules,
             dtensor_compatible=True,
-            **RUNNABLE_KERNELS,
+            context_parallel=True,
+            expert_parallel=True,
             **step,
         )
         _pins.pin_inputs(request.graph, pinned, target.mesh)

@@ -10,9 +10,6 @@ import torch
 WIDE = torch.float32
 """The dtype of statistics, and the least in which sums over many elements are taken."""
 
-RUNNABLE_KERNELS: Mapping[str, Any] = {"context_parallel": True, "expert_parallel": True}
-"""The arguments of `Graph.request` that say what these kernels can do."""
-
 _ORIGIN = "_shardplan_origin"
 
 
