@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.plan import Plan
+from shardplan.torch._headroom import with_headroom
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._stages import stages_of
 from shardplan.torch._tracing.trace import Trace
@@ -23,7 +24,7 @@ def within_budget(
     Args:
         other_bytes: What else each stage holds meanwhile. It is left out of the peak.
     """
-    plan = ask(request)
+    plan = with_headroom(ask, request)
     budget_bytes = plan.memory_budget_bytes
     while True:
         stages = [stage.plan.response for stage in stages_of(plan)]
@@ -38,7 +39,7 @@ def within_budget(
         tighter = copy.deepcopy(request)
         tighter.cluster.memory_bytes = max(budget_bytes - max(over), 1)
         try:
-            plan = ask(tighter)
+            plan = with_headroom(ask, tighter)
         except FailedPreconditionError as error:
             raise FailedPreconditionError(
                 f"{error.message}. That budget is {budget_bytes} bytes less {max(over)} for the "

@@ -12,6 +12,7 @@ import torch
 from shardplan.placement import Mesh
 from shardplan.plan import Plan, PlannedNode, PlannedOutput
 from shardplan.reshard import Reshard, Step
+from shardplan.torch._headroom import rooms
 from shardplan.torch._matching import Match
 from shardplan.torch._runtime import node_calls
 from shardplan.torch._runtime.copies import copying_dims, uneven_dims, with_equal_copies
@@ -117,7 +118,7 @@ class _Compiler:
                 self._uneven[node.segment].update(uneven_dims(sharding))
         self._parameters = {given.name for given in self._plan.inputs if given.parameter}
         self._leeway = _leeway(self._plan, self._nodes)
-        self._rooms = _rooms(self._plan)
+        self._rooms = rooms(self._plan)
         chunks = plan.pipeline.chunks if plan.pipeline else ()
         self._chunks = {x: index for index, chunk in enumerate(chunks) for x in chunk.segments}
 
@@ -374,17 +375,3 @@ def _leeway(plan: Plan, nodes: Sequence[PlannedNode]) -> dict[str | None, Leeway
         elif len(kinds) == 1 and (kind := kinds.pop()):
             found.update(dict.fromkeys(filter(None, node.outputs), kind))
     return found
-
-
-def _rooms(plan: Plan) -> list[int]:
-    """By node, how far the plan stays below its peak. A plan of the first release does not say."""
-    curve = [
-        sum(value for field, value in point.ListFields() if field.name.endswith("_bytes"))
-        for point in plan.summary.memory_curve
-    ]
-    count = len(plan.nodes)
-    rooms = [0] * count
-    for run, held in enumerate(curve):
-        first, end = (x * count // len(curve) for x in (run, run + 1))
-        rooms[first:end] = [max(curve) - held] * (end - first)
-    return rooms

@@ -1,0 +1,106 @@
+"""Leaves room in a budget for the buffers of this runtime that the server does not know of."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from shardplan.errors import FailedPreconditionError
+from shardplan.placement import Mesh, Tensor
+from shardplan.plan import Plan, PlannedNode
+from shardplan.torch._lowering.kernel import WIDE, widened
+from shardplan.torch._sharding import Sharding
+from shardplan.torch._stages import stages_of
+from shardplan.v1.graph_pb2 import PlanGraphRequest
+
+# Their kernels are several ops, with at most two wide temporaries like their first operand.
+_SPELLED_OUT = ("rms_norm", "rms_norm_grad", "rotary_embedding", "rotary_embedding_grad")
+
+# Cross entropy has labels, masks and statistics of its own for each row.
+_LOSSES = ("cross_entropy_with_softmax", "cross_entropy_with_softmax_grad")
+_LOSS_BYTES_PER_ROW = 48
+
+
+def with_headroom(ask: Callable[[PlanGraphRequest], Plan], request: PlanGraphRequest) -> Plan:
+    """What `ask` gives, under a tighter budget if the plan would otherwise leave too little."""
+    plan = ask(request)
+    budget_bytes = plan.memory_budget_bytes
+    while budget_bytes and (needed := _unmet_bytes(plan, budget_bytes)):
+        tighter = copy.deepcopy(request)
+        tighter.cluster.memory_bytes = max(budget_bytes - needed, 1)
+        try:
+            plan = ask(tighter)
+        except FailedPreconditionError:
+            warnings.warn(
+                f"The plan fits its budget of {budget_bytes} bytes, but none leaves another "
+                f"{needed} for the kernels' temporaries, so a step may exceed it by that much",
+                stacklevel=2,
+            )
+            break
+    for response in (plan.response, *(stage.plan.response for stage in stages_of(plan))):
+        response.memory_budget_bytes = budget_bytes
+    return Plan(plan.mesh, plan.response, memory_budget_bytes=budget_bytes)
+
+
+def rooms(plan: Plan) -> list[int]:
+    """By node, how far the plan stays below its peak. A plan of the first release does not say."""
+    curve = [
+        sum(value for field, value in point.ListFields() if field.name.endswith("_bytes"))
+        for point in plan.summary.memory_curve
+    ]
+    count = len(plan.nodes)
+    found = [0] * count
+    for run, held in enumerate(curve):
+        first, end = (x * count // len(curve) for x in (run, run + 1))
+        found[first:end] = [max(curve) - held] * (end - first)
+    return found
+
+
+def _unmet_bytes(plan: Plan, budget_bytes: int) -> int:
+    """The most that a stage holds beyond its peak, among those that this takes over the budget."""
+    unmet = 0
+    for stage in stages_of(plan):
+        kept = passing = 0
+        for node, room in zip(stage.plan.nodes, rooms(stage.plan), strict=True):
+            kept += _kept_bytes(node, plan.mesh)
+            passing = max(passing, _passing_bytes(node, plan.mesh) - room)
+        beyond = kept * (stage.warmup + 1) + passing
+        if stage.plan.peak_memory_bytes + beyond > budget_bytes:
+            unmet = max(unmet, beyond)
+    return unmet
+
+
+def _kept_bytes(node: PlannedNode, mesh: Mesh) -> int:
+    """For a gradient node since its forward one: each query's logsumexp, or each route's place."""
+    if node.op == "scaled_dot_product_attention_grad":
+        return math.prod(_shape(node.strategy.inputs[0], mesh)[:-1]) * WIDE.itemsize
+    if node.op == "moe_experts_grad":
+        return math.prod(_shape(node.strategy.inputs[3], mesh)) * torch.int64.itemsize
+    return 0
+
+
+def _passing_bytes(node: PlannedNode, mesh: Mesh) -> int:
+    """While the node runs."""
+    if node.op in _SPELLED_OUT and (x := node.strategy.inputs[0]):
+        return 2 * math.prod(_shape(x, mesh)) * widened(getattr(torch, x.dtype)).itemsize
+    if node.op in _LOSSES:  # Of the tensors that either one reads, the smallest has one per row.
+        rows = min(math.prod(_shape(x, mesh)) for x in node.strategy.inputs if x)
+        return rows * _LOSS_BYTES_PER_ROW
+    if node.role != "gradient":
+        return 0
+    # A weight's gradient is made in the weight's dtype, and then widened.
+    reads = zip(node.strategy.inputs, node.input_ties, strict=False)
+    dtypes = {tie.index: x.dtype for x, tie in reads if x and tie and tie.kind == "input"}
+    size = 0
+    for name, x, tie in zip(node.outputs, node.strategy.outputs, node.output_ties, strict=False):
+        if name and x and (made := dtypes.get(tie.index, x.dtype)) != x.dtype:
+            size += math.prod(_shape(x, mesh)) * getattr(torch, made).itemsize
+    return size
+
+
+def _shape(tensor: Tensor | None, mesh: Mesh) -> tuple[int, ...]:
+    """Of the first process's shard."""
+    assert tensor is not None
+    return Sharding.of(tensor, mesh).block((0,) * len(mesh.shape)).shape
