@@ -31,7 +31,7 @@ def one_rank_of_four():
         patch.setattr(torch.cuda, "is_initialized", lambda: True)  # Or the mesh would pick one.
         patch.setattr(torch.autograd, "grad", _grad)
         patch.setattr(tape, "_differentiate", _grad)
-        patch.setattr(Routes, "_tally", _even_routes)
+        patch.setattr(Routes, "_tally", even_routes)
         patch.setattr(cuda, "can_use_flash_attention", lambda x: x.query.itemsize == 2)
         patch.setattr(cuda, "can_use_efficient_attention", lambda x: x.query.itemsize <= 4)
         dist.init_process_group("fake", rank=1, world_size=4, store=FakeStore())
@@ -70,7 +70,7 @@ class Ops(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _even_routes(routes):
+def even_routes(routes):
     experts = len(routes._counts)
     own = [
         len(range(expert, routes._tokens * routes._choices, experts)) for expert in range(experts)

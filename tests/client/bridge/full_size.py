@@ -1,4 +1,4 @@
-"""Hugging Face's Llama-3-8B and Mixtral-8x7B without weights, and their training step on 4x8."""
+"""Hugging Face's large models without weights, and a training step of theirs on 4x8."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ import shardplan.torch
 from shardplan import Client, Plan
 from tests.workloads import plan_request
 
-LLAMA, MIXTRAL = "Llama-3-8B", "Mixtral-8x7B"
+LLAMA, LLAMA_70B, MIXTRAL = "Llama-3-8B", "Llama-3-70B", "Mixtral-8x7B"
 LAYERS, BATCH, LENGTH, MESH = 32, 16, 2048, (4, 8)
 BUDGET_BYTES = 80 * 10**9
 
@@ -20,17 +20,22 @@ _SIZES = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+_LLAMA = {"vocab_size": 128256, "max_position_embeddings": 8192}
+_SIZES_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 _CONFIGS: dict[str, tuple[Any, dict[str, int]]] = {
-    LLAMA: (LlamaConfig, {"vocab_size": 128256, "max_position_embeddings": 8192}),
+    LLAMA: (LlamaConfig, _LLAMA),
+    LLAMA_70B: (LlamaConfig, _LLAMA | _SIZES_70B),
     MIXTRAL: (MixtralConfig, {"vocab_size": 32000, "num_local_experts": 8}),
 }
 
 
-def model_on_meta(name: str, layers: int = LAYERS) -> torch.nn.Module:
+def model_on_meta(
+    name: str, layers: int = LAYERS, dtype: torch.dtype = torch.bfloat16
+) -> torch.nn.Module:
     make_config, own_sizes = _CONFIGS[name]
-    config = make_config(**_SIZES, **own_sizes, num_hidden_layers=layers)
+    config = make_config(**_SIZES | own_sizes, num_hidden_layers=layers)
     with torch.device("meta"):
-        model: torch.nn.Module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model: torch.nn.Module = AutoModelForCausalLM.from_config(config, dtype=dtype)
     return model
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch.distributed as dist
 
-from tests.client.bridge import zoo
+from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.test_precision import AutocastLlama
 from tests.client.bridge.training import loss_of, parallel_model, plan_of
@@ -25,7 +25,26 @@ def peak_of_a_step(case, plan):
 @pytest.mark.parametrize("llama", [zoo.llama, AutocastLlama])
 def test_a_llama_takes_what_was_planned(client, pool, llama):
     case = zoo.Case(functools.partial(llama, **SIZES), TEXT)
-    plan = plan_of(client, case, (2, 2), optimizer_bytes_per_element=0)
+    plan = plan_of(client, case, (2, 2), optimizer_bytes_per_element=0, overlap=False)
     # The ranks hold equal shards, but gloo's threads let go of some ranks' buffers late.
     peak = min(pool.run(peak_of_a_step, case, plan))
     assert peak == pytest.approx(plan.peak_memory_bytes, rel=0.02)
+
+
+# With many tokens the peak is in the loss, which has vectors of its own. With few it is in a
+# weight's gradient, which is made in bfloat16 and then widened.
+@pytest.mark.parametrize("tokens", [(8, 64), (4, 4)], ids=["many tokens", "few tokens"])
+def test_a_budget_leaves_room_for_what_the_server_does_not_count(client, pool, tokens):
+    model = functools.partial(zoo.llama, hidden_size=64, vocab_size=1024)
+    case = zoo.Case(model, functools.partial(zoo.text, *tokens))
+    with live_bytes.autocast():
+        budget = plan_of(client, case, (4,), overlap=False).peak_memory_bytes
+        plan = plan_of(client, case, (4,), overlap=False, memory_bytes=budget)
+    assert plan.peak_memory_bytes < plan.memory_budget_bytes == budget
+    assert min(pool.run(live_bytes.real_peak, case, plan, True)) <= budget
+
+
+def test_a_rank_on_fake_tensors_takes_what_was_planned(client):
+    job = peak_cases.Large(full_size.LLAMA, 1, (8,), (1, 4096), {"overlap": False})
+    plan, peak = job.measure(client)
+    assert peak == pytest.approx(plan.peak_memory_bytes, rel=0.03)
