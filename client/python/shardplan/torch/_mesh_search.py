@@ -44,11 +44,11 @@ def check_choice(cluster: ClusterMessage, pipeline: Pipeline | None) -> None:
 
 
 class MeshSearch:
-    """Settles the stages, then the innermost dim, and then tries a third dim.
+    """Settles the stages, and then the innermost dim. Without stages it tries a third dim.
 
     Each walk ends once meshes get slower, since a poor mesh also takes the longest to search. For
     64 devices in nodes of 8 it might try pp x dp x tp = 1x8x8, 2x4x8, 4x2x8 and 8x1x8, then 2x8x4
-    and 2x16x2, and at last 2x4x2x4.
+    and 2x16x2.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class MeshSearch:
             # Pins may suit any one shape alone.
             if not self._try(*shape) and self._best and not pinned:
                 break
-        if self._lead and not pinned:
+        if self._lead and not pinned and self._pipeline is None:
             _, outer, inner = self._lead
             nodes = outer * inner // math.gcd(outer * inner, self._node)
             # At the node's boundary, or else where the batch has no more rows to divide.
