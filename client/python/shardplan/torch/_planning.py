@@ -64,7 +64,7 @@ def plan(
         args: The call's positional arguments.
         kwargs: Its keyword arguments.
         mesh: A DeviceMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name. Without one, the
-            quickest of a few meshes of the cluster's hardware is chosen. Its dims are "dp" and "tp",
+            quickest of a few for the cluster's hardware is chosen. Its dims are "dp" and "tp",
             with that of `pipeline` first, or maybe "mp" between. `ModelPlan.device_mesh` makes it.
         training: Whether to plan a whole training step. The model must then return a scalar loss,
             or something with a `.loss` or a "loss". Otherwise a call in `eval()` mode is planned.
