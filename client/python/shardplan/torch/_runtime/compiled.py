@@ -24,7 +24,6 @@ class Compiled:
         totals: The sweeps that come first, each with the inputs that its outputs become.
         outputs: The results and updated tensors, of all the microbatches together.
         shared_outputs: Those that every stage gets.
-        loss_scale: What the backward passes of a stepwise call take for the loss's gradient.
     """
 
     def __init__(
@@ -53,7 +52,7 @@ class Compiled:
             else held_by(plan, {result.stage}, whole_call(sweep, name))
             for name, result in sweep.results.items()
         }
-        self.loss_scale = torch.ones((), device=grid.device)
+        self._device = grid.device
         nodes = (node for stage in stages_of(plan) for node in stage.plan.response.nodes)
         self._is_half = any(x.dtype == "float16" for y in nodes for x in y.strategy.outputs)
 
@@ -61,6 +60,11 @@ class Compiled:
     def inference(self) -> Sweep:
         """The sweep that has only forward passes."""
         return self._sweep(trains=False)
+
+    @functools.cached_property
+    def loss_scale(self) -> torch.Tensor:
+        """What the backward passes of a stepwise call take for the loss's gradient."""
+        return torch.ones((), device=self._device)
 
     def note_loss_gradient(self, gradient: torch.Tensor) -> None:
         """A loss is scaled so that float16 gradients do not vanish, but that is learnt too late.
