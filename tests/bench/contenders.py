@@ -45,7 +45,7 @@ class Outcome:
     predicted_seconds: float | None
 
 
-class _Collectives(TorchDispatchMode):
+class _Collectives(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Counts them at the dispatcher, which they pass whether Python, DTensor or DDP calls them."""
 
     count = 0
@@ -79,10 +79,10 @@ class Contender:
         return Times(passes_cpu, time.process_time() - cpu, time.perf_counter() - wall)
 
     def count_collectives(self) -> int:
-        with _Collectives() as seen:
+        with _Collectives() as seen:  # type: ignore[no-untyped-call]
             self.passes()
         self._optimizer.zero_grad()
-        return seen.count
+        return int(seen.count)
 
     def loss_and_gradients(self) -> list[torch.Tensor]:
         """Of the whole batch, whose rows have equally many labels."""
@@ -168,9 +168,8 @@ def take_turns(
 
     expected = Contender(model, tokens).loss_and_gradients()
     for name, contender in contenders.items():
-        torch.testing.assert_close(
-            contender.loss_and_gradients(), expected, msg=lambda text, name=name: f"{name}: {text}"
-        )
+        message = f"{name} differs from one process: {{}}".format
+        torch.testing.assert_close(contender.loss_and_gradients(), expected, msg=message)
         for _ in range(_WARM_UP_STEPS):
             contender.step()
     times: dict[str, list[Times]] = {name: [] for name in contenders}

@@ -62,6 +62,12 @@ def _searched(by_rank: _ByRank, peers: Sequence[str]) -> Iterator[Figure]:
         turns = Turns(*(_seconds(by_rank, name, field) for name in ("searched", best)))
         name = f"searched plan: {clock} / the best peer's"
         yield Figure(name, turns.ratio, "x", "at most", 1, f"{best}; {turns}")
+    for_layouts = (_seconds(by_rank, f"like {peer}", "step_wall") for peer in peers)
+    turns = Turns(
+        _seconds(by_rank, "searched", "step_wall"), min(for_layouts, key=statistics.median)
+    )
+    name = "searched plan: time / the best pinned plan's"
+    yield Figure(name, turns.ratio, "x", "at most", 1, str(turns))
     predicted = by_rank[0]["searched"].predicted_seconds
     assert predicted is not None
     measured = statistics.median(_seconds(by_rank, "searched", "step_wall"))

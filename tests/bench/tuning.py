@@ -26,7 +26,7 @@ _LEARNING_RATE = 5e-5
 _PRECISION: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 
 
-class _QuickMatmuls(TorchDispatchMode):
+class _QuickMatmuls(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Multiplies bfloat16 as an accelerator does: it sums in float32, and rounds once.
 
     On a CPU without bfloat16 instructions, PyTorch's own kernels take up to 70 times as long.
@@ -75,7 +75,7 @@ def _train(name: str, model: Any, batches: torch.Tensor) -> torch.Tensor:
     optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
     losses, start = [], time.perf_counter()
     for tokens in batches:
-        with _QuickMatmuls():
+        with _QuickMatmuls():  # type: ignore[no-untyped-call]
             loss = model(input_ids=tokens, labels=tokens).loss
             loss.backward()
         optimizer.step()
