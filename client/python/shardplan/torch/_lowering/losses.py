@@ -123,7 +123,7 @@ class _OverAllClasses(torch.autograd.Function):
         scores, labels = ctx.saved_tensors
         counted = labels != ctx.ignored
         gradient = gradients[0].where(counted, 0)
-        logits_gradient = scores.exp().mul_(gradient)
+        logits_gradient = scores.softmax(ctx.axis).mul_(gradient)  # Quicker than exp.
         logits_gradient.scatter_add_(ctx.axis, labels * counted, -gradient)
         return logits_gradient, None, None, None
 

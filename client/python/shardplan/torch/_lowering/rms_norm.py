@@ -45,18 +45,19 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: Any, eps: float, wide: torch.dtype, rounded: torch.dtype
     ) -> torch.Tensor:
+        ctx.eps, ctx.dtype = eps, widened(wide)
+        ctx.save_for_backward(x, weight)  # Without r, one tape serves every call.
         y = x.to(wide)
-        inverse = y.pow(2).mean(-1, keepdim=True).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, inverse)
-        y = (y * inverse).to(rounded)
+        y = (y * y.pow(2).mean(-1, keepdim=True).add_(eps).rsqrt_()).to(rounded)
         if weight is not None:
             y = y.mul_(weight) if weight.dtype == rounded else weight * y
         return y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        x, weight, inverse = ctx.saved_tensors
-        inverse = inverse.to(widened(inverse.dtype))  # Its products are then as wide.
+        x, weight = ctx.saved_tensors
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=ctx.dtype)
+        inverse = norm.square_().div_(x.shape[-1]).add_(ctx.eps).rsqrt_()  # Its products are wide.
         x_gradient = weight_gradient = None
         terms = (x * inverse).mul_(gradients[0])
         if ctx.needs_input_grad[1]:
