@@ -58,9 +58,9 @@ def test_queries_are_cut_only_into_equal_halves(client, length, is_cut):
     assert owed(plan, ATTENTION) == [{"balance_queries": (0,)} if is_cut else {}]
 
 
-def _mixtral():
+def _mixtral(num_attention_heads=2):
     sizes = {"hidden_size": 16, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    heads = {"num_attention_heads": num_attention_heads, "num_key_value_heads": 1}
     experts = {"num_local_experts": 8, "num_experts_per_tok": 1}
     return MixtralForCausalLM(MixtralConfig(**sizes, **heads, **experts, use_cache=False))
 
@@ -69,6 +69,22 @@ def test_a_mixtral_trains_with_its_tokens_sent_to_their_experts(client, pool):
     case = zoo.Case(_mixtral, functools.partial(zoo.text, 8, 16), divides=False)
     plan = plan_of(client, case, (2, 2), pins={"*.experts.*": [(0, 1), None, None]})
     assert owed(plan, "moe_experts")[0]["route_tokens"] == (0, 1)
+    check_training(pool, case, plan)
+
+
+def _checkpointed_mixtral():
+    model = _mixtral(num_attention_heads=1)
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def test_both_kernels_are_right_in_a_replay(client, pool):
+    case = zoo.Case(_checkpointed_mixtral, functools.partial(zoo.text, 1, 128), divides=False)
+    pins = {"input_ids": [None, 0], "*.experts.*": [0, None, None]}
+    plan = plan_of(client, case, (4,), pins=pins)
+    replays = (node for node in plan.nodes if node.role == "replay")
+    kinds = {x.kind for node in replays for x in node.strategy.obligations}
+    assert kinds >= {"balance_queries", "route_tokens"}
     check_training(pool, case, plan)
 
 
