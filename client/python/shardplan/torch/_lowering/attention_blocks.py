@@ -151,5 +151,6 @@ def _repeated(keys: Tensor, q: Tensor) -> Tensor:
 
 
 def _over_groups(gradient: Tensor, keys: Tensor) -> Tensor:
-    heads = keys.shape[1]
-    return gradient.unflatten(1, (heads, -1)).sum(2) if gradient.shape[1] > heads else gradient
+    if gradient.shape[1] == keys.shape[1]:
+        return gradient
+    return torch.unflatten(gradient, 1, (keys.shape[1], -1)).sum(2)

@@ -53,6 +53,6 @@ class GroupPeers:
         # The group's own would first copy the rows, which plans leave no room for.
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         width = rows.shape[1:].numel()
-        lengths = ([count * width for count in counts] for counts in (received, sent))
-        dist.all_to_all_single(arrived.view(-1), rows.view(-1), *lengths, group=self._group.handle)
+        coming, going = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(arrived.view(-1), rows.view(-1), coming, going, self._group.handle)
         return arrived
