@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardplan
 import shardplan.torch
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.meshes import device_mesh

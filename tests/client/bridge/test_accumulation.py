@@ -27,6 +27,7 @@ def accumulate(case, plan):
     for set_to_none in True, False:  # What is cleared must not come back.
         with model.no_sync():
             loss_of(model, case, 9).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
         with pytest.raises(FailedPreconditionError, match="make a step's last call outside"):
             optimizer.step()
         optimizer.zero_grad(set_to_none)
@@ -56,6 +57,26 @@ def test_no_sync_reduces_the_sum_of_several_calls_once(client, pool, case, mesh_
     for gradients, reduced_bytes in pool.run(accumulate, case, plan):
         assert_close(gradients, gradients_of(alone))
         assert case is not STACK or reduced_bytes < 100  # The agreements and the losses.
+
+
+def penalized(model, step):
+    return loss_of(model, STACK, step) + sum(x.square().sum() for x in model.parameters())
+
+
+def accumulate_with_a_penalty(plan):
+    model = parallel_model(STACK, plan)
+    with model.no_sync():
+        penalized(model, 0).backward()
+    penalized(model, 1).backward()
+    return gradients_of(model)
+
+
+def test_no_sync_keeps_its_gradients_when_autograd_adds_others(client, pool):
+    alone = STACK.model()
+    for step in range(2):
+        penalized(alone, step).backward()
+    for gradients in pool.run(accumulate_with_a_penalty, plan_of(client, STACK, (4,), pins=DDP)):
+        assert_close(gradients, gradients_of(alone))
 
 
 class Faint(nn.Module):

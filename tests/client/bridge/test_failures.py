@@ -34,9 +34,9 @@ class Sabotage(TorchDispatchMode):
 
 def fail_in_a_step(plan, dies):
     model = parallel_model(DEEP_LLAMA, plan)
-    with pytest.raises((RuntimeError, MemoryError)) as raised:
-        with Sabotage(dies) if dist.get_rank() == 1 else contextlib.nullcontext():
-            loss_of(model, DEEP_LLAMA).backward()
+    sabotage = Sabotage(dies) if dist.get_rank() == 1 else contextlib.nullcontext()
+    with pytest.raises((RuntimeError, MemoryError)) as raised, sabotage:
+        loss_of(model, DEEP_LLAMA).backward()
     # A loop that skips the batch would pair its collectives with those of the failed step.
     with pytest.raises(FailedPreconditionError, match="an earlier call failed midway"):
         loss_of(model, DEEP_LLAMA)

@@ -5,16 +5,21 @@ import re
 
 import pytest
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
-
+from torch.utils.checkpoint import checkpoint
 
 from shardplan import FailedPreconditionError, Pipeline
 from shardplan.torch._stages import stages_of
 from tests.client.bridge import zoo
 from tests.client.bridge.training import (
+    assert_close,
     assert_same_training,
     case_of,
+    loss_of,
+    parallel_model,
     plan_of,
+    state_of,
     train,
     train_in_parallel,
 )
@@ -80,3 +85,49 @@ def test_schedules_match_one_process(client, pool, case, mesh_shape, pipeline, m
     check(
         pool, case, plan_of(client, case, mesh_shape, pipeline=pipeline, microbatches=microbatches)
     )
+
+
+class Stashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask = x > 0  # Where no hook on saved tensors sees it.
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.mask
+
+
+class Habits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+        self.offset = nn.Parameter(torch.ones(()))  # Its gradient is the loss's own.
+        self.dummy = torch.ones(1, requires_grad=True)  # It gives the checkpoint a gradient.
+
+    def forward(self, x, _):
+        x = checkpoint(lambda x, _: self.layers[0](x), x, self.dummy, use_reentrant=True)
+        return Stashing.apply(self.layers[1](x)).square().mean() + self.offset
+
+
+HABITS = zoo.Case(Habits, functools.partial(zoo.labelled, 16, 8))
+
+
+def scaled_and_clipped(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        (3 * loss_of(model, HABITS, step)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return state_of(model)
+
+
+def scaled_and_clipped_in_parallel(plan):
+    return scaled_and_clipped(parallel_model(HABITS, plan))
+
+
+def test_no_step_reuses_a_tensor_of_an_earlier_one(client, pool):
+    plan = plan_of(client, HABITS, (2, 2), pipeline=0)
+    for state in pool.run(scaled_and_clipped_in_parallel, plan):
+        assert_close(state, scaled_and_clipped(HABITS.model()))

@@ -9,7 +9,7 @@ from torch.nn import functional as f
 
 import shardplan.torch
 from shardplan import InvalidArgumentError
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully

@@ -18,7 +18,7 @@ from shardplan.plan import Plan
 from shardplan.torch import _migration, _plan_file
 from shardplan.torch._meshes import make_device_mesh
 from shardplan.torch._rewriting.rewrite import Rewrite
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
 

@@ -24,7 +24,7 @@ from shardplan.torch._rewriting.results import check_names, keeping
 from shardplan.torch._rewriting.rewrite import Rewrite
 from shardplan.torch._rewriting.split import find_split
 from shardplan.torch._stages import given_inputs, stages_of
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import Trace, trace
 from shardplan.v1.graph_pb2 import PlanGraphRequest
 

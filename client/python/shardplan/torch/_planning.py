@@ -23,7 +23,7 @@ from shardplan.torch._planner import Planner, Question, Target
 from shardplan.torch._precision import with_precision
 from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.compiled import uncompiled
-from shardplan.torch._tracing.lower import ImportOptions
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import PLAIN_TYPES
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 

@@ -136,7 +136,8 @@ class Builder:
             if amended := AMENDED_PARTS.get((whole, self.target)):
                 kernel = self.arguments.kernel(amended)
         node = Node(name, list(inputs), attrs or {}, kernel, rule)
-        node.may_draw = rule is not None and not operators.is_repeatable(self.target)
+        is_foreign = rule is not None or isinstance(self.target, operators.AutogradFunction)
+        node.may_draw = is_foreign and not operators.is_repeatable(self.target)
         trained = name != STOP_GRADIENT and any(x is not None and x.trained for x in inputs)
         outputs = [
             None

@@ -20,7 +20,7 @@ from shardplan.torch._lowering.builder import Builder
 from shardplan.torch._lowering.expert_kernel import Activation, run_experts
 from shardplan.torch._lowering.expert_routes import Routes
 from shardplan.torch._lowering.kernel import Local
-from shardplan.torch._lowering.registry import Patches, export_patches, lowers
+from shardplan.torch._lowering.registry import CASTS_OWN_OPS, Patches, export_patches, lowers
 from shardplan.torch._lowering.values import Spec, Value
 
 # What transformers gives each module whose experts can run in more than one way.
@@ -86,7 +86,7 @@ def _call_op(
         biases = [getattr(module, f"{up_name}_bias"), module.down_proj_bias]
     out_first, code = not module.is_transposed, getattr(module, _CODE)
     # Autocast does not know this op, but would cast the operands of the linear layers in it.
-    if torch.is_autocast_enabled("cpu") and up.dtype != torch.float64:
+    if CASTS_OWN_OPS.get() and torch.is_autocast_enabled("cpu") and up.dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
         up, down = up.to(dtype), down.to(dtype)
         biases = [None if bias is None else bias.to(dtype) for bias in biases]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,9 @@ ANY_POINTWISE_OP = "pointwise"
 LOWERINGS: dict[Target | str, Lowering] = {}
 AMENDED_PARTS: dict[tuple[str, Target], Target] = {}
 """By an op's name and a part of its decomposition, what runs instead to give the op's gradient."""
+
+CASTS_OWN_OPS = ContextVar("CASTS_OWN_OPS", default=False)
+"""Whether autocast applies to the ops that patches put in. In release 0.1.0's plans it does not."""
 
 FUSIONS: list[Fusion] = []
 EXPORT_PATCHERS: list[Patcher] = []

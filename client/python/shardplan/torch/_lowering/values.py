@@ -67,7 +67,8 @@ class Node:
 
     Attributes:
         rule: For an op that is not built in.
-        may_draw: Whether the kernel may draw random numbers that its rule does not know of.
+        may_draw: Whether the kernel is the user's code, or may otherwise draw random numbers that
+            its rule does not know of. No two of its calls are then taken to be alike.
         scope: The path of the innermost module that it ran in.
         region: The number of the checkpointed region that it ran in, if it is trained in one.
         recompute: Whether that asks for it to run again, or for its results to be saved.

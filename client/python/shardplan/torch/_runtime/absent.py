@@ -66,7 +66,10 @@ def _unless_absent(handler: Callable[..., Any], op: Any, args: Any, kwargs: Any)
     )
 
 
-def _mend(dispatcher: Any) -> None:
+@functools.cache
+def mend_dispatcher() -> None:
+    """Once, and only in a process that has a pipeline."""
+    dispatcher: Any = DTensor._op_dispatcher
     untraced: Any = torch.compiler.disable  # For a backward pass that a compiled function starts.
     dispatcher.wrap = untraced(_on_the_meshs_device(dispatcher.wrap))
     propagator = dispatcher.sharding_propagator
@@ -76,6 +79,3 @@ def _mend(dispatcher: Any) -> None:
     for op in (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim):
         if op in handlers:
             handlers[op] = functools.partial(untraced(_unless_absent), handlers[op])
-
-
-_mend(DTensor._op_dispatcher)

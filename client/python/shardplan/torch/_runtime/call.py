@@ -58,7 +58,8 @@ class Call:
             step = Step(grid, sweep, self._inputs, seed, self._runner)
             if trains and compiled.is_stepwise:
                 self._decide_closing()
-                step.run(loss_gradient=self._scale, closes=self._closes)
+                # A copy, since it may become the gradient of a scalar that is added to the loss.
+                step.run(loss_gradient=self._scale.clone(), closes=self._closes)
                 self._shards = step.take_gradients(self._closes)
             else:
                 step.run(backward=[False])

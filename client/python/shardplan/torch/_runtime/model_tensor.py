@@ -19,6 +19,7 @@ from shardplan.torch._runtime.shard_calls import is_elementwise, on_shards
 from shardplan.torch._runtime.stage_calls import on_stages
 from shardplan.torch._runtime.stage_meshes import origin, whole_mesh
 from shardplan.torch._runtime.stage_moves import gathered, moved
+from shardplan.torch._runtime.unreduced import note_zeroed
 
 _T = TypeVar("_T")
 
@@ -68,6 +69,8 @@ class ModelTensor(DTensor):
         with torch._C.DisableTorchFunctionSubclass(), _dim_by_dim():
             if name == "_amp_foreach_non_finite_check_and_unscale_":
                 return _unscale(*args, **kwargs)
+            if name in ("zero_", "_foreach_zero_"):
+                note_zeroed(pytree.tree_leaves(first))
             result = on_stages(_mended, func, args, kwargs)
             if name.startswith(("_foreach_", "_fused_")) and name.endswith("_"):
                 torch.autograd.graph.increment_version(args[0])

@@ -23,19 +23,26 @@ def finishing_order(plan: Plan, transfers: Sequence[Transfer], trains: bool) -> 
 
     All processes send and receive in this one order, so none can wait for another in a circle.
     """
-    senders = collections.defaultdict(set)
+    stages = len(stages_of(plan))
+    awaited: dict[Pass, set[tuple[Pass, int]]] = collections.defaultdict(set)  # With their lags.
     for sender, receiver in map(ends_of, transfers):
-        senders[receiver].add(sender)
-    queues = [collections.deque(_slots(plan, x, trains)) for x in range(len(stages_of(plan)))]
+        awaited[receiver].add((sender, 0))
+        if not trains:  # No backward pass holds the sender back, and what it sent would pile up.
+            awaited[sender].add((receiver, stages))
+
+    def earlier(during: Pass, microbatch: int) -> list[Slot]:
+        return [(other, microbatch - lag) for other, lag in awaited[during] if lag <= microbatch]
+
+    queues = [collections.deque(_slots(plan, x, trains)) for x in range(stages)]
     clocks = [0.0] * len(queues)
     ends: dict[Slot, float] = {}
     while any(queues):
         count = len(ends)
         for stage, queue in enumerate(queues):
-            while queue and all((x, queue[0][1]) in ends for x in senders[queue[0][0]]):
-                during, microbatch = slot = queue.popleft()
-                start = max([clocks[stage], *(ends[x, microbatch] for x in senders[during])])
-                ends[slot] = clocks[stage] = start + _seconds(plan, during)
+            while queue and all(slot in ends for slot in earlier(*queue[0])):
+                slot = queue.popleft()
+                start = max([clocks[stage], *(ends[other] for other in earlier(*slot))])
+                ends[slot] = clocks[stage] = start + _seconds(plan, slot[0])
         assert len(ends) > count
     return sorted(ends, key=ends.__getitem__)
 

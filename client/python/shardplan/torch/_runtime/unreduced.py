@@ -17,7 +17,7 @@ class Unreduced:
     def __init__(self) -> None:
         self.is_asked = False
         self._shards: list[torch.Tensor] = []
-        self._stand_in: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
+        self._stand_in: torch.Tensor | None = None
         _all.add(self)
 
     @contextlib.contextmanager
@@ -33,12 +33,10 @@ class Unreduced:
     def parameter(self) -> torch.Tensor | None:
         """The one that stands for the gradients, if there are any."""
         if self._stand_in is not None:
-            parameter, gradient, version = self._stand_in
-            now = parameter.grad
-            if now is not None and now is gradient() and now._version == version:
-                return parameter
-            self._shards, self._stand_in = [], None
-        return None
+            gradient = self._stand_in.grad
+            if gradient is None or _memory_of(gradient) not in _standing:
+                self._shards, self._stand_in = [], None
+        return self._stand_in
 
     def describe(self) -> list[str]:
         """What all processes must agree on."""
@@ -55,11 +53,24 @@ class Unreduced:
         parameter = min(trained, key=torch.numel)
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        self._shards = shards
-        self._stand_in = parameter, weakref.ref(parameter.grad), parameter.grad._version
+        self._shards, self._stand_in = shards, parameter
+        _standing.add(_memory_of(parameter.grad))
 
 
 _all: weakref.WeakSet[Unreduced] = weakref.WeakSet()
+_standing: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def note_zeroed(tensors: Iterable[torch.Tensor]) -> None:
+    """Other writes, as by clipping or by a penalty's gradient, discard nothing."""
+    for tensor in tensors if _standing else ():
+        _standing.discard(_memory_of(tensor))
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The same for a gradient and for its `.data`."""
+    shard: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard.untyped_storage()
 
 
 def standing_parameters() -> list[torch.Tensor]:

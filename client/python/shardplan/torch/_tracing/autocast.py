@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.registry import CASTS_OWN_OPS
 from shardplan.torch._tracing.interception import Run, intercepting, recorder
 
 aten = torch.ops.aten
@@ -105,6 +106,7 @@ class Autocast:
                 "_cast",
                 lambda x, kind, dtype: cast(x, "cpu" if kind == device_type else kind, dtype),
             )
+            stack.callback(CASTS_OWN_OPS.reset, CASTS_OWN_OPS.set(True))
             stack.enter_context(intercepting(self._handle))
             yield
 

@@ -24,8 +24,6 @@ from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.parameter_casts import fold_casts
 from shardplan.torch._tracing.segments import scope_regions
 
-__all__ = ["ImportOptions", "Lowered", "lower"]
-
 aten = torch.ops.aten
 
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)

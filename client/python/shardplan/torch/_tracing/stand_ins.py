@@ -69,9 +69,10 @@ def without_weights(
 
 def _constant(attribute: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
     """A copy, since export really runs an in-place op on a plain attribute before it objects."""
-    return (
-        stand_in(attribute, mode) if attribute.is_meta else attribute.detach().to("cpu", copy=True)
-    )
+    if attribute.is_meta:
+        return stand_in(attribute, mode)
+    # An unread one that requires a gradient is what makes a reentrant checkpoint give any.
+    return attribute.detach().to("cpu", copy=True).requires_grad_(attribute.requires_grad)
 
 
 def _turn_caches_off(model: torch.nn.Module) -> None:
