@@ -23,18 +23,15 @@ _RANK = 4  # Batch, heads, positions and width.
 @fusion
 def _simplify_attention(graph: Graph) -> None:
     """Takes back what models spell out for older kernels: repeated heads, and causal masks."""
-    kinds: dict[tuple[Node, int, int], MaskKind] = {}
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         q, k, v, mask, dropout, causal, scale, grouped = arguments_of(node, _ATTENTION)
         keys, values = _before_repeating_heads(k), _before_repeating_heads(v)
         if keys and values and _have_equal_heads(keys, values) and _have_equal_heads(q, k):
             k, v, grouped = keys, values, True
         if mask is not None and not causal:
-            use = (mask, example_of(q).shape[-2], example_of(k).shape[-2])
-            if use not in kinds:
-                kinds[use] = kind_of_mask(*use)
-            if kinds[use] is not MaskKind.OTHER:
-                mask, causal = None, kinds[use] is MaskKind.CAUSAL
+            kind = kind_of_mask(mask, example_of(q).shape[-2], example_of(k).shape[-2])
+            if kind is not MaskKind.OTHER:
+                mask, causal = None, kind is MaskKind.CAUSAL
         node.args = (q, k, v, mask, dropout, causal)
         node.kwargs = {"scale": scale, "enable_gqa": grouped}
 

@@ -26,10 +26,21 @@ class MaskKind(enum.Enum):
     OTHER = enum.auto()
 
 
+# The proof takes a minute for a very long sequence, and a model is traced several times.
+_KINDS: dict[tuple[str, int, int], MaskKind] = {}
+
+
 def kind_of_mask(mask: Node, queries: int, keys: int) -> MaskKind:
     """OTHER unless the mask is the same in every call."""
-    if not _is_constant(mask):
+    recipe = _recipe(mask)
+    if recipe is None:
         return MaskKind.OTHER
+    if (recipe, queries, keys) not in _KINDS:
+        _KINDS[recipe, queries, keys] = _computed_kind(mask, queries, keys)
+    return _KINDS[recipe, queries, keys]
+
+
+def _computed_kind(mask: Node, queries: int, keys: int) -> MaskKind:
     evaluation = _Evaluation()
     is_open, is_causal = True, queries == keys
     height = max(_BAND_ELEMENTS // max(keys, 1), 1)
@@ -48,18 +59,20 @@ def kind_of_mask(mask: Node, queries: int, keys: int) -> MaskKind:
     return MaskKind.OPEN if is_open else MaskKind.CAUSAL
 
 
-def _is_constant(mask: Node) -> bool:
-    """Whether it depends on no input of the graph, and not on chance."""
-    recipe, pending = {mask}, [mask]
-    while pending:
-        node = pending.pop()
+def _recipe(mask: Node) -> str | None:
+    """The calls that make it, unless it depends on an input of the graph, or on chance."""
+    numbers, nodes, calls = {mask: 0}, [mask], []
+    for node in nodes:
         if not callable(node.target) or not operators.is_repeatable(node.target):
-            return False
+            return None
         if getattr(node.target, "overloadpacket", None) in _UNINITIALIZED:
-            return False
-        pending += set(node.all_input_nodes) - recipe
-        recipe.update(node.all_input_nodes)
-    return True
+            return None
+        for operand in node.all_input_nodes:
+            if numbers.setdefault(operand, len(nodes)) == len(nodes):
+                nodes.append(operand)
+        arguments = map_arg((node.args, node.kwargs), lambda x: f"%{numbers[x]}")
+        calls.append((node.target, arguments, getattr(node.meta.get("val"), "dtype", None)))
+    return repr(calls)
 
 
 class _Evaluation:

@@ -69,7 +69,7 @@ class Sweep:
             elif output.gradient_of and own and trains:
                 self.gradients.append((names[output.gradient_of], own))
 
-        transfers = plan.pipeline.transfers if plan.pipeline else ()
+        transfers: Sequence[Transfer] = plan.pipeline.transfers if plan.pipeline else ()
         if not trains:
             transfers = _transfers_for(matched, wanted, transfers)
         self.order = finishing_order(plan, transfers, trains)
