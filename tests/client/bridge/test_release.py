@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from shardplan.torch import _migration, load_plan, parallelize
+from shardplan.torch._matching import match
 from shardplan.torch._tracing import trace
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 from tests.client.bridge import zoo
@@ -213,3 +214,22 @@ def test_the_migration_works_out_what_the_server_says(client, name):
         assert sums(migrated.summary) == pytest.approx(sums(said.summary), rel=1e-9, abs=0)
         seconds = [x.cost.seconds for x in migrated.summary.traffic]
         assert seconds == sorted(seconds, reverse=True)
+
+
+class ExpertsUnderAutocast(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32}
+        self.m = zoo.mixtral(**sizes, num_attention_heads=2)
+
+    def forward(self, x, y):
+        with torch.autocast(x.device.type):
+            return self.m(x, labels=y).loss
+
+
+def test_a_plan_whose_experts_ignored_autocast_still_fits_its_model(tmp_path):
+    """The release's package wrote this one too, but with a later server."""
+    (tmp_path / "plan").write_bytes(stored("experts_under_autocast"))
+    plan = load_plan(tmp_path / "plan")
+    traced = trace.trace(ExpertsUnderAutocast(), plan.args, {}, plan.options, training=True)
+    assert len(match(plan, traced).nodes) == len(traced.kernels)
