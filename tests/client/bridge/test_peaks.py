@@ -3,12 +3,14 @@
 import functools
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.test_precision import AutocastLlama
-from tests.client.bridge.training import loss_of, parallel_model, plan_of
+from tests.client.bridge.training import check_training, loss_of, parallel_model, plan_of
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 768, "vocab_size": 1024}
 TEXT = functools.partial(zoo.text, 8, 64, 1024)
@@ -31,6 +33,13 @@ def test_a_llama_takes_what_was_planned(client, pool, llama):
     assert peak == pytest.approx(plan.peak_memory_bytes, rel=0.02)
 
 
+@pytest.mark.parametrize("llama", [zoo.llama, AutocastLlama])
+def test_overlap_and_buckets_take_no_more_than_was_planned(client, pool, llama):
+    case = zoo.Case(functools.partial(llama, **SIZES), TEXT)
+    plan = plan_of(client, case, (2, 2), optimizer_bytes_per_element=0)
+    assert min(pool.run(peak_of_a_step, case, plan)) < 1.01 * plan.peak_memory_bytes
+
+
 # With many tokens the peak is in the loss, which has vectors of its own. With few it is in a
 # weight's gradient, which is made in bfloat16 and then widened.
 @pytest.mark.parametrize("tokens", [(8, 64), (4, 4)], ids=["many tokens", "few tokens"])
@@ -48,3 +57,28 @@ def test_a_rank_on_fake_tensors_takes_what_was_planned(client):
     job = peak_cases.Large(full_size.LLAMA, 1, (8,), (1, 4096), {"overlap": False})
     plan, peak = job.measure(client)
     assert peak == pytest.approx(plan.peak_memory_bytes, rel=0.03)
+
+
+class Transposing(nn.Module):
+    """Each layer saves a tensor, and also its transpose as a matrix, which is no view of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(24))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x.view(-1, 4, 4).tanh().mT.reshape(-1, 16))
+        return x.sum()
+
+
+def rows():
+    return (torch.randn(4096, 16),), {}
+
+
+def test_a_reshape_that_copies_is_not_saved(client, pool):
+    case = zoo.Case(Transposing, rows)
+    plan = plan_of(client, case, (4,), pins={"x": [0, None]}, optimizer_bytes_per_element=0)
+    # A few copies pass while a layer runs. To save one in each would double the peak.
+    assert min(pool.run(peak_of_a_step, case, plan)) < 1.15 * plan.peak_memory_bytes
+    check_training(pool, case, plan)

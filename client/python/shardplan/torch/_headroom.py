@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -58,15 +58,27 @@ def rooms(plan: Plan) -> list[int]:
     return found
 
 
+def copying_views(nodes: Sequence[PlannedNode]) -> list[PlannedNode]:
+    """The reshapes of transposed tensors. A plan takes them for views, but PyTorch may copy."""
+    transposed = {node.outputs[0] for node in nodes if node.op == "transpose"}
+    return [
+        node
+        for node in nodes
+        if (node.op, node.role) == ("reshape", "forward") and node.inputs[0] in transposed
+    ]
+
+
 def _unmet_bytes(plan: Plan, budget_bytes: int) -> int:
     """The most that a stage holds beyond its peak, among those that this takes over the budget."""
     unmet = 0
     for stage in stages_of(plan):
         kept = passing = 0
-        for node, room in zip(stage.plan.nodes, rooms(stage.plan), strict=True):
+        nodes = tuple(stage.plan.nodes)
+        for node, room in zip(nodes, rooms(stage.plan), strict=True):
             kept += _kept_bytes(node, plan.mesh)
             passing = max(passing, _passing_bytes(node, plan.mesh) - room)
-        beyond = kept * (stage.warmup + 1) + passing
+        copies = (_bytes(node.strategy.outputs[0], plan.mesh) for node in copying_views(nodes))
+        beyond = kept * (stage.warmup + 1) + passing + max(copies, default=0)
         if stage.plan.peak_memory_bytes + beyond > budget_bytes:
             unmet = max(unmet, beyond)
     return unmet
@@ -98,6 +110,12 @@ def _passing_bytes(node: PlannedNode, mesh: Mesh) -> int:
         if name and x and (made := dtypes.get(tie.index, x.dtype)) != x.dtype:
             size += math.prod(_shape(x, mesh)) * getattr(torch, made).itemsize
     return size
+
+
+def _bytes(tensor: Tensor | None, mesh: Mesh) -> int:
+    assert tensor is not None
+    dtype: torch.dtype = getattr(torch, tensor.dtype)
+    return math.prod(_shape(tensor, mesh)) * dtype.itemsize
 
 
 def _shape(tensor: Tensor | None, mesh: Mesh) -> tuple[int, ...]:

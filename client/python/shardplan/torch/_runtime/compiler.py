@@ -12,7 +12,7 @@ import torch
 from shardplan.placement import Mesh
 from shardplan.plan import Plan, PlannedNode, PlannedOutput
 from shardplan.reshard import Reshard, Step
-from shardplan.torch._headroom import rooms
+from shardplan.torch._headroom import copying_views, rooms
 from shardplan.torch._matching import Match
 from shardplan.torch._runtime import node_calls
 from shardplan.torch._runtime.copies import copying_dims, uneven_dims, with_equal_copies
@@ -121,12 +121,14 @@ class _Compiler:
         self._rooms = rooms(self._plan)
         chunks = plan.pipeline.chunks if plan.pipeline else ()
         self._chunks = {x: index for index, chunk in enumerate(chunks) for x in chunk.segments}
+        self._copying_views = {node.outputs[0] for node in copying_views(self._nodes)}
 
         self._registers = itertools.count(LOSS_GRADIENT + 1)
         self._produced: dict[str, Location] = {}
         self._copies: dict[tuple[str, Sharding], int] = {}
         self._moves: dict[tuple[Sharding, tuple[Step, ...]], list[Move]] = {}
         self._operands: dict[int, list[int | None]] = {}
+        self._remakes: dict[str, Action] = {}
         self._tapes: dict[int, int] = {}
         self._is_pure: dict[int, bool] = {}
         self._accumulators: list[Location] = []
@@ -208,6 +210,8 @@ class _Compiler:
             return self._copies[name, sharding]
         if reshard.shape_only:
             return self._add_zeros(sharding)
+        if self._pass.backward and name in self._remakes:
+            self._remake(name)
         source = self._produced[name]
         key, register = (source.sharding, reshard.steps), source.register
         if key not in self._moves:
@@ -223,6 +227,12 @@ class _Compiler:
             self._tasks.append(Task(action, self._pass, self._room, once=once, travel=travel))
         self._copies[name, sharding] = register
         return register
+
+    def _remake(self, name: str) -> None:
+        """The plan saves what a view is of. A copy that stood for the view would come on top."""
+        action = self._remakes.pop(name)
+        place = self._produce(name, self._produced[name].sharding)
+        self._add(action.run, action.reads, [place.register], action.is_pure)
 
     def _add_zeros(self, sharding: Sharding) -> int:
         register = next(self._registers)
@@ -301,6 +311,10 @@ class _Compiler:
         run = node_calls.forward(launch, [slot for slot, name in enumerate(named) if name])
         results, reads = shardings[len(reads) :], [TURN, *reads]
         plain = self._with_equal_copies(index, run, results)
+        without_tape = self._action(plain, reads, writes, launch.is_pure)
+        name = self._nodes[index].outputs[0]
+        if name and name in self._copying_views and index not in self._replayed:
+            self._remakes[name] = without_tape
         if ties is None or ties.reruns or not is_last_run:
             self._add(plain, reads, writes, launch.is_pure)
             return
@@ -308,7 +322,6 @@ class _Compiler:
         record = self._with_equal_copies(
             index, node_calls.recording(run, ties, launch.is_pure), [None, *results]
         )
-        without_tape = self._action(plain, reads, writes, launch.is_pure)
         self._add(record, reads, [self._tapes[index], *writes], launch.is_pure, without_tape)
 
     def _add_gradient(
