@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from shardplan import FailedPreconditionError, Pipeline
+import shardplan.torch
+from shardplan import FailedPreconditionError, InvalidArgumentError, Pipeline
 from shardplan.torch._stages import stages_of
 from tests.client.bridge import zoo
 from tests.client.bridge.training import (
@@ -131,3 +132,12 @@ def test_no_step_reuses_a_tensor_of_an_earlier_one(client, pool):
     plan = plan_of(client, HABITS, (2, 2), pipeline=0)
     for state in pool.run(scaled_and_clipped_in_parallel, plan):
         assert_close(state, scaled_and_clipped(HABITS.model()))
+
+
+def plan_again(plan):
+    with pytest.raises(InvalidArgumentError, match="model: is parallelized already"):
+        shardplan.torch.plan(None, parallel_model("mlp", plan), *case_of("mlp").batch(), mesh=4)
+
+
+def test_a_parallelized_model_is_not_planned_again(client, pool):
+    pool.run(plan_again, plan_of(client, "mlp", (4,)))

@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardplan import _checks, _encode
@@ -92,6 +93,10 @@ def plan(
     _checks.instance("model", model, torch.nn.Module)
     _checks.instance("training", training, bool)
     model = uncompiled(model)
+    if "forward" in vars(model) and any(isinstance(x, DTensor) for x in model.parameters()):
+        raise InvalidArgumentError(
+            "model: is parallelized already; build it anew, on the meta device, and plan that"
+        )
     options = ImportOptions(
         _checks.each(
             "custom_rules", custom_rules, lambda at, x: _checks.instance(at, x, CustomRule)

@@ -94,8 +94,8 @@ class Call:
     def check_backward(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if self._compiled.training is None:
             raise FailedPreconditionError(
-                "backward: this forward pass was planned without one; plan with training=True, "
-                "and call the model in train() mode"
+                "backward: this forward pass was planned without one; call the model in train() "
+                "mode, and plan with training=True"
             )
         for name, gradient in zip(self._compiled.outputs, gradients, strict=True):
             if gradient is not None and name != self._compiled.loss:
