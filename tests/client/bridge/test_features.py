@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 import shardplan.torch
 from shardplan import FailedPreconditionError, InvalidArgumentError, Pipeline
@@ -25,7 +25,7 @@ from tests.client.bridge.training import (
     train_in_parallel,
 )
 
-DEEP_LLAMA = zoo.Case(functools.partial(zoo.llama, num_hidden_layers=4), zoo.text)
+DEEP_LLAMA = zoo.Case(functools.partial(zoo.llama, num_hidden_layers=3), zoo.text)
 DEEP_GPT2 = zoo.Case(functools.partial(zoo.gpt2, n_layer=3), zoo.text)
 
 
@@ -52,24 +52,29 @@ def check(pool, case, plan):
     return runs
 
 
-def model_of(name):
-    return zoo.CASES[name].make_model()
-
-
-def long_batch(name):
-    """So long that activations take most of the memory."""
-    parts = [zoo.CASES[name].make_batch() for _ in range(9)]
-    return pytree.tree_map(lambda *tensors: torch.cat(tensors), *parts)
+def checkpointed(name):
+    model = zoo.CASES[name].make_model()
+    if isinstance(model, PreTrainedModel):
+        model.activation_checkpointing_enable()
+    return model
 
 
 @pytest.mark.parametrize("name", zoo.CASES)
-def test_stages_with_the_least_memory_match_one_process(client, pool, name):
-    case = zoo.Case(functools.partial(model_of, name), functools.partial(long_batch, name))
-    microbatches = 1 if name == "convnet" else 3  # Batch norm needs the whole batch at once.
-    plan = tightest_plan(client, case, (2, 2), pipeline=0, microbatches=microbatches)
-    # The others peak inside one kernel, or have layers of one op, whose result leaves its layer.
-    if name.endswith(("llama", "gpt2", "bert", "vit")):
-        assert any(node.role == "replay" for node in nodes_of(plan))
+def test_stages_with_microbatches_and_replays_match_one_process(client, pool, name):
+    case = zoo.Case(functools.partial(checkpointed, name), zoo.CASES[name].make_batch)
+    # Batch norm needs the whole batch at once, and five rows have no equal parts but one.
+    microbatches = {"convnet": 1, "uneven_llama": 5, "uneven_mlp": 5}.get(name, 2)
+    plan = plan_of(client, case, (2, 2), pipeline=0, microbatches=microbatches)
+    has_replays = any(node.role == "replay" for node in nodes_of(plan))
+    assert has_replays != name.endswith(("mlp", "convnet"))
+    check(pool, case, plan)
+
+
+def test_the_replays_that_meet_a_budget_match_one_process(client, pool):
+    case = zoo.Case(zoo.CASES["llama"].make_model, functools.partial(zoo.text, 16, 32))
+    budget = plan_of(client, case, (4,)).peak_memory_bytes * 3 // 4
+    plan = plan_of(client, case, (4,), memory_bytes=budget, relative_gap=0.2)
+    assert any(node.role == "replay" for node in nodes_of(plan))
     check(pool, case, plan)
 
 
