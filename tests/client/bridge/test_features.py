@@ -52,6 +52,11 @@ def check(pool, case, plan):
     return runs
 
 
+def batch_of(name):
+    """The zoo's lambdas cannot be sent to a pool."""
+    return zoo.CASES[name].make_batch()
+
+
 def checkpointed(name):
     model = zoo.CASES[name].make_model()
     if isinstance(model, PreTrainedModel):
@@ -61,7 +66,7 @@ def checkpointed(name):
 
 @pytest.mark.parametrize("name", zoo.CASES)
 def test_stages_with_microbatches_and_replays_match_one_process(client, pool, name):
-    case = zoo.Case(functools.partial(checkpointed, name), zoo.CASES[name].make_batch)
+    case = zoo.Case(functools.partial(checkpointed, name), functools.partial(batch_of, name))
     # Batch norm needs the whole batch at once, and five rows have no equal parts but one.
     microbatches = {"convnet": 1, "uneven_llama": 5, "uneven_mlp": 5}.get(name, 2)
     plan = plan_of(client, case, (2, 2), pipeline=0, microbatches=microbatches)
@@ -71,7 +76,9 @@ def test_stages_with_microbatches_and_replays_match_one_process(client, pool, na
 
 
 def test_the_replays_that_meet_a_budget_match_one_process(client, pool):
-    case = zoo.Case(zoo.CASES["llama"].make_model, functools.partial(zoo.text, 16, 32))
+    case = zoo.Case(
+        functools.partial(zoo.llama, num_hidden_layers=2), functools.partial(zoo.text, 16, 32)
+    )
     budget = plan_of(client, case, (4,)).peak_memory_bytes * 3 // 4
     plan = plan_of(client, case, (4,), memory_bytes=budget, relative_gap=0.2)
     assert any(node.role == "replay" for node in nodes_of(plan))
