@@ -18,7 +18,7 @@ STEPS = 2
 
 
 def checkpointed(make_model):
-    model = make_model(num_hidden_layers=2, num_attention_heads=1, num_key_value_heads=1)
+    model = make_model(num_hidden_layers=4, num_attention_heads=1, num_key_value_heads=1)
     model.activation_checkpointing_enable()
     return model
 

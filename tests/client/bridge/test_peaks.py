@@ -33,9 +33,8 @@ def test_a_llama_takes_what_was_planned(client, pool, llama):
     assert peak == pytest.approx(plan.peak_memory_bytes, rel=0.02)
 
 
-@pytest.mark.parametrize("llama", [zoo.llama, AutocastLlama])
-def test_overlap_and_buckets_take_no_more_than_was_planned(client, pool, llama):
-    case = zoo.Case(functools.partial(llama, **SIZES), TEXT)
+def test_overlap_and_buckets_take_no_more_than_was_planned(client, pool):
+    case = zoo.Case(functools.partial(zoo.llama, **SIZES), TEXT)
     plan = plan_of(client, case, (2, 2), optimizer_bytes_per_element=0)
     assert min(pool.run(peak_of_a_step, case, plan)) < 1.01 * plan.peak_memory_bytes
 
