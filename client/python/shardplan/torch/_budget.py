@@ -1,13 +1,11 @@
 """Holds a plan to its budget together with the memory that the server does not count."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.plan import Plan
-from shardplan.torch._headroom import with_headroom
-from shardplan.torch._sharding import Sharding
+from shardplan.torch._headroom import shard_bytes, with_headroom
 from shardplan.torch._stages import stages_of
 from shardplan.torch._tracing.trace import Trace
 from shardplan.v1.graph_pb2 import PlanGraphRequest
@@ -56,12 +54,7 @@ def within_budget(
 
 def _result_bytes(plan: Plan, traced: Trace) -> int:
     """Of the whole batch's, into which each microbatch's part is copied."""
-    size, first = 0, (0,) * len(plan.mesh.shape)
     outputs = {x.name: x.tensor for x in plan.outputs if x.name in traced.microbatches.cuts}
-    for name in outputs.keys() & {
-        *(x for x in traced.results if isinstance(x, str)),
-        *traced.updated.values(),
-    }:
-        sharding = Sharding.of(outputs[name], plan.mesh)
-        size += math.prod(sharding.block(first).shape) * sharding.dtype.itemsize
+    returned = {*(x for x in traced.results if isinstance(x, str)), *traced.updated.values()}
+    size = sum(shard_bytes(outputs[name], plan.mesh) for name in outputs.keys() & returned)
     return size * traced.microbatches.count

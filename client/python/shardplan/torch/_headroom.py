@@ -77,7 +77,7 @@ def _unmet_bytes(plan: Plan, budget_bytes: int) -> int:
         for node, room in zip(nodes, rooms(stage.plan), strict=True):
             kept += _kept_bytes(node, plan.mesh)
             passing = max(passing, _passing_bytes(node, plan.mesh) - room)
-        copies = (_bytes(node.strategy.outputs[0], plan.mesh) for node in copying_views(nodes))
+        copies = (shard_bytes(node.strategy.outputs[0], plan.mesh) for node in copying_views(nodes))
         beyond = kept * (stage.warmup + 1) + passing + max(copies, default=0)
         if stage.plan.peak_memory_bytes + beyond > budget_bytes:
             unmet = max(unmet, beyond)
@@ -112,7 +112,8 @@ def _passing_bytes(node: PlannedNode, mesh: Mesh) -> int:
     return size
 
 
-def _bytes(tensor: Tensor | None, mesh: Mesh) -> int:
+def shard_bytes(tensor: Tensor | None, mesh: Mesh) -> int:
+    """Of the first process."""
     assert tensor is not None
     dtype: torch.dtype = getattr(torch, tensor.dtype)
     return math.prod(_shape(tensor, mesh)) * dtype.itemsize

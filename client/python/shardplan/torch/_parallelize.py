@@ -1,10 +1,8 @@
 """Makes a model follow its plan."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import TypeVar
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -22,7 +20,7 @@ from shardplan.torch._runtime.rank_order import put_in_order
 from shardplan.torch._runtime.state import StateRef, state_refs
 from shardplan.torch._runtime.weights import distribute
 from shardplan.torch._sharding import Sharding
-from shardplan.torch._stages import given_inputs, input_shardings, stages_of
+from shardplan.torch._stages import given_inputs, stages_of, stored_shardings
 from shardplan.torch._tracing.compiled import uncompiled
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -104,7 +102,7 @@ def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str
             raise InvalidArgumentError(
                 f"model: lacks the planned parameter {name!r}, or has it tied"
             )
-    read, shardings = input_shardings(plan), {}
+    stored, shardings = stored_shardings(plan, plan.stored_dtypes), {}
     for name, ref in refs.items():
         tensor = ref.get()
         if isinstance(tensor, DTensor):
@@ -116,8 +114,7 @@ def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str
         if name not in planned:
             raise InvalidArgumentError(f"model: has {name!r}, which the planned model had not")
         given = planned[name]
-        dtype = getattr(torch, plan.stored_dtypes.get(name, given.tensor.dtype))
-        shardings[name] = dataclasses.replace(read[name], dtype=dtype)
+        shardings[name] = stored[name]
         if describe(tensor) != describe(shardings[name]):
             raise InvalidArgumentError(
                 f"model: {name!r} is {describe(tensor)}, "

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
+
 from shardplan.plan import Plan, PlannedInput, PlannedOutput, Stage
 from shardplan.torch._sharding import Sharding, Stages
 from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
@@ -74,6 +76,14 @@ def input_shardings(plan: Plan) -> dict[str, Sharding]:
         holders[given.name].add(stage)
         first.setdefault(given.name, Sharding.of(given.tensor, plan.mesh))
     return {name: held_by(plan, holders[name], sharding) for name, sharding in first.items()}
+
+
+def stored_shardings(plan: Plan, dtypes: Mapping[str, str]) -> dict[str, Sharding]:
+    """Likewise, in the `dtypes` of those that are stored in another than the plan reads."""
+    shardings = input_shardings(plan)
+    for name, dtype in dtypes.items():
+        shardings[name] = dataclasses.replace(shardings[name], dtype=getattr(torch, dtype))
+    return shardings
 
 
 def held_by(plan: Plan, stages: set[int], sharding: Sharding) -> Sharding:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch._ops import OpOverload
 
 from shardplan.torch._runtime.grid import Grid
@@ -87,7 +86,7 @@ def with_equal_copies(
                 first, *others = group.exchange([checksum(shard)])
                 if any(other != first for other in others):
                     shards[slot] = shard = own_copy(shard)
-                    group.broadcast(shard, dist.get_global_rank(group.handle, 0))
+                    group.broadcast(shard, group.rank(0))
         return shards
 
     return repeated

@@ -1,6 +1,5 @@
 """Runs one trace of a model under its plan."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +21,7 @@ from shardplan.torch._runtime.schedule import Runner
 from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._runtime.unreduced import Unreduced
 from shardplan.torch._sharding import Sharding, shard_of
-from shardplan.torch._stages import given_inputs, input_shardings
+from shardplan.torch._stages import given_inputs, input_shardings, stored_shardings
 from shardplan.torch._tracing.results import Fixed
 
 
@@ -33,11 +32,7 @@ class Executor:
         """The matched plan is the `primary` one, which placed the model, or its evaluation."""
         plan, traced = matched.plan, matched.traced
         self._grid, self.traced = grid, traced
-        self._stored = input_shardings(primary)
-        for name, dtype in primary.stored_dtypes.items():
-            self._stored[name] = dataclasses.replace(
-                self._stored[name], dtype=getattr(torch, dtype)
-            )
+        self._stored = stored_shardings(primary, primary.stored_dtypes)
         trains = plan is primary and primary.training
         self._compiled = Compiled(grid, matched, self._stored, trains)
         self._checked: dict[tuple[str, bool], object] = {}
@@ -117,7 +112,7 @@ class Executor:
     def _update(
         self, buffer: torch.Tensor, stored: Sharding, shard: torch.Tensor, sharding: Sharding
     ) -> None:
-        if stored.stages and not stored.stages.include(self._grid.coordinate):
+        if not stored.is_held(self._grid.coordinate):
             return
         if sharding.cuts != stored.cuts:
             whole = gathered(self._grid, sharding, shard)

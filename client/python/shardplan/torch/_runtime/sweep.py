@@ -89,13 +89,13 @@ class Sweep:
         tasks = program.tasks if trains else [task.without_backward() for task in program.tasks]
         self._tasks = needed(tasks, roots)
 
-        read = roots | _reads(self._tasks)
-        aliases, given = stages_of(plan)[program.stage].aliases, stages_of(plan)[program.stage].plan
+        own_stage = stages_of(plan)[program.stage]
         arriving = {x.location.register for messages in self.received.values() for x in messages}
+        fed = (roots | _reads(self._tasks)) - arriving
         self.inputs = [
-            (names[aliases.get(x.name, x.name)], program.tensors[x.name])
-            for x in given.response.inputs
-            if program.tensors[x.name].register in read - arriving
+            (names[own_stage.aliases.get(x.name, x.name)], program.tensors[x.name])
+            for x in own_stage.plan.response.inputs
+            if program.tensors[x.name].register in fed
         ]
         self._opening = [task for task in self._tasks if task.once is Once.OPENING]
         self.lasting = _writes(self._opening) & (
