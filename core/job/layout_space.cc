@@ -58,7 +58,7 @@ absl::StatusOr<LayoutSpace> LayoutSpace::Create(const Job& job,
     space.has_several_degrees_ = degrees > 1;
     if (degrees > 0) return space;
   }
-  const absl::Status why = Within("layout", space.first_refusal_);
+  absl::Status why = Within("layout", space.first_refusal_);
   if (space.refusals_ == 1) return why;
   return Invalid(
       "layout: no layout of ", job.hardware.devices,

@@ -94,7 +94,7 @@ class NoPlugins final : public grpc::ServerBuilderOption {
 absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
     absl::string_view flag, const std::optional<tls::Pems>& pems,
     grpc::ServerBuilder& builder, Address& address) {
-  const absl::Status failure = CannotListen(flag, address);
+  absl::Status failure = CannotListen(flag, address);
   builder.AddListeningPort(address.ToString(), Credentials(pems),
                            &address.port);
   KeepAlive(builder);

@@ -20,7 +20,7 @@ absl::StatusOr<Dims> Align(const OpCall& call, SignatureBuilder& op) {
   if (axis < 0 || axis > slack) return call.BadInt("axis", "-1 to ", slack);
   Shape padded(call.ShapeOf(shorter).begin(), call.ShapeOf(shorter).end());
   padded.resize(call.Rank(longer) - axis, 1);
-  const Dims dims = op.NewDims(BroadcastShape(call.ShapeOf(longer), padded));
+  Dims dims = op.NewDims(BroadcastShape(call.ShapeOf(longer), padded));
   op.ExpectBroadcast(longer, dims);
   op.ExpectBroadcast(shorter, dims.Before(axis + call.Rank(shorter)));
   return dims;

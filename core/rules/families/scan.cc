@@ -8,7 +8,7 @@ namespace {
 absl::StatusOr<Dims> AlongAxis(const OpCall& call, SignatureBuilder& op) {
   ASSIGN_OR_RETURN(const AxisSet axis,
                    call.Axes("axis", {call.attrs.Int("axis")}, call.Rank(0)));
-  const Dims x = op.Input(0);
+  Dims x = op.Input(0);
   op.KeepWhole(x, axis);
   return x;
 }
