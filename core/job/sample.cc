@@ -43,10 +43,13 @@ class Sorter {
 
   void AddBuffer(const Buffer& buffer) {
     if (buffer.persistent) return Keep(buffer);
-    const int first = timeline_.PhaseAt(buffer.held.first);
-    const int last = timeline_.PhaseAt(buffer.held.last);
     const PartName part =
         PartOf(timeline_.NodeAt(buffer.held.first), buffer.tensor);
+    const Moments alone =
+        IsActivation(buffer.tensor) ? buffer.held : HeldAlone(buffer);
+    const int first =
+        timeline_.PhaseAt(std::min(buffer.held.first, alone.first));
+    const int last = timeline_.PhaseAt(std::max(buffer.held.last, alone.last));
     const bool saved = timeline_.Saves(buffer.held);
     const bool left = !saved && part >= kWeights && IsFinal(buffer);
     // What one segment hands to the next is saved by the one that reads it.
@@ -56,7 +59,6 @@ class Sorter {
       sample_.parts[part][owner].saved_bytes += buffer.bytes;
     }
     if (left) sample_.segments[owner].left_bytes += buffer.bytes;
-    const Moments alone = part >= kWeights ? HeldAlone(buffer) : buffer.held;
     for (int phase = first; phase <= last; ++phase) {
       const int segment = SegmentOf(phase);
       if (saved ? segment > owner : left && segment < owner) continue;
@@ -66,15 +68,14 @@ class Sorter {
       } else if (moments.first > alone.last) {
         SampleOf(phase - 1).late_bytes += buffer.bytes;
       } else {
-        const int from = std::max(alone.first, moments.first);
-        const int to = std::min(alone.last, moments.last);
-        Hold(part, {from, to}, buffer.bytes);
-        if (buffer.held.first < from) {
-          Hold(kWithBefore, {moments.first, from - 1}, buffer.bytes);
-        }
-        if (buffer.held.last > to) {
-          Hold(kWithAfter, {to + 1, moments.last}, buffer.bytes);
-        }
+        Hold(part, alone, moments, buffer.bytes);
+        if (IsActivation(buffer.tensor)) continue;
+        const int with =
+            program_.tensors[buffer.tensor].kind == TensorKind::kWeight
+                ? kWithBefore
+                : kWithAfter;
+        Hold(with, buffer.held, moments, buffer.bytes);
+        Hold(with, alone, moments, -buffer.bytes);
       }
     }
   }
@@ -116,14 +117,17 @@ class Sorter {
   }
 
  private:
-  // By part, and then what is held only because a reshard runs beside the phase
+  // By part, and then what changes because a reshard runs beside the phase
   // before, or the one after.
   enum : uint8_t { kWithBefore = kPartCount, kWithAfter };
   using Bytes = std::array<double, kWithAfter + 1>;
 
-  void Hold(int index, Moments moments, double bytes) {
-    changes_[moments.first][index] += bytes;
-    changes_[moments.last + 1][index] -= bytes;
+  void Hold(int index, Moments held, Moments within, double bytes) {
+    const int first = std::max(held.first, within.first);
+    const int last = std::min(held.last, within.last);
+    if (first > last) return;
+    changes_[first][index] += bytes;
+    changes_[last + 1][index] -= bytes;
   }
 
   // When it would be held if no reshard ran beside another phase.

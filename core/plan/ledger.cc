@@ -105,7 +105,7 @@ class Tallier {
     const int type = program_.tensors[read.tensor].type;
     const int produced = labeling_.produced[read.tensor];
     const std::vector<double>& bytes = placements_.bytes(type);
-    Hold(source, read.flight.last);
+    Hold(source, std::max(read.moment, read.flight.last));
     // In a flat buffer, the smaller of the two is a part of the larger.
     if (program_.HasFlatBuffers() && labeling_.Once(program_, read.tensor)) {
       *copy = {label, span,

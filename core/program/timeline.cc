@@ -135,8 +135,7 @@ void Timeline::FindHolds(const Program& program) {
       continue;
     }
     read.beside = beside;
-    read.flight = {std::min(read.moment, phases_[beside].moments.first),
-                   std::max(read.moment, phases_[beside].moments.last)};
+    read.flight = phases_[beside].moments;
   }
 }
 

@@ -48,7 +48,7 @@ struct Read {
   int slot;   // Among the node's inputs, or among the program's outputs.
   int until;  // What it reads is held this long.
   // If it reshards: when that is in flight, and any phase whose kernels hide
-  // it.
+  // it. The flight is then that phase, and does not include the read.
   Moments flight;
   int beside = kNone;
 };

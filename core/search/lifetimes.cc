@@ -40,7 +40,7 @@ std::vector<Lifetime> FindLifetimes(const Program& program,
       if (view == kNone || IsReplayed(program, read)) continue;
       lifetimes[view].first_moment = read.moment + 1;
       lifetimes[view].owned = lifetime.owned && !own.persistent &&
-                              read.flight.last == read.moment &&
+                              read.flight.last <= read.moment &&
                               reads.size() == 1 &&
                               ElementCount(program.TypeOf(view).shape) ==
                                   ElementCount(program.TypeOf(tensor).shape);

@@ -87,7 +87,8 @@ void TensorTerm::Share(const solver::Multipliers& multipliers,
       sharing.rent += (*use_.rent_shares)[sharing.reuse].Extra(
           multipliers, {flight.first, until});
     }
-    sharing.source_until = unsure ? use_.first_reads[span] : flight.last;
+    sharing.source_until =
+        unsure ? use_.first_reads[span] : std::max(maker.moment, flight.last);
   }
 }
 

@@ -86,8 +86,8 @@ def test_large_tensors_travel_alone_and_one_layer_away(client, pool):
     forward, backward = pool.run(events, STACK, plan, 1)[0]
     assert (forward.count("g"), backward.count("r")) == (4 * LAYERS, 4 * LAYERS)
     # While a layer computes, the four tensors of the next are on their way, but none beyond.
-    assert all(4 <= count <= 6 for count in in_flight(forward)[: 2 * (LAYERS - 1)]), forward
-    assert all(4 <= count <= 6 for count in in_flight(backward)[4:]), backward
+    assert set(in_flight(forward)[: 2 * (LAYERS - 1)]) == {4}, forward
+    assert set(in_flight(backward)[4:]) == {4}, backward
 
 
 @pytest.mark.parametrize("pins", [FSDP, DDP], ids=["cut", "whole"])

@@ -235,7 +235,8 @@ class TensorOracle {
                 Held(first, arrived);
       }
       source_until =
-          std::max(source_until, sees_all ? arrived : use_.first_reads[span]);
+          std::max(source_until, sees_all ? std::max(arrived, copy.moment)
+                                          : use_.first_reads[span]);
     }
     return cost;
   }
@@ -282,7 +283,8 @@ TEST(TensorTermTest, MinimizeEqualsBruteForce) {
       return TensorUse::Use{
           moment,
           random.Below(2) == 0 ? moment : random.From(moment, last),
-          {moment - early, std::min(moment + tardy, last)},
+          {std::min(moment - early + (tardy > 0), last),
+           std::min(moment - early + tardy, last)},
           &weights[moment],
           &once};
     };

@@ -1,8 +1,8 @@
 """Plays a training step event by event, as a runtime would. It knows none of the formulas.
 
 Each stage has a compute stream for its kernels and blocking collectives, and a communication stream
-for the overlapped ones. A weight is asked for one segment ahead, and awaited where it is read. A
-gradient's reduction starts when the gradient is there, and is awaited one segment late. Every
+for the overlapped ones. A segment's weights are asked for one segment ahead, and awaited at its
+start. Its gradients' reductions start at its end, and are awaited one segment later. Every
 microbatch allocates its own buffers, and frees each after its last use.
 """
 

@@ -30,8 +30,9 @@ def _lifetimes(timeline: Timeline) -> dict[Buffer, tuple[int, int]]:
     lifetimes: dict[Buffer, tuple[int, int]] = {}
 
     def hold(buffer: Buffer, first: int, last: int) -> None:
+        """It is first held by whatever makes it. A reader that comes earlier has to wait."""
         so_far = (_START, _END) if buffer.lasting else lifetimes.get(buffer, (first, last))
-        lifetimes[buffer] = min(first, so_far[0]), max(last, so_far[1])
+        lifetimes[buffer] = so_far[0], max(last, so_far[1])
 
     for name, buffer in timeline.inputs.items():
         if name in stage.received:
@@ -42,9 +43,9 @@ def _lifetimes(timeline: Timeline) -> dict[Buffer, tuple[int, int]]:
     for action in timeline.actions:
         first = last = action.moment
         if action.overlapped:
-            first, last = min(first, starts[beside[action]]), max(last, ends[beside[action]])
+            first, last = starts[beside[action]], ends[beside[action]]
         for buffer in action.uses:
-            hold(buffer, action.moment, last)
+            hold(buffer, action.moment, max(action.moment, last))
         for buffer in *action.makes, action.workspace:
             hold(buffer, first, last)
     for index, (action, buffer) in timeline.outputs.items():

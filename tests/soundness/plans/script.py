@@ -43,20 +43,23 @@ class Script:
     def _write_pass(self, phases: Sequence[list[Action]]) -> None:
         for phase, following in itertools.pairwise([*phases, []]):
             due = [action for action in self._in_flight if action.kind == "gradients"]
+            for action in [action for action in self._in_flight if action.kind == "weights"]:
+                self._await(action)
             for action in following:
                 if action.overlapped and action.kind == "weights":
                     self._start(action)
-            self._offer(phase)
+            self._offer(phase, reduces=False)
             self._finish(due)
         while self._in_flight:
             self._finish(list(self._in_flight))
 
-    def _offer(self, actions: Iterable[Action]) -> None:
-        """What needs a gradient that is still being reduced is put off, and holds nothing up."""
+    def _offer(self, actions: Iterable[Action], reduces: bool = True) -> None:
+        """What needs a gradient that is yet to be reduced is put off, and holds nothing up."""
         for action in actions:
             makers = [buffer.maker for buffer in action.uses]
             is_early = any(m in self._in_flight and m.kind == "gradients" for m in makers)
-            if (is_early and not action.overlapped) or any(m in self._deferred for m in makers):
+            waits = not reduces and action.kind == "gradients" if action.overlapped else is_early
+            if waits or any(m in self._deferred for m in makers):
                 self._deferred.append(action)
             else:
                 self._start(action)

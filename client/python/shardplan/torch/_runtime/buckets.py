@@ -120,7 +120,12 @@ class _Postponer:
         bucket.members.append(task)
         bucket.bytes_by_phase[self._phase] += nbytes
         bucket.overdue_bytes += 0 if travel.overlapped else nbytes
-        if bucket.nbytes >= _MOST_BYTES:
+        if bucket.nbytes < _MOST_BYTES:
+            return
+        if bucket.overlapped:  # The plan has no room for it before the phase ends.
+            bucket.key = task
+            self._open[task] = self._open.pop(key)
+        else:
             self._take_off(bucket)
 
     def _make_room(self, room: int) -> None:
