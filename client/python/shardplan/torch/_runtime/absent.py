@@ -66,10 +66,7 @@ def _unless_absent(handler: Callable[..., Any], op: Any, args: Any, kwargs: Any)
     )
 
 
-@functools.cache
-def mend_dispatcher() -> None:
-    """Once, and only in a process that has a pipeline."""
-    dispatcher: Any = DTensor._op_dispatcher
+def _mend(dispatcher: Any) -> None:
     untraced: Any = torch.compiler.disable  # For a backward pass that a compiled function starts.
     dispatcher.wrap = untraced(_on_the_meshs_device(dispatcher.wrap))
     propagator = dispatcher.sharding_propagator
@@ -79,3 +76,7 @@ def mend_dispatcher() -> None:
     for op in (_aten.argmax.default, _aten.argmin.default, _aten.max.dim, _aten.min.dim):
         if op in handlers:
             handlers[op] = functools.partial(untraced(_unless_absent), handlers[op])
+
+
+# Not only when a pipeline is made: PyTorch keeps the `wrap` that its first DTensor op finds.
+_mend(DTensor._op_dispatcher)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._runtime.absent import mend_dispatcher
 from shardplan.torch._runtime.collectives import Group
 from shardplan.torch._runtime.process_groups import (
     limit_timeouts,
@@ -69,7 +68,6 @@ class Grid:
     def mesh_of(self, stages: Stages | None) -> DeviceMesh:
         """Of these stages, or of all. Their processes must first ask for it at the same point."""
         if stages is not None and stages not in self._meshes:
-            mend_dispatcher()
             self._meshes[stages] = stage_mesh(self.device_mesh, stages)
         return self._meshes[stages]
 
