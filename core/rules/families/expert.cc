@@ -72,7 +72,7 @@ struct ExpertDims {
 };
 
 // The kernels run one expert at a time. The counts of its temporary rows are
-// those of shardplan.torch, with a gated activation.
+// those of shardplan.torch, with SwiGLU.
 void HoldExpertRows(const ExpertDims& d, SignatureBuilder& op) {
   const auto hold = [&](KernelPass pass, int wide_rows, int activated_rows) {
     // The routes, sorted by expert.
@@ -87,7 +87,7 @@ void HoldExpertRows(const ExpertDims& d, SignatureBuilder& op) {
     }
   };
   hold(KernelPass::kForward, 2, 2);
-  hold(KernelPass::kBackward, 3, 10);
+  hold(KernelPass::kBackward, 3, 6);
 }
 
 // A route's row travels to its expert and back. No received row is kept for the

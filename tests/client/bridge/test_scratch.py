@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from shardplan.torch._lowering.expert_kernel import run_experts
 from shardplan.torch._lowering.expert_routes import Routes
+from shardplan.torch._lowering.experts import turns_of
 from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._runtime.tape import Tape
 from shardplan.torch._tracing.trace import trace
@@ -25,12 +27,30 @@ def gated(rows):
     return functional.silu(gate) * value
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def clamped(rows):
+    """As in gpt-oss."""
+    gate, value = rows[..., ::2].clamp(max=7), rows[..., 1::2].clamp(-7, 7)
+    return (value + 1) * (gate * torch.sigmoid(gate * 1.702))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activate", "is_saved"),
+    [
+        ("float32", gated, True),
+        ("bfloat16", gated, True),
+        ("float32", gated, False),
+        ("float32", clamped, True),
+        ("float32", clamped, False),
+    ],
+)
 @pytest.mark.parametrize(
     ("features", "width", "experts", "k"),
     [(64, 224, 8, 2), (128, 32, 32, 8), (256, 16, 2, 2), (16, 256, 2, 2)],
 )
-def test_experts_stay_within_their_scratch(server, dtype, features, width, experts, k):
+def test_experts_stay_within_their_scratch(
+    server, dtype, activate, is_saved, features, width, experts, k
+):
+    """Products are not saved for routes beyond the share that the plan expects."""
     shapes = {
         "x": (TOKENS, features),
         "up": (experts, features, 2 * width),
@@ -65,12 +85,23 @@ def test_experts_stay_within_their_scratch(server, dtype, features, width, exper
         return results, memory.peak - before
 
     stack = Block((0, 0, 0), shapes["up"], shapes["up"])
-    y, peak = measured(lambda: run_experts(gated, Routes(ids, stack, None), *operands, None, None))
-    forward = peak - y.nbytes - products.nbytes
+    turns = turns_of(make_fx(activate)(torch.zeros(1, 2 * width)))
+
+    def run():
+        routes = Routes(ids, stack, None, turns)
+        routes.planned *= is_saved
+        return run_experts(activate, routes, *operands, None, None)
+
+    y, peak = measured(run)
+    forward = peak - y.nbytes - is_saved * products.nbytes
     gradients, peak = measured(lambda: torch.autograd.grad(y, operands, y_grad))
-    backward = peak - sum(gradient.nbytes for gradient in gradients) - products.nbytes
-    assert counted[0] / 2 < forward <= counted[0]
-    assert counted[1] / 2 < backward <= counted[1]
+    backward = peak - sum(gradient.nbytes for gradient in gradients) - is_saved * products.nbytes
+    assert max(forward, backward) <= counted[1]
+    if activate is gated:
+        assert forward <= counted[0]
+    if activate is gated and is_saved:
+        assert forward > counted[0] / 2
+        assert backward > counted[1] / 2
 
 
 class Attention(torch.nn.Module):

@@ -75,7 +75,7 @@ def _expert_scratch(target: Target, answer: Answer, mesh: Mesh) -> int:
     x, (experts, tokens, share) = named["x"], _routes(named, mesh)
     features = x.shape[1]
     activated = math.prod(named["down"].shape[1:]) // max(features, 1)
-    wide_rows, activated_rows, travelling = (3, 10, 3) if target.is_gradient else (2, 2, 2)
+    wide_rows, activated_rows, travelling = (3, 6, 3) if target.is_gradient else (2, 2, 2)
     held = 16 * tokens * named["expert_id"].shape[1]
     held += _bytes(tokens * features * (wide_rows * share), x.dtype)
     held += _bytes(tokens * activated * (activated_rows * share), x.dtype)

@@ -27,15 +27,18 @@ class Routes:
         planned: How many routes the plan expects at this process's experts.
     """
 
-    def __init__(self, ids: Tensor, stack: Block, peers: Peers | None) -> None:
-        """`stack` is this process's part of the experts. A route that no peer holds is skipped."""
+    def __init__(self, ids: Tensor, stack: Block, peers: Peers | None, turns: int = 1) -> None:
+        """`stack` is this process's part of the experts. A route that no peer holds is skipped.
+
+        An expert takes an even share of the routes in `turns` batches.
+        """
         self._peers, (self._tokens, self._choices) = peers, ids.shape
         stacks, experts = peers.blocks(1) if peers else [stack], stack.global_shape[0]
         self._held = [range(x.offset[0], x.offset[0] + x.shape[0]) for x in stacks]
         self._index = peers.index if peers else 0
         tokens = sum(x.shape[0] for x in peers.blocks(0)) if peers else self._tokens
         share = -(-tokens * self._choices // experts)
-        self.planned, self._batch = share * stack.shape[0], max(share, _LEAST_BATCH)
+        self.planned, self._batch = share * stack.shape[0], -(-share // turns)
 
         # A route to no expert at all sorts last.
         ids, order = ids.flatten().where(ids.flatten() >= 0, experts).sort(stable=True)
@@ -98,9 +101,13 @@ class Routes:
 
     def _batches(self, by_expert: Iterable[Tensor]) -> Iterator[tuple[int, Tensor]]:
         """An expert that has more than its share of the routes takes them in turns."""
+        room = self.planned
         for expert, routes in enumerate(by_expert):
+            room -= len(routes)
+            # Products that cannot be saved have to fit in the scratch space.
+            most = max(self._batch if room >= 0 else self._batch // 2, _LEAST_BATCH)
             if len(routes):
-                yield from ((expert, x) for x in routes.chunk(-(-len(routes) // self._batch)))
+                yield from ((expert, x) for x in routes.chunk(-(-len(routes) // most)))
 
     def _rows(self, operand: Tensor, routes: Tensor) -> Tensor:
         return operand.index_select(0, routes // self._choices if operand.ndim > 1 else routes)

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder
@@ -26,8 +27,8 @@ from shardplan.torch._lowering.values import Spec, Value
 # What transformers gives each module whose experts can run in more than one way.
 _INTERFACE = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj")
 
-# An op takes no function, so it is given the activation's code, which finds it here.
-_ACTIVATIONS: dict[str, Activation] = {}
+# An op takes no function, so it is given the activation's code, which finds it and its turns here.
+_ACTIVATIONS: dict[str, tuple[Activation, int]] = {}
 _CODE = "_shardplan_activation"  # The attribute that holds a module's, while it is exported.
 
 _LIBRARY = torch.library.Library("shardplan", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -72,8 +73,19 @@ def _register_activation(module: Any) -> str | None:
     ):
         return None
     code: str = traced.code
-    _ACTIVATIONS.setdefault(code, lambda rows: torch.vmap(traced)(rows[:, None])[:, 0])
+    _ACTIVATIONS[code] = lambda rows: torch.vmap(traced)(rows[:, None])[:, 0], turns_of(traced)
     return code
+
+
+def turns_of(activation: torch.fx.GraphModule) -> int:
+    """In how many batches an expert must take its share, to stay within the plan's scratch space.
+
+    That has room for six activated rows: the two that SwiGLU makes, and four for their gradients.
+    """
+    nodes = activation.graph.nodes
+    made = [x.meta["val"] for x in nodes if not getattr(x.target, "is_view", True)]
+    sizes = [tensor.numel() for tensor in pytree.tree_leaves(made)] or [1]
+    return math.ceil((sum(sizes) / sizes[-1] + 4) / 6)
 
 
 def _call_op(
@@ -103,9 +115,10 @@ def _experts(b: Builder, *arguments: Any) -> Value:
     def compute(
         local: Local, x: Tensor, up: Tensor, down: Tensor, ids: Tensor, *rest: Any
     ) -> Tensor:
-        routes = Routes(ids, local.inputs[1], local.peers)
+        activate, turns = _ACTIVATIONS[activation]
+        routes = Routes(ids, local.inputs[1], local.peers, turns)
         matrices = (up.mT, down.mT) if out_first else (up, down)
-        return run_experts(_ACTIVATIONS[activation], routes, x, *matrices, *rest)
+        return run_experts(activate, routes, x, *matrices, *rest)
 
     (tokens, choices), experts = expert_ids.shape, up.shape[0]
     share = math.ceil(choices * up.shape[1 if out_first else 2] / experts)
