@@ -84,8 +84,12 @@ def _measure(bench: "_Bench") -> Cluster:
     }
     linked = [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1]
     for dim in linked:
-        probes[f"link {dim}"] = bench.grown(partial(bench.collectives, dim), 2**17, elements)
-        probes[f"latency {dim}"] = bench.collectives(dim, 1)
+        tiny = probes[f"latency {dim}"] = bench.collectives(dim, 1)
+        # A probe that is mostly latency says little of the rate.
+        enough = max(_LONG_ENOUGH_SECONDS, 8 * bench.roughly(tiny))
+        probes[f"link {dim}"] = bench.grown(
+            partial(bench.collectives, dim), 2**17, elements, enough
+        )
     seconds = bench.seconds(probes, _ROUNDS)
 
     def fixed(name: str) -> float:
@@ -234,9 +238,19 @@ class _Bench:
         node = own_node(self.mesh.device_type)
         return -int(self._most([-node.budget_bytes if node else 0])[0])
 
-    def grown(self, make: Callable[[int], _Probe], size: int, most: int) -> _Probe:
+    def roughly(self, probe: _Probe) -> float:
+        """The least of a few times, so that a stall is not taken for work."""
+        return min(self.seconds({"": probe}, 1)[""] for _ in range(3))
+
+    def grown(
+        self,
+        make: Callable[[int], _Probe],
+        size: int,
+        most: int,
+        enough_seconds: float = _LONG_ENOUGH_SECONDS,
+    ) -> _Probe:
         probe = make(size)
-        while size < most and self.seconds({"": probe}, 1)[""] < _LONG_ENOUGH_SECONDS:
+        while size < most and self.roughly(probe) < enough_seconds:
             size *= 2
             probe = make(size)
         return probe
