@@ -1,11 +1,12 @@
 """Holds a plan to its budget together with the memory that the server does not count."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.plan import Plan
-from shardplan.torch._headroom import shard_bytes, with_headroom
+from shardplan.torch._headroom import headroom_bytes, shard_bytes
 from shardplan.torch._stages import stages_of
 from shardplan.torch._tracing.trace import Trace
 from shardplan.v1.graph_pb2 import PlanGraphRequest
@@ -22,30 +23,45 @@ def within_budget(
     Args:
         other_bytes: What else each stage holds meanwhile. It is left out of the peak.
     """
-    plan = with_headroom(ask, request)
+    plan = ask(request)
     budget_bytes = plan.memory_budget_bytes
-    while True:
-        stages = [stage.plan.response for stage in stages_of(plan)]
-        kept = [_result_bytes(stage.plan, traced) for stage in stages_of(plan)]
-        extra = [a + b for a, b in zip(kept, other_bytes or [0] * len(kept), strict=True)]
-        over = [
-            n for x, n in zip(stages, extra, strict=True) if x.peak_memory_bytes + n > budget_bytes
-        ]
-        if not budget_bytes or not over:
-            break
-        # More than the last time, or that plan would have fit.
-        tighter = copy.deepcopy(request)
-        tighter.cluster.memory_bytes = max(budget_bytes - max(over), 1)
-        try:
-            plan = with_headroom(ask, tighter)
-        except FailedPreconditionError as error:
-            raise FailedPreconditionError(
-                f"{error.message}. That budget is {budget_bytes} bytes less {max(over)} for the "
-                "results of all microbatches; keep fewer"
-            ) from None
-    for stage, size in zip(stages, kept, strict=True):
-        stage.peak_memory_bytes += size
-        stage.summary.memory.activations_bytes += size
+    others = other_bytes or [0] * len(stages_of(plan))
+
+    def unmet_bytes(plan: Plan, with_headroom: bool) -> int:
+        """The most that a stage holds beyond its peak, among those that this takes over budget."""
+        unmet = 0
+        for stage, beyond in zip(stages_of(plan), others, strict=True):
+            beyond += _result_bytes(stage.plan, traced)
+            beyond += headroom_bytes(stage, plan.mesh) if with_headroom else 0
+            if stage.plan.peak_memory_bytes + beyond > budget_bytes:
+                unmet = max(unmet, beyond)
+        return unmet
+
+    # Headroom is an upper bound, so a plan that lacks only that is still worth having.
+    for with_headroom in (False, True) if budget_bytes else ():
+        # It is more each time, or the last plan would have fit.
+        while unmet := unmet_bytes(plan, with_headroom):
+            tighter = copy.deepcopy(request)
+            tighter.cluster.memory_bytes = max(budget_bytes - unmet, 1)
+            try:
+                plan = ask(tighter)
+            except FailedPreconditionError as error:
+                if unmet_bytes(plan, with_headroom=False):
+                    raise FailedPreconditionError(
+                        f"{error.message}. That budget is {budget_bytes} bytes less {unmet} for "
+                        "the results of all microbatches; keep fewer"
+                    ) from None
+                warnings.warn(
+                    f"The plan fits its budget of {budget_bytes} bytes, but none leaves another "
+                    f"{unmet} for the kernels' temporaries, so a step may exceed it by that much",
+                    stacklevel=2,
+                )
+                break
+    stages = [stage.plan.response for stage in stages_of(plan)]
+    for stage, response in zip(stages_of(plan), stages, strict=True):
+        size = _result_bytes(stage.plan, traced)
+        response.peak_memory_bytes += size
+        response.summary.memory.activations_bytes += size
     plan.response.peak_memory_bytes = max(stage.peak_memory_bytes for stage in stages)
     for response in (plan.response, *stages):
         response.memory_budget_bytes = budget_bytes

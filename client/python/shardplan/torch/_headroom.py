@@ -1,19 +1,14 @@
-"""Leaves room in a budget for the buffers of this runtime that the server does not know of."""
+"""The buffers of this runtime that the server does not know of."""
 
-import copy
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh, Tensor
-from shardplan.plan import Plan, PlannedNode
+from shardplan.plan import Plan, PlannedNode, Stage
 from shardplan.torch._lowering.kernel import WIDE, widened
 from shardplan.torch._sharding import Sharding
-from shardplan.torch._stages import stages_of
-from shardplan.v1.graph_pb2 import PlanGraphRequest
 
 # Their kernels are several ops, with at most two wide temporaries like their first operand.
 _SPELLED_OUT = ("rms_norm", "rms_norm_grad", "rotary_embedding", "rotary_embedding_grad")
@@ -23,25 +18,15 @@ _LOSSES = ("cross_entropy_with_softmax", "cross_entropy_with_softmax_grad")
 _LOSS_BYTES_PER_ROW = 48
 
 
-def with_headroom(ask: Callable[[PlanGraphRequest], Plan], request: PlanGraphRequest) -> Plan:
-    """What `ask` gives, under a tighter budget if the plan would otherwise leave too little."""
-    plan = ask(request)
-    budget_bytes = plan.memory_budget_bytes
-    while budget_bytes and (needed := _unmet_bytes(plan, budget_bytes)):
-        tighter = copy.deepcopy(request)
-        tighter.cluster.memory_bytes = max(budget_bytes - needed, 1)
-        try:
-            plan = ask(tighter)
-        except FailedPreconditionError:
-            warnings.warn(
-                f"The plan fits its budget of {budget_bytes} bytes, but none leaves another "
-                f"{needed} for the kernels' temporaries, so a step may exceed it by that much",
-                stacklevel=2,
-            )
-            break
-    for response in (plan.response, *(stage.plan.response for stage in stages_of(plan))):
-        response.memory_budget_bytes = budget_bytes
-    return Plan(plan.mesh, plan.response, memory_budget_bytes=budget_bytes)
+def headroom_bytes(stage: Stage, mesh: Mesh) -> int:
+    """The most that it holds beyond its peak."""
+    kept = passing = 0
+    nodes = tuple(stage.plan.nodes)
+    for node, room in zip(nodes, rooms(stage.plan), strict=True):
+        kept += _kept_bytes(node, mesh)
+        passing = max(passing, _passing_bytes(node, mesh) - room)
+    copies = (shard_bytes(node.strategy.outputs[0], mesh) for node in copying_views(nodes))
+    return kept * (stage.warmup + 1) + passing + max(copies, default=0)
 
 
 def rooms(plan: Plan) -> list[int]:
@@ -66,22 +51,6 @@ def copying_views(nodes: Sequence[PlannedNode]) -> list[PlannedNode]:
         for node in nodes
         if (node.op, node.role) == ("reshape", "forward") and node.inputs[0] in transposed
     ]
-
-
-def _unmet_bytes(plan: Plan, budget_bytes: int) -> int:
-    """The most that a stage holds beyond its peak, among those that this takes over the budget."""
-    unmet = 0
-    for stage in stages_of(plan):
-        kept = passing = 0
-        nodes = tuple(stage.plan.nodes)
-        for node, room in zip(nodes, rooms(stage.plan), strict=True):
-            kept += _kept_bytes(node, plan.mesh)
-            passing = max(passing, _passing_bytes(node, plan.mesh) - room)
-        copies = (shard_bytes(node.strategy.outputs[0], plan.mesh) for node in copying_views(nodes))
-        beyond = kept * (stage.warmup + 1) + passing + max(copies, default=0)
-        if stage.plan.peak_memory_bytes + beyond > budget_bytes:
-            unmet = max(unmet, beyond)
-    return unmet
 
 
 def _kept_bytes(node: PlannedNode, mesh: Mesh) -> int:
