@@ -84,7 +84,7 @@ def turns_of(activation: torch.fx.GraphModule) -> int:
     """
     nodes = activation.graph.nodes
     made = [x.meta["val"] for x in nodes if not getattr(x.target, "is_view", True)]
-    sizes = [tensor.numel() for tensor in pytree.tree_leaves(made)] or [1]
+    sizes: list[int] = [tensor.numel() for tensor in pytree.tree_leaves(made)] or [1]
     return math.ceil((sum(sizes) / sizes[-1] + 4) / 6)
 
 

@@ -48,7 +48,7 @@ class _Bucket:
     bytes_by_phase: collections.Counter[int] = field(default_factory=collections.Counter)
     overdue_bytes: int = 0
     # Once it is in flight: what ends that, and in which phase it began.
-    landing: Action | None = None
+    landing: Sequence[Action] = ()
     phase: int = 0
 
     @property
@@ -151,18 +151,20 @@ class _Postponer:
 
     def _take_off(self, bucket: _Bucket) -> None:
         del self._open[bucket.key]
-        pair = _actions(bucket.members, next(self._registers))
-        leaving, bucket.landing = pair if self._leeway is Leeway.LATE else pair[::-1]
+        starting, waiting = _actions(bucket.members, self._registers)
+        late = self._leeway is Leeway.LATE
+        leaving, bucket.landing = (starting, waiting) if late else (waiting, starting[::-1])
         bucket.phase = self._phase
-        self._add(Task(leaving, self._latest.during, 0))
+        for action in leaving:
+            self._add(Task(action, self._latest.during, 0))
         self._in_flight.append(bucket)
         if not bucket.overlapped:
             self._land(bucket)
 
     def _land(self, bucket: _Bucket) -> None:
-        assert bucket.landing is not None
         self._in_flight.remove(bucket)
-        self._add(Task(bucket.landing, self._latest.during, 0))
+        for action in bucket.landing:
+            self._add(Task(action, self._latest.during, 0))
         waiting, self._waiting = self._waiting, []
         for task in bucket.members:
             self._blocked.subtract(self._ends(task)[1])
@@ -176,15 +178,18 @@ def _key(travel: Travel) -> Hashable:
     return travel.collective.key, travel.overlapped
 
 
-def _actions(members: Sequence[Task], register: int) -> tuple[Action, Action]:
-    """The one that starts a bucket, and the one that waits for it."""
+def _actions(
+    members: Sequence[Task], registers: Iterator[int]
+) -> tuple[list[Action], list[Action]]:
+    """Those that start a bucket, and those that wait for it."""
     collectives = [task.travel.collective for task in members if task.travel]
 
-    def start(*shards: torch.Tensor | None) -> list[Callable[[], Shards]]:
+    def start(shards: list[torch.Tensor | None]) -> list[Callable[[], Shards]]:
         # A kernel may leave out a result that only its gradient reads.
-        given = {at: shard for at, shard in enumerate(shards) if shard is not None}
-        bucket = [collectives[at] for at in given]
-        slots, arrival = list(given), bucket[0].start(bucket, [*given.values()]) if bucket else list
+        slots = [at for at, shard in enumerate(shards) if shard is not None]
+        bucket, given = [collectives[at] for at in slots], [x for x in shards if x is not None]
+        shards.clear()
+        arrival = bucket[0].start(bucket, given) if bucket else list
 
         def wait() -> Shards:
             arrived = dict(zip(slots, arrival(), strict=True))
@@ -192,7 +197,9 @@ def _actions(members: Sequence[Task], register: int) -> tuple[Action, Action]:
 
         return [wait]
 
-    return (
-        Action(start, [task.action.reads[0] for task in members], [register]),
-        Action(lambda arrival: arrival(), [register], [task.action.writes[0] for task in members]),
-    )
+    # A register outlives the action that reads it, but a list can let go of packed shards at once.
+    listed, flying = next(registers), next(registers)
+    return [
+        Action(lambda *shards: [list(shards)], [x.action.reads[0] for x in members], [listed]),
+        Action(start, [listed], [flying]),
+    ], [Action(lambda arrival: arrival(), [flying], [x.action.writes[0] for x in members])]

@@ -32,7 +32,7 @@ _ALL_GATHER, _REDUCE_SCATTER = (
 Pending = Callable[[], torch.Tensor]
 """Waits for a collective that has been started, and gives its result."""
 
-Parcels = Sequence[Sequence[torch.Tensor]]
+Parcels = list[Sequence[torch.Tensor]]
 """For each member, the pieces that it is sent end to end."""
 
 
@@ -135,8 +135,10 @@ class Group:
         return _after(work, rows)
 
     def start_all_to_all(self, parcels: Parcels, lengths: Sequence[int]) -> Pending:
+        """Empties `parcels`, so that what arrives can take their room."""
         sent_lengths = _lengths(parcels)
         sent = _packed(parcels, sent_lengths)
+        parcels.clear()
         received = sent.new_empty(sum(lengths))
         work = dist.all_to_all_single(
             _bytes(received),
@@ -149,12 +151,12 @@ class Group:
         return _after(work, received)
 
     def start_reduce_scatter(self, parcels: Parcels, reduce: Reduce) -> Pending:
-        lengths, count, like = _lengths(parcels), len(parcels), parcels[0][0]
+        lengths, count = _lengths(parcels), len(parcels)
         length, longest = lengths[self.index], max(lengths)
-        if not (self.scatters_natively and like.dtype in _REDUCIBLE):
+        if not (self.scatters_natively and parcels[0][0].dtype in _REDUCIBLE):
             terms = self.start_all_to_all(parcels, [length] * count)
             return lambda: _combined(terms().view(count, length), reduce)
-        result = like.new_empty(longest)
+        result = parcels[0][0].new_empty(longest)
         if not longest:
             return lambda: result
         sent, operation = _packed(parcels, [longest] * count), _OPERATIONS[_plain(reduce)]

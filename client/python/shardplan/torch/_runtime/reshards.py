@@ -4,14 +4,14 @@ import abc
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from shardplan.placement import Mesh
 from shardplan.reshard import Step, StepKind
-from shardplan.torch._runtime.collectives import Group, computable
+from shardplan.torch._runtime.collectives import Group, Parcels, computable
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._sharding import Sharding, overlap, own_copy
 
@@ -67,8 +67,8 @@ class Collective(abc.ABC):
         return self.start([self], [shard])()[0]
 
     @abc.abstractmethod
-    def start(self, bucket: Sequence[Any], shards: Sequence[torch.Tensor]) -> Arrival:
-        """Starts the moves of a bucket, which all have this one's key."""
+    def start(self, bucket: Sequence[Any], shards: list[torch.Tensor]) -> Arrival:
+        """Starts the moves of a bucket, which all have this one's key. It may empty `shards`."""
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -103,7 +103,7 @@ class _AllGather(Collective):
             for i, place in enumerate(self._places)
         )
 
-    def start(self, bucket: Sequence["_AllGather"], shards: Sequence[torch.Tensor]) -> Arrival:
+    def start(self, bucket: Sequence["_AllGather"], shards: list[torch.Tensor]) -> Arrival:
         longest = [move._longest for move in bucket]
         rows = self._group.start_all_gather(shards, longest)
         return lambda: list(map(_AllGather._joined, bucket, rows().split_with_sizes(longest, 1)))
@@ -122,7 +122,7 @@ class _AllToAll(Collective):
         self._sent = [overlap(self._had[self._own], block) for block in self._wanted]
         self._places = [overlap(self._wanted[self._own], block) for block in self._had]
 
-    def start(self, bucket: Sequence["_AllToAll"], shards: Sequence[torch.Tensor]) -> Arrival:
+    def start(self, bucket: Sequence["_AllToAll"], shards: list[torch.Tensor]) -> Arrival:
         sizes = list(zip(*(map(_size, move._places) for move in bucket), strict=True))
         received = self._group.start_all_to_all(_parcels(bucket, shards), list(map(sum, sizes)))
 
@@ -155,21 +155,20 @@ class _Permute(_AllToAll):
 
 
 class _ReduceScatter(_AllToAll):
-    def start(self, bucket: Sequence[_AllToAll], shards: Sequence[torch.Tensor]) -> Arrival:
+    def start(self, bucket: Sequence[_AllToAll], shards: list[torch.Tensor]) -> Arrival:
         flat = self._group.start_reduce_scatter(_parcels(bucket, shards), self._reduce)
         return lambda: self._reduced(bucket, flat())
 
 
 class _AllReduce(Collective):
-    def start(self, bucket: Sequence[Collective], shards: Sequence[torch.Tensor]) -> Arrival:
+    def start(self, bucket: Sequence[Collective], shards: list[torch.Tensor]) -> Arrival:
         flat = self._group.start_all_reduce(shards, self._reduce)
         return lambda: self._reduced(bucket, flat())
 
 
-def _parcels(
-    bucket: Sequence[_AllToAll], shards: Iterable[torch.Tensor]
-) -> list[tuple[torch.Tensor, ...]]:
-    pairs = zip(bucket, shards, strict=True)
+def _parcels(bucket: Sequence[_AllToAll], shards: list[torch.Tensor]) -> Parcels:
+    pairs = list(zip(bucket, shards, strict=True))
+    shards.clear()
     return list(zip(*([shard[part] for part in move._sent] for move, shard in pairs), strict=True))
 
 
