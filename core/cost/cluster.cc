@@ -88,6 +88,8 @@ absl::Status Override(const Overheads& given, Overheads& settled) {
                                 settled.attention_share));
   RETURN_IF_ERROR(OverrideShare("optimizer", given.optimizer_share,
                                 settled.optimizer_share));
+  RETURN_IF_ERROR(
+      OverrideShare("bucket", given.bucket_share, settled.bucket_share));
   RETURN_IF_ERROR(OverrideUpToOne("launch_seconds", given.launch_seconds,
                                   settled.launch_seconds));
   RETURN_IF_ERROR(OverrideUpToOne("update_seconds", given.update_seconds,
@@ -271,6 +273,14 @@ absl::StatusOr<Cluster> Cluster::OfHardware(const ProcessMesh& mesh,
     const bool crosses =
         cluster.ranks_per_node_[mesh_dim] < mesh.size(mesh_dim);
     cluster.spec_.links.push_back(BestLinkOn(*device, crosses, most_per_node));
+  }
+  return cluster;
+}
+
+Cluster Cluster::ForBuckets() const {
+  Cluster cluster = *this;
+  for (Link& link : cluster.spec_.links) {
+    link.latency_seconds *= overheads_.bucket_share;
   }
   return cluster;
 }

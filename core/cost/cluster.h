@@ -86,6 +86,7 @@ struct Overheads {
   double launch_seconds = 0;
   double update_seconds = 0;
   double contention = 0;
+  double bucket_share = 0;
 };
 
 // A cluster as a request states it. A rate of 0 takes its default.
@@ -168,6 +169,9 @@ class Cluster {
   // The budget per process, be it given or the device's default. 0: none.
   int64_t memory_bytes() const { return spec_.memory_bytes; }
 
+  // As a tensor finds it whose collectives share their latency with others.
+  Cluster ForBuckets() const;
+
   // `mesh` is the cluster's, in which some sizes may have been set to 1.
   ProcessGroup GroupOf(const ProcessMesh& mesh, MeshDimSet mesh_dims) const;
 
@@ -180,8 +184,10 @@ class Cluster {
   ClusterSpec spec_;  // Of raw rates, even where there is a device.
   std::optional<Device> device_;
   Sustained sustained_;
-  Overheads overheads_ = {
-      .attention_share = 1, .optimizer_share = 1, .contention = kContention};
+  Overheads overheads_ = {.attention_share = 1,
+                          .optimizer_share = 1,
+                          .contention = kContention,
+                          .bucket_share = 1};
   absl::InlinedVector<int64_t, 4> ranks_per_node_;  // By mesh dim.
 };
 

@@ -99,7 +99,7 @@ class Assembler {
     const int type = program_.tensors[tensor].type;
     const std::vector<DistAttr>& all = placements_.all(type);
     ASSIGN_OR_RETURN(Reshard reshard,
-                     reshards_.Find(type, all[labeling_.produced[tensor]],
+                     reshards_.Find(tensor, all[labeling_.produced[tensor]],
                                     all[labeling_.read[read]]));
     reshard.once = labeling_.Once(program_, tensor);
     reshard.overlapped =
@@ -140,7 +140,8 @@ class Assembler {
                           ? kNone
                           : labeling_.produced[at.tensor],
                       moves && labeling_.Once(program_, at.tensor),
-                      moves && at.beside != kNone});
+                      moves && at.beside != kNone,
+                      moves && context_.IsBucketed(at.tensor)});
     }
     for (const auto& [mesh_dim, group, kind] : strategy.kept) {
       details.insert(details.end(), {mesh_dim, group, static_cast<int>(kind)});

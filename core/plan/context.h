@@ -23,6 +23,20 @@ struct PlanContext {
   int64_t budget = 0;        // Bytes. 0: none.
   ProcessGroup stages = {};  // The processes that differ only in their stage.
 
+  // Whether the tensor's collectives cost less than an activation's.
+  bool IsBucketed(int tensor) const {
+    return program.tensors[tensor].kind != TensorKind::kActivation &&
+           pricing.cluster.overheads().bucket_share != 1;
+  }
+  // Tensors with the same one pay the same for their reshards.
+  int TariffOf(int tensor) const {
+    return 2 * program.tensors[tensor].type + (IsBucketed(tensor) ? 1 : 0);
+  }
+  size_t TariffCount() const { return 2 * program.types.size(); }
+  Cluster ClusterOf(int tensor) const {
+    return IsBucketed(tensor) ? pricing.cluster.ForBuckets() : pricing.cluster;
+  }
+
   // Counts one of those as if it ends before its first poll.
   absl::Status CountSearch() const {
     meter.Add(WorkMeter::kUnitsPerPoll / 16);

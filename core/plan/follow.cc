@@ -160,8 +160,8 @@ class Follower {
       }
       ASSIGN_OR_RETURN(
           const Reshard reshard,
-          reshards_.Find(op.input_types[slot], given[slot].dist_attr,
-                         answer.inputs[slot].dist_attr));
+          reshards_.Find(program_.nodes[index].inputs[slot],
+                         given[slot].dist_attr, answer.inputs[slot].dist_attr));
       seconds += reshard.cost.seconds();
     }
     return seconds;
@@ -171,12 +171,15 @@ class Follower {
   using Question = std::tuple<int, std::vector<DistAttr>, std::vector<int>>;
   Question QuestionOf(int index, const TensorSpecs& given) const {
     Question question = {program_.nodes[index].op, {}, {}};
-    auto& [op, placements, open_mesh_dims] = question;
+    auto& [op, placements, details] = question;
     for (const TensorSpec& input : given) placements.push_back(input.dist_attr);
     for (const int output : program_.nodes[index].outputs) {
       const Pin* const pin = program_.PinOf(output);
       if (pin) placements.push_back(pin->dist_attr);
-      open_mesh_dims.push_back(pin ? pin->open_mesh_dims.bits() : kNone);
+      details.push_back(pin ? pin->open_mesh_dims.bits() : kNone);
+    }
+    for (const int input : program_.nodes[index].inputs) {
+      if (input != kNone) details.push_back(context_.TariffOf(input));
     }
     return question;
   }

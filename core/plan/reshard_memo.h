@@ -18,17 +18,17 @@ class ReshardMemo {
   // Borrows `context`.
   explicit ReshardMemo(const PlanContext& context) : context_(context) {}
 
-  absl::StatusOr<Reshard> Find(int type, const DistAttr& from,
+  absl::StatusOr<Reshard> Find(int tensor, const DistAttr& from,
                                const DistAttr& to) {
-    std::tuple key = {type, from, to};
+    std::tuple key = {context_.TariffOf(tensor), from, to};
     if (const auto known = found_.find(key); known != found_.end()) {
       return known->second;
     }
     RETURN_IF_ERROR(context_.CountSearch());
-    TensorSpec source = context_.program.types[type];
+    TensorSpec source = context_.program.TypeOf(tensor);
     source.dist_attr = from;
     ASSIGN_OR_RETURN(Reshard reshard,
-                     PlanReshard(context_.mesh, context_.pricing.cluster,
+                     PlanReshard(context_.mesh, context_.ClusterOf(tensor),
                                  source, to, context_.counted_stop));
     return found_[std::move(key)] = std::move(reshard);
   }

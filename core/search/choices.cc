@@ -178,7 +178,7 @@ TimeSheet Choices::Clock(const solver::Values& values, const Labeling& labeling,
       sheet.At(read.moment) += EndingOf(read, labeling.read[i]);
     if (ledger.accesses[i] != Access::kResharded) continue;
     sheet.OfReshard(read, labeling.Once(program_, read.tensor)) +=
-        space_.Seconds(program_.tensors[read.tensor].type)
+        space_.Seconds(read.tensor)
             .at(labeling.produced[read.tensor], labeling.read[i]);
   }
   return sheet;

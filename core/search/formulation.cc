@@ -16,8 +16,7 @@ Formulation::Formulation(const PlanContext& context, const Space& space,
                                 builder_)) {
   builder_.Build(problem_);
   for (const Read& read : context.timeline.reads()) {
-    const int type = context.program.tensors[read.tensor].type;
-    problem_.most_cost += space.Seconds(type).max_allowed();
+    problem_.most_cost += space.Seconds(read.tensor).max_allowed();
   }
   problem_.moments = context.timeline.moments();
   problem_.hinges = weights_.hinges();

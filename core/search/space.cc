@@ -93,23 +93,22 @@ absl::Status Space::PriceReshards() {
                kTieBreaksShare / static_cast<double>(1 + reads.size()));
   tie_break_ = std::max(share * least_seconds, kLeastTieBreak);
 
-  std::vector<bool> is_read(program.types.size());
+  seconds_.resize(context_.TariffCount());
   for (const Read& read : reads) {
-    is_read[program.tensors[read.tensor].type] = true;
-  }
-  seconds_.resize(program.types.size());
-  for (int type = 0; type < std::ssize(is_read); ++type) {
-    if (!is_read[type]) continue;
+    auto& seconds = seconds_[context_.TariffOf(read.tensor)];
+    if (seconds) continue;
+    const int type = program.tensors[read.tensor].type;
     const std::vector<DistAttr>& all = placements().all(type);
     const TensorSpec& spec = program.types[type];
     RETURN_IF_ERROR(context_.CountSearch());
     // The table, and the matrix in both its layouts.
     RETURN_IF_ERROR(context_.pricing.stop.Expect(
         static_cast<int64_t>(3 * all.size() * all.size() * sizeof(double))));
-    ASSIGN_OR_RETURN(const ReshardTable table,
-                     ReshardTable::Create(
-                         context_.mesh, context_.pricing.cluster, spec.shape,
-                         spec.dtype, all, all, context_.counted_stop));
+    const Cluster cluster = context_.ClusterOf(read.tensor);
+    ASSIGN_OR_RETURN(
+        const ReshardTable table,
+        ReshardTable::Create(context_.mesh, cluster, spec.shape, spec.dtype,
+                             all, all, context_.counted_stop));
     std::vector<double> entries;
     entries.reserve(all.size() * all.size());
     for (size_t from = 0; from < all.size(); ++from) {
@@ -118,8 +117,8 @@ absl::Status Space::PriceReshards() {
                                      : table.seconds(from, to) + tie_break_);
       }
     }
-    seconds_[type] = solver::Matrix::OfShortestPaths(
-        static_cast<int>(all.size()), std::move(entries));
+    seconds = solver::Matrix::OfShortestPaths(static_cast<int>(all.size()),
+                                              std::move(entries));
   }
   return absl::OkStatus();
 }

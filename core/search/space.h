@@ -38,9 +38,11 @@ class Space {
   // A gradient has the options of its input.
   const Menu& OfOutput(int result) const { return *output_menus_[result]; }
 
-  // From label to label, of a type that is read. Each reshard is charged
+  // From label to label, of a tensor that is read. Each reshard is charged
   // `tie_break` more, so that plans have none that gain nothing.
-  const solver::Matrix& Seconds(int type) const { return *seconds_[type]; }
+  const solver::Matrix& Seconds(int tensor) const {
+    return *seconds_[context_.TariffOf(tensor)];
+  }
   double tie_break() const { return tie_break_; }
 
  private:
@@ -57,7 +59,7 @@ class Space {
   std::vector<const Menu*> input_menus_;
   std::vector<const Menu*> node_menus_;
   std::vector<const Menu*> output_menus_;
-  std::vector<std::optional<solver::Matrix>> seconds_;
+  std::vector<std::optional<solver::Matrix>> seconds_;  // By tariff.
   double tie_break_ = 0;
 };
 

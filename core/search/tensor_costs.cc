@@ -263,7 +263,7 @@ struct TensorCosts {
         });
     if (options.counts_memory || may_be_free)
       choices.ChooseReuse(tensor, anchor);
-    use.seconds = &space.Seconds(type);
+    use.seconds = &space.Seconds(tensor);
     use.reuses = choices.ReusesOf(tensor).options;
     AddTerms(tensor, ports, std::move(use));
   }

@@ -108,7 +108,8 @@ absl::StatusOr<Cluster> DecodeCluster(const v1::Cluster& message,
                       .optimizer_share = given.optimizer_share(),
                       .launch_seconds = given.launch_seconds(),
                       .update_seconds = given.update_seconds(),
-                      .contention = given.contention()};
+                      .contention = given.contention(),
+                      .bucket_share = given.bucket_share()};
   }
   return Cluster::Create(mesh, std::move(spec));
 }

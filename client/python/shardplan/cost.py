@@ -121,6 +121,8 @@ class Overheads:
         update_seconds: What each trained parameter adds to the optimizer's step.
         contention: The time that kernels lose for each second of a collective beside them. At 1,
             overlap hides nothing.
+        bucket_share: The share of a link's latency that each collective of a weight or of its
+            gradient takes, as several of those travel in one bucket.
     """
 
     attention_share: float = 0.0
@@ -128,6 +130,7 @@ class Overheads:
     launch_seconds: float = 0.0
     update_seconds: float = 0.0
     contention: float = 0.0
+    bucket_share: float = 0.0
 
     def __post_init__(self) -> None:
         vars(self).update({name: _checks.real(name, value) for name, value in vars(self).items()})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardplan import Cluster, Hardware, InvalidArgumentError, Mesh, Overheads, Tensor
+from shardplan import Cluster, Graph, Hardware, InvalidArgumentError, Link, Mesh, Overheads, Tensor
 from tests.client.python.test_steps import LAYERS, MESH, planned, stack
 
 RATES = {"flops_per_second": 1e6, "memory_bytes_per_second": 1e9}
@@ -54,6 +54,49 @@ def test_the_search_weighs_contention(client, contention):
     )
     plan = client.plan_graph(request)
     assert plan.lower_bound_seconds == pytest.approx(plan.cost.seconds, rel=1e-6)
+
+
+def far_apart(bucket_share):
+    links = [Link(1e12, 1.0)] * 2
+    return Cluster(links, **RATES, overheads=Overheads(bucket_share=bucket_share))
+
+
+def test_only_weights_and_their_gradients_share_a_latency(client):
+    def latencies(plan):
+        """Of one collective, by the tensor that it moves."""
+        moves = [
+            move
+            for node in plan.nodes
+            for move in zip(node.inputs, node.strategy.reshards, strict=False)
+        ]
+        moves += [(x.name, x.reshard) for x in plan.outputs]
+        return {
+            name: round(move.cost.seconds / move.cost.collectives, 3)
+            for name, move in moves
+            if move.cost.collectives
+        }
+
+    # An activation and a weight of one type, which the same op moves alike.
+    graph = Graph()
+    x, w = (graph.input(name, [32, 32], ["dp", None], parameter=name == "w") for name in "xw")
+    x, w = (graph.op("softmax", [t], name=f"{t}.out", attrs={"axis": 0}) for t in "xw")
+    graph.output(graph.op("mean", [graph.op("matmul", [x, w])], name="loss"))
+    assert latencies(planned(client, graph, cluster=far_apart(0))) == {"x": 1, "w": 1}
+    assert latencies(planned(client, graph, cluster=far_apart(0.25))) == {"x": 1, "w": 0.25}
+    layers = latencies(planned(client, stack(), cluster=far_apart(0.25)))
+    assert {seconds for name, seconds in layers.items() if name.endswith("down@GRAD")} == {0.25}
+
+
+def test_the_search_weighs_buckets(client):
+    shared, alone = (
+        client.plan_graph(
+            stack().request(MESH, loss="loss", relative_gap=0, cluster=far_apart(share))
+        )
+        for share in (0.001, 0)
+    )
+    assert shared.lower_bound_seconds == pytest.approx(shared.cost.seconds, rel=1e-6)
+    assert shared.cost.collectives > alone.cost.collectives
+    assert shared.cost.seconds < alone.cost.seconds
 
 
 @pytest.mark.parametrize("field", vars(Overheads()))

@@ -69,18 +69,20 @@ class Hardware(_message.Message):
     def __init__(self, device: _Optional[str] = ..., devices: _Optional[int] = ..., devices_per_node: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_bytes_per_second: _Optional[float] = ..., flops_per_second: _Optional[float] = ..., node_bytes_per_second: _Optional[float] = ..., network_bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Overheads(_message.Message):
-    __slots__ = ["attention_share", "contention", "launch_seconds", "optimizer_share", "update_seconds"]
+    __slots__ = ["attention_share", "bucket_share", "contention", "launch_seconds", "optimizer_share", "update_seconds"]
     ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_SHARE_FIELD_NUMBER: _ClassVar[int]
     CONTENTION_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_SHARE_FIELD_NUMBER: _ClassVar[int]
     UPDATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     attention_share: float
+    bucket_share: float
     contention: float
     launch_seconds: float
     optimizer_share: float
     update_seconds: float
-    def __init__(self, attention_share: _Optional[float] = ..., optimizer_share: _Optional[float] = ..., launch_seconds: _Optional[float] = ..., update_seconds: _Optional[float] = ..., contention: _Optional[float] = ...) -> None: ...
+    def __init__(self, attention_share: _Optional[float] = ..., optimizer_share: _Optional[float] = ..., launch_seconds: _Optional[float] = ..., update_seconds: _Optional[float] = ..., contention: _Optional[float] = ..., bucket_share: _Optional[float] = ...) -> None: ...
 
 class Sustained(_message.Message):
     __slots__ = ["attention_share", "launch_seconds", "matmul_share", "memory_share", "network_share", "node_share"]

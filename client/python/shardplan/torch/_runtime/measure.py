@@ -29,6 +29,8 @@ _LONG_ENOUGH_SECONDS = 0.012
 _CPU_ELEMENTS = 2**20
 _LAYERS = 8
 _HEAD = 64
+# The weights of a layer share a bucket, but some that lie outside the layers travel alone.
+_TENSORS_PER_BUCKET = 5
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -120,6 +122,7 @@ def _measure(bench: "_Bench") -> Cluster:
             launch_seconds=min(fixed("launch"), 1),
             update_seconds=min(fixed("update"), 1),
             contention=bench.contention(probes, seconds, linked),
+            bucket_share=1 / _TENSORS_PER_BUCKET,
         ),
     )
 
