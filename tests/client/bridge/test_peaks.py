@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardplan.torch._headroom import headroom_bytes
 from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.test_precision import AutocastLlama
@@ -81,3 +82,34 @@ def test_a_reshape_that_copies_is_not_saved(client, pool):
     # A few copies pass while a layer runs. To save one in each would double the peak.
     assert min(pool.run(peak_of_a_step, case, plan)) < 1.15 * plan.peak_memory_bytes
     check_training(pool, case, plan)
+
+
+class NarrowLayers(nn.Module):
+    """What a stage receives is about as large as anything that it saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(8))
+        )
+
+    def forward(self, x):
+        return self.layers(x).sum()
+
+
+def peak_in_a_pipeline(case, plan):
+    """Without the caller's batch, and the two floats that are the loss and its scale."""
+    model, (args, _) = parallel_model(case, plan), case.batch()
+    with Memory() as memory:
+        memory.add(args[0])
+        model(*args).backward()
+    return memory.peak - args[0].nbytes - 8
+
+
+def test_headroom_covers_what_arrives_before_its_pass(client, pool):
+    case = zoo.Case(NarrowLayers, rows)
+    options = {"pipeline": 0, "microbatches": 8, "optimizer_bytes_per_element": 0}
+    plan = plan_of(client, case, (4,), **options)
+    peaks = pool.run(peak_in_a_pipeline, case, plan)
+    for peak, stage, room in zip(peaks, plan.pipeline.stages, headroom_bytes(plan), strict=True):
+        assert peak <= stage.plan.peak_memory_bytes + room

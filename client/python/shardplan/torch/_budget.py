@@ -30,9 +30,8 @@ def within_budget(
     def unmet_bytes(plan: Plan, with_headroom: bool) -> int:
         """The most that a stage holds beyond its peak, among those that this takes over budget."""
         unmet = 0
-        for stage, beyond in zip(stages_of(plan), others, strict=True):
-            beyond += _result_bytes(stage.plan, traced)
-            beyond += headroom_bytes(stage, plan.mesh) if with_headroom else 0
+        for stage, other, room in zip(stages_of(plan), others, headroom_bytes(plan), strict=True):
+            beyond = other + _result_bytes(stage.plan, traced) + (room if with_headroom else 0)
             if stage.plan.peak_memory_bytes + beyond > budget_bytes:
                 unmet = max(unmet, beyond)
         return unmet
@@ -53,7 +52,7 @@ def within_budget(
                     ) from None
                 warnings.warn(
                     f"The plan fits its budget of {budget_bytes} bytes, but none leaves another "
-                    f"{unmet} for the kernels' temporaries, so a step may exceed it by that much",
+                    f"{unmet} for the runtime's own buffers, so a step may exceed it by that much",
                     stacklevel=2,
                 )
                 break

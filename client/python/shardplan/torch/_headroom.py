@@ -1,5 +1,6 @@
 """The buffers of this runtime that the server does not know of."""
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,10 @@ import torch
 from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan, PlannedNode, Stage
 from shardplan.torch._lowering.kernel import WIDE, widened
+from shardplan.torch._runtime.one_f_one_b import ends_of, finishing_order
+from shardplan.torch._runtime.tasks import Pass
 from shardplan.torch._sharding import Sharding
+from shardplan.torch._stages import stages_of
 
 # Their kernels are several ops, with at most two wide temporaries like their first operand.
 _SPELLED_OUT = ("rms_norm", "rms_norm_grad", "rotary_embedding", "rotary_embedding_grad")
@@ -18,8 +22,35 @@ _LOSSES = ("cross_entropy_with_softmax", "cross_entropy_with_softmax_grad")
 _LOSS_BYTES_PER_ROW = 48
 
 
-def headroom_bytes(stage: Stage, mesh: Mesh) -> int:
-    """The most that it holds beyond its peak."""
+def headroom_bytes(plan: Plan) -> list[int]:
+    """By stage, the most that it holds beyond its peak."""
+    stages = zip(stages_of(plan), _waiting_bytes(plan), strict=True)
+    return [_kernels_bytes(stage, plan.mesh) + waiting for stage, waiting in stages]
+
+
+def _waiting_bytes(plan: Plan) -> list[int]:
+    """By stage, the most that has arrived for its later passes while one runs."""
+    stages = stages_of(plan)
+    transfers = plan.pipeline.transfers if plan.pipeline else ()
+    # By pass, how it changes what waits in each stage.
+    changes: dict[Pass, list[tuple[int, int]]] = collections.defaultdict(list)
+    for transfer in transfers:
+        sender, receiver = ends_of(transfer)
+        sent = stages[sender.chunk % len(stages)].plan.outputs[transfer.output]
+        size, stage = shard_bytes(sent.tensor, plan.mesh), receiver.chunk % len(stages)
+        changes[sender].append((stage, size))
+        changes[receiver].append((stage, -size))
+    waiting, most = [0] * len(stages), [0] * len(stages)
+    trains = any(during.backward for during in changes)
+    for during, _ in finishing_order(plan, transfers, trains):
+        for stage, size in changes[during]:
+            waiting[stage] += size
+        own = during.chunk % len(stages)
+        most[own] = max(most[own], waiting[own])
+    return most
+
+
+def _kernels_bytes(stage: Stage, mesh: Mesh) -> int:
     kept = passing = 0
     nodes = tuple(stage.plan.nodes)
     for node, room in zip(nodes, rooms(stage.plan), strict=True):
