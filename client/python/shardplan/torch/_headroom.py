@@ -9,8 +9,7 @@ import torch
 from shardplan.placement import Mesh, Tensor
 from shardplan.plan import Plan, PlannedNode, Stage
 from shardplan.torch._lowering.kernel import WIDE, widened
-from shardplan.torch._runtime.one_f_one_b import ends_of, finishing_order
-from shardplan.torch._runtime.tasks import Pass
+from shardplan.torch._one_f_one_b import Pass, ends_of, finishing_order
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._stages import stages_of
 

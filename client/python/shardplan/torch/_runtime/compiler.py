@@ -14,6 +14,7 @@ from shardplan.plan import Plan, PlannedNode, PlannedOutput
 from shardplan.reshard import Reshard, Step
 from shardplan.torch._headroom import copying_views, rooms
 from shardplan.torch._matching import Match
+from shardplan.torch._one_f_one_b import Pass
 from shardplan.torch._runtime import node_calls
 from shardplan.torch._runtime.copies import copying_dims, uneven_dims, with_equal_copies
 from shardplan.torch._runtime.grid import Grid
@@ -22,7 +23,7 @@ from shardplan.torch._runtime.node_calls import Run
 from shardplan.torch._runtime.reshards import Collective, Move, moves
 from shardplan.torch._runtime.schedule import Action
 from shardplan.torch._runtime.tape import Shards
-from shardplan.torch._runtime.tasks import Leeway, Once, Pass, Task, Travel, needed
+from shardplan.torch._runtime.tasks import Leeway, Once, Task, Travel, needed
 from shardplan.torch._runtime.ties import Ties, slot_shardings, tie
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._stages import forward_nodes, stages_of

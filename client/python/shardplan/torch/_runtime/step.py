@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from shardplan.torch._lowering.kernel import Block, widened
+from shardplan.torch._one_f_one_b import Pass
 from shardplan.torch._runtime.collectives import Pending
 from shardplan.torch._runtime.compiler import LOSS_GRADIENT, TURN
 from shardplan.torch._runtime.grid import Grid
@@ -14,7 +15,6 @@ from shardplan.torch._runtime.launch import Turn
 from shardplan.torch._runtime.reshards import gathered
 from shardplan.torch._runtime.schedule import Registers, Runner, Schedule
 from shardplan.torch._runtime.sweep import Message, Sweep
-from shardplan.torch._runtime.tasks import Pass
 from shardplan.torch._sharding import Sharding, overlap
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shardplan.pipeline import Transfer
 from shardplan.torch._matching import Match
+from shardplan.torch._one_f_one_b import Pass, ends_of, finishing_order
 from shardplan.torch._runtime.buckets import in_travelling_order
 from shardplan.torch._runtime.compiler import Location, Output, Program
-from shardplan.torch._runtime.one_f_one_b import ends_of, finishing_order
 from shardplan.torch._runtime.schedule import Schedule, named
-from shardplan.torch._runtime.tasks import Once, Pass, Task, needed
+from shardplan.torch._runtime.tasks import Once, Task, needed
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._stages import forward_nodes, kept_outputs, stages_of
 

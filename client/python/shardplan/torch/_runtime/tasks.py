@@ -6,15 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardplan.torch._one_f_one_b import Pass
 from shardplan.torch._runtime.reshards import Collective
 from shardplan.torch._runtime.schedule import Action, named
-
-
-class Pass(NamedTuple):
-    """The forward or the backward pass of one chunk."""
-
-    chunk: int
-    backward: bool
 
 
 class Leeway(enum.Enum):

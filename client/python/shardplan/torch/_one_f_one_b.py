@@ -2,11 +2,19 @@
 
 import collections
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardplan.pipeline import Transfer
 from shardplan.plan import Plan
-from shardplan.torch._runtime.tasks import Pass
 from shardplan.torch._stages import stages_of
+
+
+class Pass(NamedTuple):
+    """The forward or the backward pass of one chunk."""
+
+    chunk: int
+    backward: bool
+
 
 Slot = tuple[Pass, int]
 """A pass of one microbatch."""
