@@ -30,8 +30,9 @@ def within_budget(
     def unmet_bytes(plan: Plan, with_headroom: bool) -> int:
         """The most that a stage holds beyond its peak, among those that this takes over budget."""
         unmet = 0
-        for stage, other, room in zip(stages_of(plan), others, headroom_bytes(plan), strict=True):
-            beyond = other + _result_bytes(stage.plan, traced) + (room if with_headroom else 0)
+        rooms = headroom_bytes(plan) if with_headroom else [0] * len(others)
+        for stage, other, room in zip(stages_of(plan), others, rooms, strict=True):
+            beyond = other + room + _result_bytes(stage.plan, traced)
             if stage.plan.peak_memory_bytes + beyond > budget_bytes:
                 unmet = max(unmet, beyond)
         return unmet
@@ -56,14 +57,15 @@ def within_budget(
                     stacklevel=2,
                 )
                 break
-    stages = [stage.plan.response for stage in stages_of(plan)]
-    for stage, response in zip(stages_of(plan), stages, strict=True):
-        size = _result_bytes(stage.plan, traced)
+    peaks = []
+    for stage in stages_of(plan):
+        response, size = stage.plan.response, _result_bytes(stage.plan, traced)
         response.peak_memory_bytes += size
         response.summary.memory.activations_bytes += size
-    plan.response.peak_memory_bytes = max(stage.peak_memory_bytes for stage in stages)
-    for response in (plan.response, *stages):
         response.memory_budget_bytes = budget_bytes
+        peaks.append(response.peak_memory_bytes)
+    plan.response.peak_memory_bytes = max(peaks)
+    plan.response.memory_budget_bytes = budget_bytes
     return Plan(plan.mesh, plan.response, memory_budget_bytes=budget_bytes)
 
 
