@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardplan import Pipeline
 from shardplan.torch._headroom import headroom_bytes
 from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
@@ -87,11 +88,12 @@ def test_a_reshape_that_copies_is_not_saved(client, pool):
 class NarrowLayers(nn.Module):
     """What a stage receives is about as large as anything that it saves."""
 
-    def __init__(self):
+    def __init__(self, frozen):
         super().__init__()
         self.layers = nn.Sequential(
             *(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(8))
         )
+        self.layers[:frozen].requires_grad_(False)
 
     def forward(self, x):
         return self.layers(x).sum()
@@ -106,9 +108,12 @@ def peak_in_a_pipeline(case, plan):
     return memory.peak - args[0].nbytes - 8
 
 
-def test_headroom_covers_what_arrives_before_its_pass(client, pool):
-    case = zoo.Case(NarrowLayers, rows)
-    options = {"pipeline": 0, "microbatches": 8, "optimizer_bytes_per_element": 0}
+# If only the last stage trains, no gradient holds the others back.
+@pytest.mark.parametrize(("frozen", "chunks"), [(0, ()), (7, (1, 1, 1, 6))])
+def test_headroom_covers_what_arrives_before_its_pass(client, pool, frozen, chunks):
+    case = zoo.Case(functools.partial(NarrowLayers, frozen), rows)
+    stages = Pipeline(0, chunk_segments=chunks)
+    options = {"pipeline": stages, "microbatches": 8, "optimizer_bytes_per_element": 0}
     plan = plan_of(client, case, (4,), **options)
     peaks = pool.run(peak_in_a_pipeline, case, plan)
     for peak, stage, room in zip(peaks, plan.pipeline.stages, headroom_bytes(plan), strict=True):

@@ -40,7 +40,7 @@ def _waiting_bytes(plan: Plan) -> list[int]:
         changes[sender].append((stage, size))
         changes[receiver].append((stage, -size))
     waiting, most = [0] * len(stages), [0] * len(stages)
-    trains = any(during.backward for during in changes)
+    trains = any(x.gradient_of for stage in stages for x in stage.plan.outputs)
     for during, _ in finishing_order(plan, transfers, trains):
         for stage, size in changes[during]:
             waiting[stage] += size
