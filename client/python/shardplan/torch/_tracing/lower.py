@@ -44,16 +44,26 @@ class Lowered:
     narrowed: Sequence[Value] = ()
 
 
-def lower(export: Export, options: ImportOptions, training: bool) -> Lowered:
-    """Unless `training`, an op need only have the right values."""
+def simplify_export(export: Export, options: ImportOptions) -> None:
+    """In place, once, before any lowering."""
     simplify(export.graph, [move_casts] if options.version > 1 else [])
-    return _ModelLowering(export, options, training).run()
+
+
+def lower(export: Export, options: ImportOptions, seeds: Sequence[int]) -> Lowered:
+    """An op need have the right gradient only if the outputs at the `seeds` depend on it."""
+    return _ModelLowering(export, options, seeds).run()
+
+
+def trained_outputs(export: Export) -> set[int]:
+    """The positions of those that have a gradient."""
+    trained, (*_, output) = _trained(export), export.graph.nodes
+    return {position for position, node in enumerate(output.args[0]) if node in trained}
 
 
 class _ModelLowering:
-    def __init__(self, export: Export, options: ImportOptions, training: bool) -> None:
-        self._export, self._training = export, training
-        self._differentiated = _differentiated(export) if training else set()
+    def __init__(self, export: Export, options: ImportOptions, seeds: Sequence[int]) -> None:
+        self._export, self._training = export, bool(seeds)
+        self._differentiated = _differentiated(export, seeds) if seeds else set()
         self._options, self._replicates = options, options.replicate_unsupported
         self._builder = Builder(options.custom_rules)
         self._values: dict[torch.fx.Node, Any] = {}
@@ -173,9 +183,9 @@ class _ModelLowering:
             raise unsupported.unsupported_ops_error(ops, unplannable)
 
 
-def _differentiated(export: Export) -> set[torch.fx.Node]:
-    """The nodes on the way from the loss back to a parameter that is not frozen."""
-    *nodes, output = export.graph.nodes
+def _trained(export: Export) -> set[torch.fx.Node]:
+    """The nodes whose gradients reach a parameter that is not frozen."""
+    *nodes, _ = export.graph.nodes
     trained = set()
     for node in nodes:
         examples = pytree.tree_leaves(node.meta.get("val"))
@@ -186,7 +196,13 @@ def _differentiated(export: Export) -> set[torch.fx.Node]:
             and any(isinstance(x, torch.Tensor) and is_inexact(x.dtype) for x in examples)
         ):
             trained.add(node)
-    found = set() if export.loss is None else {output.args[0][export.loss]} & trained
+    return trained
+
+
+def _differentiated(export: Export, seeds: Sequence[int]) -> set[torch.fx.Node]:
+    """Those of them that the outputs at the `seeds` depend on."""
+    trained, (*nodes, output) = _trained(export), export.graph.nodes
+    found = {output.args[0][position] for position in seeds} & trained
     for node in reversed(nodes):
         if node in found:
             found.update(x for x in node.all_input_nodes if x in trained)

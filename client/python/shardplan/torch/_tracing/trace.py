@@ -1,7 +1,8 @@
 """A traced model: the graph that the server plans, and a local kernel for each of its nodes."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +17,14 @@ from shardplan.torch._lowering.values import Node, Spec, Value, dtype_name
 from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.export import Export, export
-from shardplan.torch._tracing.lower import Lowered, lower
+from shardplan.torch._tracing.lower import Lowered, lower, simplify_export, trained_outputs
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import Fixed
+
+Seeds = tuple[int, ...]
+"""The results that a backward pass starts from, ascending: LOSS, or indices among the leaves."""
+
+LOSS = -1
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ class Trace:
         shows_checkpoints: Whether the model took the call for a training one, and so checkpointed
             all that it would.
         microbatches: The graph is that of one.
+        seeds: The kernels have the right gradients for a backward pass from these.
     """
 
     graph: Graph
@@ -96,6 +103,87 @@ class Trace:
     stored_dtypes: Mapping[str, str] = field(default_factory=dict)
     shows_checkpoints: bool = False
     microbatches: Microbatches = field(default_factory=Microbatches)
+    seeds: Seeds = ()
+
+    def output(self, seed: int) -> str | None:
+        """The graph output that a result is, unless it is no tensor or was not kept."""
+        result = self.loss if seed == LOSS else self.results[seed]
+        return result if isinstance(result, str) else None
+
+
+class Capture:
+    """One call of a model. Its trace depends on the results that a backward pass starts from.
+
+    Attributes:
+        state: The names of the parameters and buffers.
+        trained: Those of the parameters that are not frozen.
+        differentiable: The results that depend on those, and the loss if it does.
+        usual_seeds: The loss, or without one every result that can have a gradient.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: ImportOptions,
+        training: bool | None,
+        grad_enabled: bool,
+    ) -> None:
+        with _by_the_options_alone():
+            self._export = exported = export(model, args, kwargs, options, training, grad_enabled)
+            simplify_export(exported, options)
+        self._name, self._options = type(model).__name__, options
+        self._traces: dict[Seeds, Trace] = {}
+        self.is_training = model.training if training is None else training
+        self.reads, self.reads_grad_mode = exported.call.reads, exported.call.grad_mode.was_asked
+        self._shows_checkpoints = self.is_training and (grad_enabled or not self.reads_grad_mode)
+        self.state = frozenset(exported.inputs.keys() - set(exported.arguments))
+        self.trained = frozenset(name for name, frozen in exported.parameters.items() if not frozen)
+        leaves = ((LOSS, exported.loss), *enumerate(exported.results))
+        self._positions = {index: at for index, at in leaves if isinstance(at, int)}
+        flowing = trained_outputs(exported)
+        self.differentiable = tuple(x for x, at in self._positions.items() if at in flowing)
+        self.usual_seeds = self.differentiable if exported.loss is None else (LOSS,)
+
+    def trace(self, seeds: Seeds) -> Trace:
+        """Without seeds, it need only have the right values."""
+        if seeds not in self._traces:
+            with _by_the_options_alone():
+                lowered = lower(self._export, self._options, [self._positions[x] for x in seeds])
+            self._traces[seeds] = self._trace(lowered, seeds)
+        return self._traces[seeds]
+
+    def has(self, seeds: Seeds) -> bool:
+        return self._positions.keys() >= set(seeds)
+
+    def _trace(self, lowered: Lowered, seeds: Seeds) -> Trace:
+        exported, options = self._export, self._options
+        names = {position: value.name for position, value in lowered.outputs.items()}
+        rules = _custom_rules(lowered, options)
+        results = [x for node in lowered.nodes for x in node.outputs if x is not None]
+        stored = {x.name: dtype_name(exported.inputs[x.name].dtype) for x in lowered.narrowed}
+        return Trace(
+            graph=_graph(self._name, exported, lowered),
+            kernels=[node.kernel for node in lowered.nodes],
+            specs={x.name: x.spec for x in (*lowered.inputs, *lowered.constants, *results)},
+            custom_rules=rules,
+            custom_calls=[_call(x) for x in lowered.nodes if x.rule in options.custom_rules],
+            random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),
+            arguments=exported.arguments,
+            constants={value.name: tensor for value, tensor in lowered.constants.items()},
+            updated={name: names[i] for name, i in exported.updated.items()},
+            assignments=exported.call.assignments,
+            reads=self.reads,
+            reads_grad_mode=self.reads_grad_mode,
+            results=[names[leaf] if isinstance(leaf, int) else leaf for leaf in exported.results],
+            result_tree=exported.call.result_tree,
+            loss=None if exported.loss is None else names[exported.loss],
+            digest=_digest(exported, lowered, rules),
+            shows_checkpoints=self._shows_checkpoints,
+            stored_dtypes=stored,
+            seeds=seeds,
+        )
 
 
 def trace(
@@ -114,35 +202,15 @@ def trace(
             modules are in.
         grad_enabled: What `torch.is_grad_enabled()` tells the model.
     """
-    options = options or ImportOptions()
-    is_training = model.training if training is None else training
-    # Whatever the caller has switched on. Only the options say how the model is called.
+    captured = Capture(model, args, kwargs, options or ImportOptions(), training, grad_enabled)
+    return captured.trace(captured.usual_seeds if captured.is_training else ())
+
+
+@contextlib.contextmanager
+def _by_the_options_alone() -> Iterator[None]:
+    """Whatever the caller has switched on, only the options say how the model is called."""
     with torch.device("cpu"), autocast_state({"cpu": None, "cuda": None}):
-        exported = export(model, args, kwargs, options, training, grad_enabled)
-        lowered = lower(exported, options, is_training)
-    names = {position: value.name for position, value in lowered.outputs.items()}
-    rules = _custom_rules(lowered, options)
-    results = [x for node in lowered.nodes for x in node.outputs if x is not None]
-    return Trace(
-        graph=_graph(type(model).__name__, exported, lowered),
-        kernels=[node.kernel for node in lowered.nodes],
-        specs={x.name: x.spec for x in (*lowered.inputs, *lowered.constants, *results)},
-        custom_rules=rules,
-        custom_calls=[_call(node) for node in lowered.nodes if node.rule in options.custom_rules],
-        random_nodes=frozenset(i for i, node in enumerate(lowered.nodes) if node.may_draw),
-        arguments=exported.arguments,
-        constants={value.name: tensor for value, tensor in lowered.constants.items()},
-        updated={name: names[i] for name, i in exported.updated.items()},
-        assignments=exported.call.assignments,
-        reads=exported.call.reads,
-        reads_grad_mode=exported.call.grad_mode.was_asked,
-        results=[names[leaf] if isinstance(leaf, int) else leaf for leaf in exported.results],
-        result_tree=exported.call.result_tree,
-        loss=None if exported.loss is None else names[exported.loss],
-        digest=_digest(exported, lowered, rules),
-        shows_checkpoints=is_training and (grad_enabled or not exported.call.grad_mode.was_asked),
-        stored_dtypes={x.name: dtype_name(exported.inputs[x.name].dtype) for x in lowered.narrowed},
-    )
+        yield
 
 
 def _names(values: Sequence[Value | None]) -> list[str | None]:
