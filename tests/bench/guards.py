@@ -33,10 +33,11 @@ def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
     from torch.distributed.device_mesh import init_device_mesh
 
     from shardplan.torch import parallelize
+    from shardplan.torch._runtime.batch import Batch
 
     model, batch = _build()
     parallelize(model, plan, init_device_mesh("cpu", plan.mesh.shape))
-    optimizer = torch.optim.AdamW(model.parameters())
+    forward, optimizer = model.forward, torch.optim.AdamW(model.parameters())
 
     def step_after(check: Any) -> tuple[float, float]:
         """A check is timed where it really runs, with caches that a step has just filled."""
@@ -49,8 +50,8 @@ def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
         return checked - start, time.process_time() - checked
 
     def one_round() -> tuple[float, float, float]:
-        guards, _ = step_after(lambda: model.forward.check_alone((), batch))
-        return guards, *step_after(lambda: model.forward.check((), batch))
+        guards, _ = step_after(lambda: forward.check_alone(Batch(forward._grid, forward._bind((), batch))))
+        return guards, *step_after(lambda: forward.check((), batch))
 
     one_round()
     return [one_round() for _ in range(rounds)]

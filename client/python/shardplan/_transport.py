@@ -109,6 +109,10 @@ class Connection:
         self._has_reached_server = False
         self._closed = threading.Event()
 
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
     def close(self) -> None:
         with _fork.LOCK:
             if not _fork.is_own(self._channel):

@@ -1,6 +1,7 @@
 """The client: one method per RPC."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from shardplan import _checks, _decode, _encode
@@ -64,6 +65,7 @@ class Client:
         self._plan_timeout_seconds = checked_timeout(plan_timeout_seconds, "plan_timeout_seconds")
         self._cache = AnswerCache(cache_size)
         self._limits: Mapping[str, int] | None = None
+        self._last_calls: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._connection = Connection(
             address, tls, connect_timeout_seconds, reconnect_timeout_seconds
         )
@@ -71,16 +73,31 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, raised: object, *_: object) -> None:
+        if raised:
+            self._last_calls.clear()
         self.close()
 
     def close(self) -> None:
         """Cancels calls in flight, disconnects, and ends the private server if there is one.
 
-        Later calls raise ValueError.
+        Later calls raise ValueError. A PyTorch plan that has put off `eval()` mode plans it first.
         """
-        self._connection.close()
-        self._cache.clear()
+        try:
+            while self._last_calls:
+                if method := self._last_calls.pop()():
+                    method()
+        finally:
+            self._connection.close()
+            self._cache.clear()
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed
+
+    def _call_before_closing(self, method: Callable[[], None]) -> None:
+        """Unless its object is gone by then."""
+        self._last_calls = [x for x in self._last_calls if x()] + [weakref.WeakMethod(method)]
 
     def wait_until_ready(self, *, timeout_seconds: float | None = None) -> ServerInfo:
         """Waits for a server that is still starting, where other methods would soon give up."""

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardplan import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._runtime import variants
+from shardplan.torch import _captures
 from shardplan.torch._runtime.guards import Guards
 from shardplan.torch._tracing.snapshot import Snapshot
 from shardplan.torch._tracing.trace import trace
@@ -231,13 +231,12 @@ def change_within_the_plan(plan):
     with torch.no_grad():
         losses.append(loss_of(model, TEMPERED))
     with pytest.MonkeyPatch.context() as patch, FlopCounterMode(display=False):
-        patch.delattr(variants, "trace")  # These states have been met.
+        patch.delattr(_captures, "Capture")  # These states have been met.
         with torch.no_grad():
             losses.append(loss_of(model, TEMPERED))
         losses.append(loss_of(model, TEMPERED))
-    with contextlib.nullcontext() if plan is None else pytest.warns(match="because model.step was"):
-        for model.step in range(2, 5):
-            losses.append(loss_of(model, TEMPERED))
+    for model.step in range(2, 5):
+        losses.append(loss_of(model, TEMPERED))
     return [loss.item() for loss in losses], gradients_of(model)
 
 
@@ -260,14 +259,14 @@ def change_beyond_the_plan(plan):
     globally = nn.modules.module.register_module_forward_hook
     for change, message in [
         (lambda: changed(model.dropout, "p", 0.5), "model.dropout.p was 0.0, and is 0.5"),
-        (lambda: changed(model, "step", 200), None),  # That is the graph planned for eval().
+        (lambda: changed(model, "step", 200), "model.step was 0"),  # Planned only for eval().
         (lambda: changed(model, "up", other), "its up.weight was added, removed, tied"),
-        (lambda: model.up.register_forward_hook(lambda *_: None), "new forward hook on up"),
+        (lambda: model.up.register_forward_hook(lambda *x: -x[2]), "up._forward_hooks was"),
         (lambda: model.up.register_full_backward_hook(print), "has a backward hook"),
         (lambda: globally(lambda *_: None), "global module hook"),
         (lambda: torch.autocast(device_type()), "is called under autocast"),
     ]:
-        with change(), pytest.raises(FailedPreconditionError, match=message or "planned without"):
+        with change(), pytest.raises(FailedPreconditionError, match=message):
             loss_of(model, TEMPERED).backward()
         assert_close(loss_of(model, TEMPERED), loss_of(alone, TEMPERED))
 
@@ -280,9 +279,10 @@ def change_on_one_rank(plan):
     model, ((x,), _) = parallel_model(TEMPERED, plan), TEMPERED.batch()
     for change, message in [
         (lambda: changed(model.dropout, "p", 0.5), "model.dropout.p was 0.0"),
-        (lambda: changed(model, "step", 200), "rank 2 has 'the graph for evaluation"),
+        (lambda: changed(model, "step", 200), "On rank 2, model.step was 0, and is 200"),
+        (lambda: changed(model, "temperature", torch.zeros(8)), "On rank 2, the checksum of"),
         (torch.no_grad, "rank 0 has 'gradients on.* rank 2 has 'gradients off"),
-        (lambda: torch.autocast(device_type()), "is called under autocast"),
+        (lambda: torch.autocast(device_type()), "rank 2 has 'gradients on, under autocast"),
     ]:
         with (
             change() if dist.get_rank() == 2 else contextlib.nullcontext(),

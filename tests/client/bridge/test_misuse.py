@@ -1,7 +1,7 @@
 """Each mistake gets an error that names it, on every rank, and never a hang or a wrong number."""
 
-import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -65,7 +65,7 @@ def test_another_call_than_the_planned_one(pool, plan):
 def differentiate_wrongly(plan):
     model, ((x,), _) = parallel_model(SCALED, plan), SCALED.batch()
     returned = model(x)
-    with pytest.raises(FailedPreconditionError, match="only that of the loss is planned"):
+    with pytest.raises(FailedPreconditionError, match=r"for \['loss', 'hidden'\], for which there is no"):
         (returned["loss"] + returned["hidden"].full_tensor().sum()).backward()
     with pytest.raises(FailedPreconditionError, match="create_graph"):
         torch.autograd.grad(model(x)["loss"], list(model.parameters()), create_graph=True)
@@ -80,7 +80,7 @@ def differentiate_wrongly(plan):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
-    with pytest.raises(FailedPreconditionError, match="planned without one"):
+    with pytest.raises(FailedPreconditionError, match=r"for \['loss'\], for which there is no"):
         model.eval()(x)["loss"].backward()
 
 
@@ -93,7 +93,7 @@ def change_afterwards(plan):
     with pytest.raises(InvalidArgumentError, match="distributed already"):
         parallelize(model, plan, device_mesh((2, 2)))
     with pytest.raises(TypeError, match="use its state_dict"):
-        copy.deepcopy(model)
+        pickle.dumps(model)
 
     model.layers[2].eval()
     with pytest.raises(FailedPreconditionError, match=r"not planned: model.layers.2.training was"):

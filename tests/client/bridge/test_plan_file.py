@@ -35,12 +35,13 @@ def path(plan, tmp_path):
 
 
 def test_every_field_comes_back(plan, path):
+    plan.complete()
     nested = {"z": [1, True, None, "é"], "a": ({3: -math.inf}, plan.args[0].bfloat16())}
     plan = dataclasses.replace(plan, kwargs=nested)
-    assert plan.evaluation is not None
+    assert plan.variants and dataclasses.fields(plan)[-1].name == "origin"
     plan.save(path)
     loaded = load_plan(str(path))
-    for field in dataclasses.fields(plan):
+    for field in dataclasses.fields(plan)[:-1]:  # The last is what it has of this process.
         saved, read = getattr(plan, field.name), getattr(loaded, field.name)
         assert repr(read) == repr(saved) if field.name in ("args", "kwargs") else read == saved
     assert list(path.parent.iterdir()) == [path]

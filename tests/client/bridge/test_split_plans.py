@@ -106,7 +106,7 @@ def test_a_saved_plan_trains_and_evaluates(client, pool, tmp_path, options):
 def test_evaluation_leaves_out_what_no_stage_can_compute(client):
     case = zoo.Case(functools.partial(Tagger, summarizes=True), tagged)
     plan = training.plan_of(client, case, (2,), pipeline=0)
-    assert plan.evaluation is not None and plan.evaluation_rewrite.keep == ()
+    assert plan.evaluation is not None and plan.variants[0].rewrite.keep == ()
 
 
 class Wide(nn.Linear):

@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable
 
 from shardplan import _checks
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from shardplan.pipeline import Pipeline
 from shardplan.placement import Mesh
 from shardplan.plan import Plan
-from shardplan.torch._planner import Planner, Target
+from shardplan.torch._planner import Target
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
 # From the outside in, after any dim of stages. They are only names: any dim may cut any tensor.
@@ -52,9 +53,9 @@ class MeshSearch:
     """
 
     def __init__(
-        self, planner: Planner, cluster: ClusterMessage, pipeline: Pipeline | None
+        self, solve: Callable[[Target], Plan], cluster: ClusterMessage, pipeline: Pipeline | None
     ) -> None:
-        self._planner, self._cluster, self._pipeline = planner, cluster, pipeline
+        self._solve, self._cluster, self._pipeline = solve, cluster, pipeline
         hardware = cluster.hardware
         self._devices: int = hardware.devices
         node = hardware.devices_per_node or (72 if hardware.device.lower() == "gb200" else 8)
@@ -124,7 +125,7 @@ class MeshSearch:
         mesh = Mesh(shape, (str(pipeline.mesh_dim), *names)) if pipeline else Mesh(sizes, names)
         target = Target(mesh, self._cluster, pipeline)
         try:
-            plan = self._planner.solve(target)
+            plan = self._solve(target)
         # These are the same on every rank, unlike a timeout. Too many stages are one example.
         except (FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError) as error:
             self._errors.append(error)

@@ -1,6 +1,7 @@
 """Between PyTorch's meshes and the server's."""
 
 import math
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardplan import _checks
 from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh
+
+_T = TypeVar("_T")
 
 
 def make_device_mesh(mesh: Mesh, device_type: str | None) -> DeviceMesh:
@@ -38,6 +41,15 @@ def _served_device_type() -> str:
     if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
         return "cpu"
     return accelerator.type
+
+
+def gather_over(mesh: DeviceMesh, own: list[_T]) -> list[_T]:
+    """The lists of all its ranks end to end, in the same order on each."""
+    for dim in reversed(range(mesh.ndim)):
+        lists: list[Any] = [None] * mesh.size(dim)
+        dist.all_gather_object(lists, own, group=mesh.get_group(dim))
+        own = [entry for entries in lists for entry in entries]
+    return own
 
 
 def replicas_of(mesh: DeviceMesh) -> torch.Tensor:

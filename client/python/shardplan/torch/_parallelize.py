@@ -8,16 +8,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardplan import _checks
+from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError
 from shardplan.plan import Plan
+from shardplan.torch._arguments import describe
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._runtime.arguments import describe
 from shardplan.torch._runtime.checkpoint import Source
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.initialize import Init
+from shardplan.torch._runtime.original import Original
 from shardplan.torch._runtime.rank_order import put_in_order
 from shardplan.torch._runtime.state import StateRef, state_refs
+from shardplan.torch._runtime.supply import Supply
 from shardplan.torch._runtime.weights import distribute
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._stages import given_inputs, stages_of, stored_shardings
@@ -31,6 +34,7 @@ def parallelize(
     plan: ModelPlan,
     device_mesh: DeviceMesh,
     *,
+    client: Client | None = None,
     checkpoint: Source | None = None,
     checkpoint_key: str | None = None,
     init: Init | None = None,
@@ -49,6 +53,8 @@ def parallelize(
         plan: From `plan` or `load_plan`.
         device_mesh: Of the plan's shape. It decides the device. If its ranks do not ascend, it is
             given process groups that follow its order.
+        client: Plans the calls that the plan has not met. By default it is the one that made the
+            plan, if that was in this process. One rank's is enough.
         checkpoint: A `torch.distributed.checkpoint` folder or reader, saved under any plan or none.
         checkpoint_key: Where that keeps the model's state dict, if not at its top: "model" for one
             saved as `{"model": ..., "optimizer": ...}`.
@@ -63,12 +69,14 @@ def parallelize(
         inner = uncompiled(_checks.instance("model", model, nn.Module))
         if not isinstance(plan, ModelPlan):
             raise _checks.mismatch("plan", plan, "what shardplan.torch.plan or load_plan returns")
+        if client is not None:
+            _checks.instance("client", client, Client)
         if checkpoint is None and checkpoint_key is not None:
             raise InvalidArgumentError("checkpoint_key: needs a checkpoint")
         if init is not None and not callable(init):
             raise _checks.mismatch("init", init, "a function of a module")
     grid.check_agreement("plan", plan.fingerprint)
-    grid.check_agreement("evaluation plan", plan.evaluation and plan.evaluation.fingerprint)
+    grid.check_agreement("batch= and pad=", (plan.settings.per_rank, repr(plan.settings.pad)))
     grid.check_agreement("use of checkpoint= and init=", (checkpoint is None, init is None))
     with grid.together():
         _check_mesh(plan, device_mesh)
@@ -76,9 +84,11 @@ def parallelize(
         shardings = _stored_shardings(plan, refs)
         _check_expressible(plan, shardings)
     put_in_order(grid)
-    forward = PlannedForward(grid, inner, plan, refs)
-    distribute(grid, inner, refs, shardings, checkpoint, checkpoint_key, init)
-    forward.install()
+    supply = Supply(grid, plan, client or plan.origin.client)
+    with grid.together():
+        forward = PlannedForward(Original(inner, refs), supply, inner.forward)
+    with forward.installing():
+        distribute(grid, inner, refs, shardings, checkpoint, checkpoint_key, init)
     return model
 
 
@@ -130,8 +140,7 @@ def _stored_shardings(plan: ModelPlan, refs: Mapping[str, StateRef]) -> dict[str
 
 def _check_expressible(plan: ModelPlan, stored: Mapping[str, Sharding]) -> None:
     placed = [(x.name, x.tensor) for _, x in given_inputs(plan) if x.name in stored]
-    for part in filter(None, (plan, plan.evaluation)):
-        placed += [(x.name, x.tensor) for stage in stages_of(part) for x in stage.plan.outputs]
+    placed += [(x.name, x.tensor) for stage in stages_of(plan) for x in stage.plan.outputs]
     for name, tensor in placed:
         if not Sharding.of(tensor, plan.mesh).fits_dtensor:
             raise InvalidArgumentError(f"plan: no DTensor can hold {name!r} as {tensor}")

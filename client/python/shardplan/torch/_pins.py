@@ -13,7 +13,9 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.placement import Cuts, Mesh, Tensor
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._tracing.stand_ins import first_names
+from shardplan.torch._tracing.trace import Trace
 from shardplan.v1.graph_pb2 import Graph
+from shardplan.v1.placement_pb2 import TensorDistAttr
 
 Pins = Mapping[str, Cuts | Sequence[Placement] | None]
 """By name or glob: cuts per tensor dim, DTensor's placements per mesh dim, or None for whole."""
@@ -48,8 +50,23 @@ def resolve(
 def pin_inputs(graph: Graph, pinned: Mapping[str, Tensor], mesh: Mesh) -> None:
     for entry in graph.inputs:
         if entry.name in pinned:
-            entry.tensor.dist_attr.SetInParent()  # Even an empty one pins.
-            entry.tensor.dist_attr.MergeFrom(_encode.dist_attr("pins", pinned[entry.name], mesh))
+            pin(entry.tensor.dist_attr, pinned[entry.name], mesh)
+
+
+def pin_rows(graph: Graph, traced: Trace, rows: int, mesh: Mesh) -> None:
+    """Has the plan take and give a batch as the ranks hold it, so that it pays for any move."""
+    ends: list[tuple[str, Any]] = [(x.name, x) for x in graph.outputs if x.name in traced.results]
+    ends += [(x.name, x.tensor) for x in graph.inputs if x.name in traced.arguments]
+    for name, end in ends:
+        shape = traced.specs[name].shape
+        if shape[:1] == (rows,) and not end.HasField("dist_attr"):
+            cuts = [range(len(mesh.shape)), *[()] * len(shape[1:])]
+            pin(end.dist_attr, Tensor(shape, cuts), mesh)
+
+
+def pin(dist_attr: TensorDistAttr, placed: Tensor, mesh: Mesh) -> None:
+    dist_attr.SetInParent()  # Even an empty one pins.
+    dist_attr.CopyFrom(_encode.dist_attr("pins", placed, mesh))
 
 
 def _matches(pattern: str, known: Mapping[str, str], parameters: Mapping[str, str]) -> list[str]:

@@ -1,31 +1,42 @@
 """Has the server plan a PyTorch model."""
 
+import dataclasses
+import functools
 import inspect
+import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
 from shardplan import _checks, _encode
 from shardplan.client import Client
 from shardplan.cost import ClusterLike
-from shardplan.errors import InvalidArgumentError
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.inference import CustomRule
 from shardplan.pipeline import Pipeline
 from shardplan.placement import Mesh, MeshDim, checked_mesh_dim
-from shardplan.torch import _pins
+from shardplan.plan import Plan
+from shardplan.torch import _pins, _rows
+from shardplan.torch._arguments import Arguments
+from shardplan.torch._captures import all_in_evaluation, capture, in_mode
 from shardplan.torch._devices import with_defaults
 from shardplan.torch._mesh_search import MeshSearch, check_choice
-from shardplan.torch._model_plan import ModelPlan, without_values
-from shardplan.torch._planner import Planner, Question, Target
-from shardplan.torch._precision import with_precision
+from shardplan.torch._meshes import gather_over
+from shardplan.torch._model_plan import ModelPlan, Origin
+from shardplan.torch._planner import Planner, Target
+from shardplan.torch._precision import float_name, with_master_weights, with_precision
+from shardplan.torch._replanning import plan_evaluation
+from shardplan.torch._rewriting.results import check_names
+from shardplan.torch._settings import Settings
 from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.compiled import uncompiled
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.results import PLAIN_TYPES
+from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
 MeshLike = DeviceMesh | Mesh | Mapping[str, SupportsIndex] | Iterable[SupportsIndex] | int
@@ -39,6 +50,8 @@ def plan(
     *,
     mesh: MeshLike | None = None,
     training: bool = False,
+    batch: Literal["whole", "per_rank"] = "whole",
+    pad: Mapping[str, float] | None = None,
     cluster: ClusterLike | None = None,
     pins: _pins.Pins | None = None,
     microbatches: SupportsIndex = 1,
@@ -57,18 +70,22 @@ def plan(
     """Places every tensor of `model(*args, **kwargs)`. Only shapes and dtypes are read.
 
     Call it under the autocast that the model will run under. It is no collective: every rank may
-    call it and get the same plan, or one may call it and save the plan for the others.
+    call it and get the same plan, or one may call it and save the plan for the others. Only with
+    `batch="per_rank"` and a DeviceMesh must all ranks call it, each with its own rows.
 
     Args:
-        client: The connection to the server.
+        client: The connection to the server. While it is open, it plans other calls too.
         model: On any device, meta included. It is left as it was.
         args: The call's positional arguments.
         kwargs: Its keyword arguments.
         mesh: A DeviceMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name. Without one, the
             quickest of a few for the cluster's hardware is chosen. Its dims are "dp" and "tp",
             with that of `pipeline` first, or maybe "mp" between. `ModelPlan.device_mesh` makes it.
-        training: Whether to plan a whole training step. The model must then return a scalar loss,
-            or something with a `.loss` or a "loss". Otherwise a call in `eval()` mode is planned.
+        training: Whether to plan a whole training step, from the model's scalar loss, `.loss` or
+            "loss", or else from all its results. Otherwise a call in `eval()` mode is planned.
+        batch: Whether each rank passes the whole batch, or its own rows of it.
+        pad: By argument, the value that pads it to the longest rank's. Hugging Face's usual
+            arguments need none.
         cluster: Prices the plan, and holds its memory budget. What it leaves out comes from the
             devices of a DeviceMesh. `measure` gives one for any real mesh.
         pins: Placements by parameter name or glob, as in `{"*.q_proj.weight": ["tp", None]}`.
@@ -123,30 +140,141 @@ def plan(
         process_mesh = _mesh(mesh)
     if process_mesh is not None and stages is not None:
         process_mesh.dim_index(stages.mesh_dim, "pipeline")
-    positional, keywords = without_values(_call(model, args, kwargs))
-    question = Question(
-        args=positional,
-        kwargs=keywords,
-        options=with_precision(options, device_type, param_dtype),
-        training=training,
-        pins={} if pins is None else pins,
-        microbatches=count,
-        keep=_checks.each("keep", keep, _checks.text),
+    settings = Settings(
+        cluster=machines,
+        per_rank=_is_per_rank(batch, pad),
+        pad=dict(_checks.entries("pad", pad or {}, _checks.text, _number)),
         recompute=_checks.instance("recompute", recompute, bool),
         overlap=_checks.instance("overlap", overlap, bool),
-        reduce_dtype=reduce_dtype,
-        optimizer_bytes_per_element=optimizer_bytes_per_element,
-        relative_gap=relative_gap,
-        timeout_seconds=timeout_seconds,
+        reduce_dtype=float_name("reduce_dtype", reduce_dtype),
+        optimizer_bytes_per_element=_real(
+            "optimizer_bytes_per_element", optimizer_bytes_per_element
+        ),
+        relative_gap=_real("relative_gap", relative_gap),
+        timeout_seconds=_real("timeout_seconds", timeout_seconds),
     )
-    planner = Planner(client, model, question)
+    if settings.per_rank:
+        ranks = math.prod(process_mesh.shape) if process_mesh else machines.hardware.devices
+        call = _of_all_ranks(model, args, kwargs, settings.pad, mesh, ranks)
+    else:
+        call = _call(model, args, kwargs).outline()
+    options = with_precision(options, device_type, param_dtype)
+    options = with_master_weights(options, model) if training else options
+
+    origin, kept = Origin(client), _checks.each("keep", keep, _checks.text)
+    with in_mode(model, training):
+        captured = capture(model, call, options, training, origin.memos)
+        is_mixed = any(module.training for module in model.modules())
+    is_in_parts = count > 1 or stages is not None
+    traced = captured.trace(_seeds(captured, is_in_parts) if training else ())
+    check_names(kept, traced)
+
+    def evaluated() -> Capture:
+        with all_in_evaluation(model):
+            return capture(model, call, options, False, origin.memos)
+
+    if unused := _unused_rule(options.custom_rules, traced.custom_rules):
+        used = evaluated().trace(()).custom_rules if training else ()
+        if unused := _unused_rule(options.custom_rules, (*traced.custom_rules, *used)):
+            expected = 'an operator, as in "mylib.project", or an autograd function of the model'
+            index = options.custom_rules.index(unused)
+            raise _checks.mismatch(f"custom_rules[{index}].op", unused.op, expected)
+    rows = _rows.count_rows(call) if settings.per_rank else None
+    planner = Planner(client, settings, traced, count, kept if is_in_parts else None, rows)
+    solve = functools.partial(planner.solve, pins={} if pins is None else pins, model=model)
     if process_mesh is None:
-        leaves = pytree.tree_leaves((positional, keywords))
-        rows = next((len(x) for x in leaves if isinstance(x, torch.Tensor) and x.ndim), count)
-        search = MeshSearch(planner, machines, stages)
-        return planner.complete(*search.run(rows // count, pinned=bool(pins)))
-    target = Target(process_mesh, machines, stages)
-    return planner.complete(target, planner.solve(target))
+        rows = next((len(x) for x in call.tensors.values() if x.ndim), count)
+        _, solved = MeshSearch(solve, machines, stages).run(rows // count, pinned=bool(pins))
+    else:
+        solved = solve(Target(process_mesh, machines, stages))
+
+    pinned = tuple(name for name in traced.arguments if name and name in (pins or {}))
+    result = ModelPlan(
+        **{field: getattr(solved, field) for field in Plan.__dataclass_fields__},
+        args=call.args,
+        kwargs=call.kwargs,
+        training=training,
+        custom_calls=tuple(sorted(set(traced.custom_calls))),
+        seeds=traced.seeds,
+        options=options,
+        stored_dtypes=planner.traced.stored_dtypes,
+        rewrite=planner.rewrite,
+        settings=dataclasses.replace(settings, pinned_arguments=pinned),
+        origin=origin,
+    )
+    if training or is_mixed:
+        origin.plan_evaluation = functools.partial(plan_evaluation, call=call, capture=evaluated)
+        client._call_before_closing(result.complete)
+    return result
+
+
+def _seeds(captured: Capture, is_in_parts: bool) -> Seeds:
+    seeds = captured.usual_seeds
+    if not seeds or (is_in_parts and seeds != (LOSS,)):
+        need = "microbatches and pipelines need" if seeds else "training=True needs"
+        raise InvalidArgumentError(
+            f"model: returned no loss, but {need} a scalar, or something with a .loss or a "
+            '"loss". Hugging Face\'s models compute one if they are given labels. '
+            + (
+                "Compute the loss inside a module that wraps the model, or plan without those"
+                if seeds
+                else "None of its results depends on a parameter that is trained"
+            )
+        )
+    return seeds
+
+
+def _unused_rule(given: Sequence[CustomRule], used: Sequence[CustomRule]) -> CustomRule | None:
+    """A rule that this model has no use for is fine, but not a misspelled one."""
+    for rule in given:
+        path = rule.op.removesuffix("_grad").replace("::", ".")
+        try:
+            is_operator = callable(operator.attrgetter(path)(torch.ops)) and "." in path
+        except AttributeError:
+            is_operator = False
+        if not is_operator and rule not in used:
+            return rule
+    return None
+
+
+def _is_per_rank(batch: object, pad: object) -> bool:
+    if _checks.one_of("batch", batch, ("whole", "per_rank")) == "whole" and pad:
+        raise InvalidArgumentError('pad: needs batch="per_rank"')
+    return batch == "per_rank"
+
+
+def _number(field: str, value: Any) -> float:
+    return value if type(value) in (bool, int) else _checks.real(field, value)
+
+
+def _real(field: str, value: SupportsFloat | None) -> float | None:
+    return None if value is None else _checks.real(field, value)
+
+
+def _of_all_ranks(
+    model: torch.nn.Module,
+    args: object,
+    kwargs: object,
+    pad: Mapping[str, float],
+    mesh: object,
+    ranks: int,
+) -> Arguments:
+    """The outline of their call. Only a DeviceMesh has ranks to ask, and else all are alike."""
+    failure, offers = None, []
+    try:
+        call = _call(model, args, kwargs)
+        for field in pad.keys() - call.leaves.keys():
+            raise _checks.mismatch("pad", field, f"one of the arguments: {list(call.tensors)}")
+        offers = [_rows.Offer.of(dist.get_rank() if dist.is_initialized() else 0, call)]
+    except InvalidArgumentError as error:
+        failure = error
+    if isinstance(mesh, DeviceMesh):
+        offers = gather_over(mesh, offers)
+    if failure:
+        raise failure
+    if isinstance(mesh, DeviceMesh) and len(offers) < ranks:
+        raise FailedPreconditionError("args and kwargs: were refused on another rank")
+    return _rows.join(model, call, offers * (ranks // len(offers)), pad).whole
 
 
 def _pipeline(value: object) -> Pipeline | None:
@@ -166,33 +294,13 @@ def _device_type(mesh: object, cluster: ClusterMessage) -> str:
     return "cuda" if is_for_gpus else "cpu"
 
 
-def _call(
-    model: torch.nn.Module, args: object, kwargs: object
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _call(model: torch.nn.Module, args: object, kwargs: object) -> Arguments:
     positional = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(positional, tuple | list):
         raise _checks.mismatch("args", args, "a tuple of the model's positional arguments")
     if not isinstance(kwargs, Mapping | None):
         raise _checks.mismatch("kwargs", kwargs, "a mapping of the model's keyword arguments")
-    try:
-        inspect.signature(model.forward).bind(*positional, **kwargs or {})
-    except TypeError as error:
-        raise InvalidArgumentError(
-            f"args and kwargs: do not fit the model's forward: {error}"
-        ) from None
-    call = tuple(positional), dict(kwargs or {})
-    for leaf in pytree.tree_leaves(call):
-        # Its data would be taken for constants, and every later batch be ignored.
-        if not (isinstance(leaf, (torch.Tensor, torch.device, *PLAIN_TYPES)) or _is_code(leaf)):
-            raise InvalidArgumentError(
-                f"args and kwargs: got a {type(leaf).__name__}, expected tensors and plain values, "
-                "in tuples, lists, dicts, or types registered as by torch.export.register_dataclass"
-            )
-    return call
-
-
-def _is_code(leaf: object) -> bool:
-    return isinstance(leaf, torch.nn.Module) or inspect.isroutine(leaf)
+    return Arguments(inspect.signature(model.forward), positional, kwargs or {})
 
 
 def _mesh(mesh: Any) -> Mesh:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from typing import Any, SupportsFloat
+from typing import Any
 
 import torch
 
@@ -26,7 +26,7 @@ def with_precision(
         options,
         device_type=device_type,
         autocast_dtype=_callers_autocast(device_type),
-        param_dtype=_float_name("param_dtype", param_dtype),
+        param_dtype=float_name("param_dtype", param_dtype),
     )
 
 
@@ -42,9 +42,7 @@ def with_master_weights(options: ImportOptions, model: torch.nn.Module) -> Impor
 
 
 def step_dtypes(
-    traced: Trace,
-    reduce_dtype: torch.dtype | None,
-    optimizer_bytes_per_element: SupportsFloat | None,
+    traced: Trace, reduce_dtype: str | None, optimizer_bytes_per_element: float | None
 ) -> dict[str, Any]:
     """The arguments of `Graph.request` that say how a training step keeps its weights."""
     if optimizer_bytes_per_element is None:
@@ -52,7 +50,7 @@ def step_dtypes(
     return {
         "optimizer_bytes_per_element": optimizer_bytes_per_element,
         "master_dtype": next(iter(traced.stored_dtypes.values()), None),
-        "reduce_dtype": _float_name("reduce_dtype", reduce_dtype),
+        "reduce_dtype": reduce_dtype,
     }
 
 
@@ -76,7 +74,7 @@ def _callers_autocast(device_type: str) -> str | None:
     return None
 
 
-def _float_name(field: str, dtype: torch.dtype | None) -> str | None:
+def float_name(field: str, dtype: torch.dtype | None) -> str | None:
     if dtype is not None and dtype not in _FLOATS:
         raise _checks.mismatch(field, dtype, f"one of {', '.join(map(str, _FLOATS))}")
     return None if dtype is None else dtype_name(dtype)

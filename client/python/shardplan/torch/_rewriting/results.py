@@ -14,7 +14,7 @@ from shardplan.errors import FailedPreconditionError
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._rewriting.draft import Draft
 from shardplan.torch._tracing.results import PLAIN_TYPES, Fixed
-from shardplan.torch._tracing.trace import Trace
+from shardplan.torch._tracing.trace import LOSS, Trace
 
 _LONGEST_SMALL_VECTOR = 1024
 
@@ -22,8 +22,12 @@ _LONGEST_SMALL_VECTOR = 1024
 class NotKept:
     """Stands where a result would be. It can be passed on and printed, and any use of it raises."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, reason: str | None = None) -> None:
         self._name = name
+        self._reason = reason or (
+            f"With microbatches or a pipeline, a call gives a large result only if it is planned "
+            f"with keep=[{name!r}], or else in eval() mode if there is room for it"
+        )
 
     def __repr__(self) -> str:
         return f"<{self._name}: not kept>"
@@ -39,11 +43,7 @@ class NotKept:
         used._refuse()
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise FailedPreconditionError(
-            f"{self._name}: was not kept. With microbatches or a pipeline, a call gives a large "
-            f"result only if it is planned with keep=[{self._name!r}], or else in eval() mode if "
-            "there is room for it"
-        )
+        raise FailedPreconditionError(f"{self._name}: was not kept. {self._reason}")
 
 
 for _method in (
@@ -63,6 +63,11 @@ def check_names(keep: Collection[str], traced: Trace) -> None:
         if name not in known:
             fields = [name for name in known if "." not in name]
             raise _checks.mismatch(f"keep[{index}]", name, f"one of the model's results: {fields}")
+
+
+def result_name(traced: Trace, seed: int) -> str:
+    """As the user knows it."""
+    return "loss" if seed == LOSS else ".".join(_paths(traced)[seed])
 
 
 def keeping(traced: Trace, keep: Collection[str]) -> Trace:

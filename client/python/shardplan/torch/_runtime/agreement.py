@@ -9,9 +9,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.torch._rewriting.results import result_name
 from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._tracing.checksum import checksum
+from shardplan.torch._tracing.trace import Seeds, Trace
 
 _failures: weakref.WeakKeyDictionary[Grid, str] = weakref.WeakKeyDictionary()
 
@@ -27,13 +29,23 @@ def in_step(grid: Grid) -> Iterator[None]:
         raise
 
 
-def check_in_step(grid: Grid) -> None:
-    """After a failure, the next call's collectives would be taken for those of the last."""
+@contextlib.contextmanager
+def meeting(grid: Grid) -> Iterator[None]:
+    """Goes around an exchange that waits for every process to make its next call."""
+    # After a failure, the next call's collectives would be taken for those of the last.
     if grid in _failures:
         raise FailedPreconditionError(
             f"model: an earlier call failed midway, with {_failures[grid]}. The ranks are out of "
             "step, so start the job again"
         )
+    try:
+        yield
+    except RuntimeError as error:
+        with in_step(grid):
+            raise FailedPreconditionError(
+                "model: another rank did not make this call. It may have failed, or have run out "
+                f"of data: give every rank as many batches. {error}"
+            ) from error
 
 
 def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
@@ -44,12 +56,18 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
     if grid.everyone.handle is None:
         return True
     sums = [checksum(local_part(tensor)) for tensor in batch.values()]
-    verdicts, totals = zip(*grid.everyone.exchange([_hash(verdict), _hash(sums)]), strict=True)
+    with meeting(grid):
+        verdicts, totals = zip(*grid.everyone.exchange([_hash(verdict), _hash(sums)]), strict=True)
     if len(set(verdicts)) > 1:
         return False
     if len(set(totals)) > 1:  # That is as it should be if some are DTensors.
         _compare_parts(grid, batch, sums)
     return True
+
+
+def agree_on_backward(grid: Grid, seeds: Seeds, traced: Trace) -> None:
+    if not agree(grid, f"backward from {seeds}", {}):
+        grid.check_agreement("results that get a gradient", [result_name(traced, x) for x in seeds])
 
 
 def _compare_parts(grid: Grid, batch: Mapping[str, torch.Tensor], sums: list[int]) -> None:
@@ -63,7 +81,7 @@ def _compare_parts(grid: Grid, batch: Mapping[str, torch.Tensor], sums: list[int
             if row[slot + len(batch)] != expected:
                 raise InvalidArgumentError(
                     f"{name}: differs between rank {holder} and rank {rank}; pass the whole batch "
-                    "on every rank, or a DTensor made of each rank's part. If batches are drawn, "
+                    'on every rank, or plan with batch="per_rank". If batches are drawn, '
                     "draw them from a generator that nothing else uses, seeded alike on all ranks"
                 )
 

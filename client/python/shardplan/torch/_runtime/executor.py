@@ -1,113 +1,112 @@
 """Runs one trace of a model under its plan."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils import _pytree as pytree
 
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._matching import Match
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._lookup import Draws, Found, Question, draws_of
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._runtime.arguments import describe
+from shardplan.torch._runtime.batch import Batch
 from shardplan.torch._runtime.call import Call
 from shardplan.torch._runtime.compiled import Compiled
-from shardplan.torch._runtime.dtensors import is_placed, local_part, placements
+from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.inputs import Inputs, as_data
+from shardplan.torch._runtime.inputs import Inputs
+from shardplan.torch._runtime.model_function import Outcome, run_as_function
 from shardplan.torch._runtime.reshards import gathered
 from shardplan.torch._runtime.schedule import Runner
-from shardplan.torch._runtime.state import StateRef
 from shardplan.torch._runtime.unreduced import Unreduced
 from shardplan.torch._sharding import Sharding, shard_of
-from shardplan.torch._stages import given_inputs, input_shardings, stored_shardings
+from shardplan.torch._stages import input_shardings, stored_shardings
 from shardplan.torch._tracing.results import Fixed
+from shardplan.torch._tracing.trace import Seeds
 
 
 class Executor:
-    """All processes must make one together."""
+    """All processes must make one together.
 
-    def __init__(self, grid: Grid, matched: Match, primary: ModelPlan) -> None:
-        """The matched plan is the `primary` one, which placed the model, or its evaluation."""
-        plan, traced = matched.plan, matched.traced
-        self._grid, self.traced = grid, traced
+    Attributes:
+        seeds: Those of its backward pass, if it has one.
+    """
+
+    def __init__(self, grid: Grid, primary: ModelPlan, question: Question, found: Found) -> None:
+        """The `primary` plan is the one that placed the model."""
+        self._grid, self._matched, self._traced = grid, found.matched, found.matched.traced
+        traced, self._primary = self._traced, primary
         self._stored = stored_shardings(primary, primary.stored_dtypes)
-        trains = plan is primary and primary.training
-        self._compiled = Compiled(grid, matched, self._stored, trains)
-        self._checked: dict[tuple[str, bool], object] = {}
-        self._trained = {
-            x.name: x.parameter and not x.frozen for _, x in given_inputs(plan) if trains
-        }
+        self._compiled = Compiled(grid, found.matched, self._stored, found.trains)
+        self.seeds = traced.seeds if found.trains else ()
+        self._differentiable = question.captured.differentiable if primary.training else None
+        self._fields = dict(zip(filter(None, traced.arguments), question.call.fields, strict=True))
         # A DTensor's shard is of the whole batch, and another stage may want another.
-        self._usable = {} if self._compiled.is_stepwise else input_shardings(plan)
+        self._usable = {} if self._compiled.is_stepwise else input_shardings(found.matched.plan)
         # A tensor attribute is as much a part of the model as a weight, and may have been drawn.
         self._constants = {name: grid.from_first(x).cpu() for name, x in traced.constants.items()}
         self._taken: dict[str, Any] = {name: {} for name in self._constants}
 
-    def check(self, refs: Mapping[str, StateRef], batch: Mapping[str, torch.Tensor]) -> None:
-        """Refuses tensors that the plan cannot run on. It sends nothing."""
-        with torch._C.DisableTorchFunctionSubclass():  # Which would take most of the time.
-            for name, ref in refs.items():
-                tensor = ref.get()
-                seen = getattr(tensor, "_spec", None), tensor.dtype, tensor.requires_grad
-                if self._checked.get((name, torch.is_grad_enabled())) != seen:
-                    self._check_state(name, tensor)
-                    self._checked[name, torch.is_grad_enabled()] = seen
-        for name in self.traced.updated.keys() & batch.keys():
-            for other in batch.keys() - {name}:
-                if (
-                    local_part(batch[name]).untyped_storage()
-                    is local_part(batch[other]).untyped_storage()
-                ):
+    @functools.cached_property
+    def draws(self) -> Draws:
+        return draws_of(self._matched)
+
+    def check(self, batch: Batch) -> None:
+        """Refuses arguments that the plan cannot run on. It sends nothing."""
+        for field in (self._fields[x] for x in self._traced.updated if x in self._fields):
+            storage = local_part(batch.tensors[field]).untyped_storage()
+            for other, tensor in batch.tensors.items():
+                if other != field and local_part(tensor).untyped_storage() is storage:
                     raise InvalidArgumentError(
-                        f"{name}: shares memory with {other}, and the model changes it in place, "
+                        f"{field}: shares memory with {other}, and the model changes it in place, "
                         "but a plan takes the two apart; pass a clone"
                     )
 
     def __call__(
         self,
-        refs: Mapping[str, StateRef],
-        batch: Mapping[str, torch.Tensor],
+        state: Mapping[str, torch.Tensor],
+        batch: Batch,
         unreduced: Unreduced,
         runner: Runner,
+        replan: Callable[["Executor", Seeds], "Executor"],
     ) -> Any:
-        grid, traced = self._grid, self.traced
-        state = {name: ref.get() for name, ref in refs.items()}
+        traced, fields = self._traced, self._fields
         with torch.no_grad():
             shards = {name: local_part(tensor).detach() for name, tensor in state.items()}
-            data = {name: as_data(grid, x, self._usable.get(name)) for name, x in batch.items()}
-            for name in traced.updated:  # The backward pass may read the old value.
-                given = data if name in batch else shards
-                given[name] = given[name].clone()
-        inputs = Inputs(grid, traced.microbatches, shards, data | self._constants, self._taken)
-        outputs = Call(self._compiled, inputs, unreduced, runner).run(state)
+            for name in traced.updated.keys() & shards.keys():  # The backward pass may read it.
+                shards[name] = shards[name].clone()
+
+        def call_of(executor: Executor) -> Call:
+            return Call(executor._compiled, executor._inputs(shards, batch), unreduced, runner)
+
+        is_in_parts = self._primary.rewrite.keep is not None
+        outcome = Outcome(
+            call_of(self),
+            batch,
+            self._differentiable,
+            None if is_in_parts else lambda seeds: call_of(replan(self, seeds)),
+        )
+        results = run_as_function(outcome, state)
         with torch.no_grad():
-            for name, output in traced.updated.items():
-                shard, sharding = local_part(outputs[output]), self._compiled.outputs[output]
-                if name in batch:
-                    _overwrite(batch[name], shard)
+            for name, shard in outcome.take_updates().items():
+                if name in fields:
+                    batch.overwrite(fields[name], shard)
                 else:
+                    sharding = self._compiled.outputs[traced.updated[name]]
                     self._update(state[name], self._stored[name], shard, sharding)
         for assignment in traced.assignments:
-            assignment.repeat(grid.device)
-        leaves = [r.value if isinstance(r, Fixed) else outputs[r] for r in traced.results]
+            assignment.repeat(self._grid.device)
+        leaves = [r.value if isinstance(r, Fixed) else results[r] for r in traced.results]
         return pytree.tree_unflatten(leaves, traced.result_tree)
 
-    def _check_state(self, name: str, tensor: torch.Tensor) -> None:
-        sharding = self._stored[name]
-        if not is_placed(tensor, self._grid, sharding):
-            placed = tensor.placements if isinstance(tensor, DTensor) else "not distributed"
-            raise FailedPreconditionError(
-                f"{name}: is now {describe(tensor)}, {placed}, but the plan has it as "
-                f"{describe(sharding)}, {placements(sharding)} on the mesh given to parallelize"
-            )
-        trained = self._trained.get(name, tensor.requires_grad)
-        if torch.is_grad_enabled() and tensor.requires_grad != trained:
-            raise FailedPreconditionError(
-                f"{name}: has requires_grad={tensor.requires_grad}, but was planned with "
-                f"{trained}; freeze parameters before planning, and make a trained buffer one"
-            )
+    @torch.no_grad()
+    def _inputs(self, shards: Mapping[str, torch.Tensor], batch: Batch) -> Inputs:
+        traced = self._traced
+        data = {name: batch.data(x, self._usable.get(name)) for name, x in self._fields.items()}
+        for name in traced.updated.keys() & data.keys():
+            data[name] = data[name].clone()
+        return Inputs(self._grid, traced.microbatches, shards, data | self._constants, self._taken)
 
     def _update(
         self, buffer: torch.Tensor, stored: Sharding, shard: torch.Tensor, sharding: Sharding
@@ -118,10 +117,3 @@ class Executor:
             whole = gathered(self._grid, sharding, shard)
             shard = shard_of(whole, stored.block(self._grid.coordinate))
         local_part(buffer).copy_(shard)
-
-
-def _overwrite(argument: torch.Tensor, whole: torch.Tensor) -> None:
-    if isinstance(argument, DTensor):
-        mesh, placed = argument.device_mesh, argument.placements
-        whole = distribute_tensor(whole, mesh, placed, src_data_rank=None)
-    argument.copy_(whole)

@@ -1,47 +1,78 @@
 """What a parallelized model runs when it is called."""
 
 import collections
+import contextlib
+import copy
+import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._runtime.agreement import agree, check_in_step
-from shardplan.torch._runtime.arguments import PlannedCall
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.torch import _rows
+from shardplan.torch._arguments import Arguments, first_difference
+from shardplan.torch._captures import all_in_evaluation
+from shardplan.torch._lowering.values import dtype_name
+from shardplan.torch._replanning import plan_evaluation
+from shardplan.torch._runtime.agreement import agree, meeting
+from shardplan.torch._runtime.batch import Batch, check_values
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.fusion import backends
-from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.guards import check_surroundings
-from shardplan.torch._runtime.state import StateRef
+from shardplan.torch._runtime.guards import check_global_hooks
+from shardplan.torch._runtime.original import HOOKS, Original
+from shardplan.torch._runtime.own_rows import OwnRows
+from shardplan.torch._runtime.result_rows import ResultRows
+from shardplan.torch._runtime.stored import Stored
+from shardplan.torch._runtime.supply import Supply
 from shardplan.torch._runtime.unreduced import Unreduced
-from shardplan.torch._runtime.variants import HOOKS, Variant, Variants
+from shardplan.torch._runtime.variants import Entry, Variants
+from shardplan.torch._stages import stored_shardings
+from shardplan.torch._tracing.autocast import autocast_dtype
+from shardplan.torch._tracing.trace import Capture
 
 
 class PlannedForward:
     """Stands in for a model's `forward`."""
 
-    def __init__(
-        self, grid: Grid, model: nn.Module, plan: ModelPlan, refs: Mapping[str, StateRef]
-    ) -> None:
-        self._grid, self._model, self._refs, self._options = grid, model, refs, plan.options
-        with grid.together():
-            self._call = PlannedCall(inspect.signature(model.forward), plan.args, plan.kwargs)
-        self._variants = Variants(grid, model, plan, refs)
-        self._names = [name for name in self._variants.planned.traced.arguments if name]
+    def __init__(self, original: Original, supply: Supply, forward: Callable[..., Any]) -> None:
+        self._original, self._supply, self._own_forward = original, supply, forward
+        self._grid, self._plan = grid, plan = supply.grid, supply.plan
+        self._signature = inspect.signature(forward)
+        self._planned = Arguments(self._signature, plan.args, plan.kwargs)
+        self._variants = Variants(original, supply, self._planned)
+        self._stored = Stored(grid, original.refs, stored_shardings(plan, plan.stored_dtypes))
+        self._result_rows = ResultRows()
         self._unreduced = Unreduced()
         self._runners = backends.Runners()
-        functools.update_wrapper(self, model.forward, updated=())
+        functools.update_wrapper(self, forward, updated=())
 
-    def install(self) -> None:
-        self._variants.start()
+    @contextlib.contextmanager
+    def installing(self) -> Iterator[None]:
+        """Goes around the distribution of the parameters."""
+        traced = self._variants.trace_planned()
+        yield
+        self._variants.start(*traced)
+        attributes, origin = vars(self._original.model), self._plan.origin
         # The model's own hooks are traced with it, so they must not be run around it too.
-        vars(self._model).update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
-        vars(self._model)["no_sync"] = self._unreduced.no_sync
+        attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
+        attributes["no_sync"] = self._unreduced.no_sync
+        # The plan keeps no model alive from here on.
+        origin.memos.clear()
+        if origin.plan_evaluation is not None:
+            capture = functools.partial(_capture_evaluation, weakref.ref(self))
+            origin.plan_evaluation = functools.partial(
+                plan_evaluation, call=self._planned, capture=capture
+            )
+
+    def unplanned(self) -> contextlib.AbstractContextManager[None]:
+        """The model has its own forward and hooks for a while."""
+        return self._original.restored()
 
     @backends.entry
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,52 +80,109 @@ class PlannedForward:
 
     @backends.untraced
     def _run(self, callback: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        executor, batch = self.check(args, kwargs)
-        return executor(self._refs, batch, self._unreduced, self._runners.under(callback))
+        entry, executor, batch = self.check(args, kwargs)
+        state = {name: ref.get() for name, ref in self._original.refs.items()}
+        replan = functools.partial(self._variants.executor_from, entry)
+        return executor(state, batch, self._unreduced, self._runners.under(callback), replan)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedForward":
+        """The copy shares the plan and its variants, and is traced when it is first called."""
+        original, forward = copy.deepcopy((self._original, self._own_forward), memo)
+        other = PlannedForward(original, self._supply, forward)
+        other._unreduced = copy.deepcopy(self._unreduced, memo)
+        return other
 
     def __reduce__(self) -> Any:
-        raise TypeError("a parallelized model cannot be copied or pickled; use its state_dict()")
+        raise TypeError("a parallelized model cannot be pickled; use its state_dict()")
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Executor, dict[str, torch.Tensor]]:
+    ) -> tuple[Entry, Executor, Batch]:
         """Gives what to run, and the tensors to run it on. If one process raises, all do."""
         grid = self._grid
-        check_in_step(grid)
+        joined = self._join(args, kwargs) if self._plan.settings.per_rank else None
         try:
-            variant, batch = self.check_alone(args, kwargs)
+            batch = OwnRows(grid, joined) if joined else Batch(grid, self._bind(args, kwargs))
+            entry = self.check_alone(batch)
         except Exception:
             agree(grid, "refused", {})
             with grid.together():
                 raise
-        manner = _manner(batch, self._unreduced)
-        if not agree(grid, f"{variant and variant.number}, {manner}", batch):
+        call, manner = batch.call, self._manner(batch)
+        described = call.plain | {field: call.described[field] for field in call.tensors}
+        if not agree(grid, f"{entry and entry.number}, {manner}, {described}", batch.shared):
             with grid.together():  # Raises if another process has refused its call.
                 pass
+            _check_same_arguments(grid.collect(described))
             grid.check_agreement("call of the model", manner)
-            variant = None  # The model may have changed on some, in a way that changes no graph.
-        if variant is None:
-            variant = self._variants.add_present()
+            entry = None  # The model may have changed on some, in a way that changes no graph.
+        is_new = entry is None
+        entry = entry or self._variants.add(call, self._autocast())
+        executor = self._variants.executor(entry)
+        if is_new:
             with grid.together():
-                variant.executor.check(self._refs, batch)
-        return variant.executor, batch
+                executor.check(batch)
+        if isinstance(batch, OwnRows):
+            batch.results = self._result_rows.blocks(batch.joined, entry.captured, self._probe)
+        return entry, executor, batch
 
-    def check_alone(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Variant | None, dict[str, torch.Tensor]]:
-        """This process's guards. It sends nothing, and gives no variant if the model changed."""
-        check_surroundings(self._grid.device, self._options)
-        batch = dict(zip(self._names, self._call.tensors(args, kwargs), strict=True))
-        if variant := self._variants.find():
-            variant.executor.check(self._refs, batch)
-        return variant, batch
+    def check_alone(self, batch: Batch) -> Entry | None:
+        """This process's guards. It sends nothing, and gives None for a call that is new."""
+        check_global_hooks()
+        self._stored.check()
+        entry = self._variants.find(batch.call, self._autocast())
+        for executor in entry.executors.values() if entry else ():
+            executor.check(batch)
+        return entry
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        call = Arguments(self._signature, args, kwargs)
+        check_values(call)
+        return call
+
+    def _join(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _rows.Joined:
+        grid = self._grid
+        with meeting(grid):
+            offers = grid.collect_from(
+                lambda: _rows.Offer.of(dist.get_rank(), self._bind(args, kwargs))
+            )
+        ordered = [offers[rank] for rank in grid.ranks]
+        call, pad = self._bind(args, kwargs), self._plan.settings.pad
+        return _rows.join(self._original.model, call, ordered, pad)
+
+    def _autocast(self) -> str | None:
+        dtype = autocast_dtype(self._grid.device.type)
+        return dtype_name(dtype) if dtype else None
+
+    def _probe(self, call: Arguments) -> Capture:
+        options = dataclasses.replace(self._variants.options, autocast_dtype=self._autocast())
+        return self._original.capture(call, options, torch.is_grad_enabled())
+
+    def _manner(self, batch: Batch) -> str:
+        """What else decides a call's collectives and checksums."""
+        placed = [
+            f"{name} as {x.placements}" if isinstance(x, DTensor) else f"{name} on {x.device.type}"
+            for name, x in batch.shared.items()
+        ]
+        gradients = f"gradients {'on' if torch.is_grad_enabled() else 'off'}"
+        autocast = [f"under autocast to {dtype}" for dtype in filter(None, [self._autocast()])]
+        return ", ".join([gradients, *autocast, *self._unreduced.describe(), *placed])
 
 
-def _manner(batch: Mapping[str, torch.Tensor], unreduced: Unreduced) -> str:
-    """What else decides a call's collectives and checksums."""
-    placed = [
-        f"{name} as {x.placements}" if isinstance(x, DTensor) else f"{name} on {x.device.type}"
-        for name, x in batch.items()
-    ]
-    gradients = f"gradients {'on' if torch.is_grad_enabled() else 'off'}"
-    return ", ".join([gradients, *unreduced.describe(), *placed])
+def _check_same_arguments(described: Mapping[int, Mapping[str, str]]) -> None:
+    (first, expected), *others = described.items()
+    for rank, other in others:
+        if difference := first_difference(other, expected):
+            field, got, wanted = difference
+            raise InvalidArgumentError(
+                f"{field}: got {got} on rank {rank}, but {wanted} on rank {first}. Pass the same "
+                'on every rank, or plan with batch="per_rank"'
+            )
+
+
+def _capture_evaluation(reference: "weakref.ref[PlannedForward]") -> Capture:
+    forward = reference()
+    if forward is None:
+        raise FailedPreconditionError("model: is gone; save the plan while it is still there")
+    with all_in_evaluation(forward._original.model):
+        return forward._variants.capture(forward._planned, forward._variants.options, False)

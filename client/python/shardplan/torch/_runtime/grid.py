@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ class Grid:
     def __init__(self, device_mesh: DeviceMesh) -> None:
         self.device_mesh = device_mesh
         self.shape = tuple(device_mesh.shape)
-        ranks: list[int] = device_mesh.mesh.flatten().tolist()
+        self.ranks = ranks = [int(rank) for rank in device_mesh.mesh.flatten().tolist()]
         places = itertools.product(*map(range, self.shape))
         self._coordinates: dict[int, Coordinate] = dict(zip(ranks, places, strict=True))
         if dist.get_rank() not in self._coordinates:
@@ -44,6 +44,9 @@ class Grid:
         self.everyone = self.group(range(len(self.shape)))
         for dim in range(len(self.shape)):  # While all are here, in case they must be made.
             self.group([dim])
+
+    def __deepcopy__(self, memo: object) -> "Grid":
+        return self
 
     def group(self, mesh_dims: Iterable[int]) -> Group:
         """The processes that differ from this one only along these mesh dims."""
@@ -80,6 +83,15 @@ class Grid:
         dist.all_gather_object(values, value, group=handle)
         return dict(sorted(zip(dist.get_process_group_ranks(handle), values, strict=True)))
 
+    def collect_from(self, make: Callable[[], _T]) -> dict[int, _T]:
+        """Likewise. If making it fails on any process, this fails on all."""
+        try:
+            value = make()
+        except Exception:
+            with self.together():
+                raise
+        return self._unless_any_failed(value)
+
     def check_agreement(self, what: str, value: object) -> None:
         (first, expected), *others = self.collect(value).items()
         for rank, other in others:
@@ -104,11 +116,16 @@ class Grid:
         try:
             yield
         except Exception as error:
-            self.collect(f"{type(error).__name__}: {error}")
+            self.collect((None, f"{type(error).__name__}: {error}"))
             raise
-        for rank, failure in self.collect(None).items():
+        self._unless_any_failed(None)
+
+    def _unless_any_failed(self, value: _T) -> dict[int, _T]:
+        outcomes: dict[int, tuple[_T, str | None]] = self.collect((value, None))
+        for rank, (_, failure) in outcomes.items():
             if failure is not None:
                 raise FailedPreconditionError(f"rank {rank} failed with {failure}")
+        return {rank: value for rank, (value, _) in outcomes.items()}
 
     def _process_group(self, dims: MeshDims) -> dist.ProcessGroup | None:
         if not dims:

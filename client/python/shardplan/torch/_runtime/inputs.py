@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardplan.torch._runtime.dtensors import is_placed
 from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.model_tensor import adopted
 from shardplan.torch._sharding import Sharding, shard_of
 from shardplan.torch._tracing.trace import Microbatches
 
@@ -41,11 +39,3 @@ class Inputs:
             shard = shard_of(part, sharding.block(self.grid.coordinate))
             taken[sharding, start] = shard.to(self.grid.device).contiguous()
         return taken[sharding, start]
-
-
-def as_data(grid: Grid, tensor: torch.Tensor, usable: Sharding | None) -> torch.Tensor:
-    """Gathers a DTensor, unless it is placed in the way that is `usable`."""
-    tensor = tensor.detach()
-    if isinstance(tensor, DTensor) and not (usable and is_placed(tensor, grid, usable)):
-        return adopted(tensor).full_tensor()
-    return tensor

@@ -1,4 +1,4 @@
-"""Stops an optimizer's step that would silently train nothing."""
+"""Watches optimizers' steps, and stops one that would silently train nothing."""
 
 import functools
 
@@ -11,6 +11,12 @@ from shardplan.torch._runtime.unreduced import standing_parameters
 
 # Their names. Unless something like an optimizer holds them, they are soon gone.
 _replaced = WeakTensorKeyDictionary()
+_steps = [0]
+
+
+def steps_taken() -> int:
+    """By any optimizer, since a model was first parallelized."""
+    return _steps[0]
 
 
 def note_replaced(name: str, parameter: torch.Tensor) -> None:
@@ -22,6 +28,11 @@ def note_replaced(name: str, parameter: torch.Tensor) -> None:
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced)
     register_optimizer_step_pre_hook(_refuse_unreduced)
+    register_optimizer_step_pre_hook(_count_step)
+
+
+def _count_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    _steps[0] += 1
 
 
 def _refuse_unreduced(optimizer: Optimizer, args: object, kwargs: object) -> None:

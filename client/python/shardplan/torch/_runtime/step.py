@@ -15,6 +15,7 @@ from shardplan.torch._runtime.launch import Turn
 from shardplan.torch._runtime.reshards import gathered
 from shardplan.torch._runtime.schedule import Registers, Runner, Schedule
 from shardplan.torch._runtime.sweep import Message, Sweep
+from shardplan.torch._runtime.tape import Tape
 from shardplan.torch._sharding import Sharding, overlap
 
 
@@ -42,11 +43,18 @@ class Step:
         *,
         backward: Collection[bool] = (False, True),
         loss_gradient: torch.Tensor | None = None,
+        given: dict[str, torch.Tensor] | None = None,
         closes: bool = True,
     ) -> None:
-        """Runs the passes in these directions. Unless it `closes`, gradients stay unreduced."""
+        """Runs the passes in these directions. Unless it `closes`, gradients stay unreduced.
+
+        It empties `given`, which has the shards of the other results' gradients.
+        """
         sweep, last = self._sweep, self._sweep.microbatches.count - 1
         self._shared[LOSS_GRADIENT] = loss_gradient
+        for name, place in sweep.given.items():
+            if given and name in given:
+                self._by_microbatch[0][place.register] = given.pop(name)
         # A later stage waits at both ends of a step. Within a pass, it would make the others wait.
         is_aside = sweep.program.stage > 0 and last > 0
         if is_aside:
@@ -68,6 +76,13 @@ class Step:
         held = self._by_microbatch.get(0, {})
         return [held[x.register] for _, x in self._sweep.inputs if x.register in held]
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether a backward pass may yet read its memory."""
+        values = (*self._shared.values(), *self._by_microbatch.get(0, {}).values())
+        held = (x for value in values for x in (value.kept if isinstance(value, Tape) else [value]))
+        storage = tensor.untyped_storage()
+        return any(torch.is_tensor(x) and x.untyped_storage() is storage for x in held)
+
     def take_results(self, shared: Collection[str]) -> dict[str, torch.Tensor]:
         """The whole call's shards. In other stages they are empty, unless they are `shared`."""
         results, self._results = self._results, {}
@@ -86,14 +101,6 @@ class Step:
         """One for each of the sweep's. Nothing else of the step is kept."""
         shared, self._shared = self._shared, {}
         return [shared[register] for register in self._sweep.gradient_registers(closed)]
-
-    def close(self, unreduced: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Reduces the gradients, and empties the list so that each is freed when it has been."""
-        sweep = self._sweep
-        registers = dict(zip(sweep.gradient_registers(closed=False), unreduced, strict=True))
-        unreduced.clear()
-        self._runner(sweep.closing, registers)
-        return [registers[register] for register in sweep.gradient_registers(closed=True)]
 
     def _run_shared(self, schedule: Schedule, written: Collection[int]) -> None:
         registers = {register: self._shared[register] for register in schedule.needs}

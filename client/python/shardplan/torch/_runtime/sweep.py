@@ -44,6 +44,7 @@ class Sweep:
         order: The passes of all stages.
         inputs: Those that this stage reads. It has one for each of its chunks that does.
         gradients: Likewise, by parameter.
+        given: By result, where the caller's gradient for it goes.
         sent: By pass, what it sends at its end.
         expected: By pass of any stage, what it sends to this one.
         received: By pass, what it waits for.
@@ -68,6 +69,12 @@ class Sweep:
                 self.results[names[output.name]] = Result(stage, sharding, *place)
             elif output.gradient_of and own and trains:
                 self.gradients.append((names[output.gradient_of], own))
+
+        self.given = {
+            names[plan.response.outputs[x.given_for].name]: program.tensors[x.node.outputs[0]]
+            for x in plan.response.nodes
+            if x.HasField("given_for")
+        }
 
         transfers: Sequence[Transfer] = plan.pipeline.transfers if plan.pipeline else ()
         if not trains:

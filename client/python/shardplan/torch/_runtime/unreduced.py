@@ -3,8 +3,15 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import torch
+
+from shardplan.torch._runtime.schedule import Runner
+
+
+class Reducer(Protocol):
+    def reduce(self, unreduced: list[torch.Tensor], runner: Runner) -> dict[str, torch.Tensor]: ...
 
 
 class Unreduced:
@@ -17,8 +24,12 @@ class Unreduced:
     def __init__(self) -> None:
         self.is_asked = False
         self._shards: list[torch.Tensor] = []
+        self._plan: Reducer | None = None
         self._stand_in: torch.Tensor | None = None
         _all.add(self)
+
+    def __deepcopy__(self, memo: object) -> "Unreduced":
+        return Unreduced()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -43,13 +54,23 @@ class Unreduced:
         states = {"under no_sync()": self.is_asked, "after no_sync()": self.parameter is not None}
         return [words for words, holds in states.items() if holds]
 
+    def reduce_unless_of(self, plan: Reducer, runner: Runner) -> dict[str, torch.Tensor]:
+        """Another plan's cannot be added to, so they are made the parameters' gradients now."""
+        if self.parameter is None or self._plan is None or self._plan is plan:
+            return {}
+        shards, self._shards, self._stand_in = self._shards, [], None
+        return self._plan.reduce(shards, runner)
+
     def add_to(self, shards: list[torch.Tensor]) -> None:
         """It then holds none."""
         if self.parameter is not None and shards:
             torch._foreach_add_(shards, self._shards)
         self._shards, self._stand_in = [], None
 
-    def hold(self, shards: list[torch.Tensor], trained: Iterable[torch.Tensor]) -> None:
+    def hold(
+        self, plan: Reducer, shards: list[torch.Tensor], trained: Iterable[torch.Tensor]
+    ) -> None:
+        self._plan = plan
         parameter = min(trained, key=torch.numel)
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)

@@ -1,246 +1,196 @@
-"""The states in which a model has been traced, each with its guards and its compiled plan."""
+"""The calls and states in which a model has been traced, each with its guards and its plans."""
 
 import collections
-import contextlib
 import dataclasses
-import warnings
-from collections.abc import Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
-from torch.utils import _pytree as pytree
 
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._matching import Match, Mismatch, match
-from shardplan.torch._model_plan import ModelPlan
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._arguments import Arguments
+from shardplan.torch._captures import Memo, in_mode
+from shardplan.torch._lookup import Question, try_variant
+from shardplan.torch._matching import Mismatch
 from shardplan.torch._runtime.executor import Executor
-from shardplan.torch._runtime.grid import Grid
-from shardplan.torch._runtime.guards import Guards, check_checkpoints, likely_cause
-from shardplan.torch._runtime.state import StateRef, on_meta, state_refs
-from shardplan.torch._tracing.flat_call import code_among
-from shardplan.torch._tracing.snapshot import UNSET, Reads, Snapshot
-from shardplan.torch._tracing.trace import Trace, trace
+from shardplan.torch._runtime.guards import Guards, likely_cause
+from shardplan.torch._runtime.original import Original
+from shardplan.torch._runtime.restless import Restlessness
+from shardplan.torch._runtime.supply import Miss, Supply
+from shardplan.torch._tracing.options import ImportOptions
+from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-
-_MOST_VARIANTS = 8
-_RESTLESS_MISSES = 3
-_CHANGES_SHOWN = 3
+_MOST_ENTRIES = 32
 
 
-@dataclass(frozen=True)
-class Variant:
-    """All processes number theirs alike."""
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One call in one state of the model. All processes number theirs alike.
+
+    Attributes:
+        miss: Why it was traced.
+        executors: By the seeds that each was asked for with.
+    """
 
     number: int
+    key: Hashable
+    call: Arguments
+    captured: Capture
     guards: Guards
-    executor: Executor
+    miss: Miss
+    executors: dict[Seeds, Executor] = dataclasses.field(default_factory=dict)
 
 
 class Variants:
-    """All processes must make, start and add to theirs together."""
+    """All processes must call its methods together, but for `find` and `capture`."""
 
-    def __init__(
-        self, grid: Grid, model: nn.Module, plan: ModelPlan, refs: Mapping[str, StateRef]
-    ) -> None:
-        self._grid, self._model, self._plan, self._refs = grid, model, plan, refs
-        # What is traced, whatever takes their place on the model afterwards.
-        self._original = {name: vars(model).get(name, UNSET) for name in ("forward", *HOOKS)}
-        self._original["_compiled_call_impl"] = UNSET  # What `model.compile()` sets.
-        self._misses_in_a_row = 0
-        self._traced_hooks = self._hooks()
-        self._variants: collections.deque[Variant] = collections.deque(maxlen=_MOST_VARIANTS)
-        self._digest: str | None = None  # Of the trace that the plan itself runs, once it has one.
-        with _in_mode(model, plan.training), grid.together():
+    def __init__(self, original: Original, supply: Supply, planned: Arguments) -> None:
+        self._original, self._supply, self._planned = original, supply, planned
+        self._grid, self._plan = supply.grid, supply.plan
+        self.options = self._plan.options.on(self._grid.device.type)
+        self._entries: collections.deque[Entry] = collections.deque(maxlen=_MOST_ENTRIES)
+        self._numbers = itertools.count()
+        self._restlessness = Restlessness()
+        self._seeds: dict[Hashable, Seeds] = {}  # Those of the last backward pass of such a call.
+        self._memos: list[Memo] = [x for x in self._plan.origin.memos if x.model is original.model]
+
+    def trace_planned(self) -> tuple[Capture, Executor]:
+        """Before the parameters are distributed. The model must be the one that was planned."""
+        plan, grid = self._plan, self._grid
+        with in_mode(self._original.model, plan.training), grid.together():
+            captured = self.capture(self._planned, self.options, plan.training)
+            question = Question(self._planned, captured, plan.seeds)
             try:
-                matched = self._match(self._trace(plan.training), grad_enabled=plan.training)
+                found = try_variant(plan, None, question)
             except Mismatch as difference:
                 raise InvalidArgumentError(
                     f"model: is not the one that was planned: {difference}. "
                     + likely_cause(grid.device, plan.options)
                 ) from None
-        self.planned = self._compile(matched)
+        # A plan fits traces that compute different things, but the processes must run the same.
+        grid.check_agreement("traces of the model", found.matched.traced.digest)
+        return captured, Executor(grid, plan, question, found)
 
-    def start(self) -> None:
-        """Once the parameters are distributed, since the guards hold on to them."""
-        with _in_mode(self._model, self._plan.training):
-            self._add(self.planned, grad_enabled=self._plan.training)
+    def start(self, captured: Capture, executor: Executor) -> None:
+        """Once they are, since the guards hold on to them."""
+        plan = self._plan
+        with in_mode(self._original.model, plan.training):
+            entry = self._add(self._planned, self.options, captured, plan.training, Miss())
+        entry.executors[plan.seeds] = executor
 
-    def find(self) -> Variant | None:
+    def capture(self, call: Arguments, options: ImportOptions, grad_enabled: bool) -> Capture:
+        """Saving the plan may ask for the planned call again, so that one is remembered."""
+        memos = self._memos if call.described == self._planned.described else None
+        captured = self._original.capture(call, options, grad_enabled, memos)
+        del self._memos[:-_MOST_ENTRIES]
+        return captured
+
+    def find(self, call: Arguments, autocast: str | None) -> Entry | None:
         """One whose guards hold."""
+        key = _key(call, autocast)
+        entries = [entry for entry in self._entries if entry.key == key]
         for holds in (Guards.hold_plainly, Guards.hold):
-            for variant in self._variants:
-                if holds(variant.guards):
-                    self._misses_in_a_row = 0
-                    return variant
+            for entry in entries:
+                if holds(entry.guards):
+                    return entry
         return None
 
-    def add_present(self) -> Variant:
-        """Traces the model as it is now. That must give a graph that was planned."""
-        grad_enabled, changes = torch.is_grad_enabled(), self.changes()
-        with torch.inference_mode(False):  # What it keeps must serve later calls too.
-            with self._grid.together():
-                self._refuse_new_hooks()
-                self._refuse_other_state()
-                try:
-                    with _attributes(self._model, self._original), on_meta(self._refs):
-                        traced = self._trace(grad_enabled)
-                except Exception as error:
-                    raise FailedPreconditionError(
-                        f"model: has changed since it was planned, and cannot be traced: "
-                        f"{changes}. {error}"
-                    ) from error
-                try:
-                    matched = self._match(traced, grad_enabled)
-                except Mismatch:
-                    raise FailedPreconditionError(
-                        f"model: has changed, to give a graph that was not planned: {changes}. "
-                        "Undo that, or plan and parallelize a model that is built so"
-                    ) from None
-            executor = self._compile(matched)
-            self._warn_if_restless(changes)
-            return self._add(executor, grad_enabled)
+    def add(self, call: Arguments, autocast: str | None) -> Entry:
+        """Traces the call on the model as it is now."""
+        grad_enabled = torch.is_grad_enabled()
+        options = dataclasses.replace(self.options, autocast_dtype=autocast)
+        with self._grid.together():
+            self._original.check_same_state()
+            call = call.outline()
+            miss = Miss(self._changes(), call.difference(self._planned), autocast)
+            self._restlessness.note_miss(miss.changes, call.plain)
+        trace = functools.partial(self.capture, call, options, grad_enabled)
+        captured = self._supply.capture(call, miss, trace)
+        return self._add(call, options, captured, grad_enabled, miss)
 
-    def changes(self) -> str:
-        """Since the nearest state that was traced. It is empty if the model is in such a state."""
-        changes = min((variant.guards.changes() for variant in self._variants), key=len)
-        more = len(changes) - _CHANGES_SHOWN
-        return "; ".join(changes[:_CHANGES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-
-    def _trace(self, grad_enabled: bool) -> Trace:
-        plan = self._plan
-        traced = trace(
-            self._model,
-            plan.args,
-            plan.kwargs,
-            plan.options.on(self._grid.device.type),
-            training=None,
-            grad_enabled=grad_enabled,
-        )
-        for name, value in traced.constants.items():
-            if value.is_meta:
-                raise InvalidArgumentError(
-                    f"model: its plain attribute {name!r} is on the meta device, where nothing can "
-                    "fill it; register it as a buffer"
-                )
-        return traced
-
-    def _match(self, traced: Trace, grad_enabled: bool) -> Match:
-        """With the plan or with that for evaluation. Raises the plan's Mismatch."""
-        plan = self._plan
-        attempts = [self._match_plan, self._match_evaluation]
-        if plan.evaluation is not None and plan.rewrite.keep is not None:
-            # A call that trains nothing should give the results that the plan itself leaves out.
-            traced = dataclasses.replace(traced, reads_grad_mode=True)
-            if not (grad_enabled and self._model.training):
-                attempts.reverse()
-        differences = {}
-        for attempt in attempts:
-            try:
-                matched = attempt(traced)
-                break
-            except Mismatch as difference:
-                differences[attempt] = difference
-        else:
-            raise differences[self._match_plan]
-        if matched.plan is plan and plan.training and self._model.training:
-            check_checkpoints(matched, plan.options)
-        # The user stated each rule for the calls that were planned, and it may not fit others.
-        for call in traced.custom_calls:
-            if plan.custom_calls is None:
-                warnings.warn(
-                    f"plan: was saved by 0.1.0, so it cannot show that its custom rule was given "
-                    f"for {call}. If those arguments changed, results may be wrong; plan again",
-                    stacklevel=2,
-                )
-            elif call not in plan.custom_calls:
-                raise Mismatch(f"it calls {call}, for which the custom rule was not given")
-        return matched
-
-    def _match_plan(self, traced: Trace) -> Match:
-        traced = self._plan.rewrite.apply(traced)
-        # One trace only: in eval() mode, a kernel need not have the right gradient.
-        is_first = self._digest is None and self._model.training == self._plan.training
-        if not is_first and traced.digest != self._digest:
-            raise Mismatch("it has changed")
-        return match(self._plan, traced)
-
-    def _match_evaluation(self, traced: Trace) -> Match:
-        if self._plan.evaluation is None:
-            raise Mismatch("there is no plan for evaluation")
-        return match(self._plan.evaluation, self._plan.evaluation_rewrite.apply(traced))
-
-    def _compile(self, matched: Match) -> Executor:
-        graph = "training" if matched.plan is self._plan else "evaluation"
-        self._grid.check_agreement("train() or eval() mode", f"the graph for {graph}")
-        # A plan fits traces that compute different things, but the processes must run the same.
-        self._grid.check_agreement("traces of the model", matched.traced.digest)
-        if matched.plan is self._plan:
-            self._digest = matched.traced.digest
-        return Executor(self._grid, matched, self._plan)
-
-    def _add(self, executor: Executor, grad_enabled: bool) -> Variant:
-        number = self._variants[0].number + 1 if self._variants else 0
-        guards = Guards(executor.traced, grad_enabled, self._snapshot)
-        self._variants.appendleft(Variant(number, guards, executor))
-        return self._variants[0]
-
-    def _snapshot(self, reads: Reads) -> Snapshot:
-        code = code_among(pytree.tree_leaves((self._plan.args, self._plan.kwargs)))
-        return Snapshot(reads, self._model, code, self._original)
-
-    def _warn_if_restless(self, changes: str) -> None:
-        self._misses_in_a_row += 1
-        if self._misses_in_a_row == _RESTLESS_MISSES:
-            warnings.warn(
-                f"model: is traced again in every call, which is slow, because {changes}. Pass "
-                "that as a tensor argument, or keep it where the model does not read",
-                stacklevel=1,
+    def executor(self, entry: Entry) -> Executor:
+        """For the forward pass that is about to run."""
+        if entry is not self._entries[0]:
+            self._entries.remove(entry)
+            self._entries.appendleft(entry)
+        self._restlessness.note_call()
+        seeds = self._likely_seeds(entry)
+        if seeds not in entry.executors:
+            able = (x for x in entry.executors.values() if self._plan.rewrite.keep is None)
+            question = Question(entry.call, entry.captured, seeds, is_guess=True)
+            entry.executors[seeds] = (not seeds and next(able, None)) or self._obtain(
+                entry, question
             )
+        return entry.executors[seeds]
 
-    def _hooks(self) -> dict[int, str]:
-        """By hook, its submodule."""
-        submodules = list(self._model.named_modules())[1:]
-        return {hook: path for path, x in submodules for kind in HOOKS for hook in vars(x)[kind]}
+    def executor_from(self, entry: Entry, ran: Executor, seeds: Seeds) -> Executor:
+        """For a backward pass that `ran` was not planned for. Later calls expect the same."""
+        self._seeds[_kind(entry)] = seeds
+        known = entry.executors.get(seeds)
+        if known is None or known.seeds != seeds or known.draws != ran.draws:
+            question = Question(entry.call, entry.captured, seeds, draws=ran.draws)
+            entry.executors[seeds] = self._obtain(entry, question)
+        return entry.executors[seeds]
 
-    def _refuse_new_hooks(self) -> None:
-        """Even if the graph stays the same, since they were added in order to be called."""
-        for hook, path in self._hooks().items():
-            if hook not in self._traced_hooks:
-                raise FailedPreconditionError(
-                    f"model: has a new forward hook on {path}, but a planned model calls no "
-                    "submodule. Register the hook before planning, or on the model itself"
-                )
+    def _obtain(self, entry: Entry, question: Question) -> Executor:
+        try:
+            with torch.inference_mode(False):  # What it keeps must serve later calls too.
+                return self._supply.obtain(question, entry.miss)
+        except Exception:
+            if not entry.executors:  # The next attempt should say what has changed by then.
+                self._entries.remove(entry)
+            raise
 
-    def _refuse_other_state(self) -> None:
-        """The graph may stay the same, but would run on the tensors of a module that is gone."""
-        present = state_refs(self._model)
-        for name in (*self._refs, *present):
-            if present.get(name) != self._refs.get(name):
-                raise FailedPreconditionError(
-                    f"model: its {name} was added, removed, tied, untied or given another module "
-                    "since parallelize; make such changes before planning"
-                )
+    def _likely_seeds(self, entry: Entry) -> Seeds:
+        captured = entry.captured
+        if not (self._plan.training and torch.is_grad_enabled() and captured.differentiable):
+            return ()
+        if self._plan.rewrite.keep is not None:
+            return (LOSS,) if captured.is_training and captured.has((LOSS,)) else ()
+        seeds = self._seeds.get(_kind(entry), ())
+        if seeds and set(seeds) <= set(captured.differentiable):
+            return seeds
+        return captured.usual_seeds if captured.is_training else ()
+
+    def _changes(self) -> list[str]:
+        """Since the nearest state that was traced."""
+        known = list(dict.fromkeys(entry.guards for entry in self._entries))
+        if any(guards.hold_plainly() for guards in known):
+            return []
+        return min((guards.changes() for guards in known), key=len, default=[])
+
+    def _add(
+        self,
+        call: Arguments,
+        options: ImportOptions,
+        captured: Capture,
+        grad_enabled: bool,
+        miss: Miss,
+    ) -> Entry:
+        alike = (
+            x.guards for x in self._entries if _reads(x.call, x.captured) == _reads(call, captured)
+        )
+        guards = next((x for x in dict.fromkeys(alike) if x.hold_plainly()), None)
+        if guards is None:
+            snapshot = functools.partial(self._original.snapshot, call)
+            guards = Guards(captured, grad_enabled, snapshot)
+        key = _key(call, options.autocast_dtype)
+        self._entries.appendleft(Entry(next(self._numbers), key, call, captured, guards, miss))
+        return self._entries[0]
 
 
-@contextlib.contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    if model.training != training:
-        model.train(training)
-    try:
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag
+def _key(call: Arguments, autocast: str | None) -> Hashable:
+    return frozenset(call.described.items()), autocast
 
 
-@contextlib.contextmanager
-def _attributes(model: nn.Module, values: Mapping[str, object]) -> Iterator[None]:
-    before = {name: vars(model).pop(name) for name in values if name in vars(model)}
-    vars(model).update({name: value for name, value in values.items() if value is not UNSET})
-    try:
-        yield
-    finally:
-        vars(model).update(before)
+def _kind(entry: Entry) -> Hashable:
+    """Equal for calls that differ only in their shapes."""
+    return frozenset(entry.call.leaves), frozenset(entry.call.tensors), entry.captured.is_training
+
+
+def _reads(call: Arguments, captured: Capture) -> object:
+    """Calls that have these in common can share their guards."""
+    code = [id(leaf) for leaf in call.leaves.values() if callable(leaf)]
+    return captured.reads, captured.reads_grad_mode, code

@@ -110,6 +110,10 @@ class Trace:
         result = self.loss if seed == LOSS else self.results[seed]
         return result if isinstance(result, str) else None
 
+    @property
+    def seed_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(self.output, self.seeds))))
+
 
 class Capture:
     """One call of a model. Its trace depends on the results that a backward pass starts from.
@@ -118,6 +122,7 @@ class Capture:
         state: The names of the parameters and buffers.
         trained: Those of the parameters that are not frozen.
         differentiable: The results that depend on those, and the loss if it does.
+        result_shapes: By leaf, of the results that are no scalars.
         usual_seeds: The loss, or without one every result that can have a gradient.
     """
 
@@ -144,6 +149,11 @@ class Capture:
         self._positions = {index: at for index, at in leaves if isinstance(at, int)}
         flowing = trained_outputs(exported)
         self.differentiable = tuple(x for x, at in self._positions.items() if at in flowing)
+        *_, output = exported.graph.nodes
+        examples = {x: output.args[0][at].meta["val"] for x, at in self._positions.items()}
+        self.result_shapes = {
+            x: tuple(example.shape) for x, example in examples.items() if x != LOSS and example.ndim
+        }
         self.usual_seeds = self.differentiable if exported.loss is None else (LOSS,)
 
     def trace(self, seeds: Seeds) -> Trace:

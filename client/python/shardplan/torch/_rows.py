@@ -1,0 +1,179 @@
+"""Makes one batch of the rows that each rank has, by their shapes alone."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.errors import InvalidArgumentError
+from shardplan.torch._arguments import Arguments, Shape, first_difference
+from shardplan.torch._lowering.kernel import Block
+
+_MASK = "attention_mask"
+_TOKENS = ("input_ids", "inputs_embeds")
+# How Hugging Face's collators pad dim 1. None stands for the model's padding token.
+_USUAL_PADDING = {
+    **dict.fromkeys(("input_ids", "decoder_input_ids")),
+    **dict.fromkeys(("labels", "shift_labels"), -100),
+    **dict.fromkeys(("inputs_embeds", "decoder_inputs_embeds", "position_ids"), 0),
+    **dict.fromkeys((_MASK, "decoder_attention_mask", "token_type_ids", "mm_token_type_ids"), 0),
+}
+# These go by image, of which a row may have any number.
+_BY_IMAGE = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
+_BY_VIDEO = ("pixel_values_videos", "video_grid_thw")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one rank tells the others of its call."""
+
+    rank: int
+    shapes: Mapping[str, Shape]
+    rest: Mapping[str, str]
+
+    @classmethod
+    def of(cls, rank: int, call: Arguments) -> "Offer":
+        for field, tensor in call.tensors.items():
+            if isinstance(tensor, DTensor):
+                raise InvalidArgumentError(
+                    f"{field}: got a DTensor, but the plan is for a batch per rank; pass this "
+                    "rank's rows as a plain tensor"
+                )
+        kinds = {x: f"a {t.ndim}-dim tensor of {t.dtype}" for x, t in call.tensors.items()}
+        return cls(rank, {x: tuple(t.shape) for x, t in call.tensors.items()}, call.plain | kinds)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The batch of all ranks. Lists follow the order of the offers.
+
+    Attributes:
+        own: This rank's call, with a mask added if padding needs one.
+        whole: The outline of the call on all rows.
+        counts: Of each rank's rows.
+        blocks: For each argument that has rows, the block that each rank has of the whole.
+        padding: The value that fills the rest, for each that has a rest.
+    """
+
+    own: Arguments
+    whole: Arguments
+    counts: Sequence[int]
+    blocks: Mapping[str, Sequence[Block]]
+    padding: Mapping[str, float]
+
+
+def join(
+    model: nn.Module, call: Arguments, offers: Sequence[Offer], pad: Mapping[str, float]
+) -> Joined:
+    """Every rank that is given the same offers raises the same error."""
+    first = offers[0]
+    for offer in offers:
+        if difference := first_difference(offer.rest, first.rest):
+            field, got, expected = difference
+            raise InvalidArgumentError(
+                f"{field}: got {got} on rank {offer.rank}, but {expected} on rank {first.rank}"
+            )
+    shapes = {field: [x.shapes[field] for x in offers] for field in first.shapes}
+    lead = _leading(first.shapes)
+    counts = [shape[0] for shape in shapes[lead]]
+    if 0 in counts:
+        raise InvalidArgumentError(
+            f"{lead}: has no rows on rank {offers[counts.index(0)].rank}, which has run out of "
+            "data. Give every rank as many batches, as a DistributedSampler does"
+        )
+    if lead in _TOKENS and len({shape[1:2] for shape in shapes[lead]}) > 1:
+        _check_paddable(call, lead)
+        if _needs_mask(model, call, lead, pad):
+            mask = call.tensors[lead].new_ones(call.tensors[lead].shape[:2], dtype=torch.int64)
+            call = Arguments(call.signature, call.args, call.kwargs | {_MASK: mask})
+            shapes[_MASK] = [shape[:2] for shape in shapes[lead]]
+
+    blocks, padding = {}, {}
+    for field, given in shapes.items():
+        lengths = [shape[0] if shape else 0 for shape in given]
+        has_rows = lengths == counts or field in (*_BY_IMAGE, *_BY_VIDEO)
+        ragged = [dim for dim, sizes in enumerate(zip(*given, strict=True)) if len(set(sizes)) > 1]
+        if has_rows and any(ragged):
+            padding[field] = pad.get(field, _usual_padding(model, call, field, ragged))
+        if padding.get(field, 0) is None or (ragged and not has_rows):
+            other = next(x for x in offers if x.shapes[field][has_rows:] != given[0][has_rows:])
+            advice = f"Pad it yourself, or plan with pad={{{field!r}: value}}"
+            raise InvalidArgumentError(
+                f"{field}: has shape {list(other.shapes[field])} on rank {other.rank}, but "
+                f"{list(given[0])} on rank {first.rank}. "
+                + (advice if has_rows else f"Only a tensor with the rows of {lead} may differ")
+            )
+        if has_rows:
+            whole = (sum(lengths), *(max(x) for x in list(zip(*given, strict=True))[1:]))
+            starts = zip(itertools.accumulate(lengths, initial=0), given, strict=False)
+            blocks[field] = [Block((at,) + (0,) * len(x[1:]), x, whole) for at, x in starts]
+    outline = call.outline({field: x[0].global_shape for field, x in blocks.items()})
+    return Joined(call, outline, counts, blocks, padding)
+
+
+def count_rows(call: Arguments) -> int:
+    shapes = {field: tuple(tensor.shape) for field, tensor in call.tensors.items()}
+    return shapes[_leading(shapes)][0]
+
+
+def _leading(shapes: Mapping[str, Shape]) -> str:
+    """The argument whose first dim counts the rows."""
+    for field in (*_TOKENS, *shapes):
+        if shapes.get(field):
+            return field
+    raise InvalidArgumentError(
+        'args and kwargs: have no tensor with rows, as batch="per_rank" needs'
+    )
+
+
+def _usual_padding(model: nn.Module, call: Arguments, field: str, ragged: Sequence[int]) -> Any:
+    """None if there is no convention."""
+    if field not in _USUAL_PADDING or max(ragged) > 1:
+        return None
+    if field.endswith("labels") and call.tensors[field].is_floating_point():
+        return None
+    if _USUAL_PADDING[field] is not None:
+        return _USUAL_PADDING[field]
+    tokens = (getattr(config, "pad_token_id", None) for config in _configs(model))
+    return next((token for token in tokens if isinstance(token, int) and token >= 0), 0)
+
+
+def _check_paddable(call: Arguments, lead: str) -> None:
+    keeps = call.leaves.get("logits_to_keep")
+    if torch.is_tensor(keeps) or keeps:
+        raise InvalidArgumentError(
+            f"logits_to_keep: counts from the end of {lead}, whose length differs between the "
+            "ranks; pad it to one length yourself"
+        )
+
+
+def _needs_mask(model: nn.Module, call: Arguments, lead: str, pad: Mapping[str, float]) -> bool:
+    """Without one, a row could see the padding that is added to it."""
+    if _MASK in call.tensors:
+        return False
+    configs = _configs(model)
+    generates = any(hasattr(type(module), "generate") for module in model.modules())
+    is_causal = generates and not any(getattr(x, "is_encoder_decoder", False) for x in configs)
+    if is_causal and "position_ids" in call.tensors:
+        return False  # These may mark packed sequences, which a mask would join.
+    parameters = call.signature.parameters
+    is_open = bool(configs) and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    if _MASK in parameters or is_open:
+        return True
+    if not (is_causal or lead in pad):
+        raise InvalidArgumentError(
+            f"{lead}: differs in length between the ranks, but the model takes no {_MASK} that "
+            f"would hide the padding. If it ignores padding anyway, plan with "
+            f"pad={{{lead!r}: value}}"
+        )
+    return False
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    """Those of the Hugging Face models in it."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return [config for config in configs if hasattr(config, "model_type")]

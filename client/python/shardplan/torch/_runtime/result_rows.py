@@ -1,0 +1,140 @@
+"""Finds the part of each result that belongs to one rank's rows.
+
+Sizes alone do not tell, since a length may happen to equal a width. So the call is traced once more
+with twice the rows, and once with each padded length at its shortest, to see which dims follow.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from shardplan.torch._arguments import Arguments, Shape
+from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._rewriting.results import NotKept, result_name
+from shardplan.torch._rows import Joined
+from shardplan.torch._tracing.trace import Capture
+
+_Axis = frozenset[tuple[str, int]]
+"""The dims of arguments, by field, that have the same size as each other on every rank."""
+
+
+class _Dim(NamedTuple):
+    """Its size is that of the axis that it follows, if any, plus `extra`."""
+
+    axis: _Axis | None
+    extra: int
+
+
+_Layout = Mapping[int, Sequence[_Dim] | None]
+"""By leaf. None for a result whose size follows the batch's in some other way."""
+
+
+class ResultRows:
+    """What it learns of a call holds for all that differ only in their sizes. It sends nothing."""
+
+    def __init__(self) -> None:
+        self._layouts: dict[Hashable, _Layout] = {}
+
+    def blocks(
+        self, joined: Joined, captured: Capture, capture: Callable[[Arguments], Capture]
+    ) -> dict[int, Sequence[Block] | NotKept]:
+        """By leaf, each rank's. A result that has no rows goes whole to every rank."""
+        shapes, (rows, axes) = captured.result_shapes, _axes(joined)
+        key = frozenset(joined.whole.plain.items()), frozenset(axes), tuple(shapes)
+        layout = self._layouts.get(key)
+        if layout is None or not _fits(layout, shapes, rows, axes):
+            layout = self._layouts[key] = _learn(joined, shapes, rows, axes, capture)
+        blocks: dict[int, Sequence[Block] | NotKept] = {}
+        for index, shape in shapes.items():
+            dims = layout[index]
+            if dims is None:
+                blocks[index] = NotKept(
+                    result_name(captured.trace(()), index),
+                    f"With a batch per rank, nothing tells which part of its {list(shape)} is one "
+                    "rank's. Return it with one dim for the rows",
+                )
+            else:
+                blocks[index] = _blocks(shape, dims, rows, axes)
+        return blocks
+
+
+def _axes(joined: Joined) -> tuple[_Axis, dict[_Axis, Sequence[int]]]:
+    """That of the rows, and each with its size on each rank."""
+    padded: dict[tuple[int, ...], set[tuple[str, int]]] = {}
+    for field, blocks in joined.blocks.items():
+        for dim, sizes in enumerate(zip(*(block.shape for block in blocks), strict=True)):
+            if dim and len(set(sizes)) > 1:
+                padded.setdefault(sizes, set()).add((field, dim))
+    rows = frozenset((field, 0) for field in joined.blocks)
+    return rows, {rows: joined.counts} | {frozenset(x): sizes for sizes, x in padded.items()}
+
+
+def _size(axis: _Axis | None, rows: _Axis, axes: Mapping[_Axis, Sequence[int]]) -> int:
+    return 0 if axis is None else sum(axes[axis]) if axis == rows else max(axes[axis])
+
+
+def _fits(
+    layout: _Layout, shapes: Mapping[int, Shape], rows: _Axis, axes: Mapping[_Axis, Sequence[int]]
+) -> bool:
+    """A dim that follows no axis may still follow a length that all ranks share."""
+    return all(
+        len(dims) == len(shapes[index])
+        and all(
+            axis is None or size == _size(axis, rows, axes) + extra
+            for size, (axis, extra) in zip(shapes[index], dims, strict=True)
+        )
+        for index, dims in layout.items()
+        if dims is not None
+    )
+
+
+def _learn(
+    joined: Joined,
+    shapes: Mapping[int, Shape],
+    rows: _Axis,
+    axes: Mapping[_Axis, Sequence[int]],
+    capture: Callable[[Arguments], Capture],
+) -> _Layout:
+    layout = {index: [_Dim(None, 0)] * len(shape) for index, shape in shapes.items()}
+    for axis, sizes in axes.items() if len(joined.counts) > 1 and shapes else ():
+        given = {field: list(x.shape) for field, x in joined.whole.tensors.items()}
+        for field, dim in axis:
+            given[field][dim] = 2 * given[field][dim] if axis == rows else min(sizes)
+        size = _size(axis, rows, axes)
+        change, probed = size if axis == rows else min(sizes) - size, dict[int, Shape]()
+        with contextlib.suppress(Exception):  # The model may take only one size.
+            call = joined.whole.outline({field: tuple(x) for field, x in given.items()})
+            probed = capture(call).result_shapes
+        for index, dims in list(layout.items()):
+            before, after = shapes[index], probed.get(index, ())
+            moved = [dim for dim, (x, y) in enumerate(zip(before, after, strict=False)) if x != y]
+            is_plain = len(before) == len(after) and all(
+                after[dim] - before[dim] == change and dims[dim].axis is None for dim in moved
+            )
+            if not is_plain or (
+                axis == rows and [before[dim] for dim in moved] not in ([], [size])
+            ):
+                del layout[index]
+            for dim in moved:
+                dims[dim] = _Dim(axis, before[dim] - size)
+    return {index: layout.get(index) for index in shapes}
+
+
+def _blocks(
+    shape: Shape, dims: Sequence[_Dim], rows: _Axis, axes: Mapping[_Axis, Sequence[int]]
+) -> list[Block]:
+    if all(dim.axis != rows for dim in dims):
+        return [Block((0,) * len(shape), shape, shape)] * len(axes[rows])
+    starts = list(itertools.accumulate(axes[rows], initial=0))
+    return [
+        Block(
+            tuple(starts[rank] if axis == rows else 0 for axis, _ in dims),
+            tuple(
+                size if axis is None else max(axes[axis][rank] + extra, 0)
+                for size, (axis, extra) in zip(shape, dims, strict=True)
+            ),
+            shape,
+        )
+        for rank in range(len(axes[rows]))
+    ]
