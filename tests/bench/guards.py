@@ -50,7 +50,9 @@ def _time_rounds(plan: Any, rounds: int) -> list[tuple[float, float, float]]:
         return checked - start, time.process_time() - checked
 
     def one_round() -> tuple[float, float, float]:
-        guards, _ = step_after(lambda: forward.check_alone(Batch(forward._grid, forward._bind((), batch))))
+        guards, _ = step_after(
+            lambda: forward.check_alone(Batch(forward._grid, forward._bind((), batch)))
+        )
         return guards, *step_after(lambda: forward.check((), batch))
 
     one_round()

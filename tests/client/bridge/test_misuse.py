@@ -65,7 +65,9 @@ def test_another_call_than_the_planned_one(pool, plan):
 def differentiate_wrongly(plan):
     model, ((x,), _) = parallel_model(SCALED, plan), SCALED.batch()
     returned = model(x)
-    with pytest.raises(FailedPreconditionError, match=r"for \['loss', 'hidden'\], for which there is no"):
+    with pytest.raises(
+        FailedPreconditionError, match=r"for \['loss', 'hidden'\], for which there is no"
+    ):
         (returned["loss"] + returned["hidden"].full_tensor().sum()).backward()
     with pytest.raises(FailedPreconditionError, match="create_graph"):
         torch.autograd.grad(model(x)["loss"], list(model.parameters()), create_graph=True)

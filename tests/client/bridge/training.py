@@ -1,6 +1,7 @@
 """Trains a model alone and on a mesh, and compares the two."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -109,3 +110,25 @@ def check_training(pool, case, plan):
         most_sent = max(run.bytes_sent for run in runs) - AGREEMENT_BYTES
         assert most_sent == pytest.approx(plan.cost.bytes_sent, rel=0.05), (most_sent, plan.cost)
     return runs
+
+
+@functools.cache
+def client_of(address):
+    """A rank's own, which stays open."""
+    return shardplan.Client(address)
+
+
+def planned_on_ranks(address, model, args, kwargs, shape=(2, 2), **options):
+    """Plans on every rank, so that the model can plan again. Without an address, it is as it was."""
+    if address is None:
+        return model, None
+    options = {"training": True, "cluster": zoo.slow_cluster(shape)} | options
+    mesh = device_mesh(shape)
+    plan = shardplan.torch.plan(client_of(address), model, args, kwargs, mesh=mesh, **options)
+    return shardplan.torch.parallelize(model, plan, mesh), plan
+
+
+def take_gradients(model):
+    gradients = gradients_of(model)
+    model.zero_grad()
+    return gradients
