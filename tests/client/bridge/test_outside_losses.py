@@ -128,7 +128,7 @@ def refuse(address):
     model, _ = planned_on_ranks(address, zoo.llama(), *zoo.text(), microbatches=2, keep=["logits"])
     torch.manual_seed(0)
     with pytest.raises(
-        FailedPreconditionError, match="for 'logits', but with microbatches.* wraps"
+        FailedPreconditionError, match=r"for 'logits', but with microbatches.* wraps"
     ):
         full(model(**zoo.text()[1]).logits).sum().backward()
 
@@ -138,7 +138,7 @@ def refuse(address):
         (out["mean"] + (out["loss"] if dist.get_rank() == 2 else 0)).backward()
     out = model(x := X.clone())
     x.mul_(2)
-    with pytest.raises((FailedPreconditionError, RuntimeError), match="in.?place"):
+    with pytest.raises((FailedPreconditionError, RuntimeError), match=r"in.?place"):
         out["mean"].backward()
 
 

@@ -202,7 +202,7 @@ def anneal(address):
 
     train(2, range(2, 9))
     train(1, [2, 3] * 4)
-    with pytest.raises(FailedPreconditionError, match="model.temperature keeps changing.* buffer"):
+    with pytest.raises(FailedPreconditionError, match=r"model.temperature keeps changing.* buffer"):
         train(1, range(20, 27))
 
 
@@ -241,7 +241,7 @@ def disagree(address):
     with pytest.raises(FailedPreconditionError, match=r"On rank 1, model.layers.0.weight.requires"):
         step(model)
     model.requires_grad_(True).temperature = 2.0 + is_odd_one
-    with pytest.raises(FailedPreconditionError, match="was 1.0, and is 2.0.* was 1.0, and is 3.0"):
+    with pytest.raises(FailedPreconditionError, match=r"was 1.0, and is 2.0.* was 1.0, and is 3.0"):
         step(model)
     model.temperature = 1.0
     return step(model)

@@ -119,7 +119,7 @@ def client_of(address):
 
 
 def planned_on_ranks(address, model, args, kwargs, shape=(2, 2), **options):
-    """Plans on every rank, so that the model can plan again. Without an address, it is as it was."""
+    """Plans on every rank, so that the model can plan again. Without an address it stays plain."""
     if address is None:
         return model, None
     options = {"training": True, "cluster": zoo.slow_cluster(shape)} | options
