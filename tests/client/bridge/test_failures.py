@@ -1,7 +1,8 @@
-"""A rank that fails in the middle of a step takes the others with it, and leaves none hanging."""
+"""A rank that fails or runs out of data takes the others with it, and leaves none hanging."""
 
 import contextlib
 import os
+import time
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardplan import FailedPreconditionError
+from shardplan.torch._runtime import deadlock
+from tests.client.bridge import zoo
 from tests.client.bridge.pool import DIED, Pool
 from tests.client.bridge.test_features import DEEP_LLAMA
 from tests.client.bridge.training import loss_of, parallel_model, plan_of
@@ -51,3 +54,28 @@ def test_the_others_fail_within_the_timeout(client, pytestconfig, fate):
     with contextlib.closing(Pool(timeout_seconds=TIMEOUT_SECONDS)) as pool:
         fates = pool.run(fail_in_a_step, plan, fate == DIED)
     assert fates == ["followed", fate, "followed", "followed"]
+
+
+def run_out_of_data(plan):
+    deadlock._TICK_SECONDS = 0.1
+    model, is_short = parallel_model("mlp", plan), dist.get_rank() == 1
+    (x, labels), _ = zoo.CASES["mlp"].batch()
+    for is_late in (is_short, not is_short):  # A rank that is only slow is waited for.
+        time.sleep(1.0 * is_late)
+        model(x, labels).backward()
+        time.sleep(1.0 * is_late)
+        dist.barrier()
+    if not is_short:
+        with pytest.raises(
+            FailedPreconditionError, match=r"did not make this call.*run out of data"
+        ):
+            model(x, labels)
+    with pytest.raises(RuntimeError):
+        dist.barrier()
+
+
+def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, pytestconfig):
+    """The pool's patience ends long before the process group's timeout."""
+    plan = plan_of(client, "mlp", (2,), batch="per_rank")
+    with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"))) as pool:
+        pool.run(run_out_of_data, plan)

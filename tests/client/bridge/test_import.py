@@ -123,9 +123,10 @@ def test_a_bad_option_is_named(client, options, message):
         planned(client, **options)
 
 
-def test_training_needs_a_loss(client):
+def test_training_needs_a_result_with_a_gradient(client):
+    assert planned(client, nn.Linear(4, 4), training=True).seeds == (0,)
     with pytest.raises(InvalidArgumentError, match="returned no loss"):
-        planned(client, nn.Linear(4, 4), training=True)
+        planned(client, nn.Linear(4, 4).requires_grad_(False), training=True)
 
 
 def test_only_what_a_dtensor_can_hold_is_planned(client):

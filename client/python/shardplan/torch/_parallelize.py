@@ -75,7 +75,8 @@ def parallelize(
             raise InvalidArgumentError("checkpoint_key: needs a checkpoint")
         if init is not None and not callable(init):
             raise _checks.mismatch("init", init, "a function of a module")
-    grid.check_agreement("plan", plan.fingerprint)
+    advice = ", as those do that plan for their own rows without a DeviceMesh"
+    grid.check_agreement("plan" + advice * plan.settings.per_rank, plan.fingerprint)
     grid.check_agreement("batch= and pad=", (plan.settings.per_rank, repr(plan.settings.pad)))
     grid.check_agreement("use of checkpoint= and init=", (checkpoint is None, init is None))
     with grid.together():

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Collection
 
 from shardplan.client import Client
-from shardplan.errors import FailedPreconditionError, InvalidArgumentError, ShardplanError
+from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.pipeline import Pipeline
 from shardplan.plan import Plan
 from shardplan.torch import _forward_only, _pins, _rows
@@ -56,7 +56,7 @@ def plan_evaluation(plan: ModelPlan, call: Arguments, capture: Callable[[], Capt
         needs_one = found is None or found.lacks_results
         if needs_one and (variant := plan_variant(client, plan, cluster, question, found)):
             add_variant(plan, variant)
-    except ShardplanError as error:  # As when only that mode filters its predictions.
+    except Exception as error:  # As when only that mode filters its predictions.
         warnings.warn(f"eval() mode is not planned, and will not run. {error}", stacklevel=4)
 
 

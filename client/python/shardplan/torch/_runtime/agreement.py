@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._rewriting.results import result_name
+from shardplan.torch._runtime.deadlock import watch_of
 from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._tracing.checksum import checksum
@@ -30,7 +31,7 @@ def in_step(grid: Grid) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def meeting(grid: Grid) -> Iterator[None]:
+def _meeting(grid: Grid) -> Iterator[None]:
     """Goes around an exchange that waits for every process to make its next call."""
     # After a failure, the next call's collectives would be taken for those of the last.
     if grid in _failures:
@@ -38,14 +39,22 @@ def meeting(grid: Grid) -> Iterator[None]:
             f"model: an earlier call failed midway, with {_failures[grid]}. The ranks are out of "
             "step, so start the job again"
         )
-    try:
+    handle = grid.everyone.handle
+    if handle is None:
         yield
+        return
+    watch, cause = watch_of(handle), None
+    try:
+        with watch.waiting():
+            yield
     except RuntimeError as error:
+        cause = str(error)
+    if cause := watch.cause or cause:
         with in_step(grid):
             raise FailedPreconditionError(
-                "model: another rank did not make this call. It may have failed, or have run out "
-                f"of data: give every rank as many batches. {error}"
-            ) from error
+                f"model: another rank did not make this call: {cause}. If it has run out of data, "
+                "give every rank as many batches"
+            )
 
 
 def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
@@ -56,7 +65,7 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
     if grid.everyone.handle is None:
         return True
     sums = [checksum(local_part(tensor)) for tensor in batch.values()]
-    with meeting(grid):
+    with _meeting(grid):
         verdicts, totals = zip(*grid.everyone.exchange([_hash(verdict), _hash(sums)]), strict=True)
     if len(set(verdicts)) > 1:
         return False

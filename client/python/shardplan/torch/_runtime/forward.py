@@ -20,8 +20,9 @@ from shardplan.torch._arguments import Arguments, first_difference
 from shardplan.torch._captures import all_in_evaluation
 from shardplan.torch._lowering.values import dtype_name
 from shardplan.torch._replanning import plan_evaluation
-from shardplan.torch._runtime.agreement import agree, meeting
+from shardplan.torch._runtime.agreement import agree
 from shardplan.torch._runtime.batch import Batch, check_values
+from shardplan.torch._runtime.deadlock import watch_of
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.fusion import backends
 from shardplan.torch._runtime.guards import check_global_hooks
@@ -62,6 +63,8 @@ class PlannedForward:
         # The model's own hooks are traced with it, so they must not be run around it too.
         attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
         attributes["no_sync"] = self._unreduced.no_sync
+        if self._grid.everyone.handle is not None:
+            watch_of(self._grid.everyone.handle)  # This rank may have no batch at all.
         # The plan keeps no model alive from here on.
         origin.memos.clear()
         if origin.plan_evaluation is not None:
@@ -142,10 +145,10 @@ class PlannedForward:
 
     def _join(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _rows.Joined:
         grid = self._grid
-        with meeting(grid):
-            offers = grid.collect_from(
-                lambda: _rows.Offer.of(dist.get_rank(), self._bind(args, kwargs))
-            )
+        agree(grid, "", {})  # Unlike a gather, this cannot be mistaken for the script's own.
+        offers = grid.collect_from(
+            lambda: _rows.Offer.of(dist.get_rank(), self._bind(args, kwargs))
+        )
         ordered = [offers[rank] for rank in grid.ranks]
         call, pad = self._bind(args, kwargs), self._plan.settings.pad
         return _rows.join(self._original.model, call, ordered, pad)

@@ -77,11 +77,12 @@ def _size(axis: _Axis | None, rows: _Axis, axes: Mapping[_Axis, Sequence[int]]) 
 def _fits(
     layout: _Layout, shapes: Mapping[int, Shape], rows: _Axis, axes: Mapping[_Axis, Sequence[int]]
 ) -> bool:
-    """A dim that follows no axis may still follow a length that all ranks share."""
+    """Beside the rows, a dim that follows no axis may follow a length that all ranks share."""
     return all(
         len(dims) == len(shapes[index])
         and all(
-            axis is None or size == _size(axis, rows, axes) + extra
+            size == _size(axis, rows, axes) + extra
+            or (axis is None and any(dim.axis == rows for dim in dims))
             for size, (axis, extra) in zip(shapes[index], dims, strict=True)
         )
         for index, dims in layout.items()
@@ -96,7 +97,7 @@ def _learn(
     axes: Mapping[_Axis, Sequence[int]],
     capture: Callable[[Arguments], Capture],
 ) -> _Layout:
-    layout = {index: [_Dim(None, 0)] * len(shape) for index, shape in shapes.items()}
+    layout = {index: [_Dim(None, size) for size in shape] for index, shape in shapes.items()}
     for axis, sizes in axes.items() if len(joined.counts) > 1 and shapes else ():
         given = {field: list(x.shape) for field, x in joined.whole.tensors.items()}
         for field, dim in axis:

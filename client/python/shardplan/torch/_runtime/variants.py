@@ -21,6 +21,7 @@ from shardplan.torch._runtime.restless import Restlessness
 from shardplan.torch._runtime.supply import Miss, Supply
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
+from shardplan.torch._variant import shapes_of
 
 _MOST_ENTRIES = 32
 
@@ -105,7 +106,10 @@ class Variants:
             self._original.check_same_state()
             call = call.outline()
             miss = Miss(self._changes(), call.difference(self._planned), autocast)
-            self._restlessness.note_miss(miss.changes, call.plain)
+            # A number that goes with the shapes, as a length may, costs no trace of its own.
+            shapes = shapes_of(call.args, call.kwargs)
+            is_met = any(shapes_of(x.call.args, x.call.kwargs) == shapes for x in self._entries)
+            self._restlessness.note_miss(miss.changes, call.plain if is_met else {})
         trace = functools.partial(self.capture, call, options, grad_enabled)
         captured = self._supply.capture(call, miss, trace)
         return self._add(call, options, captured, grad_enabled, miss)
