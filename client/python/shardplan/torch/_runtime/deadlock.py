@@ -18,6 +18,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 _TICK_SECONDS = 1.0
@@ -44,7 +45,7 @@ class Watch:
         self._group, self._rank = weakref.ref(group), dist.get_rank()
         store, name = c10d._get_default_store(), f"shardplan {group.group_name}"
         attempt = (store.add(name, 1) - 1) // group.size()  # A store may outlast a restart.
-        self._store = dist.PrefixStore(f"{name} {attempt}", store)
+        self._store = PrefixStore(f"{name} {attempt}", store)
         self._meetings, self._is_waiting = 0, False
         self.cause: str | None = None
         threading.Thread(target=self._run, name="shardplan deadlock", daemon=True).start()
