@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardplan
 from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import WholeRun, assert_traced_faithfully
@@ -156,6 +157,50 @@ def test_assigning_a_buffer_updates_it(client):
     model.register_buffer("calls", torch.tensor(2))
     run = assert_traced_faithfully(client, model, (X,))
     assert run.values[traced(model).updated["calls"]] == model.calls == 3
+
+
+def _fills_new_tensors(self, x):
+    made = [torch.zeros(4), torch.tensor([0.0] * 4), x.new_ones(4), torch.ones_like(x[0])]
+    for row, tensor in zip(self.linear(x), made, strict=False):
+        tensor[1:] += row[1:]
+    return torch.stack(made).square().sum()
+
+
+def _changes_unmarked_views(self, x):
+    square, same = x[:4].clone(), self.count.type_as(x)
+    torch.einsum("ii->i", square).add_(1)
+    self.count.add_(1)
+    return (self.linear(square) * same).square().sum()
+
+
+def _reshapes_in_place(self, x):
+    y = self.linear(x) + 1
+    earlier = y * 2
+    return (y.t_().unsqueeze_(0).mT + earlier).square().sum()
+
+
+def _maps_rows(self, x):
+    return torch.vmap(lambda row: self.linear(row).outer(row).softmax(0)[0])(x).square().sum()
+
+
+@pytest.mark.parametrize(
+    "body", [_fills_new_tensors, _changes_unmarked_views, _reshapes_in_place, _maps_rows]
+)
+def test_changes_in_place_and_maps_keep_values_and_gradients(client, body):
+    model = Around(body)
+    model.register_buffer("count", torch.ones(4))
+    assert_traced_faithfully(client, model, (X,), options=ImportOptions(replicate_unsupported=True))
+
+
+def test_calls_that_differ_only_in_a_number_s_type_get_their_own_dtypes():
+    result = traced(Around(lambda self, x: [(x > 0) + n for n in (1, 1.0, True, 1, 1.0)]))
+    dtypes = [result.specs[name].dtype for name in result.results]
+    assert dtypes == [torch.int64, torch.float32, torch.bool, torch.int64, torch.float32]
+
+
+def test_a_shared_layer_has_each_of_its_names_in_turn():
+    nodes = graph_of(traced(nn.Sequential(*[nn.Linear(4, 4)] * 3))).nodes
+    assert [node.scope for node in nodes] == ["0", "1", "2"]
 
 
 class _Reversed(torch.autograd.Function):
@@ -323,6 +368,10 @@ def _hooks_activation(self, x):
         (lambda self, x: x * x.max().item(), "cannot be planned:\n  aten.*(item|scalar)"),
         (lambda self, x: x.T.as_strided((2, 2), (1, 2)), "cannot be planned:\n  aten.as_strided"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "planned:\n  cond"),
+        (lambda self, x: torch.func.grad(torch.sum)(x), "torch.func other than vmap"),
+        (lambda self, x: torch.ops.aten._print("x"), "_print.default with an effect"),
+        (lambda self, x: x * torch.rand(4, generator=torch.Generator()), "passes a Generator"),
+        (lambda self, x: x + X[0].add_(1), "changes a tensor in a list, closure or global"),
         (lambda self, x: [x, iter([])], "returned a list_iterator"),
     ],
 )

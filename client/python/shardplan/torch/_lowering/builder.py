@@ -230,7 +230,7 @@ class Builder:
         kwargs = torch.fx.map_arg(node.kwargs, values.__getitem__)
         assert callable(node.target)
         if not self._frames:  # Export has decomposed a few ops already.
-            self._exported_from = next((x.target for x in node.meta.get("from_node", ())), "")
+            self._exported_from = node.meta.get("part_of", "")
         return self.lower(node.target, args, kwargs, node.meta.get("val"))
 
     def lower(

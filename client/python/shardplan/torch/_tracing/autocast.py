@@ -15,12 +15,13 @@ from unittest import mock
 import torch
 from torch._ops import OpOverload
 from torch.amp import autocast_mode
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.registry import CASTS_OWN_OPS
-from shardplan.torch._tracing.interception import Run, intercepting, recorder
+from shardplan.torch._tracing.recorder import Recorder, Run
 
 aten = torch.ops.aten
 
@@ -79,12 +80,13 @@ class Autocast:
         self._device_type, self._dtype = device_type, dtype
         self._key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
         self._rehearsed: set[torch.dtype] | None = None
+        self._held_back = _HeldBack()
 
     @contextmanager
-    def applying(self) -> Iterator[None]:
+    def applying(self, recorder: Recorder) -> Iterator[None]:
         """Goes around the model's call."""
         device_type, cast = self._device_type, autocast_mode._cast
-        self._recorder, self._thread = recorder(), threading.get_ident()
+        self._recorder, self._thread = recorder, threading.get_ident()
         self._lacks_gpu = device_type == "cuda" and _lacks_gpu()
         self._made: set[torch.autocast] = set()
         with ExitStack() as stack:
@@ -107,18 +109,18 @@ class Autocast:
                 lambda x, kind, dtype: cast(x, "cpu" if kind == device_type else kind, dtype),
             )
             stack.callback(CASTS_OWN_OPS.reset, CASTS_OWN_OPS.set(True))
-            stack.enter_context(intercepting(self._handle))
+            stack.enter_context(recorder.intercepting(self._handle))
+            stack.enter_context(self._held_back)
             yield
 
     def _followed(self, name: str) -> Callable[..., Any]:
-        """A method of `torch.autocast`, unseen by export, which would apply the CPU's rules."""
+        """A method of `torch.autocast` that sets the state of both devices."""
         method = getattr(torch.autocast, name)
 
         def followed(block: torch.autocast, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread:
                 return method(block, *args, **kwargs)
-            with torch._C.DisableTorchFunction():
-                result = method(block, *args, **kwargs)
+            result = method(block, *args, **kwargs)
             if name == "__init__":
                 self._made.add(block)
             elif (kind := block.device) in (shared := ("cpu", self._device_type)):
@@ -147,22 +149,19 @@ class Autocast:
     def _handle(
         self, record: Run, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        run = record if self._rehearsed is None else _run
-
-        def plainly(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            with torch._C._DisableAutocast():
-                return run(op, args, kwargs)
+        plainly = record if self._rehearsed is None else _run
+        if not (self._held_back.is_on and isinstance(op, OpOverload)):
+            return plainly(op, args, kwargs)
 
         def cast(x: torch.Tensor, dtype: torch.dtype) -> Any:
             return x if x.dtype == dtype else plainly(aten._to_copy.default, [x], {"dtype": dtype})
 
-        if not (torch.is_autocast_enabled("cpu") and isinstance(op, OpOverload)):
-            return run(op, args, kwargs)
         if op.namespace == "prim":  # They only ask about a tensor.
-            return run(op, args, kwargs)
+            return plainly(op, args, kwargs)
         if _has_kernel(op, self._key):
             probed = pytree.tree_map_only(torch.Tensor, self._probe, (args, kwargs))
-            other, *given = _after_autocast(op, *probed)
+            with autocast_state({self._device_type: torch.get_autocast_dtype(self._device_type)}):
+                other, *given = _after_autocast(op, *probed)
             given = pytree.tree_map_only(_Probe, lambda x: cast(x.source, x.dtype), given)
             result = plainly(other, *given)
             dtypes = _float_dtypes(result)
@@ -201,6 +200,22 @@ class Autocast:
 
     def _probe(self, tensor: torch.Tensor) -> Any:
         return _Probe(tensor, tensor.dtype, torch.device(self._device_type, 0))
+
+
+class _HeldBack(TorchFunctionMode):
+    """The model sees autocast on, but its ops must reach the recorder without the CPU's casts."""
+
+    is_on = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.is_autocast_enabled("cpu"):
+            return func(*args, **kwargs or {})
+        self.is_on = True
+        try:
+            with torch._C._DisableAutocast():
+                return func(*args, **kwargs or {})
+        finally:
+            self.is_on = False
 
 
 def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

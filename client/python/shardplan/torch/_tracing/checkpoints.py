@@ -13,16 +13,14 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from shardplan.torch._tracing.interception import Run, intercepting, recorder
+from shardplan.torch._tracing.recorder import Recorder, Run
 
 aten = torch.ops.aten
-
-_KEY = "shardplan_checkpoint"
 
 
 def checkpoint_of(node: torch.fx.Node) -> tuple[int | None, bool | None]:
     """The number of its innermost region, and whether it must be recomputed, or must not."""
-    noted: tuple[int | None, bool | None] = (node.meta.get("custom") or {}).get(_KEY, (None, None))
+    noted: tuple[int | None, bool | None] = node.meta.get("checkpoint", (None, None))
     return noted
 
 
@@ -44,9 +42,9 @@ class Checkpoints:
             self._open.pop()
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def noting(self, recorder: Recorder) -> Iterator[None]:
         """Goes around the model's call. A reentrant checkpoint is an autograd function instead."""
-        self._graph, thread = recorder().tracer.graph, threading.get_ident()
+        self._graph, thread = recorder.graph, threading.get_ident()
 
         def instead(
             owner: object, name: str, own: Callable[..., Any]
@@ -64,7 +62,7 @@ class Checkpoints:
             instead(checkpoint, "_checkpoint_hook", lambda _: self.region()),
             instead(selective, "__enter__", select),
             instead(selective, "__exit__", lambda *_: None),
-            intercepting(self._handle),
+            recorder.intercepting(self._handle),
         ):
             yield
 
@@ -78,9 +76,8 @@ class Checkpoints:
         asking = _Asking(policy, self._device_type) if policy else None
         with asking or nullcontext():
             result = record(op, args, kwargs)
-        noted = {_KEY: (region, asking.recompute if asking else True)}
         for node in itertools.islice(reversed(self._graph.nodes), len(self._graph.nodes) - before):
-            node.meta["custom"] = node.meta.get("custom", {}) | noted  # Export carries this along.
+            node.meta["checkpoint"] = region, asking.recompute if asking else True
         return result
 
 

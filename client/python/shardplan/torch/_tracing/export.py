@@ -3,21 +3,22 @@
 import inspect
 import re
 import traceback
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch._export.utils import _compiling_state_context
+from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
 )
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
@@ -30,14 +31,16 @@ from shardplan.torch._lowering.registry import EXPORT_PATCHERS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing import stand_ins
 from shardplan.torch._tracing.autograd_functions import AutogradFunctions
+from shardplan.torch._tracing.fakes import fake_mode
 from shardplan.torch._tracing.flat_call import FlatCall
-from shardplan.torch._tracing.hidden_state import HiddenState
+from shardplan.torch._tracing.functional import functionalize
+from shardplan.torch._tracing.hidden_state import HiddenState, tensor_attributes
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.parameter_casts import add_casts
+from shardplan.torch._tracing.recorder import ChangesConstant, Recorder
 from shardplan.torch._tracing.results import Fixed
-from shardplan.torch._tracing.second_call import EarlierCall, computations
-
-_PREFIX = "model."
+from shardplan.torch._tracing.scopes import module_of, noting_modules
+from shardplan.torch._tracing.second_call import call_earlier, computations
 
 
 @dataclass(frozen=True)
@@ -69,19 +72,6 @@ class Export:
     call: FlatCall
 
 
-class _Root(torch.nn.Module):
-    """Export takes only a module, and undoes what a call does to its attributes."""
-
-    def __init__(self, call: FlatCall, earlier: EarlierCall | None) -> None:
-        super().__init__()
-        self.model, self.call, self.earlier = call.model, call, earlier
-
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        if self.earlier is not None:
-            self.earlier(*tensors)
-        return self.call(*tensors)
-
-
 def export(
     model: torch.nn.Module,
     args: Sequence[Any],
@@ -97,7 +87,7 @@ def export(
     if changed := list(first.call.changed):
         # It may only have filled a cache. A second call tells.
         call = FlatCall(model, args, kwargs, options, grad_enabled)
-        second = _export(call, training, EarlierCall(call, first.updated))
+        second = _export(call, training, first.updated)
         if lost := [path for path, is_assigned in call.changed.items() if not is_assigned]:
             raise InvalidArgumentError(
                 f"model: changes {lost[0]} in every call, which a planned model would not "
@@ -124,10 +114,12 @@ def _computations(export: Export) -> object:
     return results, {name: outputs[position] for name, position in export.updated.items()}
 
 
-def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) -> Export:
-    model, mode = call.model, FakeTensorMode(allow_non_fake_inputs=True)
+def _export(call: FlatCall, training: bool | None, earlier: Collection[str] | None) -> Export:
+    """With `earlier`, which is what a call updates, another call goes before the exported one."""
+    model, mode, recorder = call.model, fake_mode(), Recorder()
     functions, hidden_state = AutogradFunctions(call.checkpoints), HiddenState(model)
     state = {name: Spec.of(x) for name, x in (*model.named_parameters(), *model.named_buffers())}
+    arguments = _argument_names(model, call.args, call.kwargs, taken=set(state))
     with ExitStack() as stack:
         # Nothing that the caller happens to have switched on may reach the graph.
         stack.enter_context(torch.inference_mode(False))
@@ -140,30 +132,52 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
         if training is not None:
             model.train(training)
         call.frozen = stand_ins.unfreeze(model)
-        first_names = {_PREFIX + name: x for name, x in stand_ins.first_names(model).items()}
+        first_names, attributes = stand_ins.first_names(model), _attribute_names(model)
+        given = dict(zip(filter(None, arguments), tensors, strict=True))
+        inputs = {name: Spec.of(x) for name, x in given.items()} | state
+        stored = (*model.named_parameters(), *model.named_buffers())
+        sources = {recorder.placeholder(x): name for name, x in (*stored, *given.items())}
         for patcher in EXPORT_PATCHERS:
             for patch in patcher(model):
                 stack.enter_context(patch)
         stack.enter_context(functions.recording())
-        exported = _functional_export(_Root(call, earlier), tensors)
-    functions.restore(exported.graph)
+        with _as_an_export(mode, attributes), recorder.recording():
+            with noting_modules(model, recorder):
+                if earlier is not None:
+                    call_earlier(call, recorder, tensors, earlier)
+                returned = call(recorder, *tensors)
+            output = recorder.graph.output(tuple(map(recorder.node_of, returned)))
+            changed = functionalize(recorder)
+    output.args = ((*output.args[0], *changed.values()),)
+    functions.restore(recorder.graph)
 
-    arguments = _argument_names(model, call.args, call.kwargs, taken=set(state))
-    names = [name for name in arguments if name is not None]
-    sources, constants = _sources(exported, names, first_names, hidden_state)
+    parameters = {name: name in call.frozen for name, _ in model.named_parameters()}
+    constants: dict[str, torch.Tensor] = {}
+    for node, tensor in recorder.constants.items():
+        unnamed = f"{module_of(node)}.lifted_tensor_{len(constants)}".removeprefix(".")
+        name = sources[node] = attributes.get(id(tensor), unnamed)
+        constants[name] = _constant(tensor, id(tensor) in attributes)
+        if node.users:
+            hidden_state.check_constant(name, tensor)
+    for node, value in changed.items():
+        name = sources[node]
+        if name in parameters or name in constants:
+            raise _change_error(name)
+        if Spec.of(value.meta["val"]) != Spec.of(node.meta["val"]):
+            raise InvalidArgumentError(f"model: reshapes {name} in place, but a plan fixes shapes")
     add_casts(
-        exported.graph, {x: state[name].dtype for x, name in sources.items() if name in state}
+        recorder.graph, {x.name: state[name].dtype for x, name in sources.items() if name in state}
     )
-    updated, outputs = _outputs(exported, first_names, sources)
-    positions = iter(outputs)
+    positions = iter(range(len(returned)))
     results = [leaf or next(positions) for leaf in call.fixed]
-    updated |= {first_names[_PREFIX + name]: next(positions) for name in call.rebound}
+    updated = {sources[x]: position for position, x in enumerate(changed, len(returned))}
+    updated |= {first_names[name]: next(positions) for name in call.rebound}
     return Export(
-        graph=exported.graph,
+        graph=recorder.graph,
         arguments=arguments,
-        inputs={name: Spec.of(x) for name, x in zip(names, tensors, strict=True)} | state,
-        parameters={name: name in call.frozen for name, _ in model.named_parameters()},
-        sources=sources,
+        inputs=inputs,
+        parameters=parameters,
+        sources={node.name: name for node, name in sources.items()},
         constants=constants,
         updated=updated,
         results=results,
@@ -172,27 +186,53 @@ def _export(call: FlatCall, training: bool | None, earlier: EarlierCall | None) 
     )
 
 
-def _functional_export(
-    root: _Root, tensors: Sequence[torch.Tensor]
-) -> torch.export.ExportedProgram:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use of it.
-        warnings.filterwarnings("ignore", "The tensor attribute")  # The call has seen to those.
-        try:
-            exported = torch.export.export(root, tuple(tensors), strict=False)
-            functional: torch.export.ExportedProgram = exported.run_decompositions({})
-        except RuntimeError as error:
-            if not _needs_values(error):
-                raise
-            raise InvalidArgumentError(
-                f"model: lets a tensor's value decide what it does{_where(error)}, but a plan "
-                "fixes every size and every branch. Select with torch.where instead"
-            ) from error
-    return functional
+@contextmanager
+def _as_an_export(mode: FakeTensorMode, attributes: Mapping[int, str]) -> Iterator[None]:
+    """Models keep code that needs values from `torch.export`, and ask whether that is running."""
+    try:
+        # With a tracing context, code that was given to `torch.compile` runs as it is written.
+        with (
+            _compiling_state_context(),
+            _ignore_backend_decomps(),
+            tracing(TracingContext(mode)),
+            mode,
+        ):
+            yield
+    except ChangesConstant as change:
+        name = attributes.get(id(change.args[0]), "a tensor in a list, closure or global variable")
+        raise _change_error(name) from None
+    except RuntimeError as error:
+        if not _needs_values(error):
+            raise
+        raise InvalidArgumentError(
+            f"model: lets a tensor's value decide what it does{_where(error)}, but a plan "
+            "fixes every size and every branch. Select with torch.where instead"
+        ) from error
+
+
+def _change_error(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"model: changes {name} when it is called, but only a buffer or an argument may change"
+    )
+
+
+def _attribute_names(model: torch.nn.Module) -> dict[int, str]:
+    return {id(x): name for name, x in reversed(tensor_attributes(model).items())}
+
+
+def _constant(tensor: torch.Tensor, is_attribute: bool) -> torch.Tensor:
+    if not isinstance(tensor, FakeTensor):
+        return tensor.detach()
+    if not is_attribute:
+        raise InvalidArgumentError(
+            f"model: reads a tensor of shape {list(tensor.shape)} that no traced op made, as "
+            "happens when it takes gradients itself. Take them outside the model"
+        )
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _needs_values(error: RuntimeError) -> bool:
-    """Export names the sizes that values decide u0, u1 and so on."""
+    """PyTorch names the sizes that values decide u0, u1 and so on."""
     kinds = (
         *(GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound),
         *(DataDependentOutputException, DynamicOutputShapeException),
@@ -207,13 +247,6 @@ def _where(error: Exception) -> str:
         if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries)):
             return f", at {frame.filename}:{frame.lineno} ({frame.line})"
     return ""
-
-
-def module_of(node: torch.fx.Node) -> str:
-    """The path of the innermost module whose call made a node. That of the model is empty."""
-    stack = node.meta.get("nn_module_stack") or {}
-    paths = [path for path, _ in stack.values() if path.startswith(_PREFIX)]
-    return paths[-1].removeprefix(_PREFIX) if paths else ""
 
 
 def _argument_names(
@@ -234,52 +267,3 @@ def _argument_names(
             taken.add(name)
             names.append(name if isinstance(leaf, torch.Tensor) else None)
     return names
-
-
-def _sources(
-    exported: torch.export.ExportedProgram,
-    arguments: Sequence[str],
-    first_names: Mapping[str, str],
-    hidden_state: HiddenState,
-) -> tuple[dict[str, str], dict[str, torch.Tensor]]:
-    sources, constants = {}, {}
-    unassigned = iter(arguments)
-    read = {node.name for node in exported.graph.find_nodes(op="placeholder") if node.users}
-    for spec in exported.graph_signature.input_specs:
-        target = spec.target or ""
-        if spec.kind == InputKind.USER_INPUT:
-            sources[spec.arg.name] = next(unassigned)
-        elif target in first_names:
-            sources[spec.arg.name] = first_names[target]
-        elif isinstance(constant := exported.constants.get(target), torch.Tensor):
-            name = sources[spec.arg.name] = target.removeprefix(_PREFIX)
-            if spec.arg.name in read:
-                hidden_state.check_constant(name, constant)
-            if isinstance(constant, FakeTensor):
-                constant = torch.empty(constant.shape, dtype=constant.dtype, device="meta")
-            constants[name] = constant.detach()
-        elif spec.kind != InputKind.TOKEN:
-            raise InvalidArgumentError(f"model: reads {target}, which is no tensor")
-    return sources, constants
-
-
-def _outputs(
-    exported: torch.export.ExportedProgram,
-    first_names: Mapping[str, str],
-    sources: Mapping[str, str],
-) -> tuple[dict[str, int], list[int]]:
-    updated, returned = {}, []
-    for position, spec in enumerate(exported.graph_signature.output_specs):
-        target = spec.target or ""
-        if spec.kind == OutputKind.USER_OUTPUT:
-            returned.append(position)
-        elif spec.kind == OutputKind.BUFFER_MUTATION and target in first_names:
-            updated[first_names[target]] = position
-        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-            updated[sources[target]] = position
-        elif spec.kind != OutputKind.TOKEN:
-            raise InvalidArgumentError(
-                f"model: changes {target.removeprefix(_PREFIX)} when it is called, "
-                "but only a buffer or an argument may change"
-            )
-    return updated, returned

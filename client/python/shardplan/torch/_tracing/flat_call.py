@@ -1,4 +1,4 @@
-"""One call of a model, in the form that export takes."""
+"""One call of a model, from tensors to tensors."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -15,13 +15,14 @@ from shardplan.torch._tracing.checkpoints import Checkpoints
 from shardplan.torch._tracing.function_modes import ExplicitDetach, NeverBelowZero, OnCpu
 from shardplan.torch._tracing.hidden_state import GradMode, without_other_randomness
 from shardplan.torch._tracing.options import ImportOptions, dtype_named
+from shardplan.torch._tracing.recorder import Recorder
 from shardplan.torch._tracing.recording import Recording
 from shardplan.torch._tracing.results import Fixed, find_loss, flatten
 from shardplan.torch._tracing.snapshot import Reads
 
 
 class FlatCall:
-    """Takes and gives only tensors, so that export need not understand the model's own types.
+    """Takes and gives only tensors, whatever the model's own types are.
 
     It gives the tensors among the results, then what was assigned to buffers, then any loss.
 
@@ -41,7 +42,7 @@ class FlatCall:
         self.model, self.args, self.kwargs = model, tuple(args), dict(kwargs)
         self.param_dtype = dtype_named(options.param_dtype)
         self._autocast = Autocast(options.device_type, dtype_named(options.autocast_dtype))
-        self._follows_device = options.version > 1  # Or export itself applies the CPU's autocast.
+        self._follows_device = options.version > 1  # Or the CPU's own autocast applies.
         self.checkpoints = Checkpoints(options.device_type)
         self.grad_mode = GradMode(grad_enabled)
         self.frozen: frozenset[str] = frozenset()
@@ -56,7 +57,7 @@ class FlatCall:
         self.changed: dict[str, bool] = {}
         self.assignments: list[Assignment] = []
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def __call__(self, recorder: Recorder, *tensors: torch.Tensor) -> list[torch.Tensor]:
         dtype = self.param_dtype
         given = (x.to(dtype) if dtype and x.is_floating_point() else x for x in tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
@@ -66,8 +67,8 @@ class FlatCall:
         recording = Recording(self.model, code_among(self.leaves))
         self._recordings.append(recording)
         with (
-            self.checkpoints.noting(),
-            self._autocast.applying() if self._follows_device else nullcontext(),
+            self.checkpoints.noting(recorder),
+            self._autocast.applying(recorder) if self._follows_device else nullcontext(),
             recording.spying(),
             without_other_randomness(),
             self.grad_mode.answering(),

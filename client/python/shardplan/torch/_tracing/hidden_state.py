@@ -20,7 +20,7 @@ class HiddenState:
     """Is made while the model still has its own tensors."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._attributes = _tensor_attributes(model)
+        self._attributes = tensor_attributes(model)
         state = (*model.parameters(), *model.buffers())
         self._storages = {_storage(x) for x in state}
 
@@ -40,7 +40,7 @@ def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _tensor_attributes(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def tensor_attributes(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {
         f"{path}.{name}".removeprefix("."): value
         for path, module in model.named_modules(remove_duplicate=False)

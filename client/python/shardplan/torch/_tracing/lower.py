@@ -19,9 +19,10 @@ from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
 from shardplan.torch._lowering.patterns import simplify
 from shardplan.torch._lowering.values import Call, Node, Spec, Value, dtype_name, is_inexact
 from shardplan.torch._tracing.checkpoints import checkpoint_of
-from shardplan.torch._tracing.export import Export, module_of
+from shardplan.torch._tracing.export import Export
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.parameter_casts import fold_casts
+from shardplan.torch._tracing.scopes import module_of
 from shardplan.torch._tracing.segments import scope_regions
 
 aten = torch.ops.aten

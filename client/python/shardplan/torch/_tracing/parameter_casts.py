@@ -24,7 +24,7 @@ def add_casts(graph: torch.fx.Graph, dtypes: Mapping[str, torch.dtype]) -> None:
             with graph.inserting_before(reader):
                 cast = graph.call_function(aten._to_copy.default, (source,), {"dtype": seen.dtype})
             source.replace_all_uses_with(cast, lambda user, cast=cast: user is not cast)
-            cast.meta = {x: reader.meta.get(x) for x in ("nn_module_stack", "custom")}
+            cast.meta = {x: reader.meta[x] for x in ("module", "checkpoint") if x in reader.meta}
             cast.meta["val"], source.meta["val"] = seen, seen.to(dtypes[source.name])
 
 

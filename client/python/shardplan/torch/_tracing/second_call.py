@@ -1,6 +1,6 @@
 """Tells a cache from state that matters, by comparing a model's second call with its first."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -11,26 +11,20 @@ from torch.fx import Node
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing.flat_call import FlatCall
+from shardplan.torch._tracing.recorder import Recorder
 
 
-class EarlierCall(torch.nn.Module):
-    """Runs before the call that is exported, and leaves behind only its Python state.
-
-    It is a module so that export marks the nodes that it makes.
-    """
-
-    def __init__(self, call: FlatCall, updated: Collection[str]) -> None:
-        super().__init__()
-        self._call, self._updated = call, frozenset(updated)
-
-    def forward(self, *tensors: torch.Tensor) -> None:
-        model = self._call.model
-        copies = {id(x): x.clone() for name, x in model.named_buffers() if name in self._updated}
-        with ExitStack() as patches:
-            for module in model.modules():
-                own = {k: copies[id(x)] for k, x in module._buffers.items() if id(x) in copies}
-                patches.enter_context(mock.patch.dict(module._buffers, own))
-            self._call(*(x.clone() for x in tensors))
+def call_earlier(
+    call: FlatCall, recorder: Recorder, tensors: Sequence[torch.Tensor], updated: Collection[str]
+) -> None:
+    """Runs before the call that is exported, and leaves behind only its Python state."""
+    model = call.model
+    with recorder.noting(earlier=True), ExitStack() as patches:
+        copies = {id(x): x.clone() for name, x in model.named_buffers() if name in updated}
+        for module in model.modules():
+            own = {k: copies[id(x)] for k, x in module._buffers.items() if id(x) in copies}
+            patches.enter_context(mock.patch.dict(module._buffers, own))
+        call(recorder, *(x.clone() for x in tensors))
 
 
 def computations(
@@ -58,9 +52,8 @@ def computations(
         varies = operators.is_random(node.target) or (
             not only_shapes and any(sources.get(x.name) in varying for x in node.all_input_nodes)
         )
-        modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
         call = repr(torch.fx.map_arg((node.args, node.kwargs), of_operand))
-        hashes[node] = hash((name, call, varies and "earlier" in modules))
+        hashes[node] = hash((name, call, varies and "earlier" in node.meta))
     return [hashes.get(x, x) for x in output.args[0]]
 
 
