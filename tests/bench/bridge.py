@@ -26,7 +26,9 @@ class _Recorder(Client):
 
 
 def measure(flags: Namespace) -> Iterator[Figure]:
-    from tests.client.bridge import full_size  # The other parts need not wait for PyTorch to load.
+    # The other parts need not wait for PyTorch to load.
+    from tests.bench import startup
+    from tests.client.bridge import full_size
 
     written = training_request("llama")
     for name in (full_size.LLAMA, full_size.MIXTRAL):
@@ -54,3 +56,4 @@ def measure(flags: Namespace) -> Iterator[Figure]:
         else:
             share = 100 * full_size.share_of_tokens(plan)
             yield Figure(f"{name}: tokens on a process", share, "%", "under", 100, "in its experts")
+    yield from startup.measure(flags.rounds or _ROUNDS)

@@ -1,5 +1,6 @@
 """Responses to value types."""
 
+import functools
 from typing import Any
 
 from google.protobuf.message import Message
@@ -23,6 +24,8 @@ from shardplan.v1.placement_pb2 import ProcessMesh, TensorDistAttr, TensorSpec
 from shardplan.v1.reshard_pb2 import Reshard as ReshardMessage
 from shardplan.v1.shards_pb2 import LocateShardsResponse
 
+_MOST_REMEMBERED = 1024
+
 
 def mesh_of(message: ProcessMesh) -> Mesh:
     return Mesh(message.shape, message.dim_names, message.process_ids)
@@ -38,6 +41,12 @@ def answer(response: InferSpmdResponse, mesh: Mesh) -> Answer:
 
 def strategy(message: StrategyMessage, mesh: Mesh) -> Strategy:
     return Strategy(**_placed_op(message, mesh), cost=cost(message.cost))
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def repeated_strategy(serialized: bytes, mesh: Mesh) -> Strategy:
+    """For a plan, whose layers have the same few."""
+    return strategy(StrategyMessage.FromString(serialized), mesh)
 
 
 def strategy_list(response: ListStrategiesResponse, mesh: Mesh) -> StrategyList:
@@ -147,15 +156,18 @@ def _optional_cost(message: InferSpmdResponse | ObligationMessage) -> Cost | Non
 
 
 def _placed(spec: TensorSpec, placed: TensorDistAttr, mesh: Mesh) -> Tensor:
-    cuts = [list(dims.mesh_dims) for dims in placed.multi_dims_mapping] or [
-        [] if dim == -1 else [dim] for dim in placed.dims_mapping
+    cuts = [tuple(dims.mesh_dims) for dims in placed.multi_dims_mapping] or [
+        () if dim == -1 else (dim,) for dim in placed.dims_mapping
     ]
-    return Tensor(
-        spec.shape,
-        [[mesh.dim_label(dim) for dim in dims] for dims in cuts],
-        [(mesh.dim_label(part.mesh_dim), enum_name(part, "reduce")) for part in placed.partial],
+    return _checked_tensor(
+        tuple(spec.shape),
+        tuple(tuple(map(mesh.dim_label, dims)) for dims in cuts),
+        tuple((mesh.dim_label(x.mesh_dim), enum_name(x, "reduce")) for x in placed.partial),
         spec.dtype,
     )
+
+
+_checked_tensor = functools.lru_cache(maxsize=_MOST_REMEMBERED)(Tensor)
 
 
 def enum_name(message: Message, field: str) -> Any:

@@ -286,6 +286,11 @@ class Plan:
             specs.update((name, spec) for name, spec in results if name and not spec.absent)
         return specs
 
+    @functools.cached_property
+    def _dims(self) -> Mesh:
+        """Without the ids of the processes, of which there may be too many to hash."""
+        return Mesh(self.mesh.shape, self.mesh.dim_names)
+
     def _stage(self, stage: PlanGraphResponse.Pipeline.Stage) -> Stage:
         plan = Plan(self.mesh, stage.plan, memory_budget_bytes=self.memory_budget_bytes)
         return Stage(plan, stage.warmup, {alias.name: alias.of for alias in stage.aliases})
@@ -300,7 +305,7 @@ class Plan:
             inputs=tuple(name or None for name in planned.node.inputs),
             outputs=tuple(name or None for name in planned.node.outputs),
             attrs=decode_attrs(planned.node.attrs),
-            strategy=_decode.strategy(planned.strategy, self.mesh),
+            strategy=_decode.repeated_strategy(planned.strategy.SerializeToString(), self._dims),
             backward_of=_decode.optional(planned, "backward_of"),
             scope=planned.node.scope,
             role=_decode.enum_name(planned, "role"),

@@ -39,9 +39,11 @@ def model_on_meta(
     return model
 
 
-def plan_training(client: Client, model: torch.nn.Module, budget_bytes: int = BUDGET_BYTES) -> Plan:
+def plan_training(
+    client: Client, model: torch.nn.Module, budget_bytes: int = BUDGET_BYTES, length: int = LENGTH
+) -> Plan:
     """On the cluster of tests/workloads."""
-    tokens = torch.empty(BATCH, LENGTH, dtype=torch.int64, device="meta")
+    tokens = torch.empty(BATCH, length, dtype=torch.int64, device="meta")
     batch = {"input_ids": tokens, "labels": tokens}
     cluster = plan_request("llama", mesh=MESH)["cluster"] | {"memory_bytes": budget_bytes}
     return shardplan.torch.plan(client, model, (), batch, mesh=MESH, training=True, cluster=cluster)

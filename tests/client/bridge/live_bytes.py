@@ -46,8 +46,9 @@ def fake_mesh(shape):
         dist.destroy_process_group()
 
 
-def fake_peak(model, batch, plan, mesh):
-    """Under autocast, from a model on meta, and with tensors that have no values."""
+@contextlib.contextmanager
+def parallel_fakes(model, plan, mesh):
+    """Parallelizes a model on meta, with shards that have no values, and gives their fake mode."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     # Only what reads a tensor's values, or another process's, is replaced.
     with (
@@ -57,10 +58,19 @@ def fake_peak(model, batch, plan, mesh):
         mock.patch.object(Routes, "_tally", even_routes),
     ):
         shardplan.torch.parallelize(model, plan, mesh)
+        yield mode
+
+
+def fake_peak(model, batch, plan, mesh):
+    """Under autocast, from a model on meta, and with tensors that have no values."""
+    with (
+        parallel_fakes(model, plan, mesh) as mode,
+        mode,
         # DTensor would work out global shapes on our fake tensors, and they would be counted.
-        with mode, mock.patch.object(_sharding_prop, "detect_fake_mode", FakeTensorMode):
-            batch = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in batch.items()}
-            return _peak(model, batch, _held_by_training(model), True, Memory(mode))
+        mock.patch.object(_sharding_prop, "detect_fake_mode", FakeTensorMode),
+    ):
+        batch = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in batch.items()}
+        return _peak(model, batch, _held_by_training(model), True, Memory(mode))
 
 
 def _distribute_fakes(mode, grid, model, refs, shardings, *_):

@@ -145,7 +145,7 @@ def test_refuses_a_count_whose_size_is_not_known():
         trace_of(layers.Calls(calls, x=(4, 6)))
 
 
-def test_refuses_a_norm_whose_buffers_export_would_not_update():
+def test_refuses_a_norm_whose_buffers_a_trace_would_not_update():
     model = layers.each_on((2, 4, 3), nn.InstanceNorm1d(4, track_running_stats=True))
     with pytest.raises(shardplan.InvalidArgumentError, match="track_running_stats"):
         trace_of(model)

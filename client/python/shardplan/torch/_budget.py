@@ -71,6 +71,8 @@ def within_budget(
 
 def _result_bytes(plan: Plan, traced: Trace) -> int:
     """Of the whole batch's, into which each microbatch's part is copied."""
+    if not traced.microbatches.cuts:
+        return 0
     outputs = {x.name: x.tensor for x in plan.outputs if x.name in traced.microbatches.cuts}
     returned = {*(x for x in traced.results if isinstance(x, str)), *traced.updated.values()}
     size = sum(shard_bytes(outputs[name], plan.mesh) for name in outputs.keys() & returned)

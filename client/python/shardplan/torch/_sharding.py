@@ -41,15 +41,9 @@ class Sharding:
     partial: tuple[tuple[int, Reduce], ...] = ()
     stages: Stages | None = None
 
-    @classmethod
-    def of(cls, tensor: Tensor, mesh: Mesh) -> "Sharding":
-        return cls(
-            mesh.shape,
-            tensor.shape,
-            getattr(torch, tensor.dtype),
-            tuple(tuple(map(mesh.dim_index, dims)) for dims in tensor.cuts),
-            tuple((mesh.dim_index(dim), reduce) for dim, reduce in tensor.partial),
-        )
+    @staticmethod
+    def of(tensor: Tensor, mesh: Mesh) -> "Sharding":
+        return _sharding_of(tensor, mesh.shape, mesh.dim_names)
 
     @property
     def cutting_dims(self) -> MeshDims:
@@ -79,6 +73,19 @@ class Sharding:
             offset.append(span.start)
             shape.append(len(span))
         return Block(tuple(offset), tuple(shape), self.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sharding_of(tensor: Tensor, shape: tuple[int, ...], names: tuple[str, ...]) -> Sharding:
+    """A plan has thousands of tensors, and few that differ."""
+    mesh = Mesh(shape, names)
+    return Sharding(
+        shape,
+        tensor.shape,
+        getattr(torch, tensor.dtype),
+        tuple(tuple(map(mesh.dim_index, dims)) for dims in tensor.cuts),
+        tuple((mesh.dim_index(dim), reduce) for dim, reduce in tensor.partial),
+    )
 
 
 def chunk(size: int, count: int, index: int) -> slice:

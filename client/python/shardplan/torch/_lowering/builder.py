@@ -229,7 +229,7 @@ class Builder:
             return args[0][args[1]]
         kwargs = torch.fx.map_arg(node.kwargs, values.__getitem__)
         assert callable(node.target)
-        if not self._frames:  # Export has decomposed a few ops already.
+        if not self._frames:  # The recorder has decomposed a few ops already.
             self._exported_from = node.meta.get("part_of", "")
         return self.lower(node.target, args, kwargs, node.meta.get("val"))
 

@@ -83,7 +83,7 @@ def _instance_norm(
         # Neither a custom rule nor running it replicated would help.
         raise InvalidArgumentError(
             "model: trains an instance norm with track_running_stats=True, "
-            "but torch.export does not record how that updates its buffers"
+            "but a trace does not record how that updates its buffers"
         )
     return _normalize(b, x, running_mean, running_variance, weight, bias, eps)
 

@@ -19,6 +19,7 @@ from shardplan.torch._runtime.guards import Guards, likely_cause
 from shardplan.torch._runtime.original import Original
 from shardplan.torch._runtime.restless import Restlessness
 from shardplan.torch._runtime.supply import Miss, Supply
+from shardplan.torch._tracing.garbage import uncollected
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
 from shardplan.torch._variant import shapes_of
@@ -140,7 +141,8 @@ class Variants:
 
     def _obtain(self, entry: Entry, question: Question) -> Executor:
         try:
-            with torch.inference_mode(False):  # What it keeps must serve later calls too.
+            # What it keeps must serve later calls too.
+            with torch.inference_mode(False), uncollected():
                 return self._supply.obtain(question, entry.miss)
         except Exception:
             if not entry.executors:  # The next attempt should say what has changed by then.

@@ -1,4 +1,4 @@
-"""Keeps each `torch.autograd.Function` as one op. Export would drop its backward formula."""
+"""Keeps each `torch.autograd.Function` as one op. Its ops alone lack its backward formula."""
 
 import functools
 import operator
@@ -131,7 +131,7 @@ class AutogradFunctions:
 
 @contextmanager
 def _gradients_on() -> Iterator[None]:
-    """Within a function's `forward`. Export did not see them go off, so must not see this."""
+    """Within a function's `forward`. No mode saw them go off, so none must see this."""
     _set_grad_mode_unseen(True)
     try:
         yield

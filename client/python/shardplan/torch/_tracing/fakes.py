@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _DEVICE_OF = torch.ops.prim.device.default
@@ -38,11 +39,16 @@ class _Layout(NamedTuple):
     offset: int | None
 
 
+_MOST_KNOWN = 1 << 13
+_known: dict[Hashable, tuple[type, list[_Layout]]] = {}
+
+
 def fake_mode() -> FakeTensorMode:
     """It is of PyTorch's own class, by which higher-order ops find their rules."""
     mode: FakeTensorMode = FakeTensorMode(
         allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
     )
+    mode.cache_enabled = False
     vars(mode)["dispatch"] = _Cache(mode).dispatch
     return mode
 
@@ -50,12 +56,13 @@ def fake_mode() -> FakeTensorMode:
 class _Cache:
     """Works out an ATen op's results once for operands that are alike, as those of layers are.
 
-    PyTorch's own cache takes several times as long to answer.
+    It replaces PyTorch's own cache, which takes several times as long to answer.
     """
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode, self._dispatch = mode, mode.dispatch
-        self._layouts: dict[Hashable, tuple[type, list[_Layout]]] = {}
+        with _disable_current_modes():
+            self._attributes = vars(FakeTensor(mode, torch.empty(0, device=_META), _CPU))
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE_OF and isinstance(args[0], FakeTensor):
@@ -66,15 +73,17 @@ class _Cache:
                 key = _key(op, args, kwargs)
             except _Unusual:
                 key = None
-            if known := self._layouts.get(key):
+            if known := _known.get(key):
                 kind, layouts = known
                 made = [self._make(layout, args) for layout in layouts]
                 return made[0] if kind is FakeTensor else kind(made)
         result: Any = self._dispatch(op, types, args, kwargs)
         if key is not None and _depends_on_layouts_alone(op):
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
             results = result if type(result) in (list, tuple) else [result]
             try:
-                self._layouts[key] = type(result), [_layout(x, op, args) for x in results]
+                _known[key] = type(result), [_layout(x, op, args) for x in results]
             except _Unusual:
                 return result
         return result
@@ -86,7 +95,12 @@ class _Cache:
         else:
             meta = torch.empty(0, dtype=dtype, device=_META)
             meta.set_(args[0].untyped_storage(), offset, shape, strides)
-        return FakeTensor(self._mode, meta, _CPU)
+        # As FakeTensor's constructor does, which spends most of its time on other cases.
+        fake: FakeTensor = torch.Tensor._make_subclass(
+            FakeTensor, meta, dispatch_device=True, device_for_backend_keys=_CPU
+        )
+        vars(fake).update(self._attributes)
+        return fake
 
 
 def _depends_on_layouts_alone(op: OpOverload) -> bool:

@@ -1,4 +1,4 @@
-"""Intercepts the calls of a traced model that export would lose or refuse."""
+"""Intercepts the calls of a traced model that a graph of ops would lose or refuse."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def backward_hook_error() -> InvalidArgumentError:
 class ExplicitDetach(TorchFunctionMode):
     """Detaches the operands of each op that runs under `no_grad`, and reads `.data` so too.
 
-    Both decide the model's gradients, and export keeps neither.
+    Both decide the model's gradients, and a graph of ops keeps neither.
 
     Attributes:
         wants_gradients: The grad mode as the model set it. Autograd turns the real one off by
@@ -108,15 +108,15 @@ def _moved(argument: Any) -> Any:
     """A constant that is kept in a list, closure or global variable may be on any device."""
     if type(argument) in (list, tuple):
         return type(argument)(map(_moved, argument))
-    if not isinstance(argument, torch.Tensor) or argument.is_cpu:
+    if not isinstance(argument, torch.Tensor):
         return argument
-    # Within one of export's own kernels, a stand-in says that it is on the meta device.
+    # Within a kernel for fake tensors, a stand-in says that it is on the meta device.
     is_stand_in = isinstance(argument, FakeTensor) and argument.fake_device.type == "cpu"
-    return argument if is_stand_in else argument.to("cpu")
+    return argument if is_stand_in or argument.is_cpu else argument.to("cpu")
 
 
 class NeverBelowZero(TorchFunctionMode):
-    """Knows that `if torch.rand([]) < 0.0` is never taken, which export cannot tell.
+    """Knows that `if torch.rand([]) < 0.0` is never taken, though the draw has no value.
 
     That is LayerDrop at its default rate in BART, OPT and Whisper.
     """

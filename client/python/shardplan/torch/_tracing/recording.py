@@ -5,11 +5,12 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.errors import InvalidArgumentError
@@ -69,6 +70,10 @@ class Recording(Snapshot):
         self.writes.watch(path, value)
         super()._follow(path, value)
 
+    def _follow_tensor(self, path: str, tensor: torch.Tensor) -> None:
+        with nullcontext() if isinstance(tensor, FakeTensor) else _outside_the_trace():
+            super()._follow_tensor(path, tensor)
+
     def _follow_object(self, path: str, value: object) -> None:
         self.writes.watch(path, getattr(value, "__dict__", None), owner=value)
         if can_spy_on(kind := type(value)) and kind not in self._spied:
@@ -106,7 +111,7 @@ class Recording(Snapshot):
         try:
             if not self.writes.is_assigned(getattr(owner, "__dict__", {}), name):
                 self.seen.setdefault(type(owner), set()).add(name)
-                with _outside_the_trace():
+                with torch._C.DisableTorchFunction():
                     self._follow_attribute(self._met[id(owner)][0], owner, name)
                     self._finish()
         finally:

@@ -17,6 +17,7 @@ from shardplan.torch._lowering.values import Node, Spec, Value, dtype_name
 from shardplan.torch._tracing.assignments import Assignment
 from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.export import Export, export
+from shardplan.torch._tracing.garbage import uncollected
 from shardplan.torch._tracing.lower import Lowered, lower, simplify_export, trained_outputs
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import Fixed
@@ -135,7 +136,7 @@ class Capture:
         training: bool | None,
         grad_enabled: bool,
     ) -> None:
-        with _by_the_options_alone():
+        with _by_the_options_alone(), uncollected():
             self._export = exported = export(model, args, kwargs, options, training, grad_enabled)
             simplify_export(exported, options)
         self._name, self._options = type(model).__name__, options
@@ -159,9 +160,9 @@ class Capture:
     def trace(self, seeds: Seeds) -> Trace:
         """Without seeds, it need only have the right values."""
         if seeds not in self._traces:
-            with _by_the_options_alone():
+            with _by_the_options_alone(), uncollected():
                 lowered = lower(self._export, self._options, [self._positions[x] for x in seeds])
-            self._traces[seeds] = self._trace(lowered, seeds)
+                self._traces[seeds] = self._trace(lowered, seeds)
         return self._traces[seeds]
 
     def has(self, seeds: Seeds) -> bool:
@@ -219,7 +220,9 @@ def trace(
 @contextlib.contextmanager
 def _by_the_options_alone() -> Iterator[None]:
     """Whatever the caller has switched on, only the options say how the model is called."""
-    with torch.device("cpu"), autocast_state({"cpu": None, "cuda": None}):
+    is_on_cpu = torch.get_default_device().type == "cpu"  # Choosing a device slows every call.
+    on_cpu = contextlib.nullcontext() if is_on_cpu else torch.device("cpu")
+    with on_cpu, autocast_state({"cpu": None, "cuda": None}):
         yield
 
 
