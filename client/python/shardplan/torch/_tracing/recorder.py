@@ -172,7 +172,7 @@ class Recorder(TorchDispatchMode):
 
     def _is_fresh(self, node: Node) -> bool:
         """A factory detaches its result since we hold that. Gradients may flow into it later."""
-        is_last = node is next(reversed(self.graph.nodes)) and not node.meta["val"].requires_grad
+        is_last = node.next.op == "root" and not node.meta["val"].requires_grad
         return is_last and not self._functions.running.startswith("detach")
 
     def _run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
