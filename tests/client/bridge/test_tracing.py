@@ -183,10 +183,27 @@ def _maps_rows(self, x):
     return torch.vmap(lambda row: self.linear(row).outer(row).softmax(0)[0])(x).square().sum()
 
 
+def _takes_a_gradient(self, x):
+    y = self.linear(x)
+    (slope,) = torch.autograd.grad((y * y).sum(), y)
+    return (y * slope).sum()
+
+
+def _views_in_inference_mode(self, x):
+    rows = x.view(4, 5)
+    with torch.inference_mode():
+        more = x.view(4, 5) * 2
+    return self.linear((rows + more).T).square().sum()
+
+
 @pytest.mark.parametrize(
-    "body", [_fills_new_tensors, _changes_unmarked_views, _reshapes_in_place, _maps_rows]
+    "body",
+    [
+        *(_fills_new_tensors, _changes_unmarked_views, _reshapes_in_place),
+        *(_maps_rows, _takes_a_gradient, _views_in_inference_mode),
+    ],
 )
-def test_changes_in_place_and_maps_keep_values_and_gradients(client, body):
+def test_changes_in_place_and_other_modes_keep_values_and_gradients(client, body):
     model = Around(body)
     model.register_buffer("count", torch.ones(4))
     assert_traced_faithfully(client, model, (X,), options=ImportOptions(replicate_unsupported=True))
@@ -368,6 +385,7 @@ def _hooks_activation(self, x):
         (lambda self, x: x * x.max().item(), "cannot be planned:\n  aten.*(item|scalar)"),
         (lambda self, x: x.T.as_strided((2, 2), (1, 2)), "cannot be planned:\n  aten.as_strided"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "planned:\n  cond"),
+        (lambda self, x: self.linear(x).sum().backward(), r"calls backward\(\)"),
         (lambda self, x: torch.func.grad(torch.sum)(x), "torch.func other than vmap"),
         (lambda self, x: torch.ops.aten._print("x"), "_print.default with an effect"),
         (lambda self, x: x * torch.rand(4, generator=torch.Generator()), "passes a Generator"),

@@ -108,6 +108,8 @@ def _depends_on_layouts_alone(op: OpOverload) -> bool:
 
 
 def _key(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    if torch.is_inference_mode_enabled():  # A view made there is of its base's kind.
+        raise _Unusual
     return id(op), torch.get_default_dtype(), _described(args), *kwargs, _described(kwargs.values())
 
 

@@ -284,6 +284,13 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch._assert and args and torch.is_tensor(args[0]):
             return None  # A plan keeps no assertion, and so needs no value for one.
+        if func is torch.Tensor.backward or func is torch.autograd.backward:
+            raise InvalidArgumentError(
+                "model: calls backward(), which a planned model would not repeat. Return the loss"
+            )
+        if func is torch.autograd.grad and not kwargs.get("create_graph"):
+            # Autograd computes them without gradients, where no mode sees that.
+            return tuple(x if x is None else x.detach() for x in func(*args, **kwargs))
         if torch._C._are_functorch_transforms_active():
             # All others need autograd's keys, and would give zeros without them.
             kinds = {x.key() for x in _functorch.get_interpreter_stack()}
