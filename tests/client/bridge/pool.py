@@ -20,7 +20,7 @@ DIED = "died"
 # A fork of pytest itself would inherit gRPC's and OpenMP's locks, but not their threads.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.tensor", "tests.client.bridge.zoo"]
+    ["torch._dynamo", "torch.distributed.tensor", "transformers.trainer", "tests.client.bridge.zoo"]
 )
 
 

@@ -19,7 +19,7 @@ import shardplan
 
 def import_all(package):
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if module.name != "shardplan.torch":
+        if module.name not in ("shardplan.torch", "shardplan.torch._trainer"):
             imported = importlib.import_module(module.name)
             if module.ispkg:
                 import_all(imported)

@@ -7,7 +7,7 @@ from tests.support.server_process import REPOSITORY_ROOT
 BRIDGE = REPOSITORY_ROOT / "client/python/shardplan/torch"
 
 # Planning is every other module at the top, so it does not import the runtime.
-ORDER = ["_lowering", "_tracing", "planning", "_runtime", "_parallelize", "__init__"]
+ORDER = ["_lowering", "_tracing", "planning", "_runtime", "_parallelize", "_trainer", "__init__"]
 
 
 def level(part):

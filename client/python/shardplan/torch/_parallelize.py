@@ -16,6 +16,7 @@ from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.checkpoint import Source
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.hugging_face.methods import install_methods
 from shardplan.torch._runtime.initialize import Init
 from shardplan.torch._runtime.original import Original
 from shardplan.torch._runtime.rank_order import put_in_order
@@ -55,7 +56,8 @@ def parallelize(
             given process groups that follow its order.
         client: Plans the calls that the plan has not met. By default it is the one that made the
             plan, if that was in this process. One rank's is enough.
-        checkpoint: A `torch.distributed.checkpoint` folder or reader, saved under any plan or none.
+        checkpoint: A `torch.distributed.checkpoint` folder or reader, saved under any plan or none,
+            or a folder of safetensors. With `init`, it may lack new parts of the model.
         checkpoint_key: Where that keeps the model's state dict, if not at its top: "model" for one
             saved as `{"model": ..., "optimizer": ...}`.
         init: Called on each module as by `Module.apply`. Only what one call touches is held whole.
@@ -90,6 +92,7 @@ def parallelize(
         forward = PlannedForward(Original(inner, refs), supply, inner.forward)
     with forward.installing():
         distribute(grid, inner, refs, shardings, checkpoint, checkpoint_key, init)
+        install_methods(grid, inner, plan.options)
     return model
 
 

@@ -137,7 +137,7 @@ def plan(
     elif isinstance(mesh, DeviceMesh):
         process_mesh, machines = with_defaults(mesh, machines)
     else:
-        process_mesh = _mesh(mesh)
+        process_mesh = as_mesh(mesh)
     if process_mesh is not None and stages is not None:
         process_mesh.dim_index(stages.mesh_dim, "pipeline")
     settings = Settings(
@@ -303,7 +303,7 @@ def _call(model: torch.nn.Module, args: object, kwargs: object) -> Arguments:
     return Arguments(inspect.signature(model.forward), positional, kwargs or {})
 
 
-def _mesh(mesh: Any) -> Mesh:
+def as_mesh(mesh: Any) -> Mesh:
     if isinstance(mesh, Mesh):
         return mesh
     if isinstance(mesh, Mapping):

@@ -74,6 +74,15 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
     return True
 
 
+def agree_on_method(grid: Grid, name: str) -> None:
+    """Another process may be calling the model instead. It then hears of this failure too."""
+    if not agree(grid, name, {}):
+        with grid.together():
+            raise FailedPreconditionError(
+                f"{name}: every rank must call this, but another is making a different call"
+            )
+
+
 def agree_on_backward(grid: Grid, seeds: Seeds, traced: Trace) -> None:
     if not agree(grid, f"backward from {seeds}", {}):
         grid.check_agreement("results that get a gradient", [result_name(traced, x) for x in seeds])

@@ -73,6 +73,10 @@ class PlannedForward:
                 plan_evaluation, call=self._planned, capture=capture
             )
 
+    @property
+    def supply(self) -> Supply:
+        return self._supply
+
     def unplanned(self) -> contextlib.AbstractContextManager[None]:
         """The model has its own forward and hooks for a while."""
         return self._original.restored()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,3 +65,19 @@ def on_meta(refs: Mapping[str, StateRef]) -> Iterator[None]:
     finally:
         for name, ref in refs.items():
             ref.put(before[name])
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Afterwards its modules have the attributes, parameters and buffers that they had before."""
+    tables: list[dict[str, Any]] = [
+        table for x in model.modules() for table in (vars(x), x._parameters, x._buffers)
+    ]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            for name in table.keys() - entries.keys():
+                del table[name]
+            table.update(entries)

@@ -1,20 +1,20 @@
 """Gives a model's parameters and buffers their values, as DTensors."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._runtime.checkpoint import Source, read_shards
+from shardplan.torch._runtime.checkpoint import Source, listed, read_shards
 from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._runtime.hugging_face import adapters
 from shardplan.torch._runtime.initialize import Init, Initializer, own_inits, shard_from_first
 from shardplan.torch._runtime.optimizers import note_replaced
 from shardplan.torch._runtime.state import StateRef, on_meta
 from shardplan.torch._sharding import Sharding
-
-_MOST_NAMES_SHOWN = 8
 
 
 def distribute(
@@ -30,22 +30,35 @@ def distribute(
 
     If this fails, the model is as it was.
     """
+    real, *_ = grid.collect([name for name in refs if not refs[name].get().is_meta]).values()
     shards: dict[str, torch.Tensor] = {}
     if checkpoint is not None:
-        shards = read_shards(grid, refs, shardings, checkpoint, checkpoint_key)
-    real, *_ = grid.collect([name for name in refs if not refs[name].get().is_meta]).values()
-    if init is not None and checkpoint is None and len(real) == len(refs):
+        given = grid, model, refs, shardings, checkpoint, checkpoint_key
+        shards = read_shards(*given, real=set(real), has_init=init is not None)
+    if init is not None and len(real) == len(refs):
         # After `to_empty`, whatever that memory held would be trained.
-        raise InvalidArgumentError("init: fills only tensors on the meta device, and none is there")
+        if checkpoint is None:
+            raise InvalidArgumentError(
+                "init: fills only tensors on the meta device, and none is there"
+            )
+        real = [name for name in real if not refs[name].saved_names]
     for name in real:
         if name not in shards:
             shards[name] = shard_from_first(grid, shardings[name], refs[name].get())
 
+    def fill(function: Init, names: Collection[str]) -> None:
+        initializer = Initializer(grid, refs, shardings, [x for x in names if x not in shards])
+        model.apply(lambda module: initializer.run(function, module))
+        shards.update(initializer.shards)
+
+    configs = adapters.adapter_configs(model)
+    added = {name for name in refs if adapters.is_added(name, configs)}
     with on_meta(refs):
         if init is not None:
-            initializer = Initializer(grid, refs, shardings, refs.keys() - shards.keys())
-            model.apply(lambda module: initializer.run(init, module))
-            shards |= initializer.shards
+            # Hugging Face's own would draw LoRA's second matrix, which must start at zero.
+            is_models_own = getattr(init, "__name__", "") == "_init_weights"
+            fill(init, refs.keys() - added if is_models_own else refs.keys())
+        fill(functools.partial(adapters.start_lora, configs), added)
         # No checkpoint has these, but a model usually knows how to work them out.
         derived = [name for name in refs if name not in shards and not refs[name].saved_names]
         initializer = Initializer(grid, refs, shardings, derived)
@@ -54,8 +67,7 @@ def distribute(
         shards |= initializer.shards
 
     if unset := [name for name in refs if name not in shards]:
-        more = len(unset) - _MOST_NAMES_SHOWN
-        names = ", ".join(unset[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        names = listed(unset)
         way_out = "pass init= or checkpoint=" if checkpoint is None else "pass init= as well"
         raise InvalidArgumentError(
             f"model: has no values for {names}; {way_out}"
