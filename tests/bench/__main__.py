@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardplan import ShardplanError
 from tests.bench import (
+    architectures,
     bridge,
     finetune,
     guards,
@@ -42,6 +43,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "finetune": finetune.measure,
     "peaks": peaks.measure,
     "samples": samples.measure,
+    "architectures": architectures.measure,
     "traffic": traffic.measure,
     "timings": timings.measure,
     "runs": runs.measure,
@@ -85,6 +87,14 @@ def _parse_flags() -> argparse.Namespace:
         type=_count,
         default=200,
         help="finetune: the steps of each run (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--types", nargs="+", metavar="TYPE", help="architectures: only these model types"
+    )
+    parser.add_argument(
+        "--verdicts",
+        type=Path,
+        help="architectures: a JSON file that keeps each type's result, so that a run can resume",
     )
     parser.add_argument(
         "--optima",

@@ -201,6 +201,32 @@ INDEXING = {
     "put_apart": lambda cube, picks: _assigned(cube, (picks, slice(None), picks), cube[:3, :, 0]),
     "accumulate": lambda x, y, ids: (x.index_add(0, ids[:, 0], y), x.index_add(1, ids[0], y)),
     "put_where": lambda x, row, mask: (_assigned(x, mask, 0.0), _assigned(x, mask[:, 0], row)),
+    "put_in_turn": lambda x, y: (
+        _assigned(x, torch.arange(5) % 2 == 0, y[:3]),
+        _assigned(x, (slice(None), torch.arange(6) > 3), y[:, :2]),
+        _assigned(x, (slice(None), torch.arange(6) > 3), y[:, :1]),
+    ),
+    "put_nowhere": lambda x, y: _assigned(x, slice(3, 1, 2), y[:0]),
+    "masked_scatter": lambda x, y, mask: (
+        x.masked_scatter(mask, y),
+        x.masked_scatter(mask[:, :1].expand(5, 6), y),
+        x.masked_scatter(mask[0], y),
+        x.masked_scatter(torch.arange(5)[:, None] > 2, y.flatten()[:13]),
+    ),
+    "searchsorted": lambda x, y, row: (
+        torch.searchsorted(x.sort().values, y, right=True),
+        torch.searchsorted(row.sort().values, y),
+    ),
+    "positions": lambda mask, picks: (
+        mask.nonzero_static(size=7),
+        torch.repeat_interleave(picks, output_size=6),
+    ),
+    "solve_triangular": lambda x, cube: (
+        torch.linalg.solve_triangular(x[:, :5], cube[:, :5], upper=False, unitriangular=True),
+        torch.linalg.solve_triangular(
+            cube[:, :6] / 4, x, upper=True, left=False, unitriangular=True
+        ),
+    ),
     "index_fill": lambda x, y, picks: (x.index_fill(1, picks, 2), x.index_copy(0, picks, y[:3])),
     "bucketize": lambda x: torch.bucketize(x.detach(), torch.tensor([-1.0, 0.0, 1.0])),
     "isin": lambda ids, picks: torch.isin(ids, picks),

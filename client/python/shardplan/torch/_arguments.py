@@ -2,14 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
+from shardplan.torch._lowering.values import is_inexact
 from shardplan.torch._sharding import Sharding
+from shardplan.torch._tracing.conditions import Condition
 from shardplan.torch._tracing.results import PLAIN_TYPES
 
 Shape = tuple[int, ...]
@@ -47,7 +49,7 @@ class Arguments:
 
     @functools.cached_property
     def described(self) -> dict[str, str]:
-        """All that a trace depends on."""
+        """All that a trace depends on, apart from its conditions."""
         return {
             field: describe(leaf) if field in self.tensors else repr(leaf)
             for field, leaf in self.leaves.items()
@@ -68,22 +70,47 @@ class Arguments:
         fields = {id(leaf): field for field, leaf in self.tensors.items()}
         return [fields[id(leaf)] for leaf in tensors_among(self.args, self.kwargs)]
 
+    @property
+    def integers(self) -> list[str]:
+        """The fields of the tensors whose values a trace may read."""
+        return [field for field, x in self.tensors.items() if not is_inexact(x.dtype)]
+
     def outline(self, shapes: Mapping[str, Shape] | None = None) -> "Arguments":
-        """With a new meta tensor for each, even for one given twice. Some may get other shapes."""
+        """With a new tensor for each, even for one given twice. Some may get other shapes.
+
+        Only whole tensors of integers keep their values, and the others are on the meta device.
+        """
         for leaf in pytree.tree_leaves((self.args, self.kwargs)):
             _check_traceable(leaf)
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor,
-            lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"),
-            (self.args, self.kwargs),
+        call = self._mapped(lambda x: x.detach() if _is_readable(x) else _blank(x, x.shape))
+        return call.replacing({x: _blank(call.tensors[x], to) for x, to in (shapes or {}).items()})
+
+    def replacing(self, tensors: Mapping[str, torch.Tensor]) -> "Arguments":
+        """For an outline, with other tensors in some fields."""
+        new = {id(self.tensors[field]): tensor for field, tensor in tensors.items()}
+        return self._mapped(lambda x: new.get(id(x), x)) if new else self
+
+    def keeping_values(self, fields: Collection[str]) -> "Arguments":
+        """For an outline, with copies of the values in these fields, and with no others."""
+        return self.replacing(
+            {
+                field: x.to("cpu", copy=True)
+                if field in fields and not x.is_meta
+                else _blank(x, x.shape)
+                for field, x in self.tensors.items()
+            }
         )
-        outline = Arguments(self.signature, args, kwargs)
-        for field, shape in (shapes or {}).items():
-            outline.tensors[field].resize_(shape)
-        return outline
+
+    def meets(self, conditions: Sequence[Condition], fields: Sequence[str]) -> bool:
+        """`fields` are those of the call that was traced."""
+        return all(x.holds([self.tensors[field] for field in fields]) for x in conditions)
 
     def difference(self, other: "Arguments") -> tuple[str, str, str] | None:
         return first_difference(self.described, other.described)
+
+    def _mapped(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Arguments":
+        args, kwargs = pytree.tree_map_only(torch.Tensor, convert, (self.args, self.kwargs))
+        return Arguments(self.signature, args, kwargs)
 
 
 def first_difference(
@@ -103,6 +130,15 @@ def tensors_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.
 
 def describe(tensor: torch.Tensor | Sharding) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_plain and not is_inexact(tensor.dtype)
+
+
+def _blank(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="meta")
 
 
 def _check_traceable(leaf: object) -> None:

@@ -41,6 +41,7 @@ def capture(
     key = call.described, call.fields, dataclasses.astuple(options), grad_enabled
     for memo in _memos:
         is_alike = memo.model is model and memo.call == key
+        is_alike = is_alike and call.meets(memo.captured.conditions, call.fields)
         if is_alike and memo.facts == _Outline(memo.captured.reads, model, call).facts:
             break
     else:

@@ -44,7 +44,8 @@ class ModelPlan(Plan):
     """A plan that `parallelize` can run. Its file holds no code and no weights.
 
     Attributes:
-        args: The call that was planned, with a meta tensor in place of each tensor.
+        args: The call that was planned, with a meta tensor in place of each tensor whose values
+            decide no size and no branch.
         kwargs: Likewise.
         training: Whether this is a training step in `train()` mode, or else a forward pass in
             `eval()` mode.

@@ -189,10 +189,12 @@ def plan(
         solved = solve(Target(process_mesh, machines, stages))
 
     pinned = tuple(name for name in traced.arguments if name and name in (pins or {}))
+    read = {at for x in captured.conditions if not x.is_check for at in x.recipe.arguments}
+    planned = call.keeping_values([call.fields[position] for position in read])
     result = ModelPlan(
         **{field: getattr(solved, field) for field in Plan.__dataclass_fields__},
-        args=call.args,
-        kwargs=call.kwargs,
+        args=planned.args,
+        kwargs=planned.kwargs,
         training=training,
         custom_calls=tuple(sorted(set(traced.custom_calls))),
         seeds=traced.seeds,
@@ -265,7 +267,8 @@ def _of_all_ranks(
         call = _call(model, args, kwargs)
         for field in pad.keys() - call.leaves.keys():
             raise _checks.mismatch("pad", field, f"one of the arguments: {list(call.tensors)}")
-        offers = [_rows.Offer.of(dist.get_rank() if dist.is_initialized() else 0, call)]
+        offer = _rows.Offer.of(dist.get_rank() if dist.is_initialized() else 0, call)
+        offers = [(offer, call.outline().keeping_values(call.integers).tensors)]
     except InvalidArgumentError as error:
         failure = error
     if isinstance(mesh, DeviceMesh):
@@ -274,7 +277,8 @@ def _of_all_ranks(
         raise failure
     if isinstance(mesh, DeviceMesh) and len(offers) < ranks:
         raise FailedPreconditionError("args and kwargs: were refused on another rank")
-    return _rows.join(model, call, offers * (ranks // len(offers)), pad).whole
+    stated, tensors = zip(*offers * (ranks // len(offers)), strict=True)
+    return _rows.with_values(_rows.join(model, call, stated, pad), tensors)
 
 
 def _pipeline(value: object) -> Pipeline | None:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._arguments import Arguments, Shape, first_difference
 from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._sharding import shard_of
 
 _MASK = "attention_mask"
 _TOKENS = ("input_ids", "inputs_embeds")
@@ -113,6 +114,19 @@ def join(
             blocks[field] = [Block((at,) + (0,) * len(x[1:]), x, whole) for at, x in starts]
     outline = call.outline({field: x[0].global_shape for field, x in blocks.items()})
     return Joined(call, outline, counts, blocks, padding)
+
+
+def with_values(joined: Joined, tensors: Sequence[Mapping[str, torch.Tensor]]) -> Arguments:
+    """The outline of the call on all rows, with the integers that are among each rank's tensors."""
+    values = {}
+    for field, blocks in joined.blocks.items():
+        if all(field not in own or not own[field].is_meta for own in tensors):
+            fill, dtype = joined.padding.get(field, 0), joined.whole.tensors[field].dtype
+            whole = torch.full(blocks[0].global_shape, fill, dtype=dtype, device="cpu")
+            for own, block in zip(tensors, blocks, strict=True):
+                shard_of(whole, block).copy_(own.get(field, torch.ones(())))  # A mask was added.
+            values[field] = whole
+    return joined.whole.replacing(values)
 
 
 def count_rows(call: Arguments) -> int:

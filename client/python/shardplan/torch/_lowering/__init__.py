@@ -3,6 +3,7 @@
 from shardplan.torch._lowering import (  # noqa: F401
     attention,
     decomposed,
+    expert_capacity,
     expert_counts,
     experts,
     factories,
@@ -18,5 +19,6 @@ from shardplan.torch._lowering import (  # noqa: F401
     sampling,
     scans,
     slicing,
+    triangular,
     views,
 )

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering import operators, tracing
 from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
+from shardplan.torch._lowering.reach import rule_by_rows
 from shardplan.torch._lowering.registry import AMENDED_PARTS, ANY_POINTWISE_OP, LOWERINGS, Target
 from shardplan.torch._lowering.values import (
     Call,
@@ -289,6 +290,8 @@ class Builder:
             lacks_gradient = operators.is_primitive(target) and self.needs_gradient(*operands)
             if operators.is_pointwise(target) and not lacks_gradient:
                 return LOWERINGS[ANY_POINTWISE_OP](self)
+            if isinstance(target, operators.AutogradFunction) and target.reach == "row":
+                return self.emit_opaque(rule_by_rows(target.__name__, operands, self.result))
             raise Unsupported
         except Unsupported as refusal:
             if not operators.is_composite(target) and self.needs_gradient(*operands):

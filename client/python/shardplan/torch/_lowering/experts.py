@@ -26,6 +26,8 @@ from shardplan.torch._lowering.values import Spec, Value
 
 # What transformers gives each module whose experts can run in more than one way.
 _INTERFACE = ("_apply_gate", "has_gate", "has_bias", "is_transposed", "down_proj")
+# A module that has any other runs its own code, since the op would leave that out.
+_FEATURES = {"has_gate", "has_bias", "has_post_expert_norm"}
 
 # An op takes no function, so it is given the activation's code, which finds it and its turns here.
 _ACTIVATIONS: dict[str, tuple[Activation, int]] = {}
@@ -44,7 +46,8 @@ torch.library.register_fake(_EXPERTS, lambda x, *_: x.new_empty(x.shape), lib=_L
 def _experts_as_one_op(model: torch.nn.Module) -> Patches:
     blocks = [m for m in model.modules() if all(hasattr(m, name) for name in _INTERFACE)]
     for block in blocks:
-        if code := _register_activation(block):
+        features = {name for name, x in vars(block).items() if name.startswith("has_") and x}
+        if features <= _FEATURES and (code := _register_activation(block)):
             yield mock.patch.object(block, _CODE, code, create=True)
     if blocks:
         # Only the choice among equivalent implementations changes, so a subclass still runs.
@@ -89,6 +92,20 @@ def turns_of(activation: torch.fx.GraphModule) -> int:
 
 
 def _call_op(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    if not getattr(module, "has_post_expert_norm", False):
+        return _weighted_sum(module, hidden_states, top_k_index, top_k_weights)
+    # The norm comes between an expert and the weighting, so each route goes as a token of its own.
+    ids, (tokens, choices) = top_k_index.reshape(-1, 1), top_k_index.shape
+    routes = hidden_states[:, None].expand(-1, choices, -1).flatten(0, 1)
+    results = _weighted_sum(module, routes, ids, top_k_weights.new_ones(ids.shape))
+    results = module._apply_post_expert_norm(results, ids[:, 0]).view(tokens, choices, -1)
+    summed: Tensor = (results * top_k_weights[..., None]).sum(1)
+    return summed.to(hidden_states.dtype)
+
+
+def _weighted_sum(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     up_name = "gate_up_proj" if module.has_gate else "up_proj"

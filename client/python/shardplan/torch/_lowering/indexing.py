@@ -1,14 +1,18 @@
 """Ops that read or write at indices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from shardplan.inference import CustomRule
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.kernel import Local
+from shardplan.torch._lowering.operators import opaque_kernel, short_name_of
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.slicing import narrow
+from shardplan.torch._lowering.unsupported import replicated_rule
 from shardplan.torch._lowering.values import Spec, Value, broadcast_shape
 
 aten = torch.ops.aten
@@ -145,12 +149,59 @@ def _index_put(b: Builder, x: Value, indices: Indices, values: Value, accumulate
 
 
 def _put_where(b: Builder, x: Value, axis: int, mask: Value, values: Value, adds: bool) -> Any:
-    """`x[mask] = values`, where every position that the mask picks gets the same."""
+    """`x[mask] = values`, which needs no count of the positions that the mask picks."""
     trailing = x.ndim - axis - mask.ndim
-    leading = max(values.ndim - trailing, 0)
-    if any(size != 1 for size in values.shape[:leading]):
-        raise Unsupported("with a mask and a value for each position that it picks")
-    values = b.reshape(values, values.shape[leading:])
+    rank = axis + 1 + trailing
+    sizes = ((1,) * rank + values.shape)[values.ndim :]
+    if sizes[axis] == 1:
+        values = b.reshape(values, sizes[:axis] + (1,) * mask.ndim + sizes[axis + 1 :])
+    elif sizes[axis] == 0:
+        return x
+    else:
+        values = _dealt(b, b.reshape(values, sizes), mask, axis)
     if adds:
         values = b.call(aten.add.Tensor, x, values)
     return b.call(aten.where.self, b.reshape(mask, mask.shape + (1,) * trailing), values, x)
+
+
+@lowers(aten.masked_scatter.default)
+def _masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Any:
+    """A mask that picks whole rows, as of an image's tokens, moves the source row by row."""
+    shape, count = b.result.shape, math.prod(source.shape)
+    if count == 0:
+        return b.expand(x, shape)
+    mask, _ = mask.made_by("expand") or (mask, None)
+    mask = b.reshape(mask, (1,) * (len(shape) - mask.ndim) + mask.shape)
+    axis = len(shape)
+    while axis and mask.shape[axis - 1] == 1 and count % math.prod(shape[axis - 1 :]) == 0:
+        axis -= 1
+    picks = b.expand(b.reshape(mask, mask.shape[:axis]), shape[:axis])
+    rows = b.reshape(source, (count // math.prod(shape[axis:]), *shape[axis:]))
+    return b.call(aten.where.self, mask, _dealt(b, rows, picks), x)
+
+
+def _dealt(b: Builder, rows: Value, picks: Value, axis: int = 0) -> Any:
+    """The next of the rows along `axis` at each position that is picked, and any at the others."""
+    so_far = b.call(aten.cumsum.default, b.reshape(picks, (math.prod(picks.shape),)), 0)
+    index = b.call(aten.clamp_min.default, b.call(aten.sub.Tensor, so_far, 1), 0)
+    return b.call(aten.index.Tensor, rows, [None] * axis + [b.reshape(index, picks.shape)])
+
+
+@lowers(aten.searchsorted.Tensor)
+def _search(b: Builder, edges: Value, x: Value, *, sorter: Value | None, **_: Any) -> Value:
+    if sorter is not None or x.ndim == 0:
+        raise Unsupported("with a sorter, or of a tensor without dims")
+    shared = edges.ndim == 1
+    signature = "edge, ... -> ..." if shared else "... edge, ... n -> ... n"
+    rule = CustomRule(f"searchsorted[{'shared' if shared else 'rows'}]", signature, whole=["edge"])
+    operands = [b.call(aten.detach.default, operand) for operand in (edges, x)]
+    return b.emit(rule, operands, opaque_kernel(b.target, b.arguments))
+
+
+@lowers(aten.nonzero_static.default, aten.repeat_interleave.Tensor)
+def _positions(b: Builder, x: Value, **_: Any) -> Value:
+    """Any element may move every position, so nothing is cut."""
+    name = f"{short_name_of(b.target)}{list(x.shape)}{list(b.result.shape)}".replace(" ", "")
+    return b.emit(
+        replicated_rule(name, [x.spec], [b.result]), [b.call(aten.detach.default, x)], b.kernel
+    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch._decomp import decomposition_table
@@ -28,12 +28,16 @@ _UNTAGGED = (
 _PLACEMENT_KEYWORDS = frozenset({"device", "layout", "pin_memory", "memory_format"})
 
 
+Reach = Literal["element", "row"]
+"""What a result and the gradients depend on: one place in the operands, or their last dim."""
+
+
 class AutogradFunction:
     """A `torch.autograd.Function` as an op that gives only its tensor results."""
 
-    def __init__(self, function: Any, pointwise: bool) -> None:
+    def __init__(self, function: Any, reach: Reach | None = None) -> None:
         self.__name__: str = function.__name__
-        self.pointwise = pointwise
+        self.reach = reach
         self._function = function
 
     def __call__(self, *args: Any) -> Any:
@@ -84,7 +88,7 @@ def normalized(
 def is_pointwise(target: Target) -> bool:
     """Whether each element of an op's one result depends only on the operands' elements there."""
     if isinstance(target, AutogradFunction):
-        return target.pointwise
+        return target.reach == "element"
     if target in _UNTAGGED:
         return True
     return (

@@ -42,6 +42,8 @@ def _select(b: Builder, x: Value, dim: int, index: int) -> Value:
 def _replace_slice(
     b: Builder, x: Value, piece: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Any:
+    if 0 in piece.shape:
+        return x
     first, last, _ = slice(start, end, step).indices(x.shape[dim])
     piece = b.cast(piece, x.dtype)
     if step != 1:

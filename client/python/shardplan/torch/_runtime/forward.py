@@ -123,7 +123,10 @@ class PlannedForward:
             _check_same_arguments(grid.collect(described))
             grid.check_agreement("call of the model", manner)
             entry = None  # The model may have changed on some, in a way that changes no graph.
-        is_new = entry is None
+        checked = entry
+        if entry is None or entry.captured.conditions:
+            call, entry = self._by_values(batch, entry is not None)
+        is_new = entry is None or entry is not checked
         entry = entry or self._variants.add(call, self._autocast())
         executor = self._variants.executor(entry)
         if is_new:
@@ -141,6 +144,16 @@ class PlannedForward:
         for executor in entry.executors.values() if entry else ():
             executor.check(batch)
         return entry
+
+    def _by_values(self, batch: Batch, may_be_known: bool) -> tuple[Arguments, Entry | None]:
+        """The call's outline with the integers of the whole batch, and an entry that they fit."""
+        with self._grid.together():
+            call = batch.call.outline()
+        call = call.replacing({field: batch.data(field, None) for field in sorted(call.integers)})
+        if not may_be_known:
+            return call, None
+        entry = self._variants.find(call, self._autocast(), by_values=True)
+        return call, entry if agree(self._grid, str(entry and entry.number), {}) else None
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         call = Arguments(self._signature, args, kwargs)

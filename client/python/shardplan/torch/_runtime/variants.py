@@ -89,10 +89,12 @@ class Variants:
         del self._memos[:-_MOST_ENTRIES]
         return captured
 
-    def find(self, call: Arguments, autocast: str | None) -> Entry | None:
-        """One whose guards hold."""
+    def find(self, call: Arguments, autocast: str | None, by_values: bool = False) -> Entry | None:
+        """One whose guards hold, and `by_values` one whose conditions the call meets too."""
         key = _key(call, autocast)
         entries = [entry for entry in self._entries if entry.key == key]
+        if by_values:
+            entries = [x for x in entries if call.meets(x.captured.conditions, x.call.fields)]
         for holds in (Guards.hold_plainly, Guards.hold):
             for entry in entries:
                 if holds(entry.guards):
@@ -106,7 +108,8 @@ class Variants:
         with self._grid.together():
             self._original.check_same_state()
             call = call.outline()
-            miss = Miss(self._changes(), call.difference(self._planned), autocast)
+            argument = call.difference(self._planned) or self._unmet(call, autocast)
+            miss = Miss(self._changes(), argument, autocast)
             # A number that goes with the shapes, as a length may, costs no trace of its own.
             shapes = shapes_of(call.args, call.kwargs)
             is_met = any(shapes_of(x.call.args, x.call.kwargs) == shapes for x in self._entries)
@@ -159,6 +162,15 @@ class Variants:
         if seeds and set(seeds) <= set(captured.differentiable):
             return seeds
         return captured.usual_seeds if captured.is_training else ()
+
+    def _unmet(self, call: Arguments, autocast: str | None) -> tuple[str, str, str] | None:
+        """The arguments whose values keep the call from a trace that would fit it otherwise."""
+        entry = self.find(call, autocast)
+        for condition in entry.captured.conditions if entry else ():
+            if entry and not call.meets([condition], entry.call.fields):
+                fields = sorted(entry.call.fields[at] for at in condition.recipe.arguments)
+                return " and ".join(fields), "values that change what the model does", "others"
+        return None
 
     def _changes(self) -> list[str]:
         """Since the nearest state that was traced."""

@@ -8,9 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.function import FunctionCtx, FunctionMeta
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
@@ -18,20 +16,13 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.operators import Reach
+from shardplan.torch._lowering.reach import reach_of
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.checkpoints import Checkpoints
 from shardplan.torch._tracing.function_modes import ExplicitDetach, backward_hook_error
 from shardplan.torch._tracing.results import PLAIN_TYPES
-
-aten = torch.ops.aten
-
-# Not tagged pointwise, but they take their operand's shape and look at no position.
-_SHAPE_FOLLOWERS = (
-    *(aten.detach.default, aten.alias.default, aten._to_copy.default),
-    *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
-    aten.scalar_tensor.default,
-)
 
 
 @torch.library.custom_op("shardplan::autograd_function", mutates_args=())
@@ -48,8 +39,8 @@ _marker.register_fake(lambda operands, results, index: [torch.empty_like(x) for 
 class _UnderAutocast(operators.AutogradFunction):
     """The casts within a function's `forward` are in no graph, so autocast must make them."""
 
-    def __init__(self, function: Any, pointwise: bool, dtype: torch.dtype | None) -> None:
-        super().__init__(function, pointwise)
+    def __init__(self, function: Any, reach: Reach | None, dtype: torch.dtype | None) -> None:
+        super().__init__(function, reach)
         self._dtype = dtype
 
     def __call__(self, *args: Any) -> Any:
@@ -86,8 +77,8 @@ class AutogradFunctions:
             function, args, dtype = self._calls[index]
             given = iter(operands)
             node.args = tuple(next(given) if isinstance(arg, Spec) else arg for arg in args)
-            pointwise = len(node.meta["val"]) == 1 and _is_pointwise(function, args)
-            node.target = _UnderAutocast(function, pointwise, dtype)
+            reach = reach_of(function, args) if len(node.meta["val"]) == 1 else None
+            node.target = _UnderAutocast(function, reach, dtype)
             if len(node.meta["val"]) == 1:
                 (node.meta["val"],) = node.meta["val"]
                 for item in list(node.users):
@@ -153,43 +144,3 @@ def _recorded(function: type, arg: Any) -> Any:
             "expected tensors and plain values"
         )
     return arg
-
-
-def _is_pointwise(function: Any, args: Sequence[Any]) -> bool:
-    """Whether forward and backward run only pointwise ops, and the same ones for any sizes."""
-    least = [Spec((1,) * len(x.shape), x.dtype) if isinstance(x, Spec) else x for x in args]
-    try:
-        ops = _pointwise_ops(function, args)
-        return ops is not None and ops == _pointwise_ops(function, least)
-    except Exception:  # The user's code may refuse other sizes, or need values.
-        return False
-
-
-def _pointwise_ops(function: Any, args: Sequence[Any]) -> list[str] | None:
-    call = operators.AutogradFunction(function, pointwise=False)
-    specs = [arg for arg in args if isinstance(arg, Spec)]
-
-    def gradients(*operands: torch.Tensor) -> Any:
-        given = iter(operands)
-        result = call(*(next(given) if isinstance(arg, Spec) else arg for arg in args))
-        trained = [x for x in operands if x.requires_grad]
-        return torch.autograd.grad(result, trained, torch.ones_like(result), allow_unused=True)
-
-    with FakeTensorMode(), torch.inference_mode(False), torch.enable_grad():
-        operands = [
-            torch.empty(x.shape, dtype=x.dtype, requires_grad=x.dtype.is_floating_point)
-            for x in specs
-        ]
-        graph = make_fx(gradients)(*operands).graph
-    ops = []
-    for node in graph.nodes:
-        if node.op in ("placeholder", "output"):
-            continue
-        if node.target is aten.view.default:  # Autograd's, of an operand that is returned.
-            if node.meta["val"].shape != node.args[0].meta["val"].shape:
-                return None
-        elif node.target in _SHAPE_FOLLOWERS or operators.is_pointwise(node.target):
-            ops.append(f"{node.target}{node.args}{node.kwargs}")
-        else:
-            return None
-    return ops

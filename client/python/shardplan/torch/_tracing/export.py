@@ -31,10 +31,12 @@ from shardplan.torch._lowering.registry import EXPORT_PATCHERS
 from shardplan.torch._lowering.values import Spec
 from shardplan.torch._tracing import stand_ins
 from shardplan.torch._tracing.autograd_functions import AutogradFunctions
+from shardplan.torch._tracing.conditions import Condition, NoValue
 from shardplan.torch._tracing.fakes import fake_mode
 from shardplan.torch._tracing.flat_call import FlatCall
 from shardplan.torch._tracing.functional import functionalize
 from shardplan.torch._tracing.hidden_state import HiddenState, tensor_attributes
+from shardplan.torch._tracing.known_values import FailedCheck, KnownValues
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.parameter_casts import add_casts
 from shardplan.torch._tracing.recorder import ChangesConstant, Recorder
@@ -57,6 +59,7 @@ class Export:
         updated: The position among the graph's outputs of each new value of a buffer or argument.
         results: The position of each leaf that the model returns, unless it is no tensor.
         loss: The position of the loss.
+        conditions: On the values of the arguments, which the model asked for.
         call: What else was seen of the call.
     """
 
@@ -69,6 +72,7 @@ class Export:
     updated: Mapping[str, int]
     results: Sequence[int | Fixed]
     loss: int | None
+    conditions: Sequence[Condition]
     call: FlatCall
 
 
@@ -142,7 +146,8 @@ def _export(call: FlatCall, training: bool | None, earlier: Collection[str] | No
                 stack.enter_context(patch)
         stack.enter_context(functions.recording())
         with _as_an_export(mode, attributes), recorder.recording():
-            with noting_modules(model, recorder):
+            known = KnownValues(recorder, tensors, call.tensors)
+            with noting_modules(model, recorder), known.answering():
                 if earlier is not None:
                     call_earlier(call, recorder, tensors, earlier)
                 returned = call(recorder, *tensors)
@@ -182,6 +187,7 @@ def _export(call: FlatCall, training: bool | None, earlier: Collection[str] | No
         updated=updated,
         results=results,
         loss=next(positions) if call.has_loss else None,
+        conditions=list(known.conditions.values()),
         call=call,
     )
 
@@ -201,6 +207,10 @@ def _as_an_export(mode: FakeTensorMode, attributes: Mapping[int, str]) -> Iterat
     except ChangesConstant as change:
         name = attributes.get(id(change.args[0]), "a tensor in a list, closure or global variable")
         raise _change_error(name) from None
+    except FailedCheck as error:
+        raise InvalidArgumentError(
+            f"args and kwargs: fail a check of the model's own{_where(error)}"
+        ) from None
     except RuntimeError as error:
         if not _needs_values(error):
             raise
@@ -235,9 +245,10 @@ def _needs_values(error: RuntimeError) -> bool:
     """PyTorch names the sizes that values decide u0, u1 and so on."""
     kinds = (
         *(GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound),
-        *(DataDependentOutputException, DynamicOutputShapeException),
+        *(DataDependentOutputException, DynamicOutputShapeException, NoValue),
     )
-    return isinstance(error, kinds) or bool(re.search(r"\(u\d+\)|local_scalar_dense", str(error)))
+    signs = r"\(u\d+\)|local_scalar_dense|data is not allocated"
+    return isinstance(error, kinds) or bool(re.search(signs, str(error)))
 
 
 def _where(error: Exception) -> str:

@@ -47,6 +47,7 @@ class FlatCall:
         self.grad_mode = GradMode(grad_enabled)
         self.frozen: frozenset[str] = frozenset()
         self.leaves, self._tree = pytree.tree_flatten((self.args, self.kwargs))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self._recordings: list[Recording] = []
         # Known once it has been called.
         self.fixed: list[Fixed | None] = []

@@ -79,6 +79,7 @@ class Recorder(TorchDispatchMode):
         self._handle: Run = self._record
         self._functions = _Functions()
         self._count = 0
+        self._left_behind: set[int] = set()  # They share values, but no gradient, with another.
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -121,6 +122,11 @@ class Recorder(TorchDispatchMode):
 
     def node_of(self, tensor: torch.Tensor) -> Node:
         """The one that last gave it. A change through another view of it is not in there yet."""
+        if id(tensor) in self._left_behind:
+            raise InvalidArgumentError(
+                "model: writes a trained value into a detached tensor, and then uses the tensor "
+                "that it was detached from. Change a clone instead"
+            )
         if known := self._nodes.get(id(tensor)):
             return known[1][-1]
         node = self.placeholder(tensor)
@@ -159,11 +165,16 @@ class Recorder(TorchDispatchMode):
                 return op(*args, **kwargs)
         given = self._argument(args)
         keywords = {name: self._argument(x) for name, x in kwargs.items()}
+        untrained = []
         for position, name in traits.written:
             written = args[position] if position < len(args) else kwargs.get(name)
             for tensor in pytree.tree_leaves(written):
                 self._before_change(tensor)
+                untrained += [tensor] if tensor is not None and not tensor.requires_grad else []
         result = self._run(op, args, kwargs)
+        for tensor in untrained:
+            if tensor.requires_grad:
+                self._attach(tensor)
         if op is aten.lift_fresh.default:
             op = aten.lift_fresh_copy.default
         elif op is aten.detach.default and self._is_fresh(given[0]):
@@ -174,6 +185,19 @@ class Recorder(TorchDispatchMode):
         """A factory detaches its result since we hold that. Gradients may flow into it later."""
         is_last = node.next.op == "root" and not node.meta["val"].requires_grad
         return is_last and not self._functions.running.startswith("detach")
+
+    def _attach(self, tensor: torch.Tensor) -> None:
+        """As after `y = x.detach(); y += weight`, where that detach must not stop the gradient."""
+        node, memory = self.node_of(tensor), tensor.untyped_storage()
+        is_detached = False
+        while sources := [x for x in node.all_input_nodes if _is_in(x, memory)]:
+            if node.target is aten.detach.default:
+                node.target, is_detached = aten.alias.default, True
+            node = sources[0]
+        if is_detached:
+            for key, (other, nodes) in self._nodes.items():
+                if _is_in(nodes[-1], memory) and not other.requires_grad:
+                    self._left_behind.add(key)
 
     def _run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with torch._C._ForceDispatchKeyGuard(*self._keys):
@@ -242,6 +266,14 @@ class ChangesConstant(Exception):
 
 def number_that_values_decide(*origins: object) -> None:
     """Stands in the graph for a size or number that an op is given. No plan can hold one."""
+
+
+def _is_in(node: Node, memory: torch.UntypedStorage) -> bool:
+    example = node.meta["val"]
+    return any(
+        isinstance(x, FakeTensor) and x.layout == torch.strided and x.untyped_storage() is memory
+        for x in (example if isinstance(example, list) else [example])
+    )
 
 
 def _symbols_in(number: Any) -> list[object]:

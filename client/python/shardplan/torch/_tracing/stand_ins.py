@@ -2,14 +2,18 @@
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering.values import Spec, is_inexact
+
+_CAST_OF = "_shardplan_cast_of"
 
 
 def stand_in(
@@ -57,7 +61,8 @@ def without_weights(
                     known = stand_ins.get(id(value))
                     vars(module)[name] = _constant(value, mode) if known is None else known
         _turn_caches_off(model)
-        yield
+        with mock.patch.object(torch.nn.Module, "_apply", _casting(model, saved)):
+            yield
     finally:
         for module, attributes in saved:
             vars(module).clear()
@@ -65,6 +70,38 @@ def without_weights(
         for container, contents in containers:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _casting(
+    model: torch.nn.Module, saved: Sequence[tuple[torch.nn.Module, Mapping[str, Any]]]
+) -> Callable[..., Any]:
+    """What `module.to(...)` and its kin do in a traced call, in which no parameter may change.
+
+    A cast to the dtype that a parameter is stored in changes nothing for good. It only undoes
+    `param_dtype` for the rest of the call.
+    """
+    stored = {module: own["_parameters"] | own["_buffers"] for module, own in saved}
+    paths = {module: path for path, module in model.named_modules()}
+    usual = torch.nn.Module._apply
+
+    def apply(root: torch.nn.Module, convert: Callable[..., Any], recurse: bool = True) -> Any:
+        if root not in stored:
+            return usual(root, convert, recurse)  # type: ignore[no-untyped-call]
+        for module in root.modules() if recurse else [root]:
+            for name, old in (module._parameters | module._buffers).items():
+                if old is None or (new := convert(old)).dtype == old.dtype:
+                    continue
+                if new.dtype != (dtype := stored[module][name].dtype):
+                    path = f"{paths[module]}.{name}".removeprefix(".")
+                    raise InvalidArgumentError(
+                        f"model: casts {path} from {dtype} to {new.dtype} when it is called, but a "
+                        "plan keeps its dtype. Cast it before planning, or call the model first"
+                    )
+                vars(new)[_CAST_OF] = old
+                module._parameters[name] = new
+        return root
+
+    return apply
 
 
 def _constant(attribute: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
@@ -110,6 +147,9 @@ def undo_rebinding(
     model: torch.nn.Module, before: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Returns what a call assigned to buffers, as by `self.count = self.count + 1`."""
+    for module in model.modules():
+        for name, x in module._parameters.items():
+            module._parameters[name] = getattr(x, _CAST_OF, x)
     rebound = {name: x for name, x in bindings(model).items() if x is not before.get(name)}
     for name, new in rebound.items():
         path, _, attribute = name.rpartition(".")

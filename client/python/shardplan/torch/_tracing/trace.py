@@ -125,6 +125,7 @@ class Capture:
         differentiable: The results that depend on those, and the loss if it does.
         result_shapes: By leaf, of the results that are no scalars.
         usual_seeds: The loss, or without one every result that can have a gradient.
+        conditions: On the values of the arguments. It is no capture of a call that fails one.
     """
 
     def __init__(
@@ -144,6 +145,7 @@ class Capture:
         self.is_training = model.training if training is None else training
         self.reads, self.reads_grad_mode = exported.call.reads, exported.call.grad_mode.was_asked
         self._shows_checkpoints = self.is_training and (grad_enabled or not self.reads_grad_mode)
+        self.conditions = exported.conditions
         self.state = frozenset(exported.inputs.keys() - set(exported.arguments))
         self.trained = frozenset(name for name, frozen in exported.parameters.items() if not frozen)
         leaves = ((LOSS, exported.loss), *enumerate(exported.results))
