@@ -77,6 +77,13 @@ def reshard(message: ReshardMessage, moved: TensorSpec, mesh: Mesh) -> Reshard:
     )
 
 
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def repeated_output(spec: bytes, move: bytes, mesh: Mesh) -> tuple[Tensor, Reshard]:
+    """From the serialized parts of one of a plan's outputs, of which few differ."""
+    held = TensorSpec.FromString(spec)
+    return tensor(held, mesh), reshard(ReshardMessage.FromString(move), held, mesh)
+
+
 def cost(message: CostMessage) -> Cost:
     return Cost(
         seconds=message.seconds,

@@ -317,10 +317,12 @@ class Plan:
         )
 
     def _output(self, output: PlanGraphResponse.Output) -> PlannedOutput:
+        parts = output.tensor.SerializeToString(), output.reshard.SerializeToString()
+        tensor, reshard = _decode.repeated_output(*parts, self._dims)
         return PlannedOutput(
             name=output.name,
-            tensor=_decode.tensor(output.tensor, self.mesh),
-            reshard=_decode.reshard(output.reshard, output.tensor, self.mesh),
+            tensor=tensor,
+            reshard=reshard,
             gradient_of=output.gradient_of or None,
             after_node=_decode.optional(output, "after_node"),
             optimizer_seconds=output.optimizer_seconds,

@@ -95,6 +95,7 @@ class _Compiler:
         self._plan = stages_of(plan)[self._stage].plan
         self._nodes = tuple(self._plan.nodes)
         self._messages = traced.graph.request(plan.mesh).graph.nodes
+        self._shardings = [slot_shardings(node, self._mesh) for node in self._nodes]
         # By forward node: its index in the trace, and what its gradient node reads.
         self._in_trace = {
             x.position: matched.nodes[at]
@@ -111,11 +112,11 @@ class _Compiler:
         self._repeated = {
             index if node.backward_of is None else node.backward_of
             for index, node in enumerate(self._nodes)
-            if any(map(copying_dims, slot_shardings(node, self._mesh)[len(node.inputs) :]))
+            if any(map(copying_dims, self._shardings[index][len(node.inputs) :]))
         }
         self._uneven: dict[int | None, set[int]] = collections.defaultdict(set)  # By segment.
-        for node in self._nodes:
-            for sharding in filter(None, slot_shardings(node, self._mesh)):
+        for node, shardings in zip(self._nodes, self._shardings, strict=True):
+            for sharding in filter(None, shardings):
                 self._uneven[node.segment].update(uneven_dims(sharding))
         self._parameters = {given.name for given in self._plan.inputs if given.parameter}
         self._leeway = _leeway(self._plan, self._nodes)
@@ -249,7 +250,7 @@ class _Compiler:
         during = Pass(self._chunks.get(node.segment, 0), backward=node.role != "forward")
         self._phase += during != self._pass or node.segment != before.segment
         self._pass, self._room = during, self._rooms[index]
-        shardings = slot_shardings(node, self._mesh)
+        shardings = self._shardings[index]
         results = shardings[len(node.inputs) :]
         reads = [
             None if name is None or sharding is None else self._read(name, sharding, reshard)

@@ -1,6 +1,7 @@
 """Tensors without values, at a fraction of the usual cost for calls that repeat."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +50,7 @@ def fake_mode() -> FakeTensorMode:
         allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
     )
     mode.cache_enabled = False
-    vars(mode)["dispatch"] = _Cache(mode).dispatch
+    vars(mode)["__torch_dispatch__"] = MethodType(_Cache(mode).dispatch, mode)
     return mode
 
 
@@ -60,13 +61,15 @@ class _Cache:
     """
 
     def __init__(self, mode: FakeTensorMode) -> None:
-        self._mode, self._dispatch = mode, mode.dispatch
+        self._dispatch = mode.__torch_dispatch__
         with _disable_current_modes():
             self._attributes = vars(FakeTensor(mode, torch.empty(0, device=_META), _CPU))
 
-    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        self, mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if op is _DEVICE_OF and isinstance(args[0], FakeTensor):
-            return _META if self._mode.in_kernel_invocation else args[0].fake_device
+            return _META if mode.in_kernel_invocation else args[0].fake_device
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             try:

@@ -114,7 +114,7 @@ class _ModelLowering:
         target, example, module = node.target, node.meta.get("val"), module_of(node)
         assert callable(target)
         builder = self._builder
-        examples = pytree.tree_leaves(example)
+        examples = _examples(node)
         follows_refusal = any(
             x not in self._values for x in node.all_input_nodes if x.op == "call_function"
         )
@@ -189,7 +189,7 @@ def _trained(export: Export) -> set[torch.fx.Node]:
     *nodes, _ = export.graph.nodes
     trained = set()
     for node in nodes:
-        examples = pytree.tree_leaves(node.meta.get("val"))
+        examples = _examples(node)
         is_trained = export.parameters.get(export.sources.get(node.name, "")) is False
         if (
             (is_trained or any(x in trained for x in node.all_input_nodes))
@@ -236,7 +236,7 @@ def _obstacle(node: torch.fx.Node) -> str | None:
     """Why no plan can hold a call. It is empty for a branch, size or number that data decide."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return ""
-    examples = pytree.tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    examples = [example for x in (node, *node.all_input_nodes) for example in _examples(x)]
     if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in examples):
         return "with a sparse tensor"
     if node.target in _STRIDED:
@@ -244,8 +244,13 @@ def _obstacle(node: torch.fx.Node) -> str | None:
         # Shards are made contiguous for an op that has no lowering.
         if not (operand.is_contiguous() and _spans_storage(operand)):
             return "of a view, whose memory layout a plan does not keep"
-    results = pytree.tree_leaves(node.meta.get("val"))
-    return None if all(map(operators.has_known_shape, results)) else ""
+    return None if all(map(operators.has_known_shape, _examples(node))) else ""
+
+
+def _examples(node: torch.fx.Node) -> list[Any]:
+    """Its results, without values."""
+    example = node.meta.get("val")
+    return [example] if isinstance(example, torch.Tensor) else pytree.tree_leaves(example)
 
 
 def _spans_storage(tensor: torch.Tensor) -> bool:

@@ -84,8 +84,9 @@ class Recording(Snapshot):
 
     def _spy(self, kind: type, get: Callable[..., Any]) -> Callable[[object, str], Any]:
         def spy(owner: object, name: str) -> Any:
-            is_heard = type(owner) is kind and self._listener == threading.get_ident()
-            if not is_heard or id(owner) not in self._met or (id(owner), name) in self._followed:
+            if (id(owner), name) in self._followed or type(owner) is not kind:
+                return get(owner, name)
+            if self._listener != threading.get_ident() or id(owner) not in self._met:
                 return get(owner, name)
             reader = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
             if name.startswith("__") and (name != ALL_ATTRIBUTES or reader in _OURS):
