@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import json
+import math
 import os
 import runpy
 import shutil
@@ -212,6 +213,35 @@ def test_a_parallelized_model_trains_in_bfloat16_on_a_loss_of_the_users(
     for key in "loss", "grad_norm":
         expected = logged(tmp_path / "alone/checkpoint-3", key)
         assert logged(tmp_path / "mesh/checkpoint-3", key) == pytest.approx(expected, rel=1e-2)
+
+
+def train_in_microbatches(folder, address=None):
+    given = {"plan_options": {"microbatches": 2}} if address else {}
+    with launched():
+        model = zoo.CASES["llama"].model()
+        trainer = trainer_for(folder, address, model, given=given, bf16=True, max_steps=1)
+        return trainer.train().training_loss
+
+
+def test_bfloat16_leaves_alone_the_logits_that_were_not_kept(pool, server_address, tmp_path):
+    losses = pool.run(train_in_microbatches, tmp_path, server_address)
+    assert losses == pytest.approx([train_in_microbatches(tmp_path)] * 4, rel=1e-3)
+
+
+def train_on_a_mean_of_own_rows(folder, address):
+    class OwnLoss(shardplan.torch.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels = inputs.pop("labels")
+            return functional.cross_entropy(model(**inputs).logits.transpose(1, 2), labels)
+
+    with launched(), mock.patch.object(shardplan.torch, "Trainer", OwnLoss, create=True):
+        model, changes = zoo.CASES["llama"].model(), {"logging_nan_inf_filter": False}
+        return trainer_for(folder, address, model, 3, max_steps=1, **changes).train().training_loss
+
+
+def test_a_subclass_gets_no_rank_without_labels_in_a_short_batch(pool, server_address, tmp_path):
+    losses = pool.run(train_on_a_mean_of_own_rows, tmp_path, server_address)
+    assert losses == pytest.approx([math.log(64)] * 4, rel=0.05)
 
 
 @pytest.mark.parametrize(

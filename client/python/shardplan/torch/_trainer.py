@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.utils import convert_to_fp32
+from accelerate.utils import recursively_apply
 from torch import nn
 from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
@@ -39,6 +40,7 @@ from shardplan.torch._stages import stored_shardings
 from shardplan.torch._tracing.compiled import uncompiled
 
 _IGNORED = -100
+_CLASSIFIERS = re.compile(r"transformers\..*(LM|LMHeadModel|Generation|Classification|Choice)")
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -198,19 +200,28 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _without_filler(self, batch: Any) -> Any:
         """Accelerate fills a short last batch with repeated rows, which should not count twice."""
-        state, config = self.accelerator.gradient_state, getattr(self.model, "config", None)
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if not (state.end_of_dataloader and state.remainder > 0 and torch.is_tensor(labels)):
-            return batch
-        # Only a cross-entropy is known to skip these labels.
-        is_regression = labels.is_floating_point() or getattr(config, "num_labels", 1) == 1
-        kind = getattr(config, "problem_type", None) or "single_label_classification"
-        if is_regression or kind != "single_label_classification" or not self._uses_own_loss:
+        state = self.accelerator.gradient_state
+        labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
+        is_filled = state.end_of_dataloader and state.remainder > 0
+        if not (is_filled and torch.is_tensor(labels) and self._skips_ignored(labels)):
             return batch
         batch, labels = copy.copy(batch), labels.clone()
         labels[max(state.remainder - self.args.process_index * len(labels), 0) :] = _IGNORED
         batch["labels"] = labels
         return batch
+
+    def _skips_ignored(self, labels: torch.Tensor) -> bool:
+        """Only the cross-entropy of one of transformers' own heads is known to."""
+        model = base.unwrap_peft_model(uncompiled(self.model))
+        return (
+            self._uses_own_loss
+            and type(self).compute_loss is Trainer.compute_loss
+            and _CLASSIFIERS.fullmatch(f"{type(model).__module__}.{type(model).__name__}")
+            is not None
+            and getattr(model.config, "problem_type", None) in (None, "single_label_classification")
+            and model.config.num_labels > 1
+            and not labels.is_floating_point()
+        )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """With one process's groups. A group for each stage would tie a checkpoint to its mesh."""
@@ -301,12 +312,15 @@ class _Autocast:
     def __init__(self, device_type: str) -> None:
         self._autocast = torch.autocast(device_type, torch.bfloat16)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, model: nn.Module, args: object) -> None:
         self._autocast.__enter__()  # type: ignore[no-untyped-call]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self, model: nn.Module, args: object, result: object) -> Any:
         self._autocast.__exit__(None, None, None)
-        return convert_to_fp32(result)
+        # Its own conversion would ask for the dtype of a result that was not kept.
+        return recursively_apply(lambda x: x.float() if x.dtype == torch.bfloat16 else x, result)
 
 
 class _Called(Exception):
