@@ -32,6 +32,7 @@ def main() -> None:
     )
     parser.add_argument("--server", default="127.0.0.1:50051", help="for finetune_lora.py")
     flags = parser.parse_args()
+    Path(flags.output).mkdir(parents=True, exist_ok=True)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
