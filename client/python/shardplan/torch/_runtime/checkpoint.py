@@ -158,7 +158,8 @@ def _check_rest(
         raise InvalidArgumentError(f"checkpoint: lacks {name!r}{hint}")
     if new:
         warnings.warn(f"checkpoint: lacks {listed(new)}, which start untrained", stacklevel=1)
-    if stored.unused and isinstance(stored, Folder):
+    # A distributed one may also hold an optimizer. If it lacks some too, they may be misnamed.
+    if stored.unused and (lacking or isinstance(stored, Folder)):
         warnings.warn(f"checkpoint: the model has no use for {listed(stored.unused)}", stacklevel=1)
 
 
