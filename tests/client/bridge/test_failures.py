@@ -56,7 +56,7 @@ def test_the_others_fail_within_the_timeout(client, pytestconfig, fate):
     assert fates == ["followed", fate, "followed", "followed"]
 
 
-def run_out_of_data(plan):
+def run_out_of_data(plan, then):
     deadlock._TICK_SECONDS = 0.1
     model, is_short = parallel_model("mlp", plan), dist.get_rank() == 1
     (x, labels), _ = zoo.CASES["mlp"].batch()
@@ -71,11 +71,12 @@ def run_out_of_data(plan):
         ):
             model(x, labels)
     with pytest.raises(RuntimeError):
-        dist.barrier()
+        dist.barrier() if then == "barrier" else model.layers[0].weight.full_tensor().sum().item()
 
 
-def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, pytestconfig):
+@pytest.mark.parametrize("then", ["barrier", "gather"])
+def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, pytestconfig, then):
     """The pool's patience ends long before the process group's timeout."""
-    plan = plan_of(client, "mlp", (2,), batch="per_rank")
+    plan = plan_of(client, "mlp", (2,), batch="per_rank", pins={"*.weight": [0, None]})
     with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"))) as pool:
-        pool.run(run_out_of_data, plan)
+        pool.run(run_out_of_data, plan, then)

@@ -173,19 +173,20 @@ def use_other_limits(plan):
         shardplan.torch.parallelize(Clamped(limit=dist.get_rank()), plan, mesh)
     torch.manual_seed(0)
     model = shardplan.torch.parallelize(Clamped(limit=0.0), plan, mesh)
-    for owner, name in ((model, "limit"), (model.layers[2], "p")):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(owner, name, 0.5)
-            with pytest.raises(FailedPreconditionError, match=f"not planned: .*{name} was"):
-                loss_of(model, CLAMPED)
-    return loss_of(model.eval(), CLAMPED).item()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model.layers[2], "p", 0.5)
+        with pytest.raises(FailedPreconditionError, match=r"not planned: .*p was"):
+            loss_of(model, CLAMPED)
+    losses = [loss_of(model.eval(), CLAMPED).item()]
+    model.limit = 0.5
+    return [*losses, loss_of(model, CLAMPED).item()]
 
 
 def test_what_only_kernels_know_is_the_models_but_all_ranks_must_agree(client, pool):
     model = CLAMPED.model().eval()
-    model.limit = 0.0
+    expected = [loss_of(model, CLAMPED).item() for model.limit in (0.0, 0.5)]
     losses = pool.run(use_other_limits, plan_of(client, CLAMPED, (2, 2)))
-    assert_close(losses, [loss_of(model, CLAMPED).item()] * 4)
+    assert_close(losses, [expected] * 4)
 
 
 def sum_along_the_cut_dim(path):

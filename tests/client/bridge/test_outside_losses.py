@@ -134,8 +134,14 @@ def refuse(address):
 
     model, _ = planned_on_ranks(address, *HEADS.build())
     out = model(X)
-    with pytest.raises(FailedPreconditionError, match=r"rank 0 has \['mean'\], but rank 2"):
+    with pytest.raises(FailedPreconditionError, match=r"from \['mean'\]., but rank 2"):
         (out["mean"] + (out["loss"] if dist.get_rank() == 2 else 0)).backward()
+    outs = model(X), model(X * 2)
+    with pytest.raises(FailedPreconditionError, match=r"of call 2 .* rank 1 has .* of call 3 "):
+        outs[dist.get_rank() % 2]["mean"].backward()
+    out = model(X)
+    with pytest.raises(FailedPreconditionError, match=r"backward pass .* rank 1 has 'a call of"):
+        model(X) if dist.get_rank() == 1 else out["mean"].backward()
     out = model(x := X.clone())
     x.mul_(2)
     with pytest.raises((FailedPreconditionError, RuntimeError), match=r"in.?place"):

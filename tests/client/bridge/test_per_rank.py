@@ -139,9 +139,36 @@ def test_other_arguments_and_results(pool, server_address):
     torch.testing.assert_close(pool.run(pass_signals, server_address), expected)
 
 
+class Classes(nn.Linear):
+    def forward(self, x, classes, pixel_values):
+        return (super().forward(x) @ classes.T).logsumexp(1).mean() + pixel_values.sum(
+            0
+        ) @ self.bias
+
+
+def pass_what_has_no_rows(address):
+    torch.manual_seed(0)
+    model, classes, images = Classes(4, 4), torch.randn(3, 4), torch.randn(2, 4)
+    calls = [(torch.randn(4 * count, 4), classes, images) for count in (4, 3)]
+    if address:
+        rank = dist.get_rank()
+        calls = [(x.chunk(4)[rank], classes, images[: 2 * (rank == 3)]) for x, _, _ in calls]
+    model, _ = planned_on_ranks(address, model, calls[0], {}, batch="per_rank")
+    return [model(*args).item() for args in calls]
+
+
+def test_a_size_that_happens_to_be_the_rows_and_images_on_one_rank(pool, server_address):
+    assert_close(pool.run(pass_what_has_no_rows, server_address), [pass_what_has_no_rows(None)] * 4)
+
+
 class Unmasked(nn.Embedding):
     def forward(self, input_ids):
         return super().forward(input_ids).mean()
+
+
+class Pooled(nn.Embedding):
+    def forward(self, input_ids, attention_mask, pool):
+        return pool(super().forward(input_ids)).sum()
 
 
 def pad_what_cannot_be(address):
@@ -150,6 +177,11 @@ def pad_what_cannot_be(address):
         planned_on_ranks(address, Unmasked(64, 4), own["input_ids"], {}, batch="per_rank")
     with pytest.raises(InvalidArgumentError, match="logits_to_keep: counts from the end"):
         planned_on_ranks(address, zoo.llama(), (), own | {"logits_to_keep": 1}, batch="per_rank")
+    for pool in (lambda x: x[:, -1], lambda x: x[:, -8:], lambda x: x.flip(1)[:, 0]):
+        args = own["input_ids"], own["attention_mask"], pool
+        model, _ = planned_on_ranks(address, Pooled(64, 32), args, {}, batch="per_rank")
+        with pytest.raises(InvalidArgumentError, match="counts from the end of it"):
+            model(*args)
 
 
 def test_padding_that_would_change_a_result_is_refused(pool, server_address):

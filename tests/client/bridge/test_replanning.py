@@ -189,6 +189,64 @@ def test_evaluation_is_planned_before_the_client_closes(server_address):
     assert client.closed and len(plan.variants) == 1 and plan.evaluation is not None
 
 
+class Merging(Tower):
+    """As adapters do that merge into their weights for evaluation."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.layers[0].weight.data += -1 if mode else 1
+            self.temperature = 1.0 if mode else 2.0
+        return super().train(mode)
+
+
+MERGING = zoo.Case(Merging, TOWER.make_batch)
+
+
+def switch_modes(address, folder):
+    model, plan = planned_on_ranks(address, MERGING.model().eval(), rows(), {})
+    seen = [step(model.train())]
+    if plan:
+        plan.save(folder / f"{dist.get_rank()}.json")
+    return [*seen, step(model)]
+
+
+def test_planning_another_mode_leaves_the_model_as_it_was(pool, server_address, tmp_path):
+    runs = pool.run(switch_modes, server_address, tmp_path)
+    assert_close(runs, [switch_modes(None, None)] * 4)
+
+
+class Chosen(Tower):
+    def forward(self, x, labels, criterion, task=0):
+        return criterion(super().forward(x)["logits"].roll(task, 1), labels)
+
+
+def choose(address):
+    criteria = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(ignore_index=int(rows()[1][0]))
+    model, _ = planned_on_ranks(address, zoo.Case(Chosen, rows).model(), (*rows(), criteria[0]), {})
+    seen = [whole(model(*rows(), criterion)) for criterion in criteria]
+    seen += [whole(model(*rows(), criteria[0], task)) for task in range(1, 8)]
+    if address:
+        with pytest.raises(FailedPreconditionError, match="criterion keeps changing"):
+            for _ in range(7):
+                model(*rows(), lambda *x: criteria[0](*x))
+    return seen
+
+
+def test_arguments_that_choose_what_the_model_does(pool, server_address):
+    assert_close(pool.run(choose, server_address), [choose(None)] * 4)
+
+
+def keep_an_attribute_on_meta(address):
+    model = TOWER.model()
+    model.temperature = torch.ones(8, device="meta")
+    with pytest.raises(InvalidArgumentError, match="attribute 'temperature' is on the meta device"):
+        planned_on_ranks(address, model, rows(), {})
+
+
+def test_a_plain_attribute_without_values_is_refused(pool, server_address):
+    pool.run(keep_an_attribute_on_meta, server_address)
+
+
 def anneal(address):
     model, _ = planned_on_ranks(address, *TOWER.build())
     optimizer = torch.optim.SGD(model.parameters())
@@ -244,6 +302,10 @@ def disagree(address):
     with pytest.raises(FailedPreconditionError, match=r"was 1.0, and is 2.0.* was 1.0, and is 3.0"):
         step(model)
     model.temperature = 1.0
+    twin = copy.deepcopy(model)
+    step(twin)
+    with pytest.raises(FailedPreconditionError, match=r"rank 1 has 'a call of model \d+\.1'"):
+        step(twin if is_odd_one else model)
     return step(model)
 
 

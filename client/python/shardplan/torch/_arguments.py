@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,11 +49,17 @@ class Arguments:
 
     @functools.cached_property
     def described(self) -> dict[str, str]:
-        """All that a trace depends on, apart from its conditions."""
+        """In words."""
         return {
             field: describe(leaf) if field in self.tensors else repr(leaf)
             for field, leaf in self.leaves.items()
         }
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that trace alike. Modules that print alike may still differ."""
+        code = {field: leaf for field, leaf in self.leaves.items() if callable(leaf)}
+        return frozenset((self.described | code).items())
 
     @property
     def plain(self) -> dict[str, str]:

@@ -34,46 +34,60 @@ def capture(
     model: nn.Module,
     call: Arguments,
     options: ImportOptions,
+    training: bool | None,
     grad_enabled: bool,
     memos: list[Memo] | None = None,
 ) -> Capture:
-    """Of the model in its present mode. It is remembered while `memos` holds it."""
-    key = call.described, call.fields, dataclasses.astuple(options), grad_enabled
+    """In that mode, or else as the model is. It is remembered while `memos` holds it."""
+    key = call.key, call.fields, dataclasses.astuple(options), grad_enabled
+
+    def facts(captured: Capture) -> object:
+        with contextlib.nullcontext() if training is None else _in_mode(model, training):
+            return _Outline(captured.reads, model, call).facts
+
     for memo in _memos:
         is_alike = memo.model is model and memo.call == key
         is_alike = is_alike and call.meets(memo.captured.conditions, call.fields)
-        if is_alike and memo.facts == _Outline(memo.captured.reads, model, call).facts:
+        if is_alike and memo.facts == facts(memo.captured):
             break
     else:
         with progress("tracing the model"):
-            captured = Capture(model, call.args, call.kwargs, options, None, grad_enabled)
+            captured = Capture(model, call.args, call.kwargs, options, training, grad_enabled)
         if memos is None:
             return captured
-        memo = Memo(captured, model, key, _Outline(captured.reads, model, call).facts)
+        memo = Memo(captured, model, key, facts(captured))
         _memos.add(memo)
     if memos is not None and memo not in memos:
         memos.append(memo)
     return memo.captured
 
 
+def mode_for(model: nn.Module, training: bool) -> bool | None:
+    """None if the model is in that mode, so that modules that were put in the other stay so."""
+    return None if model.training == training else training
+
+
 @contextlib.contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """If the model is in that mode, modules that were put in the other stay so."""
-    flags = {module: module.training for module in model.modules()}
-    if model.training != training:
-        model.train(training)
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """A model's `train` may do anything, such as merge its adapters, so it gets no real weights."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    twins = {id(x): _on_meta(x) for x in (*model.parameters(), *model.buffers())}
     try:
+        for module, attributes in saved:
+            for registry in ("_parameters", "_buffers"):
+                tensors = attributes[registry].items()
+                vars(module)[registry] = {name: twins.get(id(x)) for name, x in tensors}
+        model.train(training)
         yield
     finally:
-        for module, flag in flags.items():
-            module.training = flag
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
 
 
-@contextlib.contextmanager
-def all_in_evaluation(model: nn.Module) -> Iterator[None]:
-    with in_mode(model, False):
-        model.eval()
-        yield
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
 class _Outline(Snapshot):

@@ -23,7 +23,7 @@ from shardplan.placement import Mesh, MeshDim, checked_mesh_dim
 from shardplan.plan import Plan
 from shardplan.torch import _pins, _rows
 from shardplan.torch._arguments import Arguments
-from shardplan.torch._captures import all_in_evaluation, capture, in_mode
+from shardplan.torch._captures import capture, mode_for
 from shardplan.torch._devices import with_defaults
 from shardplan.torch._mesh_search import MeshSearch, check_choice
 from shardplan.torch._meshes import gather_over
@@ -155,23 +155,22 @@ def plan(
     )
     if settings.per_rank:
         ranks = math.prod(process_mesh.shape) if process_mesh else machines.hardware.devices
-        call = _of_all_ranks(model, args, kwargs, settings.pad, mesh, ranks)
+        joined = _of_all_ranks(model, args, kwargs, settings.pad, mesh, ranks)
+        call, settings = joined.whole, dataclasses.replace(settings, shared=joined.shared)
     else:
         call = _call(model, args, kwargs).outline()
     options = with_precision(options, device_type, param_dtype)
     options = with_master_weights(options, model) if training else options
 
     origin, kept = Origin(client), _checks.each("keep", keep, _checks.text)
-    with in_mode(model, training):
-        captured = capture(model, call, options, training, origin.memos)
-        is_mixed = any(module.training for module in model.modules())
+    captured = capture(model, call, options, mode_for(model, training), training, origin.memos)
+    is_mixed = not model.training and any(module.training for module in model.modules())
     is_in_parts = count > 1 or stages is not None
     traced = captured.trace(_seeds(captured, is_in_parts) if training else ())
     check_names(kept, traced)
 
     def evaluated() -> Capture:
-        with all_in_evaluation(model):
-            return capture(model, call, options, False, origin.memos)
+        return capture(model, call, options, False, False, origin.memos)
 
     if unused := _unused_rule(options.custom_rules, traced.custom_rules):
         used = evaluated().trace(()).custom_rules if training else ()
@@ -260,8 +259,8 @@ def _of_all_ranks(
     pad: Mapping[str, float],
     mesh: object,
     ranks: int,
-) -> Arguments:
-    """The outline of their call. Only a DeviceMesh has ranks to ask, and else all are alike."""
+) -> _rows.Joined:
+    """Only a DeviceMesh has ranks to ask, and else all are alike."""
     failure, offers = None, []
     try:
         call = _call(model, args, kwargs)
@@ -278,7 +277,8 @@ def _of_all_ranks(
     if isinstance(mesh, DeviceMesh) and len(offers) < ranks:
         raise FailedPreconditionError("args and kwargs: were refused on another rank")
     stated, tensors = zip(*offers * (ranks // len(offers)), strict=True)
-    return _rows.with_values(_rows.join(model, call, stated, pad), tensors)
+    joined = _rows.join(model, call, stated, pad, shared=())
+    return dataclasses.replace(joined, whole=_rows.with_values(joined, tensors))
 
 
 def _pipeline(value: object) -> Pipeline | None:

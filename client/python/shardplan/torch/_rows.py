@@ -1,7 +1,7 @@
 """Makes one batch of the rows that each rank has, by their shapes alone."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,11 +66,24 @@ class Joined:
     blocks: Mapping[str, Sequence[Block]]
     padding: Mapping[str, float]
 
+    @property
+    def shared(self) -> tuple[str, ...]:
+        """The tensors that have no rows."""
+        return tuple(field for field in self.own.tensors if field not in self.blocks)
+
 
 def join(
-    model: nn.Module, call: Arguments, offers: Sequence[Offer], pad: Mapping[str, float]
+    model: nn.Module,
+    call: Arguments,
+    offers: Sequence[Offer],
+    pad: Mapping[str, float],
+    shared: Collection[str],
 ) -> Joined:
-    """Every rank that is given the same offers raises the same error."""
+    """Every rank that is given the same offers raises the same error.
+
+    Args:
+        shared: The tensors that are known to have no rows, even if they happen to have as many.
+    """
     first = offers[0]
     for offer in offers:
         if difference := first_difference(offer.rest, first.rest):
@@ -96,7 +109,7 @@ def join(
     blocks, padding = {}, {}
     for field, given in shapes.items():
         lengths = [shape[0] if shape else 0 for shape in given]
-        has_rows = lengths == counts or field in (*_BY_IMAGE, *_BY_VIDEO)
+        has_rows = (lengths == counts and field not in shared) or field in (*_BY_IMAGE, *_BY_VIDEO)
         ragged = [dim for dim, sizes in enumerate(zip(*given, strict=True)) if len(set(sizes)) > 1]
         if has_rows and any(ragged):
             padding[field] = pad.get(field, _usual_padding(model, call, field, ragged))
@@ -157,8 +170,7 @@ def _usual_padding(model: nn.Module, call: Arguments, field: str, ragged: Sequen
 
 
 def _check_paddable(call: Arguments, lead: str) -> None:
-    keeps = call.leaves.get("logits_to_keep")
-    if torch.is_tensor(keeps) or keeps:
+    if "logits_to_keep" in call.tensors or call.leaves.get("logits_to_keep"):
         raise InvalidArgumentError(
             f"logits_to_keep: counts from the end of {lead}, whose length differs between the "
             "ranks; pad it to one length yourself"

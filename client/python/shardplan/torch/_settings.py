@@ -18,12 +18,14 @@ class Settings:
     Attributes:
         cluster: None if the plan's file does not say.
         pinned_arguments: Those that the user has pinned, by their names in the graph.
+        shared: With a batch per rank, the planned call's tensors that have no rows.
     """
 
     cluster: Cluster | None = None
     pinned_arguments: tuple[str, ...] = ()
     per_rank: bool = False
     pad: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    shared: tuple[str, ...] = ()
     recompute: bool = True
     overlap: bool = True
     reduce_dtype: str | None = None

@@ -26,7 +26,7 @@ from shardplan.errors import InvalidArgumentError
 from shardplan.torch._meshes import make_device_mesh
 from shardplan.torch._parallelize import parallelize
 from shardplan.torch._planning import MeshLike, as_mesh, plan
-from shardplan.torch._runtime.agreement import agree_on_method
+from shardplan.torch._runtime.agreement import agree_on
 from shardplan.torch._runtime.checkpoint import Source, read_shards
 from shardplan.torch._runtime.dtensors import as_dtensor
 from shardplan.torch._runtime.forward import PlannedForward
@@ -239,7 +239,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._supply is None:
             save(*args, **kwargs)
         else:
-            agree_on_method(self._supply.grid, "save_model")
+            agree_on(self._supply.grid, "save_model")
             writes = self.args.should_save
             write_whole(self._supply.grid, self.model, writes, lambda: save(*args, **kwargs))
 

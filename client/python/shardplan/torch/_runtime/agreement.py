@@ -9,12 +9,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._rewriting.results import result_name
 from shardplan.torch._runtime.deadlock import watch_of
 from shardplan.torch._runtime.dtensors import local_part
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._tracing.checksum import checksum
-from shardplan.torch._tracing.trace import Seeds, Trace
 
 _failures: weakref.WeakKeyDictionary[Grid, str] = weakref.WeakKeyDictionary()
 
@@ -45,7 +43,7 @@ def _meeting(grid: Grid) -> Iterator[None]:
         return
     watch, cause = watch_of(handle), None
     try:
-        with watch.waiting():
+        with watch.waiting(handle):
             yield
     except RuntimeError as error:
         cause = str(error)
@@ -74,18 +72,17 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
     return True
 
 
-def agree_on_method(grid: Grid, name: str) -> None:
-    """Another process may be calling the model instead. It then hears of this failure too."""
-    if not agree(grid, name, {}):
-        with grid.together():
-            raise FailedPreconditionError(
-                f"{name}: every rank must call this, but another is making a different call"
-            )
+def agree_on(grid: Grid, step: str) -> None:
+    """Raises unless all processes are about to take this step."""
+    if not agree(grid, step, {}):
+        check_same_step(grid, step)
 
 
-def agree_on_backward(grid: Grid, seeds: Seeds, traced: Trace) -> None:
-    if not agree(grid, f"backward from {seeds}", {}):
-        grid.check_agreement("results that get a gradient", [result_name(traced, x) for x in seeds])
+def check_same_step(grid: Grid, step: str) -> None:
+    """What every process does first after a disagreement, whichever step it is at."""
+    with grid.together():  # Raises if another process has refused its call.
+        pass
+    grid.check_agreement("next step", step)
 
 
 def _compare_parts(grid: Grid, batch: Mapping[str, torch.Tensor], sums: list[int]) -> None:

@@ -1,18 +1,20 @@
 """Ends the wait for a rank that has run out of data, and now waits for the others elsewhere.
 
-Neither side would notice before the process group's timeout. So a thread in each process looks at
-what its main thread is doing, and the threads talk through the store, only while they are waiting.
+Neither side would notice before the process group's timeout. So a thread in each process looks on,
+and the threads talk through the store. A rank that waits for a call says how many collectives it
+has started in each group. If one that has not made that call has started more, neither can go on.
 """
 
 import atexit
 import contextlib
 import datetime
+import json
 import logging
 import os
 import sys
 import threading
 import time
-import types
+import traceback
 import weakref
 from collections.abc import Iterator
 
@@ -21,16 +23,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
-_TICK_SECONDS = 1.0
-_TICKS_TO_BE_SURE = 4
-# No member can have left one of these long before another.
-_COLLECTIVES = (
-    "barrier",
-    "all_reduce",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_single",
-)
+_TICK_SECONDS = 2.0
+_TICKS_TO_BE_SURE = 2
 _UNUSED_TAG = 0x5AFE
 
 
@@ -46,50 +40,54 @@ class Watch:
         store, name = c10d._get_default_store(), f"shardplan {group.group_name}"
         attempt = (store.add(name, 1) - 1) // group.size()  # A store may outlast a restart.
         self._store = PrefixStore(f"{name} {attempt}", store)
-        self._meetings, self._is_waiting = 0, False
+        self._meetings = 0
+        self._started: int | None = None  # While it waits: the group's collectives before that.
         self.cause: str | None = None
         threading.Thread(target=self._run, name="shardplan deadlock", daemon=True).start()
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlasts every rank.
             atexit.register(self._leave)
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._meetings, self._is_waiting = self._meetings + 1, True
+    def waiting(self, group: dist.ProcessGroup) -> Iterator[None]:
+        self._meetings, self._started = self._meetings + 1, _started(group)
         try:
             yield
         finally:
-            self._is_waiting = False
+            self._started = None
 
     def _run(self) -> None:
-        last: object = None
         ticks = 0
         while self._group() is not None and self.cause is None:
+            meetings = self._meetings
             time.sleep(_TICK_SECONDS)
-            frame = _collective_of_main_thread()
-            place = self._meetings if self._is_waiting else frame and (id(frame), self._meetings)
-            is_stalled, last = place is not None and place == last, place
-            with contextlib.suppress(RuntimeError, KeyError, ValueError):  # The job is ending.
-                if is_stalled and self._is_waiting:
-                    self._ask_after_the_others()
-                is_missed = is_stalled and frame and not self._is_waiting and self._is_missed(frame)
-                ticks = ticks + 1 if is_missed else 0
-                if frame and ticks == _TICKS_TO_BE_SURE:
-                    cause = f"rank {self._rank} waits in {frame.f_code.co_name}() instead"
-                    self._store.set(f"absent from {self._meetings + 1}", cause)
-                    self._break(cause, _group_of(frame))
-            del frame
+            with contextlib.suppress(RuntimeError, ValueError):  # The job is ending.
+                ahead = self._look(meetings) if meetings == self._meetings else None
+                ticks = ticks + 1 if ahead is not None else 0
+                if ahead is not None and ticks == _TICKS_TO_BE_SURE:
+                    cause = f"rank {self._rank} waits in another collective"
+                    self._store.set(f"absent from {meetings + 1}", cause)
+                    self._break(cause, ahead)
+                del ahead
 
-    def _ask_after_the_others(self) -> None:
-        self._store.set(f"waiting in {self._meetings}", str(self._rank))
-        if self._store.check([key := f"absent from {self._meetings}"]):
-            self._break(self._store.get(key).decode())
-
-    def _is_missed(self, frame: types.FrameType) -> bool:
-        """Whether a rank that this collective needs is waiting for this one's next call."""
-        key = f"waiting in {self._meetings + 1}"
-        return self._store.check([key]) and (
-            int(self._store.get(key)) in dist.get_process_group_ranks(_group_of(frame))
-        )
+    def _look(self, meetings: int) -> dist.ProcessGroup | None:
+        """Gives a group in which this rank waits for one that waits for its next call."""
+        groups, started = dict(c10d._world.pg_names), self._started
+        if started is not None:
+            own = self._group()
+            counts = {name: started if x is own else _started(x) for x, name in groups.items()}
+            if self._started is not None and meetings == self._meetings:
+                self._store.set(f"waiting in {meetings}", json.dumps([self._rank, counts]))
+            if self._store.check([key := f"absent from {meetings}"]):
+                self._break(self._store.get(key).decode())
+        elif self._store.check([key := f"waiting in {meetings + 1}"]):
+            rank, counts = json.loads(self._store.get(key))
+            for group, name in groups.items():
+                is_shared = name in counts and rank in dist.get_process_group_ranks(group)
+                # Gloo counts sends and receives too, but it blocks where the stack shows it.
+                is_sure = is_shared and (not _is_gloo(group) or _is_communicating())
+                if is_sure and _started(group) > counts[name] and meetings == self._meetings:
+                    return group
+        return None
 
     def _leave(self) -> None:
         """NCCL does not notice that a process has ended."""
@@ -102,7 +100,7 @@ class Watch:
             "shardplan: ranks wait for a call of the model, but %s. Has it run out of data?", cause
         )
         for group in filter(None, {self._group(), *others}):
-            if "gloo" not in dist.get_backend_config(group):
+            if not _is_gloo(group):
                 group.abort()
                 continue
             # Gloo cannot abort, but closes all of a group's connections when a receive times out.
@@ -121,12 +119,20 @@ def watch_of(group: dist.ProcessGroup) -> Watch:
     return _watches[group]
 
 
-def _collective_of_main_thread() -> types.FrameType | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    is_one = frame and frame.f_globals is vars(c10d) and frame.f_code.co_name in _COLLECTIVES
-    return frame if is_one else None
+def _started(group: dist.ProcessGroup) -> int:
+    count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
-def _group_of(frame: types.FrameType) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = frame.f_locals.get("group") or c10d._get_default_group()
-    return group
+def _is_gloo(group: dist.ProcessGroup) -> bool:
+    return all(entry.endswith("gloo") for entry in dist.get_backend_config(group).split(","))
+
+
+def _is_communicating() -> bool:
+    """Whether the main thread is inside torch.distributed, but for a send or a receive."""
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    calls = [(x.f_globals.get("__name__", ""), x.f_code.co_name) for x, _ in stack]
+    return any(
+        module.startswith("torch.distributed.") and name not in ("send", "recv")
+        for module, name in calls[:4]
+    )

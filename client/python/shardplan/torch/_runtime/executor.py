@@ -1,5 +1,6 @@
 """Runs one trace of a model under its plan."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,6 +45,12 @@ class Executor:
         self._fields = dict(zip(filter(None, traced.arguments), question.call.fields, strict=True))
         # A DTensor's shard is of the whole batch, and another stage may want another.
         self._usable = {} if self._compiled.is_stepwise else input_shardings(found.matched.plan)
+        with grid.together() if traced.constants else contextlib.nullcontext():
+            for name in (name for name, x in traced.constants.items() if x.is_meta):
+                raise InvalidArgumentError(
+                    f"model: its plain attribute {name!r} is on the meta device, where nothing "
+                    "can fill it; register it as a buffer"
+                )
         # A tensor attribute is as much a part of the model as a weight, and may have been drawn.
         self._constants = {name: grid.from_first(x).cpu() for name, x in traced.constants.items()}
         self._taken: dict[str, Any] = {name: {} for name in self._constants}
@@ -70,7 +77,9 @@ class Executor:
         unreduced: Unreduced,
         runner: Runner,
         replan: Callable[["Executor", Seeds], "Executor"],
+        label: str,
     ) -> Any:
+        """`label` tells this call from all others on these processes."""
         traced, fields = self._traced, self._fields
         with torch.no_grad():
             shards = {name: local_part(tensor).detach() for name, tensor in state.items()}
@@ -82,6 +91,7 @@ class Executor:
 
         is_in_parts = self._primary.rewrite.keep is not None
         outcome = Outcome(
+            label,
             call_of(self),
             batch,
             self._differentiable,

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,10 +18,9 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch import _rows
 from shardplan.torch._arguments import Arguments, first_difference
-from shardplan.torch._captures import all_in_evaluation
 from shardplan.torch._lowering.values import dtype_name
 from shardplan.torch._replanning import plan_evaluation
-from shardplan.torch._runtime.agreement import agree
+from shardplan.torch._runtime.agreement import agree, agree_on, check_same_step
 from shardplan.torch._runtime.batch import Batch, check_values
 from shardplan.torch._runtime.deadlock import watch_of
 from shardplan.torch._runtime.executor import Executor
@@ -37,18 +37,24 @@ from shardplan.torch._stages import stored_shardings
 from shardplan.torch._tracing.autocast import autocast_dtype
 from shardplan.torch._tracing.trace import Capture
 
+_numbers = itertools.count(1)
+
 
 class PlannedForward:
     """Stands in for a model's `forward`."""
 
-    def __init__(self, original: Original, supply: Supply, forward: Callable[..., Any]) -> None:
+    def __init__(
+        self, original: Original, supply: Supply, forward: Callable[..., Any], name: str = ""
+    ) -> None:
+        """Only a copy has a `name` from the start, since making one is no collective."""
+        self._name, self._calls, self._copies = name, 0, itertools.count(1)
         self._original, self._supply, self._own_forward = original, supply, forward
         self._grid, self._plan = grid, plan = supply.grid, supply.plan
         self._signature = inspect.signature(forward)
         self._planned = Arguments(self._signature, plan.args, plan.kwargs)
         self._variants = Variants(original, supply, self._planned)
         self._stored = Stored(grid, original.refs, stored_shardings(plan, plan.stored_dtypes))
-        self._result_rows = ResultRows()
+        self._result_rows, self._shared = ResultRows(), set(plan.settings.shared)
         self._unreduced = Unreduced()
         self._runners = backends.Runners()
         functools.update_wrapper(self, forward, updated=())
@@ -63,6 +69,7 @@ class PlannedForward:
         # The model's own hooks are traced with it, so they must not be run around it too.
         attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
         attributes["no_sync"] = self._unreduced.no_sync
+        self._name = f"model {max(self._grid.collect(next(_numbers)).values())}"
         if self._grid.everyone.handle is not None:
             watch_of(self._grid.everyone.handle)  # This rank may have no batch at all.
         # The plan keeps no model alive from here on.
@@ -90,12 +97,16 @@ class PlannedForward:
         entry, executor, batch = self.check(args, kwargs)
         state = {name: ref.get() for name, ref in self._original.refs.items()}
         replan = functools.partial(self._variants.executor_from, entry)
-        return executor(state, batch, self._unreduced, self._runners.under(callback), replan)
+        runner, label = self._runners.under(callback), f"call {self._calls + 1} of {self._name}"
+        self._calls += 1
+        return executor(state, batch, self._unreduced, runner, replan, label)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedForward":
         """The copy shares the plan and its variants, and is traced when it is first called."""
         original, forward = copy.deepcopy((self._original, self._own_forward), memo)
-        other = PlannedForward(original, self._supply, forward)
+        other = PlannedForward(
+            original, self._supply, forward, f"{self._name}.{next(self._copies)}"
+        )
         other._unreduced = copy.deepcopy(self._unreduced, memo)
         return other
 
@@ -117,9 +128,9 @@ class PlannedForward:
                 raise
         call, manner = batch.call, self._manner(batch)
         described = call.plain | {field: call.described[field] for field in call.tensors}
-        if not agree(grid, f"{entry and entry.number}, {manner}, {described}", batch.shared):
-            with grid.together():  # Raises if another process has refused its call.
-                pass
+        verdict = f"{self._name}, {entry and entry.number}, {manner}, {described}"
+        if not agree(grid, verdict, batch.shared):
+            check_same_step(grid, f"a call of {self._name}")
             _check_same_arguments(grid.collect(described))
             grid.check_agreement("call of the model", manner)
             entry = None  # The model may have changed on some, in a way that changes no graph.
@@ -162,13 +173,15 @@ class PlannedForward:
 
     def _join(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _rows.Joined:
         grid = self._grid
-        agree(grid, "", {})  # Unlike a gather, this cannot be mistaken for the script's own.
+        agree_on(grid, f"a call of {self._name}")  # A gather could pair with the script's own.
         offers = grid.collect_from(
             lambda: _rows.Offer.of(dist.get_rank(), self._bind(args, kwargs))
         )
         ordered = [offers[rank] for rank in grid.ranks]
         call, pad = self._bind(args, kwargs), self._plan.settings.pad
-        return _rows.join(self._original.model, call, ordered, pad)
+        joined = _rows.join(self._original.model, call, ordered, pad, self._shared)
+        self._shared.update(joined.shared)
+        return joined
 
     def _autocast(self) -> str | None:
         dtype = autocast_dtype(self._grid.device.type)
@@ -176,7 +189,7 @@ class PlannedForward:
 
     def _probe(self, call: Arguments) -> Capture:
         options = dataclasses.replace(self._variants.options, autocast_dtype=self._autocast())
-        return self._original.capture(call, options, torch.is_grad_enabled())
+        return self._original.capture(call, options, None, torch.is_grad_enabled())
 
     def _manner(self, batch: Batch) -> str:
         """What else decides a call's collectives and checksums."""
@@ -204,5 +217,4 @@ def _capture_evaluation(reference: "weakref.ref[PlannedForward]") -> Capture:
     forward = reference()
     if forward is None:
         raise FailedPreconditionError("model: is gone; save the plan while it is still there")
-    with all_in_evaluation(forward._original.model):
-        return forward._variants.capture(forward._planned, forward._variants.options, False)
+    return forward._variants.capture(forward._planned, forward._variants.options, False, False)

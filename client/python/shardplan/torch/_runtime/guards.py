@@ -6,7 +6,7 @@ import torch
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.snapshot import Reads, Snapshot, is_foundation
+from shardplan.torch._tracing.snapshot import Change, Reads, Snapshot, is_foundation
 from shardplan.torch._tracing.trace import Capture, Trace
 
 _GLOBAL_HOOKS = [
@@ -38,12 +38,14 @@ class Guards:
         self._snapshot = now
         return self._fit_grad_mode()
 
-    def changes(self) -> list[str]:
+    def changes(self) -> list[Change]:
         changes = self._take(self._snapshot.reads).changes(self._snapshot)
         if not self._fit_grad_mode():
-            changes.append(f"torch.is_grad_enabled() was {self._grad_enabled}, and is not")
+            changes.append(
+                Change("torch.is_grad_enabled()", self._grad_enabled, torch.is_grad_enabled())
+            )
         # One call of `eval()` changes every module, which would crowd out the rest.
-        return sorted(changes, key=lambda change: ".training was" in change)
+        return sorted(changes, key=lambda change: change.path.endswith(".training"))
 
     def _fit_grad_mode(self) -> bool:
         return self._grad_enabled in (None, torch.is_grad_enabled())

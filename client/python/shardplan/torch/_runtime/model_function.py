@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from shardplan.errors import FailedPreconditionError
 from shardplan.torch._rewriting.results import result_name
-from shardplan.torch._runtime.agreement import agree_on_backward
+from shardplan.torch._runtime.agreement import agree_on
 from shardplan.torch._runtime.batch import Batch
 from shardplan.torch._runtime.call import Call
 from shardplan.torch._runtime.fusion.backends import untraced
@@ -26,13 +26,14 @@ class Outcome:
 
     def __init__(
         self,
+        label: str,
         call: Call,
         batch: Batch,
         differentiable: Seeds | None,
         replan: Callable[[Seeds], Call] | None,
     ) -> None:
         """`differentiable` is None if nothing was planned for training."""
-        self._call, self._batch, self._replan = call, batch, replan
+        self._label, self._call, self._batch, self._replan = label, call, batch, replan
         self._differentiable, self._traced = differentiable, call.compiled.traced
         self.leaves = call.compiled.leaves
         self._updates: dict[str, torch.Tensor] = {}
@@ -112,7 +113,8 @@ class Outcome:
         self._is_spent = True
         planned = self._traced.seed_names if call.step else []
         if isinstance(self._batch, OwnRows) or (seeds, planned) != ((LOSS,), [self._traced.loss]):
-            agree_on_backward(call.grid, seeds, self._traced)
+            names = [result_name(self._traced, seed) for seed in seeds]
+            agree_on(call.grid, f"the backward pass of {self._label} from {names}")
         if set(map(self._traced.output, seeds)) != set(planned):
             call = self._again(seeds)
         given: dict[str, torch.Tensor] = {}

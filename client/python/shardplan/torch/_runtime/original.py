@@ -43,12 +43,13 @@ class Original:
         self,
         call: Arguments,
         options: ImportOptions,
+        training: bool | None,
         grad_enabled: bool,
         memos: list[Memo] | None = None,
     ) -> Capture:
-        """Of the model as it is now. It sends nothing."""
+        """Once its parameters are distributed. It sends nothing."""
         with torch.inference_mode(False), self.restored(), on_meta(self.refs):
-            return capture(self.model, call, options, grad_enabled, memos)
+            return capture(self.model, call, options, training, grad_enabled, memos)
 
     def snapshot(self, call: Arguments, reads: Reads) -> Snapshot:
         own = dict.fromkeys(_REPLACED, UNSET) | self._own

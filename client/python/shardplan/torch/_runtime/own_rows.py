@@ -26,7 +26,7 @@ class OwnRows(Batch):
     def __init__(self, grid: Grid, joined: Joined) -> None:
         super().__init__(grid, joined.whole)
         self.joined, self.tensors = joined, joined.own.tensors
-        self.shared = {field: x for field, x in self.tensors.items() if field not in joined.blocks}
+        self.shared = {field: x for field, x in self.tensors.items() if field in joined.shared}
         self.results: Mapping[int, Sequence[Block] | NotKept] = {}
         self._members = sorted(grid.everyone.members)
         self._own = self._members.index(grid.coordinate)
@@ -38,7 +38,7 @@ class OwnRows(Batch):
         shape = blocks[0].global_shape
         sharding = usable or Sharding(self._grid.shape, shape, tensor.dtype, ((),) * len(shape))
         tensor, fill = tensor.to(self._grid.device), self.joined.padding.get(field, 0)
-        shard = self._to_shard(tensor, blocks, sharding, fill)
+        shard = self._to_shard(tensor, blocks, 0, sharding, fill)
         return as_dtensor(self._grid, sharding, shard) if usable else shard
 
     def overwrite(self, field: str, whole: torch.Tensor) -> None:
@@ -51,7 +51,7 @@ class OwnRows(Batch):
             return wanted
         held, members = [sharding.block(member) for member in self._members], self._members
         if sharding.stages is None and all(map(_contains, held, wanted)):
-            # It is no view, so that the caller may write to it.
+            # Autograd must not take it for a view, or the caller could not write to it.
             return shard[overlap(held[self._own], wanted[self._own])].contiguous().detach()
         stages = sharding.stages
         alike = set(range(len(members[0]))) - set(sharding.cutting_dims)
@@ -73,19 +73,25 @@ class OwnRows(Batch):
         if all(block == blocks[0] for block in blocks):  # Every rank has all of this result.
             mean = self.scalar_gradient(gradient)
             return shard_of(mean, sharding.block(self._grid.coordinate)).contiguous()
-        return self._to_shard(gradient / len(blocks), blocks, sharding, fill=0)
+        rows = next(dim for dim, at in enumerate(blocks[-1].offset) if at)
+        return self._to_shard(gradient / len(blocks), blocks, rows, sharding, fill=0)
 
     def scalar_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         total = self._grid.everyone.all_reduce(super().scalar_gradient(gradient), "sum")
         return total / len(self._members)
 
     def _to_shard(
-        self, tensor: torch.Tensor, held: Sequence[Block], sharding: Sharding, fill: float
+        self,
+        tensor: torch.Tensor,
+        held: Sequence[Block],
+        rows: int,
+        sharding: Sharding,
+        fill: float,
     ) -> torch.Tensor:
+        """`rows` is the dim along which the held blocks lie end to end."""
         wanted = [sharding.block(member) for member in self._members]
         own, target = held[self._own], wanted[self._own]
         # Along a dim that is only padded, no other rank has anything to add.
-        rows = [dim for dim, at in enumerate(held[-1].offset) if at]
         if all(map(_contains, (_padded(block, rows) for block in held), wanted)):
             if own == target:
                 return tensor.contiguous()
@@ -123,6 +129,6 @@ def _contains(block: Block, other: Block) -> bool:
     return all(start <= at and at + length <= start + size for start, size, at, length in spans)
 
 
-def _padded(block: Block, but: Sequence[int]) -> Block:
+def _padded(block: Block, but: int) -> Block:
     sizes = enumerate(zip(block.shape, block.global_shape, strict=True))
-    return dataclasses.replace(block, shape=tuple(x if dim in but else y for dim, (x, y) in sizes))
+    return dataclasses.replace(block, shape=tuple(x if dim == but else y for dim, (x, y) in sizes))

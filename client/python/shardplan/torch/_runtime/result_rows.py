@@ -9,8 +9,10 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from shardplan.errors import InvalidArgumentError
 from shardplan.torch._arguments import Arguments, Shape
 from shardplan.torch._lowering.kernel import Block
+from shardplan.torch._rewriting.draft import Draft
 from shardplan.torch._rewriting.results import NotKept, result_name
 from shardplan.torch._rows import Joined
 from shardplan.torch._tracing.trace import Capture
@@ -44,7 +46,7 @@ class ResultRows:
         key = frozenset(joined.whole.plain.items()), frozenset(axes), tuple(shapes)
         layout = self._layouts.get(key)
         if layout is None or not _fits(layout, shapes, rows, axes):
-            layout = self._layouts[key] = _learn(joined, shapes, rows, axes, capture)
+            layout = self._layouts[key] = _learn(joined, captured, rows, axes, capture)
         blocks: dict[int, Sequence[Block] | NotKept] = {}
         for index, shape in shapes.items():
             dims = layout[index]
@@ -92,23 +94,28 @@ def _fits(
 
 def _learn(
     joined: Joined,
-    shapes: Mapping[int, Shape],
+    captured: Capture,
     rows: _Axis,
     axes: Mapping[_Axis, Sequence[int]],
     capture: Callable[[Arguments], Capture],
 ) -> _Layout:
+    shapes = captured.result_shapes
     layout = {index: [_Dim(None, size) for size in shape] for index, shape in shapes.items()}
-    for axis, sizes in axes.items() if len(joined.counts) > 1 and shapes else ():
+    for axis, sizes in axes.items():
+        if axis == rows and not (shapes and len(sizes) > 1):
+            continue
         given = {field: list(x.shape) for field, x in joined.whole.tensors.items()}
         for field, dim in axis:
             given[field][dim] = 2 * given[field][dim] if axis == rows else min(sizes)
         size = _size(axis, rows, axes)
-        change, probed = size if axis == rows else min(sizes) - size, dict[int, Shape]()
+        change, probed = size if axis == rows else min(sizes) - size, None
         with contextlib.suppress(Exception):  # The model may take only one size.
             call = joined.whole.outline({field: tuple(x) for field, x in given.items()})
-            probed = capture(call).result_shapes
+            probed = capture(call)
+        if probed is not None and axis != rows:
+            _check_counts_from_start(captured, probed, min(axis)[0])
         for index, dims in list(layout.items()):
-            before, after = shapes[index], probed.get(index, ())
+            before, after = shapes[index], probed.result_shapes.get(index, ()) if probed else ()
             moved = [dim for dim, (x, y) in enumerate(zip(before, after, strict=False)) if x != y]
             is_plain = len(before) == len(after) and all(
                 after[dim] - before[dim] == change and dims[dim].axis is None for dim in moved
@@ -120,6 +127,35 @@ def _learn(
             for dim in moved:
                 dims[dim] = _Dim(axis, before[dim] - size)
     return {index: layout.get(index) for index in shapes}
+
+
+def _check_counts_from_start(padded: Capture, shortest: Capture, field: str) -> None:
+    """What is taken from the end, as by `hidden[:, -1]`, would be a shorter rank's padding."""
+    traced, probed = padded.trace(()), shortest.trace(())
+    twins = {node.outputs[0]: node for node in Draft.of(probed).nodes}
+    given = set(traced.arguments)
+    for node in Draft.of(traced).nodes:
+        if given.isdisjoint(node.inputs):
+            continue
+        given.update(filter(None, node.outputs))
+        operand, twin = node.inputs[0], twins.get(node.outputs[0])
+        if node.op not in ("slice", "strided_slice") or operand not in probed.specs:
+            continue
+        for at, (dim, start) in enumerate(
+            zip(node.attrs["axes"], node.attrs["starts"], strict=True)
+        ):
+            dim = int(dim)
+            size, other = traced.specs[operand].shape[dim], probed.specs[operand].shape
+            starts = twin.attrs.get("starts", ()) if twin else ()
+            stays = start >= 0 and starts[at : at + 1] == (
+                min((int(start), *other[dim : dim + 1])),
+            )
+            if start and other[dim : dim + 1] != (size,) and not stays:
+                raise InvalidArgumentError(
+                    f"{field}: differs in length between the ranks, but the model counts from the "
+                    f"end of it in {node.outputs[0]!r}, and would find padding there. Pad it to "
+                    "one length yourself"
+                )
 
 
 def _blocks(

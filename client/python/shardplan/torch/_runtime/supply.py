@@ -18,6 +18,7 @@ from shardplan.torch._replanning import add_variant, plan_variant
 from shardplan.torch._rewriting.results import result_name
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.grid import Grid
+from shardplan.torch._tracing.snapshot import Change
 from shardplan.torch._tracing.trace import Capture
 from shardplan.torch._variant import shapes_of
 from shardplan.v1.cost_pb2 import Cluster
@@ -36,7 +37,7 @@ class Miss:
         autocast: The dtype of the one that it runs under.
     """
 
-    changes: Sequence[str] = ()
+    changes: Sequence[Change] = ()
     argument: tuple[str, str, str] | None = None
     autocast: str | None = None
 
@@ -88,7 +89,7 @@ class Supply:
             traced = captured.trace(question.seeds)
             found = look_up(self.plan, question)
         # A process keeps the first one's tensor attributes, so a change to only its own is lost.
-        written = [x.partition(" was ")[0] for x in miss.changes if x.startswith("the checksum")]
+        written = [change.path for change in miss.changes if change.is_of_values]
         graph = traced.digest, zlib.crc32(repr(sorted(captured.trained)).encode()), written
         fingerprint = found.matched.plan.fingerprint if found else None
         reports = grid.collect(_Report(graph, miss.summary, fingerprint, self._has_client()))

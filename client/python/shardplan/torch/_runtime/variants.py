@@ -11,7 +11,7 @@ import torch
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._arguments import Arguments
-from shardplan.torch._captures import Memo, in_mode
+from shardplan.torch._captures import Memo, capture, mode_for
 from shardplan.torch._lookup import Question, try_variant
 from shardplan.torch._matching import Mismatch
 from shardplan.torch._runtime.executor import Executor
@@ -21,10 +21,11 @@ from shardplan.torch._runtime.restless import Restlessness
 from shardplan.torch._runtime.supply import Miss, Supply
 from shardplan.torch._tracing.garbage import uncollected
 from shardplan.torch._tracing.options import ImportOptions
+from shardplan.torch._tracing.snapshot import Change
 from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
 from shardplan.torch._variant import shapes_of
 
-_MOST_ENTRIES = 32
+_MOST_ENTRIES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +55,16 @@ class Variants:
         self.options = self._plan.options.on(self._grid.device.type)
         self._entries: collections.deque[Entry] = collections.deque(maxlen=_MOST_ENTRIES)
         self._numbers = itertools.count()
-        self._restlessness = Restlessness()
+        self._restlessness = Restlessness(_MOST_ENTRIES)
         self._seeds: dict[Hashable, Seeds] = {}  # Those of the last backward pass of such a call.
         self._memos: list[Memo] = [x for x in self._plan.origin.memos if x.model is original.model]
 
     def trace_planned(self) -> tuple[Capture, Executor]:
         """Before the parameters are distributed. The model must be the one that was planned."""
-        plan, grid = self._plan, self._grid
-        with in_mode(self._original.model, plan.training), grid.together():
-            captured = self.capture(self._planned, self.options, plan.training)
+        plan, grid, model = self._plan, self._grid, self._original.model
+        with grid.together():
+            mode = mode_for(model, plan.training)
+            captured = capture(model, self._planned, self.options, mode, plan.training, self._memos)
             question = Question(self._planned, captured, plan.seeds)
             try:
                 found = try_variant(plan, None, question)
@@ -76,22 +78,24 @@ class Variants:
         return captured, Executor(grid, plan, question, found)
 
     def start(self, captured: Capture, executor: Executor) -> None:
-        """Once they are, since the guards hold on to them."""
+        """Once they are, since the guards hold on to them. In another mode there can be none."""
         plan = self._plan
-        with in_mode(self._original.model, plan.training):
+        if all(self._grid.collect(self._original.model.training == plan.training).values()):
             entry = self._add(self._planned, self.options, captured, plan.training, Miss())
-        entry.executors[plan.seeds] = executor
+            entry.executors[plan.seeds] = executor
 
-    def capture(self, call: Arguments, options: ImportOptions, grad_enabled: bool) -> Capture:
+    def capture(
+        self, call: Arguments, options: ImportOptions, training: bool | None, grad_enabled: bool
+    ) -> Capture:
         """Saving the plan may ask for the planned call again, so that one is remembered."""
-        memos = self._memos if call.described == self._planned.described else None
-        captured = self._original.capture(call, options, grad_enabled, memos)
+        memos = self._memos if call.key == self._planned.key else None
+        captured = self._original.capture(call, options, training, grad_enabled, memos)
         del self._memos[:-_MOST_ENTRIES]
         return captured
 
     def find(self, call: Arguments, autocast: str | None, by_values: bool = False) -> Entry | None:
         """One whose guards hold, and `by_values` one whose conditions the call meets too."""
-        key = _key(call, autocast)
+        key = call.key, autocast
         entries = [entry for entry in self._entries if entry.key == key]
         if by_values:
             entries = [x for x in entries if call.meets(x.captured.conditions, x.call.fields)]
@@ -113,8 +117,8 @@ class Variants:
             # A number that goes with the shapes, as a length may, costs no trace of its own.
             shapes = shapes_of(call.args, call.kwargs)
             is_met = any(shapes_of(x.call.args, x.call.kwargs) == shapes for x in self._entries)
-            self._restlessness.note_miss(miss.changes, call.plain if is_met else {})
-        trace = functools.partial(self.capture, call, options, grad_enabled)
+            self._restlessness.note_miss(miss.changes, call.leaves if is_met else {})
+        trace = functools.partial(self.capture, call, options, None, grad_enabled)
         captured = self._supply.capture(call, miss, trace)
         return self._add(call, options, captured, grad_enabled, miss)
 
@@ -172,7 +176,7 @@ class Variants:
                 return " and ".join(fields), "values that change what the model does", "others"
         return None
 
-    def _changes(self) -> list[str]:
+    def _changes(self) -> list[Change]:
         """Since the nearest state that was traced."""
         known = list(dict.fromkeys(entry.guards for entry in self._entries))
         if any(guards.hold_plainly() for guards in known):
@@ -194,13 +198,9 @@ class Variants:
         if guards is None:
             snapshot = functools.partial(self._original.snapshot, call)
             guards = Guards(captured, grad_enabled, snapshot)
-        key = _key(call, options.autocast_dtype)
+        key = call.key, options.autocast_dtype
         self._entries.appendleft(Entry(next(self._numbers), key, call, captured, guards, miss))
         return self._entries[0]
-
-
-def _key(call: Arguments, autocast: str | None) -> Hashable:
-    return frozenset(call.described.items()), autocast
 
 
 def _kind(entry: Entry) -> Hashable:
@@ -210,5 +210,5 @@ def _kind(entry: Entry) -> Hashable:
 
 def _reads(call: Arguments, captured: Capture) -> object:
     """Calls that have these in common can share their guards."""
-    code = [id(leaf) for leaf in call.leaves.values() if callable(leaf)]
+    code = [leaf for leaf in call.leaves.values() if callable(leaf)]
     return captured.reads, captured.reads_grad_mode, code

@@ -46,6 +46,7 @@ _OPAQUE = (
 )
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "numpy", "shardplan", "torch"})
+_CHECKSUM = "the checksum of"
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # Python and PyTorch call these without reading an instance's attribute.
 _IMPLICIT_METHODS = ("__call__", "__getattr__", "__getitem__", "__iter__")
@@ -88,11 +89,11 @@ class Snapshot:
         """It is quick, and so says no if an object was replaced by an equal one."""
         return self._measures.hold() and self._references.hold()
 
-    def changes(self, earlier: "Snapshot") -> list[str]:
+    def changes(self, earlier: "Snapshot") -> list["Change"]:
         """In words. What only one of the two reaches follows from a change that is listed."""
         before = dict(earlier.facts)
         return [
-            f"{path} was {_shown(before[path])}, and is {_shown(fact)}"
+            Change(path, before[path], fact)
             for path, fact in dict(self.facts).items()
             if before.get(path, fact) != fact
         ]
@@ -170,7 +171,7 @@ class Snapshot:
             self._measure(f"{path}.requires_grad", _REQUIRES_GRAD, tensor)
         # The model's own parameters and buffers are one of the first two.
         if not (isinstance(tensor, DTensor | FakeTensor) or tensor.is_meta or tensor.is_sparse):
-            self._measure(f"the checksum of {path}", _values_of, tensor)
+            self._measure(f"{_CHECKSUM} {path}", _values_of, tensor)
 
     def _follow_sequence(self, path: str, items: Any) -> None:
         if isinstance(items, tuple):
@@ -255,6 +256,27 @@ class Snapshot:
             self._look_up(f"{path}.{name}", attributes, name)
         for kind in classes:  # All of them, because of `super()`.
             self._follow_member(kind, name)
+
+
+class Change(str):
+    """A fact that has changed, in words.
+
+    Attributes:
+        now: What it has become.
+    """
+
+    path: str
+    now: object
+
+    def __new__(cls, path: str, before: object, now: object) -> "Change":
+        change = super().__new__(cls, f"{path} was {_shown(before)}, and is {_shown(now)}")
+        change.path, change.now = path, now
+        return change
+
+    @property
+    def is_of_values(self) -> bool:
+        """Whether it is those of a tensor that have changed, which no graph shows."""
+        return self.path.startswith(_CHECKSUM)
 
 
 class _Text(str):

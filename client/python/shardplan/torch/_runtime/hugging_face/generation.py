@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import FailedPreconditionError
-from shardplan.torch._runtime.agreement import agree_on_method, in_step
+from shardplan.torch._runtime.agreement import agree_on, in_step
 from shardplan.torch._runtime.forward import PlannedForward
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.stage_meshes import origin
@@ -37,7 +37,7 @@ def generate(
             "generate: was called while another parallelized model generates, but the ranks would "
             "not call it equally often; give an assistant model whole weights"
         )
-    agree_on_method(grid, f"{type(module).__name__}.generate")
+    agree_on(grid, f"{type(module).__name__}.generate")
     kwargs.pop("synced_gpus", None)  # Its collectives would get between ours.
 
     def dtype_of(tensor: torch.Tensor) -> torch.dtype:

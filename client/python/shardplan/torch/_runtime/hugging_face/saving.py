@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardplan.errors import InvalidArgumentError
-from shardplan.torch._runtime.agreement import agree_on_method, in_step
+from shardplan.torch._runtime.agreement import agree_on, in_step
 from shardplan.torch._runtime.grid import Grid
 from shardplan.torch._runtime.hugging_face import adapters
 from shardplan.torch._runtime.state import StateRef, borrowed, state_refs
@@ -32,7 +32,7 @@ def save_pretrained(grid: Grid, module: Any, own: Any, /, *args: Any, **kwargs: 
             "distributed_checkpoint: is for models that transformers has cut; "
             "pass state_dict() to torch.distributed.checkpoint.save"
         )
-    agree_on_method(grid, f"{type(module).__name__}.save_pretrained")
+    agree_on(grid, f"{type(module).__name__}.save_pretrained")
     grid.check_agreement("number of tensors in state_dict", state and len(state))
     willing = grid.collect(bool(options.get("is_main_process", True)))
     writes = dist.get_rank() == min((rank for rank in willing if willing[rank]), default=None)
