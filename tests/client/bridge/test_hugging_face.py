@@ -212,7 +212,7 @@ def generate_and_train(case, plan):
     with torch.no_grad():
         copied.lm_head.weight.neg_()
     assert tokens_for(copied, rank) != expected
-    with pytest.raises(FailedPreconditionError, match="generate: every rank must call this"):
+    with pytest.raises(FailedPreconditionError, match=r"differ in their next step: .*\.generate"):
         loss_of(model, case) if rank else tokens_for(model, rank)
     hook = model.lm_head.register_forward_pre_hook(write_to_weight)
     with hook, pytest.raises(FailedPreconditionError, match="writes to its parameter"):

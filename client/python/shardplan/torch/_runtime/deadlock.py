@@ -25,6 +25,7 @@ from torch.distributed import distributed_c10d as c10d
 
 _TICK_SECONDS = 2.0
 _TICKS_TO_BE_SURE = 2
+_COMMUNICATING = (c10d.__name__, "torch.distributed._functional_collectives")
 _UNUSED_TAG = 0x5AFE
 
 
@@ -129,10 +130,7 @@ def _is_gloo(group: dist.ProcessGroup) -> bool:
 
 
 def _is_communicating() -> bool:
-    """Whether the main thread is inside torch.distributed, but for a send or a receive."""
+    """Whether the main thread is inside a collective."""
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    calls = [(x.f_globals.get("__name__", ""), x.f_code.co_name) for x, _ in stack]
-    return any(
-        module.startswith("torch.distributed.") and name not in ("send", "recv")
-        for module, name in calls[:4]
-    )
+    inner = [x.f_code.co_name for x, _ in stack if x.f_globals.get("__name__") in _COMMUNICATING]
+    return bool(inner) and {"send", "recv"}.isdisjoint(inner)
