@@ -1,6 +1,7 @@
 """What `plan` and a new sequence length cost a rank, beside a forward pass on fake tensors."""
 
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -28,18 +29,20 @@ def measure(rounds: int) -> Iterator[Figure]:
     ):
         client.wait_until_ready()
         for turn in range(rounds):
-            length = full_size.LENGTH + (2 * turn + 1) * _LENGTH_STEP
+            length = full_size.LENGTH + (3 * turn + 1) * _LENGTH_STEP
             model = full_size.model_on_meta(full_size.LLAMA)
             passes.append(_fake_pass_seconds(model, length))
             before = time.process_time()
             plan = full_size.plan_training(client, model, length=length)
             plans.append(time.process_time() - before)
             with live_bytes.parallel_fakes(model, plan, mesh):
-                # All that a call does before its first kernel.
                 forward: Any = model.forward
-                prepare = functools.partial(forward.check, (), _batch(length + _LENGTH_STEP))
-                new.append(_seconds(prepare))
-                cached.append(_seconds(prepare))
+                # Its check is all that a call does before its first kernel. About every second
+                # new length sets off a full garbage collection, so a round takes the mean of two.
+                batches = [_batch(length + step * _LENGTH_STEP) for step in (1, 2)]
+                checks = [functools.partial(forward.check, (), batch) for batch in batches]
+                new.append(statistics.mean(map(_seconds, checks)))
+                cached.append(statistics.mean(map(_seconds, checks)))
     for name, seconds, most in (
         ("plan", plans, 10),
         ("a new length", new, 3),
