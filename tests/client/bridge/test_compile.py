@@ -224,3 +224,17 @@ def test_copies_get_equal_gradients(client, pool):
     first, *others = pool.run(compiled_step_with_noise, plan)
     assert_close(first, gradients_of(alone))
     assert_close(others, [first] * 3, tolerance=0)
+
+
+def steps_with_and_without_inductor(case, plan):
+    model = parallel_model(case, plan)
+    return [step(call, model, case, 0) for call in (torch.compile(model), model)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [DEEP, CHECKPOINTED], ids=["llama", "dropout"])
+def test_inductors_kernels_match_the_eager_ones(client, pool, case):
+    for got, expected in pool.run(
+        steps_with_and_without_inductor, case, plan_of(client, case, (4,))
+    ):
+        assert_close(got, expected)

@@ -39,7 +39,9 @@ class Watch:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank = weakref.ref(group), dist.get_rank()
         store, name = c10d._get_default_store(), f"shardplan {group.group_name}"
-        attempt = (store.add(name, 1) - 1) // group.size()  # A store may outlast a restart.
+        # A store may outlast a restart. That of the fake backend cannot count in PyTorch 2.11.
+        is_fake = dist.get_backend(group) == "fake"
+        attempt = 0 if is_fake else (store.add(name, 1) - 1) // group.size()
         self._store = PrefixStore(f"{name} {attempt}", store)
         self._meetings = 0
         self._started: int | None = None  # While it waits: the group's collectives before that.

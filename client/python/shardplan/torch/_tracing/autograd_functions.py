@@ -24,6 +24,9 @@ from shardplan.torch._tracing.checkpoints import Checkpoints
 from shardplan.torch._tracing.function_modes import ExplicitDetach, backward_hook_error
 from shardplan.torch._tracing.results import PLAIN_TYPES
 
+# PyTorch 2.11 passes all of a checkpoint's arguments to this one, whose result nothing reads.
+_SAVES_INPUTS = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
 
 @torch.library.custom_op("shardplan::autograd_function", mutates_args=())
 def _marker(
@@ -92,6 +95,8 @@ class AutogradFunctions:
         modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
         mode = next((mode for mode in modes if isinstance(mode, ExplicitDetach)), None)
         if mode is None or not mode.wants_gradients or torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if function is _SAVES_INPUTS:
             return forward(*args, **kwargs)
         if function is BackwardHookFunction:
             raise backward_hook_error()

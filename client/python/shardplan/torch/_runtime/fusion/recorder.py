@@ -155,6 +155,9 @@ class Recorder(TorchDispatchMode):
             self._add_draw(op, args, kwargs, result)
         elif op in _BOUND_TO_MEMORY or (self._must_repeat and not always_repeats(op)):
             raise _Untraceable
+        elif op is aten.view.dtype and (args[0].dtype, args[1]) == (torch.bool, torch.uint8):
+            # As of a GPU's dropout mask. The Inductor of PyTorch 2.11 has no such view.
+            self._add_call(aten._to_copy.default, (arguments[0][:1], {"dtype": args[1]}), result)
         elif torch.Tag.inplace_view in op.tags:
             self._add_call(_out_of_place(op), arguments, result)
         elif op._schema.is_mutable or result is None:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -70,7 +70,9 @@ class _Lender:
     """Gathers the tensors that any process asks for."""
 
     def __init__(self, grid: Grid, tensors: Sequence[DTensor]) -> None:
-        self._grid, self._tensors = grid, tensors
+        # Within an op, the DTensor of PyTorch 2.11 cannot gather what requires a gradient.
+        self._tensors = [cast(DTensor, x.detach()) for x in tensors]
+        self._grid = grid
 
     def fetch(self, index: int) -> torch.Tensor:
         tensor = self._tensors[index]
