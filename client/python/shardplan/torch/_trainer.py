@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import os
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -73,6 +74,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        # Only the first rank has made it, and the others may be quicker to look for a checkpoint.
+        os.makedirs(self.args.output_dir or ".", exist_ok=True)
         self._client, self._mesh, self._plan_options = client, mesh, dict(plan_options or {})
         self._sources: dict[str, Any] = {"checkpoint": checkpoint, "init": init}
         if self._supply is None:
