@@ -11,6 +11,12 @@ def client(server_address):
 
 
 @pytest.fixture(scope="session")
+def ranks_device(pytestconfig):
+    """The device type of a pool's processes, whose rules for autocast a plan must follow."""
+    return "cuda" if pytestconfig.getoption("gpu") else "cpu"
+
+
+@pytest.fixture(scope="session")
 def pool(pytestconfig):
     processes = Pool(on_gpus=pytestconfig.getoption("gpu"))
     yield processes

@@ -11,6 +11,7 @@ from shardplan import Client, Plan
 from tests.workloads import plan_request
 
 LLAMA, LLAMA_70B, MIXTRAL = "Llama-3-8B", "Llama-3-70B", "Mixtral-8x7B"
+LLAMA_1B = "Llama-3.2-1B"
 LAYERS, BATCH, LENGTH, MESH = 32, 16, 2048, (4, 8)
 BUDGET_BYTES = 80 * 10**9
 
@@ -22,8 +23,10 @@ _SIZES = {
 }
 _LLAMA = {"vocab_size": 128256, "max_position_embeddings": 8192}
 _SIZES_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+_SIZES_1B = {"hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True}
 _CONFIGS: dict[str, tuple[Any, dict[str, int]]] = {
     LLAMA: (LlamaConfig, _LLAMA),
+    LLAMA_1B: (LlamaConfig, _LLAMA | _SIZES_1B),
     LLAMA_70B: (LlamaConfig, _LLAMA | _SIZES_70B),
     MIXTRAL: (MixtralConfig, {"vocab_size": 32000, "num_local_experts": 8}),
 }

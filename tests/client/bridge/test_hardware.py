@@ -199,11 +199,14 @@ def _measure_briefly():
     return cluster
 
 
-def test_every_rank_measures_the_same_cluster(pool, client):
+def test_every_rank_measures_the_same_cluster(pool, client, ranks_device):
     cluster, *others = pool.run(_measure_briefly)
     assert others == [cluster] * 3
     assert [link.latency_seconds > 0 for link in cluster.links] == [True, False, True]
-    assert min(cluster.flops_per_second, *vars(cluster.overheads).values()) > 0
+    # A GPU works while its host launches more.
+    hidden = {"launch_seconds", "update_seconds"} if ranks_device == "cuda" else set()
+    assert {name for name, x in vars(cluster.overheads).items() if x <= 0} == hidden
+    assert cluster.flops_per_second > 0
     plan = plan_of(client, mesh=(2, 1, 2), cluster=cluster)
     assert plan.cost.seconds > 4 * cluster.overheads.update_seconds
 

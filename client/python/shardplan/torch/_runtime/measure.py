@@ -81,9 +81,10 @@ def _measure(bench: "_Bench") -> Cluster:
         "attention": bench.grown(bench.attention, scale, 8 * scale),
         "memory": bench.pointwise(elements),
         "optimizer": bench.optimizer(elements),
-        "launch": bench.launches(),
-        "update": bench.optimizer(_HEAD),
     }
+    # An accelerator runs one kernel while the host launches the next, so launches add nothing.
+    if mesh.device_type == "cpu":
+        probes |= {"launch": bench.launches(), "update": bench.optimizer(_HEAD)}
     linked = [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1]
     for dim in linked:
         tiny = probes[f"latency {dim}"] = bench.collectives(dim, 1)
@@ -95,11 +96,11 @@ def _measure(bench: "_Bench") -> Cluster:
     seconds = bench.seconds(probes, _ROUNDS)
 
     def fixed(name: str) -> float:
-        return seconds[name] / probes[name].starts
+        return seconds[name] / probes[name].starts if name in probes else 0
 
     def rate(name: str, start: str) -> float:
         rest = seconds[name] - probes[name].starts * fixed(start)
-        # Noise, or a GPU that runs one kernel while the host launches the next, can leave little.
+        # Noise can leave little.
         return probes[name].work / max(rest, seconds[name] / 2)
 
     # These probes are few large kernels, which the runtime does not launch.
