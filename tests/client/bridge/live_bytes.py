@@ -25,8 +25,8 @@ from tests.client.bridge.training import parallel_model
 _STEPS = 2
 
 
-def autocast(enabled=True):
-    return torch.autocast("cpu", torch.bfloat16, enabled=enabled)
+def autocast(enabled=True, device="cpu"):
+    return torch.autocast(device, torch.bfloat16, enabled=enabled)
 
 
 def real_peak(case, plan, mixed):
@@ -106,7 +106,7 @@ def _peak(model, batch, held, mixed, memory):
     for tensor in held:
         memory.add(tensor)
     with memory:
-        with autocast(mixed):
+        with autocast(mixed, held[0].device.type):
             loss = model(**batch).loss
         loss.backward()
     return memory.peak - batch_bytes

@@ -59,6 +59,8 @@ class Pool:
         self._processes, self._pipes, self._folder = [], [], None
 
     def _start(self):
+        if self._on_gpus:  # No fork could use CUDA after a preloaded module had asked the driver.
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self._size):
             ours, theirs = _CONTEXT.Pipe()

@@ -34,7 +34,7 @@ def train(model, case, device):
     optimizer, history = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), []
     for step in range(STEPS):
         with torch.autocast(device, torch.bfloat16):
-            loss = model(**case.batch(step)[1]).loss
+            loss = model(**{name: x.to(device) for name, x in case.batch(step)[1].items()}).loss
         loss.backward()
         gradients = gradients_of(model) if step == 0 else None
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -51,7 +51,7 @@ def train_from_meta(case, plan):
 
 
 @pytest.fixture(scope="module")
-def eight(pytestconfig):
+def large_pool(pytestconfig):
     with contextlib.closing(Pool(size=8, on_gpus=pytestconfig.getoption("gpu"))) as processes:
         yield processes
 
@@ -63,19 +63,18 @@ def eight(pytestconfig):
         pytest.param(zoo.mixtral, {"*.experts.*": [1, None, None]}, "route_tokens", id="mixtral"),
     ],
 )
-def test_training_matches_one_process(client, eight, pytestconfig, make_model, pins, owed):
+def test_training_matches_one_process(client, large_pool, ranks_device, make_model, pins, owed):
     case = zoo.Case(functools.partial(checkpointed, make_model), ragged_text)
-    device = "cuda" if pytestconfig.getoption("gpu") else "cpu"
     pipeline = shardplan.Pipeline(0, virtual_stages=2)
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(ranks_device, torch.bfloat16):
         pins = pins | {"input_ids": [1, 2]}
         plan = plan_of(client, case, MESH, pins=pins, pipeline=pipeline, microbatches=4)
     assert owed in {x.kind for node in nodes_of(plan) for x in node.strategy.obligations}
     assert {"replay", "accumulate", "given"} <= {node.role for node in nodes_of(plan)}
     assert any(reshard.overlapped for reshard in reshards_of(plan))
 
-    expected, expected_state = train(case.model(), case, "cpu")
-    runs = eight.run(train_from_meta, case, plan)
+    expected, expected_state = train(case.model().to(ranks_device), case, ranks_device)
+    runs = large_pool.run(train_from_meta, case, plan)
     for history, state in runs:
         for (figures, _), (wanted, _) in zip(history, expected, strict=True):
             assert figures == pytest.approx(wanted, rel=0.02)

@@ -174,8 +174,8 @@ def assert_near(gradients, expected):
         assert (gradients[name] - gradient).norm() < 0.03 * gradient.norm() + 1e-4 * largest, name
 
 
-def test_a_step_under_autocast_is_that_of_one_process(client, pool, tmp_path):
-    with torch.autocast("cpu", BF16):
+def test_a_step_under_autocast_is_that_of_one_process(client, pool, ranks_device, tmp_path):
+    with torch.autocast(ranks_device, BF16):
         plan_of(client, "gpt2", (2, 2)).save(tmp_path / "plan.json")
     plan = shardplan.torch.load_plan(tmp_path / "plan.json")
     assert plan.tensor("transformer.h.0.mlp.c_fc.weight").dtype == "bfloat16"

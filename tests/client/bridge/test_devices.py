@@ -6,8 +6,10 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+import shardplan.torch
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import fake_cuda, zoo
+from tests.client.bridge.meshes import device_mesh, device_type
 from tests.client.bridge.operators import Around
 from tests.client.bridge.training import gradients_of, loss_of, parallel_model, plan_of
 
@@ -82,14 +84,21 @@ def test_a_step_runs_on_fake_gpus(client, name):
         assert (tensor.device.type, tensor.dtype, tensor.shape) == ("cuda", sharding.dtype, shape)
 
 
-def autocast_step(plan):
-    model = AUTOCASTING.model() if plan is None else parallel_model(AUTOCASTING, plan)
-    loss_of(model, AUTOCASTING).backward()
+def autocast_step(address):
+    """With a server, the model and its batch are planned on the ranks' own device."""
+    model, (x,), _ = AUTOCASTING.build()
+    if address:
+        mesh, x = device_mesh((2, 2)), x.to(device_type())
+        options = {"mesh": mesh, "training": True, "cluster": zoo.slow_cluster((2, 2))}
+        with shardplan.Client(address) as client:
+            plan = shardplan.torch.plan(client, model.to(device_type()), x, **options)
+        shardplan.torch.parallelize(model, plan, mesh)
+    model(x).backward()
     return gradients_of(model)
 
 
-def test_norms_take_what_autocast_leaves(client, pool):
-    got, *_ = pool.run(autocast_step, plan_of(client, AUTOCASTING, (2, 2)))
+def test_norms_take_what_autocast_leaves(server_address, pool):
+    got, *_ = pool.run(autocast_step, server_address)
     torch.testing.assert_close(got, autocast_step(None), rtol=0.05, atol=0.005)
 
 

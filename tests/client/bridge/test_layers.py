@@ -16,6 +16,7 @@ from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import layers, zoo
 from tests.client.bridge.kernels import WholeRun
+from tests.client.bridge.meshes import device_type
 from tests.client.bridge.training import check_training, plan_of
 
 
@@ -165,9 +166,9 @@ def _cut_losses(labels):
     )
 
     def all_reduce(tensor, reduce):
-        exchanges.append(tensor.clone())
+        exchanges.append(tensor.to(device_type(), copy=True))
         dist.all_reduce(exchanges[-1], getattr(dist.ReduceOp, reduce.upper()))
-        return exchanges[-1]
+        return exchanges[-1].cpu()
 
     first = min(2 * dist.get_rank(), 5)
     logits = (model.x * 200)[:, first : first + 2]

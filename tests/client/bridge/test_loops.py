@@ -195,7 +195,7 @@ def look_at_gpt2(plan):
     returned, expected = model(**batch, attention_mask=None), alone(**batch)
     assert type(returned) is type(expected) and returned.keys() == expected.keys()
     assert_close(returned.logits.full_tensor(), expected.logits)
-    assert returned.logits.argmax(-1).full_tensor().equal(expected.logits.argmax(-1))
+    assert returned.logits.argmax(-1).full_tensor().cpu().equal(expected.logits.argmax(-1))
 
 
 def test_the_model_and_its_output_look_as_before(client, pool):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def events(case, plan, most_bytes=None):
         if most_bytes:
             patch.setattr(buckets, "_MOST_BYTES", most_bytes)
         loss = loss_of(model, case)
-        forward, log.text = log.text[1:], ""
+        forward, log.text = re.sub("^(r|gw)", "", log.text), ""
         loss.backward()
     return forward, log.text
 

@@ -1,6 +1,7 @@
 """The memory that a step's tensors really take, beside the plan's peak."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 
 from shardplan import Pipeline
 from shardplan.torch._headroom import headroom_bytes
+from shardplan.torch._runtime import agreement
 from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
+from tests.client.bridge.meshes import device_type
 from tests.client.bridge.test_precision import AutocastLlama
 from tests.client.bridge.training import check_training, loss_of, parallel_model, plan_of
 
@@ -44,10 +47,12 @@ def test_overlap_and_buckets_take_no_more_than_was_planned(client, pool):
 # With many tokens the peak is in the loss, which has vectors of its own. With few it is in a
 # weight's gradient, which is made in bfloat16 and then widened.
 @pytest.mark.parametrize("tokens", [(8, 64), (4, 4)], ids=["many tokens", "few tokens"])
-def test_a_budget_leaves_room_for_what_the_server_does_not_count(client, pool, tokens):
+def test_a_budget_leaves_room_for_what_the_server_does_not_count(
+    client, pool, ranks_device, tokens
+):
     model = functools.partial(zoo.llama, hidden_size=64, vocab_size=1024)
     case = zoo.Case(model, functools.partial(zoo.text, *tokens))
-    with live_bytes.autocast():
+    with live_bytes.autocast(device=ranks_device):
         budget = plan_of(client, case, (4,), overlap=False).peak_memory_bytes
         plan = plan_of(client, case, (4,), overlap=False, memory_bytes=budget)
     assert plan.peak_memory_bytes < plan.memory_budget_bytes == budget
@@ -101,11 +106,12 @@ class NarrowLayers(nn.Module):
 
 def peak_in_a_pipeline(case, plan):
     """Without the caller's batch, and the two floats that are the loss and its scale."""
-    model, (args, _) = parallel_model(case, plan), case.batch()
-    with Memory() as memory:
-        memory.add(args[0])
-        model(*args).backward()
-    return memory.peak - args[0].nbytes - 8
+    model, x = parallel_model(case, plan), case.batch()[0][0].to(device_type())
+    # On a GPU the batch's checksum has scratch space, which would hide so small a step.
+    with mock.patch.object(agreement, "checksum", lambda _: 0), Memory() as memory:
+        memory.add(x)
+        model(x).backward()
+    return memory.peak - x.nbytes - 8
 
 
 # If only the last stage trains, no gradient holds the others back.

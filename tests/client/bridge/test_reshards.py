@@ -48,7 +48,7 @@ def run_reshards(mesh_shape, ranks, jobs, scatters_natively):
     position = processes(mesh_shape).index(grid.coordinate)
     for source, steps, shards in jobs:
         sharding = Sharding.of(source, Mesh(mesh_shape))
-        given = torch.tensor(shards[position]).to(sharding.dtype)
+        given = torch.tensor(shards[position]).to(sharding.dtype).to(grid.device)
         shard, kept = given, given.clone()
         for step in steps:
             if step.kind == "reduce_scatter":
@@ -60,7 +60,7 @@ def run_reshards(mesh_shape, ranks, jobs, scatters_natively):
         assert shard.dtype == sharding.dtype and shard.is_contiguous()
         assert given.view(-1).tolist() == kept.view(-1).tolist()
         wide = shard if shard.dtype == torch.bool else shard.double()
-        results.append((wide.numpy(), traffic.bytes_sent))
+        results.append((wide.cpu().numpy(), traffic.bytes_sent))
     return position, results
 
 

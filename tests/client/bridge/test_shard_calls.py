@@ -28,7 +28,7 @@ def compare(*placements):
         got = call(*(adopted(distribute_tensor(x.clone(), mesh, [how])) for x, how in pairs))
         expected = call(*wholes.clone())
         assert (type(got), got.dtype) == (ModelTensor, expected.dtype)
-        torch.testing.assert_close(got.full_tensor(), expected)
+        torch.testing.assert_close(got.full_tensor().cpu(), expected)
 
 
 @pytest.mark.parametrize("other", [Shard(0), Shard(1), Replicate()], ids=str)

@@ -18,7 +18,7 @@ from shardplan.torch._runtime.weights import distribute
 from shardplan.torch._sharding import Sharding
 from tests.client.bridge import zoo
 from tests.client.bridge.memory import Memory
-from tests.client.bridge.meshes import device_mesh
+from tests.client.bridge.meshes import device_mesh, device_type
 from tests.client.bridge.training import (
     adamw,
     assert_close,
@@ -71,14 +71,18 @@ def start_gpt2(plan):
     return state_of(model)
 
 
+def apply_init():
+    model = on_meta("gpt2")
+    model.to_empty(device=device_type()).tie_weights()
+    torch.manual_seed(0)
+    return state_of(model.apply(model._init_weights))
+
+
 def test_init_gives_what_apply_gives_on_rank_0(client, pool):
     """GPT-2 has tied weights, and blocks that draw their layers' weights a second time."""
-    expected = on_meta("gpt2")
-    expected.to_empty(device="cpu").tie_weights()
-    torch.manual_seed(0)
-    expected.apply(expected._init_weights)
+    expected = pool.run(apply_init)[0]
     for state in pool.run(start_gpt2, plan_of(client, "gpt2", (2, 2))):
-        assert_close(state, state_of(expected), tolerance=0)
+        assert_close(state, expected, tolerance=0)
 
 
 class Wide(nn.Module):

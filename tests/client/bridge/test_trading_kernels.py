@@ -72,10 +72,10 @@ def balanced(grid, dims, operands, seed, dropout=0.0, scale=None):
     )
 
 
-def heads(dtype, key_heads=2, value_width=8, length=144):
+def heads(dtype, key_heads=2, value_width=8, length=144, width=8):
     """A chunk has more queries than one band of the plain kernel."""
     torch.manual_seed(0)
-    shapes = (4, length, 8), (key_heads, length, 8), (key_heads, length, value_width)
+    shapes = (4, length, width), (key_heads, length, width), (key_heads, length, value_width)
     operands = [torch.randn(2, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
     return operands, torch.randn(2, 4, length, value_width, dtype=dtype)
 
@@ -105,25 +105,27 @@ def test_balanced_attention_matches_one_process(pool, shape, ranks, dims):
     pool.run(_attention_matches, shape, ranks, dims)
 
 
-def _dropout_is_repeated():
+def _dropout_is_repeated(dtype):
     """With the identity for values, the result shows the mask."""
     grid = Grid(device_mesh((4,)))
-    (q, k, _), seed = heads(torch.float32, value_width=144)
-    operands = q, k, torch.eye(144).repeat(2, 2, 1, 1).requires_grad_()
+    (q, k, _), seed = heads(dtype, width=144, value_width=144)
+    operands = q, k, torch.eye(144, dtype=dtype).repeat(2, 2, 1, 1).requires_grad_()
     got = balanced(grid, (0,), operands, seed, dropout=0.25)
     kept, seen = got[0] != 0, torch.ones(144, 144, dtype=torch.bool).tril()
     assert kept[..., seen].float().mean().item() == pytest.approx(0.75, abs=0.02)
 
     def whole(q, k, v):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        weights = (q @ k.mT / 8**0.5).masked_fill(~seen, -torch.inf).softmax(3)
+        weights = (q @ k.mT / 144**0.5).masked_fill(~seen, -torch.inf).softmax(3)
         return (weights * kept / 0.75) @ v
 
-    assert_close(got, run_whole(whole, operands, seed), torch.float32)
+    assert_close(got, run_whole(whole, operands, seed), dtype)
 
 
-def test_balanced_attention_drops_the_same_weights_in_both_passes(pool):
-    pool.run(_dropout_is_repeated)
+# On a GPU the two take different kernels.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_balanced_attention_drops_the_same_weights_in_both_passes(pool, dtype):
+    pool.run(_dropout_is_repeated, dtype)
 
 
 def _peak_of_attention(length, dropout):
