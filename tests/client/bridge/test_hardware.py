@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardplan.torch
 from shardplan import Cluster, FailedPreconditionError, Hardware, InvalidArgumentError, Pipeline
-from shardplan.torch import _planner
+from shardplan.torch import _captures
 from shardplan.torch._devices import with_defaults
 from shardplan.torch._runtime import measure
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
@@ -225,12 +225,12 @@ def test_measure_refuses_what_it_cannot_time():
 def test_the_chosen_mesh_is_the_quickest_and_is_traced_once(client, monkeypatch):
     options = {"rows": 2**14, "width": 2**13, "cluster": h100s(8, devices_per_node=4)}
     named = [plan_of(client, mesh=shape, **options) for shape in [(8,), (2, 4), (4, 2)]]
-    traces, trace = [], _planner.trace
-    monkeypatch.setattr(_planner, "trace", lambda *a, **k: traces.append(k) or trace(*a, **k))
+    traces, trace = [], _captures.Capture
+    monkeypatch.setattr(_captures, "Capture", lambda *a: traces.append(a) or trace(*a))
     plan = plan_of(client, **options)
     assert plan.cost.seconds <= 1.011 * min(x.cost.seconds for x in named)
     assert (math.prod(plan.mesh.shape), plan.mesh.dim_names[-1]) == (8, "tp")
-    assert len(traces) == 2  # One for each mode.
+    assert len(traces) == 1
 
 
 def test_stages_are_chosen_where_the_network_is_slow(client):

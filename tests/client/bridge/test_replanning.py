@@ -143,8 +143,11 @@ def test_a_saved_plan_has_the_variants_that_one_ranks_client_made(pool, server_a
 
 def count_traces(address, folder):
     with counting_traces() as traces, mock.patch.object(variants, "_MOST_ENTRIES", 3):
-        model, plan = planned_on_ranks(address, Tower(dropout=0.1), rows(), {})
+        model, mesh = Tower(dropout=0.1), device_mesh((2, 2))
+        unused = shardplan.torch.plan(client_of(address), model, rows(), mesh=mesh, training=True)
+        model, plan = planned_on_ranks(address, model, rows(), {})
         counts = [traces.call_count]
+        assert unused.evaluation is not None
         plan.save(folder / f"{dist.get_rank()}.json")
         counts.append(traces.call_count)
         with mock.patch.object(client_of(address), "plan_graph") as asked, torch.no_grad():

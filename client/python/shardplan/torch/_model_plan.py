@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf import json_format
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardplan.client import Client
@@ -15,12 +17,13 @@ from shardplan.inference import CustomRule
 from shardplan.placement import Mesh
 from shardplan.plan import Plan
 from shardplan.torch import _migration, _plan_file
+from shardplan.torch._arguments import Arguments
 from shardplan.torch._captures import Memo
 from shardplan.torch._meshes import make_device_mesh
 from shardplan.torch._rewriting.rewrite import Rewrite
 from shardplan.torch._settings import Settings
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import LOSS, Seeds
+from shardplan.torch._tracing.trace import LOSS, Capture, Seeds
 from shardplan.torch._variant import Variant, pack, shapes_of
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 
@@ -31,12 +34,25 @@ class Origin:
 
     Attributes:
         memos: Of the traces that `plan` made, for `parallelize` to take over.
-        plan_evaluation: Adds the variant for `eval()` mode, until it has been called.
+        capture_evaluation: Traces a call of the model in `eval()` mode.
+        plan_evaluation: Adds the variant for that mode, until it has been called.
     """
 
     client: Client | None = None
     memos: list[Memo] = dataclasses.field(default_factory=list)
+    capture_evaluation: Callable[[Arguments, ImportOptions], Capture] | None = None
     plan_evaluation: Callable[["ModelPlan"], None] | None = None
+
+    def __post_init__(self) -> None:
+        _origins.add(self)
+
+
+_origins: weakref.WeakSet[Origin] = weakref.WeakSet()
+
+
+def origins_of(model: nn.Module) -> list[Origin]:
+    """Those of the plans that keep it alive."""
+    return [x for x in _origins if any(memo.model is model for memo in x.memos)]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -169,11 +169,12 @@ def plan(
     traced = captured.trace(_seeds(captured, is_in_parts) if training else ())
     check_names(kept, traced)
 
-    def evaluated() -> Capture:
-        return capture(model, call, options, False, False, origin.memos)
+    evaluated = origin.capture_evaluation = functools.partial(
+        capture, model, training=False, grad_enabled=False, memos=origin.memos
+    )
 
     if unused := _unused_rule(options.custom_rules, traced.custom_rules):
-        used = evaluated().trace(()).custom_rules if training else ()
+        used = evaluated(call, options).trace(()).custom_rules if training else ()
         if unused := _unused_rule(options.custom_rules, (*traced.custom_rules, *used)):
             expected = 'an operator, as in "mylib.project", or an autograd function of the model'
             index = options.custom_rules.index(unused)
@@ -204,7 +205,7 @@ def plan(
         origin=origin,
     )
     if training or is_mixed:
-        origin.plan_evaluation = functools.partial(plan_evaluation, call=call, capture=evaluated)
+        origin.plan_evaluation = functools.partial(plan_evaluation, call=call)
         client._call_before_closing(result.complete)
     return result
 

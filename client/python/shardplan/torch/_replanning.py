@@ -1,7 +1,7 @@
 """Plans another call of a model, with its parameters and buffers left where they are stored."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from shardplan.client import Client
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
@@ -15,7 +15,7 @@ from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._planner import Planner, Target
 from shardplan.torch._rewriting.results import keeping
 from shardplan.torch._stages import stages_of
-from shardplan.torch._tracing.trace import Capture, Trace
+from shardplan.torch._tracing.trace import Trace
 from shardplan.torch._variant import Variant, pack, shapes_of
 from shardplan.v1.cost_pb2 import Cluster
 
@@ -46,12 +46,13 @@ def plan_variant(
     return replanner.run(traced, keep)
 
 
-def plan_evaluation(plan: ModelPlan, call: Arguments, capture: Callable[[], Capture]) -> None:
+def plan_evaluation(plan: ModelPlan, call: Arguments) -> None:
     """Adds a variant for the planned call in `eval()` mode, unless it needs none."""
     client, cluster = plan.origin.client, plan.settings.cluster
-    assert client is not None and cluster is not None
+    capture = plan.origin.capture_evaluation
+    assert client is not None and cluster is not None and capture is not None
     try:
-        question = Question(call, capture(), seeds=())
+        question = Question(call, capture(call, plan.options), seeds=())
         found = look_up(plan, question)
         needs_one = found is None or found.lacks_results
         if needs_one and (variant := plan_variant(client, plan, cluster, question, found)):

@@ -19,7 +19,7 @@ from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch import _rows
 from shardplan.torch._arguments import Arguments, first_difference
 from shardplan.torch._lowering.values import dtype_name
-from shardplan.torch._replanning import plan_evaluation
+from shardplan.torch._model_plan import origins_of
 from shardplan.torch._runtime.agreement import agree, agree_on, check_same_step
 from shardplan.torch._runtime.batch import Batch, check_values
 from shardplan.torch._runtime.deadlock import watch_of
@@ -35,6 +35,7 @@ from shardplan.torch._runtime.unreduced import Unreduced
 from shardplan.torch._runtime.variants import Entry, Variants
 from shardplan.torch._stages import stored_shardings
 from shardplan.torch._tracing.autocast import autocast_dtype
+from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.trace import Capture
 
 _numbers = itertools.count(1)
@@ -65,20 +66,17 @@ class PlannedForward:
         traced = self._variants.trace_planned()
         yield
         self._variants.start(*traced)
-        attributes, origin = vars(self._original.model), self._plan.origin
+        attributes = vars(self._original.model)
         # The model's own hooks are traced with it, so they must not be run around it too.
         attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
         attributes["no_sync"] = self._unreduced.no_sync
         self._name = f"model {max(self._grid.collect(next(_numbers)).values())}"
         if self._grid.everyone.handle is not None:
             watch_of(self._grid.everyone.handle)  # This rank may have no batch at all.
-        # The plan keeps no model alive from here on.
-        origin.memos.clear()
-        if origin.plan_evaluation is not None:
-            capture = functools.partial(_capture_evaluation, weakref.ref(self))
-            origin.plan_evaluation = functools.partial(
-                plan_evaluation, call=self._planned, capture=capture
-            )
+        # No plan keeps the model alive from here on.
+        for origin in (self._plan.origin, *origins_of(self._original.model)):
+            origin.memos.clear()
+            origin.capture_evaluation = functools.partial(_capture_evaluation, weakref.ref(self))
 
     @property
     def supply(self) -> Supply:
@@ -213,8 +211,10 @@ def _check_same_arguments(described: Mapping[int, Mapping[str, str]]) -> None:
             )
 
 
-def _capture_evaluation(reference: "weakref.ref[PlannedForward]") -> Capture:
+def _capture_evaluation(
+    reference: "weakref.ref[PlannedForward]", call: Arguments, options: ImportOptions
+) -> Capture:
     forward = reference()
     if forward is None:
         raise FailedPreconditionError("model: is gone; save the plan while it is still there")
-    return forward._variants.capture(forward._planned, forward._variants.options, False, False)
+    return forward._variants.capture(call, options.on(forward._grid.device.type), False, False)
