@@ -67,7 +67,7 @@ def plan(
     relative_gap: SupportsFloat | None = None,
     timeout_seconds: float | None = None,
 ) -> ModelPlan:
-    """Places every tensor of `model(*args, **kwargs)`. Only shapes and dtypes are read.
+    """Places every tensor of `model(*args, **kwargs)`. It computes no activations.
 
     Call it under the autocast that the model will run under. It is no collective: every rank may
     call it and get the same plan, or one may call it and save the plan for the others. Only with

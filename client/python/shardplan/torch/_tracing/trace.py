@@ -208,7 +208,7 @@ def trace(
     training: bool | None,
     grad_enabled: bool = True,
 ) -> Trace:
-    """Traces one call. Only shapes and dtypes count, and the model is left as it was.
+    """Traces one call, without its weights. The model is left as it was.
 
     Args:
         training: Whether in `train()` or in `eval()` mode, or None for the modes that the model's
