@@ -63,7 +63,8 @@ def _attributes(leaf: Any) -> dict[str, Any] | None:
         return {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
     if isinstance(leaf, types.SimpleNamespace) or hasattr(leaf, "loss"):
         return dict(vars(leaf))
-    hint = ": pass use_cache=False" if "Cache" in type(leaf).__name__ else ""
+    advice = ": pass use_cache=False, or wrap the model in a module that drops the cache"
+    hint = advice if "Cache" in type(leaf).__name__ else ""
     raise InvalidArgumentError(
         f"model: returned a {type(leaf).__name__}, expected tensors and plain values, "
         f"in tuples, lists, dicts or dataclasses{hint}"
