@@ -113,21 +113,42 @@ def start_classifier(plan, folder):
     again.load_state_dict(first)
     shardplan.torch.parallelize(again, plan, device_mesh((4,)), checkpoint=folder / "adapter")
     assert_close(state_of(again), state_of(model), tolerance=0)
+
+    model.save_pretrained(folder / "base")  # Beside the base model's weights.
+    with pytest.warns(UserWarning, match="score"):
+        both = state_of(started(CLASSIFIER, plan, folder / "base", has_init=True))
+    trained = {name: x for name, x in state_of(model).items() if "original_module" not in name}
+    assert_close({name: both[name] for name in trained}, trained, tolerance=0)
     return first, loss_of(model, CLASSIFIER).item()
 
 
 def test_lora_and_a_new_head_start_from_a_base_model_and_are_saved(client, pool, tmp_path):
     base = zoo.gpt2(pad_token_id=0).transformer  # Its keys lack the prefix, as distilgpt2's do.
     base.save_pretrained(tmp_path / "base")
+    base.save_pretrained(tmp_path / "plain")
     plan = plan_of(client, CLASSIFIER, (4,), pins={"*.lora_B.*": [0, None]})
     first, loss = pool.run(start_classifier, plan, tmp_path)[0]
     attention = "base_model.model.transformer.h.0.attn.c_attn"
     assert first[f"{attention}.base_layer.weight"].equal(base.h[0].attn.c_attn.weight)
     assert first[f"{attention}.lora_A.default.weight"].all()
     assert not first[f"{attention}.lora_B.default.weight"].any()
-    loaded = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path / "base")
+    loaded = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path / "plain")
     loaded = peft.PeftModel.from_pretrained(loaded, tmp_path / "adapter")
     assert loss_of(loaded, CLASSIFIER).item() == pytest.approx(loss, rel=1e-4)
+
+
+def start_after_to_empty(plan, folder):
+    model = TIED.model()
+    model.model.rotary_emb.inv_freq.fill_(7)
+    mesh = device_mesh(plan.mesh.shape)
+    shardplan.torch.parallelize(model, plan, mesh, checkpoint=folder, init=model._init_weights)
+    return loss_of(model, TIED).item()
+
+
+def test_init_fills_the_buffers_that_no_checkpoint_has(pool, staged_plan, tmp_path):
+    TIED.model().save_pretrained(tmp_path)
+    expected = loss_of(TIED.model(), TIED).item()
+    assert_close(pool.run(start_after_to_empty, staged_plan, tmp_path), [expected] * 4)
 
 
 WRONG = {

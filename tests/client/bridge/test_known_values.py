@@ -1,5 +1,6 @@
 """A model may ask for values that its shapes and its integer arguments decide."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +9,8 @@ from torch import nn
 import shardplan
 import shardplan.torch
 from shardplan import InvalidArgumentError
-from shardplan.torch._tracing.trace import trace
+from shardplan.torch._tracing.options import ImportOptions
+from shardplan.torch._tracing.trace import Capture, trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh
@@ -31,7 +33,16 @@ def _filled_later(y, _):
     return result * int(y.new_ones(3).sum())
 
 
+def _from_one_array(y, _):
+    scratch = np.zeros(4, dtype=np.float32)
+    for index in range(2):
+        scratch[index] = 2
+        y = y * torch.tensor(scratch) + 1
+    return y
+
+
 KNOWN = {
+    "array": _from_one_array,
     "branch": lambda y, _: y * 2 if torch.arange(len(y)).max() + 1 > 4 else y,
     "in_place": _changed_in_place,
     "filled_later": _filled_later,
@@ -74,6 +85,47 @@ def _overwritten(y, _):
 def test_a_value_that_parameters_or_chance_decide_is_not_known(body):
     with pytest.raises(InvalidArgumentError, match="value decide"):
         trace(_around(body), ((X, SIZES),), {}, training=True)
+
+
+def test_a_write_through_numpy_is_not_lost_in_silence():
+    with pytest.raises(ValueError, match="read-only"):
+        body = _around(lambda y, _: torch.zeros(4).numpy().fill(1) or y)
+        trace(body, ((X, SIZES),), {}, training=True)
+
+
+def test_a_transposed_argument_is_read():
+    body = _around(lambda y, sizes: y * int(sizes.reshape(-1)[1]))
+    args = (X, torch.arange(6).view(2, 3).T)
+    (condition,) = Capture(body, (args,), {}, ImportOptions(), True, True).conditions
+    assert condition.answer == 3
+
+
+class Calibrated(nn.Linear):
+    scale = None
+
+    def forward(self, x, ids):
+        if self.scale is None:
+            self.scale = 1.0
+        elif ids.max() >= 8:
+            self.scale = 0.5
+        return super().forward(x).sum() * self.scale
+
+
+def test_what_only_later_calls_ask_for_is_a_condition():
+    captured = Capture(Calibrated(4, 4), (X, SIZES), {}, ImportOptions(), True, True)
+    assert [x.holds([X, SIZES]) for x in captured.conditions] == [True]
+    assert [x.holds([X, SIZES * 8]) for x in captured.conditions] == [False]
+
+
+def _assigned(y, sizes):
+    y = y.clone()
+    y[sizes.repeat(2) > 2] = y[:3] * 2
+    return y
+
+
+def test_a_mask_must_pick_as_many_rows_as_are_assigned(client):
+    with pytest.raises(RuntimeError, match="as many rows as the mask picks"):
+        assert_traced_faithfully(client, _around(_assigned), ((X, SIZES),))
 
 
 class Segments(nn.Linear):
@@ -131,9 +183,10 @@ def _steps_from_a_file(path):
     return _step(model, ROWS, LAYOUTS[0])
 
 
-def test_a_plan_file_holds_the_values_that_its_trace_needs(client, pool, tmp_path):
+def test_a_plan_file_serves_without_the_values_that_were_read(client, pool, tmp_path):
     plan = shardplan.torch.plan(client, Segments(), (ROWS, LAYOUTS[0]), mesh=4, training=True)
     plan.save(tmp_path / "plan.json")
+    assert all(x.is_meta for x in shardplan.torch.load_plan(tmp_path / "plan.json").args)
     assert_close(
         pool.run(_steps_from_a_file, tmp_path / "plan.json")[0], _step(Segments(), ROWS, LAYOUTS[0])
     )

@@ -228,6 +228,18 @@ def test_bfloat16_leaves_alone_the_logits_that_were_not_kept(pool, server_addres
     assert losses == pytest.approx([train_in_microbatches(tmp_path)] * 4, rel=1e-3)
 
 
+def train_on_a_sample(folder, address=None):
+    with launched():
+        trainer = trainer_for(folder, address, zoo.CASES["llama"].model(), 9, max_steps=1)
+        trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(range(8))
+        return trainer.train().training_loss
+
+
+def test_rows_are_filler_by_the_samplers_count(pool, server_address, tmp_path):
+    losses = pool.run(train_on_a_sample, tmp_path, server_address)
+    assert losses == pytest.approx([train_on_a_sample(tmp_path)] * 4, rel=1e-5)
+
+
 def train_on_a_mean_of_own_rows(folder, address):
     class OwnLoss(shardplan.torch.Trainer):
         def compute_loss(self, model, inputs, **_):

@@ -92,10 +92,9 @@ def _digest(content: object) -> str:
 
 
 def encode_input(field: str, value: Any) -> Any:
-    """A model's argument as JSON. A tensor has values only if the trace needs them."""
+    """A model's argument as JSON. Of a tensor only shape and dtype are kept."""
     if isinstance(value, torch.Tensor):
-        values = {} if value.is_meta else {"values": encode_input(field, value.flatten().tolist())}
-        return {"tensor": {"shape": list(value.shape), "dtype": str(value.dtype), **values}}
+        return {"tensor": {"shape": list(value.shape), "dtype": str(value.dtype)}}
     kind = type(value)  # A subclass would come back as its base.
     if kind is int and abs(value) > 2**53:
         return {"int": str(value)}  # A tool that reads it as a double would round it.
@@ -121,10 +120,6 @@ def decode_input(value: Any) -> Any:
     match value:
         case None | bool() | int() | str():
             return value
-        case {"tensor": {"shape": shape, "dtype": dtype, "values": values}}:
-            return torch.tensor(decode_input(values), dtype=_DTYPES[dtype], device="cpu").view(
-                shape
-            )
         case {"tensor": {"shape": shape, "dtype": dtype}}:
             return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
         case {"int": text}:

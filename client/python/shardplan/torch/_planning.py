@@ -201,7 +201,7 @@ def plan(
         options=options,
         stored_dtypes=planner.traced.stored_dtypes,
         rewrite=planner.rewrite,
-        settings=dataclasses.replace(settings, pinned_arguments=pinned),
+        settings=dataclasses.replace(settings, pinned_arguments=pinned, reads_values=bool(read)),
         origin=origin,
     )
     if training or is_mixed:

@@ -18,11 +18,14 @@ class Settings:
     Attributes:
         cluster: None if the plan's file does not say.
         pinned_arguments: Those that the user has pinned, by their names in the graph.
+        reads_values: Whether the planned call's trace needs its arguments' values, which are the
+            user's data, and which no file holds.
         shared: With a batch per rank, the planned call's tensors that have no rows.
     """
 
     cluster: Cluster | None = None
     pinned_arguments: tuple[str, ...] = ()
+    reads_values: bool = False
     per_rank: bool = False
     pad: Mapping[str, float] = dataclasses.field(default_factory=dict)
     shared: tuple[str, ...] = ()

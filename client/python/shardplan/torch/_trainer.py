@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 import os
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -87,6 +89,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if not self._supply.plan.settings.per_rank:
                 raise InvalidArgumentError('model: must be planned with batch="per_rank"')
             self._check_covers(self._supply.grid.device_mesh)
+        if type(self).compute_loss is not Trainer.compute_loss and self.args.world_size > 1:
+            _warn_if_scaled(type(self).compute_loss)
         # Unreduced gradients take memory that the plan has not counted.
         self.accelerator.no_sync = lambda model: contextlib.nullcontext()
 
@@ -205,11 +209,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Accelerate fills a short last batch with repeated rows, which should not count twice."""
         state = self.accelerator.gradient_state
         labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
-        is_filled = state.end_of_dataloader and state.remainder > 0
-        if not (is_filled and torch.is_tensor(labels) and self._skips_ignored(labels)):
+        if not (
+            state.end_of_dataloader and torch.is_tensor(labels) and self._skips_ignored(labels)
+        ):
+            return batch
+        loader, ranks = state.active_dataloader, self.args.world_size
+        real = _rows_of_last_batch(loader) if ranks > 1 else 0
+        if real <= 0 or len(labels) * ranks != loader.total_batch_size:  # A collator made others.
             return batch
         batch, labels = copy.copy(batch), labels.clone()
-        labels[max(state.remainder - self.args.process_index * len(labels), 0) :] = _IGNORED
+        labels[max(real - self.args.process_index * len(labels), 0) :] = _IGNORED
         batch["labels"] = labels
         return batch
 
@@ -354,3 +363,27 @@ def _same_draws_afterwards() -> Iterator[None]:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+def _rows_of_last_batch(loader: Any) -> int:
+    """0 if it is full or nothing tells. Accelerate counts the dataset, and not the sampler."""
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return int(loader.remainder)
+    batches = loader.batch_sampler
+    while hasattr(batches, "batch_sampler"):
+        batches = batches.batch_sampler
+    sampler = getattr(batches, "sampler", None)
+    is_known = isinstance(sampler, Sized) and not batches.drop_last
+    return int(len(sampler) % loader.total_batch_size) if is_known and sampler else 0
+
+
+def _warn_if_scaled(compute_loss: Callable[..., Any]) -> None:
+    """That is right for a loss that is made of one rank's logits, so it cannot be refused."""
+    if not {"num_processes", "world_size"}.isdisjoint(
+        inspect.unwrap(compute_loss).__code__.co_names
+    ):
+        warnings.warn(
+            "compute_loss: uses the number of ranks. The model's own loss is that of all ranks' "
+            "rows already, so do not multiply it by that",
+            stacklevel=3,
+        )

@@ -158,7 +158,7 @@ def _put_where(b: Builder, x: Value, axis: int, mask: Value, values: Value, adds
     elif sizes[axis] == 0:
         return x
     else:
-        values = _dealt(b, b.reshape(values, sizes), mask, axis)
+        values = _dealt(b, b.reshape(values, sizes), mask, axis, uses_all=True)
     if adds:
         values = b.call(aten.add.Tensor, x, values)
     return b.call(aten.where.self, b.reshape(mask, mask.shape + (1,) * trailing), values, x)
@@ -180,10 +180,23 @@ def _masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Any:
     return b.call(aten.where.self, mask, _dealt(b, rows, picks), x)
 
 
-def _dealt(b: Builder, rows: Value, picks: Value, axis: int = 0) -> Any:
+def _dealt(b: Builder, rows: Value, picks: Value, axis: int = 0, uses_all: bool = False) -> Any:
     """The next of the rows along `axis` at each position that is picked, and any at the others."""
     so_far = b.call(aten.cumsum.default, b.reshape(picks, (math.prod(picks.shape),)), 0)
     index = b.call(aten.clamp_min.default, b.call(aten.sub.Tensor, so_far, 1), 0)
+    if uses_all:
+        count = rows.shape[axis]
+
+        def checked(_: Local, index: torch.Tensor, picked: torch.Tensor) -> torch.Tensor:
+            torch._assert_async(
+                picked == count, "x[mask] = values needs as many rows as the mask picks"
+            )
+            return index.clone()
+
+        picked = b.call(aten.select.int, so_far, 0, -1)
+        index = b.emit(
+            "elementwise", [index, picked], checked, {"dtype": "int64"}, result=index.spec
+        )
     return b.call(aten.index.Tensor, rows, [None] * axis + [b.reshape(index, picks.shape)])
 
 

@@ -17,7 +17,8 @@ from shardplan.torch._lowering.patterns import example_of
 aten = torch.ops.aten
 
 _BAND_ELEMENTS = 1 << 22
-_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+# A plan fills these with zeros.
+UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 
 class MaskKind(enum.Enum):
@@ -65,7 +66,7 @@ def _recipe(mask: Node) -> str | None:
     for node in nodes:
         if not callable(node.target) or not operators.is_repeatable(node.target):
             return None
-        if getattr(node.target, "overloadpacket", None) in _UNINITIALIZED:
+        if getattr(node.target, "overloadpacket", None) in UNINITIALIZED:
             return None
         for operand in node.all_input_nodes:
             if numbers.setdefault(operand, len(nodes)) == len(nodes):

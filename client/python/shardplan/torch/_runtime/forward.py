@@ -65,7 +65,8 @@ class PlannedForward:
         """Goes around the distribution of the parameters."""
         traced = self._variants.trace_planned()
         yield
-        self._variants.start(*traced)
+        if traced is not None:
+            self._variants.start(*traced)
         attributes = vars(self._original.model)
         # The model's own hooks are traced with it, so they must not be run around it too.
         attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)

@@ -158,9 +158,18 @@ class Supply:
                 f"{name}: has requires_grad={name in trained}, but was planned with "
                 f"{name not in trained}. {_ADVICE}"
             )
+        read = {
+            at for x in question.captured.conditions if not x.is_check for at in x.recipe.arguments
+        }
+        if read and not miss.changes:
+            fields = " and ".join(sorted(question.call.fields[at] for at in read))
+            raise InvalidArgumentError(
+                f"{fields}: got values that change what the model does, but the plan is for "
+                f"others. {_ADVICE}"
+            )
         raise FailedPreconditionError(
             f"model: has changed, to give a graph that was not planned: "
-            f"{miss.summary or 'it is in another mode'}. {_ADVICE}"
+            f"{miss.summary or 'its mode or a setting differs'}. {_ADVICE}"
         )
 
 

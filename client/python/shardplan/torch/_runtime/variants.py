@@ -59,9 +59,12 @@ class Variants:
         self._seeds: dict[Hashable, Seeds] = {}  # Those of the last backward pass of such a call.
         self._memos: list[Memo] = [x for x in self._plan.origin.memos if x.model is original.model]
 
-    def trace_planned(self) -> tuple[Capture, Executor]:
+    def trace_planned(self) -> tuple[Capture, Executor] | None:
         """Before the parameters are distributed. The model must be the one that was planned."""
         plan, grid, model = self._plan, self._grid, self._original.model
+        has_values = not all(x.is_meta for x in self._planned.tensors.values())
+        if not all(grid.collect(has_values or not plan.settings.reads_values).values()):
+            return None  # The first call has them, and is compared with the plan like any other.
         with grid.together():
             mode = mode_for(model, plan.training)
             captured = capture(model, self._planned, self.options, mode, plan.training, self._memos)
@@ -112,8 +115,7 @@ class Variants:
         with self._grid.together():
             self._original.check_same_state()
             call = call.outline()
-            argument = call.difference(self._planned) or self._unmet(call, autocast)
-            miss = Miss(self._changes(), argument, autocast)
+            miss = Miss(self._changes(), call.difference(self._planned), autocast)
             # A number that goes with the shapes, as a length may, costs no trace of its own.
             shapes = shapes_of(call.args, call.kwargs)
             is_met = any(shapes_of(x.call.args, x.call.kwargs) == shapes for x in self._entries)
@@ -166,15 +168,6 @@ class Variants:
         if seeds and set(seeds) <= set(captured.differentiable):
             return seeds
         return captured.usual_seeds if captured.is_training else ()
-
-    def _unmet(self, call: Arguments, autocast: str | None) -> tuple[str, str, str] | None:
-        """The arguments whose values keep the call from a trace that would fit it otherwise."""
-        entry = self.find(call, autocast)
-        for condition in entry.captured.conditions if entry else ():
-            if entry and not call.meets([condition], entry.call.fields):
-                fields = sorted(entry.call.fields[at] for at in condition.recipe.arguments)
-                return " and ".join(fields), "values that change what the model does", "others"
-        return None
 
     def _changes(self) -> list[Change]:
         """Since the nearest state that was traced."""

@@ -35,13 +35,14 @@ def distribute(
     if checkpoint is not None:
         given = grid, model, refs, shardings, checkpoint, checkpoint_key
         shards = read_shards(*given, real=set(real), has_init=init is not None)
+    last_resort: dict[str, torch.Tensor] = {}
     if init is not None and len(real) == len(refs):
         # After `to_empty`, whatever that memory held would be trained.
         if checkpoint is None:
             raise InvalidArgumentError(
                 "init: fills only tensors on the meta device, and none is there"
             )
-        real = [name for name in real if not refs[name].saved_names]
+        last_resort, real = {x: refs[x].get() for x in real if not refs[x].saved_names}, []
     for name in real:
         if name not in shards:
             shards[name] = shard_from_first(grid, shardings[name], refs[name].get())
@@ -65,6 +66,9 @@ def distribute(
         for module, own_init in own_inits(model):
             initializer.run(own_init, module)
         shards |= initializer.shards
+    for name, value in last_resort.items():
+        if name not in shards:
+            shards[name] = shard_from_first(grid, shardings[name], value)
 
     if unset := [name for name in refs if name not in shards]:
         names = listed(unset)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.torch._lowering import operators
+from shardplan.torch._lowering.masks import UNINITIALIZED
 from shardplan.torch._lowering.patterns import example_of
 from shardplan.torch._lowering.values import is_inexact
 from shardplan.torch._tracing.autocast import autocast_state
@@ -27,8 +28,6 @@ _LIKE = {
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0),
     aten.type_as: 1,
 }
-# A plan fills these with zeros.
-_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 
 
 class NoValue(RuntimeError):
@@ -57,11 +56,11 @@ class Recipe:
                 if node.op == "placeholder":
                     given = node.meta["source"]
                     given = tensors[given] if isinstance(given, int) else given
-                    values[node] = result = given.to("cpu", copy=True)
+                    values[node] = result = given.to("cpu", copy=True).contiguous()
                     continue
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = result = node.target(*args, **kwargs)
-                if getattr(node.target, "overloadpacket", None) in _UNINITIALIZED:
+                if getattr(node.target, "overloadpacket", None) in UNINITIALIZED:
                     result.zero_()
         return result
 

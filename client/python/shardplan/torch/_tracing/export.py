@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,7 @@ def export(
         # Only the second call tells the activations that every call leaves from cached ones.
         plain = [x for x in first.call.assignments if x.is_plain]
         first.call.assignments = plain + call.assignments
+        return replace(first, conditions=[*first.conditions, *second.conditions])
     return first
 
 

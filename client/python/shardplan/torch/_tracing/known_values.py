@@ -61,7 +61,9 @@ class KnownValues(TorchFunctionMode):
             with suppress(NoValue):
                 return self._answer(func, *args)
         if func in (torch.Tensor.numpy, torch.Tensor.__array__):
-            return self._answer(func, *args, **kwargs)  # A stand-in would give stray memory.
+            array = self._answer(func, *args, **kwargs)  # A stand-in would give stray memory.
+            array.flags.writeable = False  # It is a copy, so a write would be lost.
+            return array
         return func(*args, **kwargs)
 
     def _handle(

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering import operators
@@ -163,6 +163,9 @@ class Recorder(TorchDispatchMode):
         if traits.reads_values and not any(isinstance(x, FakeTensor) for x in args):
             with unset_fake_temporarily():
                 return op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            with _disable_current_modes():  # It may share an array that the model goes on changing.
+                args = [args[0].clone()]
         given = self._argument(args)
         keywords = {name: self._argument(x) for name, x in kwargs.items()}
         untrained = []

@@ -105,7 +105,7 @@ def _casting(
 
 
 def _constant(attribute: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
-    """A copy, since export really runs an in-place op on a plain attribute before it objects."""
+    """A copy, so that no op in place can reach the model's own."""
     if attribute.is_meta:
         return stand_in(attribute, mode)
     # An unread one that requires a gradient is what makes a reentrant checkpoint give any.

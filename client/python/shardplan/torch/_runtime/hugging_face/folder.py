@@ -53,8 +53,11 @@ class Folder:
             for file in files:
                 self._open(file, "" if key is None else f"{key}.", "")
             self._find_weights(model, names)
-        else:
+        has_adapter = path.is_dir() and any((*path.glob(_ADAPTER), *path.glob(f"*/{_ADAPTER}")))
+        if not files or (has_adapter and adapters.adapter_configs(model)):
             self._find_adapters(path, model, names)
+        elif (path / _ADAPTER).exists():
+            self.unused.append(_ADAPTER)
         self.shapes |= {name: tuple(self._meta(x[0]).shape) for name, x in self._keys.items()}
 
     def read(
@@ -126,13 +129,15 @@ class Folder:
         files = {top: path if path.is_file() else path / _ADAPTER}
         files = {x: file for x, file in files.items() if file.exists()}
         files |= {x: file for x in configs if (file := path / x / _ADAPTER).exists()}
+        found: dict[str, list[str]] = {}
         for adapter, file in files.items():
             places = {adapters.adapter_key(saved, adapter): name for saved, name in names.items()}
             for key in self._open(file, "", f"{adapter}/"):
                 name = places.get(adapters.adapter_key(key.partition("/")[2], adapter))
                 if name is None:
                     raise InvalidArgumentError(f"checkpoint: has {key!r}, which the model lacks")
-                self._keys.setdefault(name, []).append(key)
+                found.setdefault(name, []).append(key)
+        self._keys |= found  # An adapter's own copy of a weight is the one that was trained.
 
     def _slice(self, key: str) -> Any:
         file, stored = self._files[key]
