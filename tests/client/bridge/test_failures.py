@@ -74,9 +74,14 @@ def run_out_of_data(plan, then):
         dist.barrier() if then == "barrier" else model.layers[0].weight.full_tensor().sum().item()
 
 
+@pytest.fixture
+def own_pool(pytestconfig):
+    with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"))) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("then", ["barrier", "gather"])
-def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, pytestconfig, then):
+def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, own_pool, then):
     """The pool's patience ends long before the process group's timeout."""
     plan = plan_of(client, "mlp", (2,), batch="per_rank", pins={"*.weight": [0, None]})
-    with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"))) as pool:
-        pool.run(run_out_of_data, plan, then)
+    own_pool.run(run_out_of_data, plan, then)

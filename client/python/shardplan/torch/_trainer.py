@@ -237,7 +237,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """With one process's groups. A group for each stage would tie a checkpoint to its mesh."""
-        with mock.patch.object(base, "has_mixed_dtensor", lambda tensors: False):
+        with mock.patch.object(base, "has_mixed_dtensor", lambda tensors: False, create=True):
             return super().create_optimizer(*args, **kwargs)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:

@@ -123,12 +123,19 @@ def watch_of(group: dist.ProcessGroup) -> Watch:
 
 
 def _started(group: dist.ProcessGroup) -> int:
+    """Only these two backends count their collectives."""
+    if not _backends(group) <= {"gloo", "nccl"}:
+        return 0
     count: int = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 
 
 def _is_gloo(group: dist.ProcessGroup) -> bool:
-    return all(entry.endswith("gloo") for entry in dist.get_backend_config(group).split(","))
+    return _backends(group) == {"gloo"}
+
+
+def _backends(group: dist.ProcessGroup) -> set[str]:
+    return {entry.rpartition(":")[2] for entry in dist.get_backend_config(group).split(",")}
 
 
 def _is_communicating() -> bool:
