@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardplan import FailedPreconditionError
 from shardplan.torch._runtime import deadlock
 from tests.client.bridge import zoo
+from tests.client.bridge.meshes import device_type
 from tests.client.bridge.pool import DIED, Pool
 from tests.client.bridge.test_features import DEEP_LLAMA
 from tests.client.bridge.training import loss_of, parallel_model, plan_of
@@ -65,13 +66,13 @@ def run_out_of_data(plan, then):
         model(x, labels).backward()
         time.sleep(1.0 * is_late)
         dist.barrier()
-    if not is_short:
-        with pytest.raises(
-            FailedPreconditionError, match=r"did not make this call.*run out of data"
-        ):
+    if is_short:
+        with pytest.raises(RuntimeError if device_type() == "cpu" else KeyboardInterrupt):
+            weight = model.layers[0].weight
+            dist.barrier() if then == "barrier" else weight.full_tensor().sum().item()
+    else:
+        with pytest.raises(FailedPreconditionError, match=r"not make this call.*run out of data"):
             model(x, labels)
-    with pytest.raises(RuntimeError):
-        dist.barrier() if then == "barrier" else model.layers[0].weight.full_tensor().sum().item()
 
 
 @pytest.fixture

@@ -140,7 +140,7 @@ def test_other_arguments_and_results(pool, server_address):
 
 
 class Classes(nn.Linear):
-    def forward(self, x, classes, pixel_values):
+    def forward(self, x, classes, pixel_values=None):
         return (super().forward(x) @ classes.T).logsumexp(1).mean() + pixel_values.sum(
             0
         ) @ self.bias
@@ -149,12 +149,14 @@ class Classes(nn.Linear):
 def pass_what_has_no_rows(address):
     torch.manual_seed(0)
     model, classes, images = Classes(4, 4), torch.randn(3, 4), torch.randn(2, 4)
-    calls = [(torch.randn(4 * count, 4), classes, images) for count in (4, 3)]
+    calls = [(torch.randn(4 * count, 4), classes) for count in (4, 3)]
+    kwargs = {"pixel_values": images}
     if address:
         rank = dist.get_rank()
-        calls = [(x.chunk(4)[rank], classes, images[: 2 * (rank == 3)]) for x, _, _ in calls]
-    model, _ = planned_on_ranks(address, model, calls[0], {}, batch="per_rank")
-    return [model(*args).item() for args in calls]
+        calls = [(x.chunk(4)[rank], classes) for x, _ in calls]
+        kwargs = [{}, {"pixel_values": None}, {"pixel_values": images[:0]}, kwargs][rank]
+    model, _ = planned_on_ranks(address, model, calls[0], kwargs, batch="per_rank")
+    return [model(*args, **kwargs).item() for args in calls]
 
 
 def test_a_size_that_happens_to_be_the_rows_and_images_on_one_rank(pool, server_address):

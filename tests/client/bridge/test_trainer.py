@@ -228,6 +228,20 @@ def test_bfloat16_leaves_alone_the_logits_that_were_not_kept(pool, server_addres
     assert losses == pytest.approx([train_in_microbatches(tmp_path)] * 4, rel=1e-3)
 
 
+def predict_with_a_router(folder, address=None):
+    with launched():
+        model = zoo.Case(lambda: zoo.mixtral(output_router_logits=True), zoo.text).model()
+        trainer = trainer_for(folder, address, model, per_device_eval_batch_size=4)
+        predictions = trainer.predict(rows(4)).predictions
+        assert address is None or trainer.plan.settings.per_rank
+        return len(predictions), predictions[1]
+
+
+def test_a_routers_logits_leave_the_other_predictions_in_place(pool, server_address, tmp_path):
+    results = pool.run(predict_with_a_router, tmp_path, server_address)
+    torch.testing.assert_close(results, [predict_with_a_router(tmp_path)] * 4)
+
+
 def train_on_a_sample(folder, address=None):
     with launched():
         trainer = trainer_for(folder, address, zoo.CASES["llama"].model(), 9, max_steps=1)

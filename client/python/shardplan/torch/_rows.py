@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,14 @@ class Offer:
 
     rank: int
     shapes: Mapping[str, Shape]
-    rest: Mapping[str, str]
+    dtypes: Mapping[str, torch.dtype]
+    plain: Mapping[str, str]
+
+    @property
+    def rest(self) -> dict[str, str]:
+        """What must be the same on every rank."""
+        kinds = {x: f"a {len(self.shapes[x])}-dim tensor of {t}" for x, t in self.dtypes.items()}
+        return {**self.plain, **kinds}
 
     @classmethod
     def of(cls, rank: int, call: Arguments) -> "Offer":
@@ -44,8 +51,8 @@ class Offer:
                     f"{field}: got a DTensor, but the plan is for a batch per rank; pass this "
                     "rank's rows as a plain tensor"
                 )
-        kinds = {x: f"a {t.ndim}-dim tensor of {t.dtype}" for x, t in call.tensors.items()}
-        return cls(rank, {x: tuple(t.shape) for x, t in call.tensors.items()}, call.plain | kinds)
+        shapes = {field: tuple(x.shape) for field, x in call.tensors.items()}
+        return cls(rank, shapes, {field: x.dtype for field, x in call.tensors.items()}, call.plain)
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,8 @@ def join(
     Args:
         shared: The tensors that are known to have no rows, even if they happen to have as many.
     """
+    for field in (*_BY_IMAGE, *_BY_VIDEO):
+        call, offers = _with_none_of(field, call, offers)
     first = offers[0]
     for offer in offers:
         if difference := first_difference(offer.rest, first.rest):
@@ -145,6 +154,30 @@ def with_values(joined: Joined, tensors: Sequence[Mapping[str, torch.Tensor]]) -
 def count_rows(call: Arguments) -> int:
     shapes = {field: tuple(tensor.shape) for field, tensor in call.tensors.items()}
     return shapes[_leading(shapes)][0]
+
+
+def _with_none_of(
+    field: str, call: Arguments, offers: Sequence[Offer]
+) -> tuple[Arguments, Sequence[Offer]]:
+    """A rank whose rows are all text gets an empty tensor where the others have images."""
+    other = next((offer for offer in offers if field in offer.shapes), None)
+    if other is None:
+        return call, offers
+    shape, dtype = (0, *other.shapes[field][1:]), other.dtypes[field]
+    if field not in call.tensors:
+        empty = torch.empty(shape, dtype=dtype, device="cpu")
+        call = Arguments(call.signature, call.args, call.kwargs | {field: empty})
+    if field in call.kwargs:  # Last on every rank, so that all trace the same.
+        others = {name: x for name, x in call.kwargs.items() if name != field}
+        call = Arguments(call.signature, call.args, others | {field: call.kwargs[field]})
+    return call, [
+        replace(
+            x,
+            shapes={**x.shapes, field: x.shapes.get(field, shape)},
+            dtypes={field: dtype, **x.dtypes},
+        )
+        for x in offers
+    ]
 
 
 def _leading(shapes: Mapping[str, Shape]) -> str:

@@ -18,17 +18,21 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.utils import recursively_apply
+from packaging.version import Version
 from torch import nn
 from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _pytree as pytree
 from transformers import trainer as base
 
 from shardplan import _checks
 from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._meshes import make_device_mesh
+from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._parallelize import parallelize
 from shardplan.torch._planning import MeshLike, as_mesh, plan
+from shardplan.torch._rewriting.results import NotKept
 from shardplan.torch._runtime.agreement import agree_on
 from shardplan.torch._runtime.checkpoint import Source, read_shards
 from shardplan.torch._runtime.dtensors import as_dtensor
@@ -95,10 +99,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.accelerator.no_sync = lambda model: contextlib.nullcontext()
 
     def create_accelerator_and_postprocess(self) -> None:
+        if Version(transformers.__version__).release < (5, 27):  # Those save on one rank alone.
+            raise _checks.mismatch("transformers", transformers.__version__, "5.27 or later")
         check_arguments(self.args)
         super().create_accelerator_and_postprocess()
 
     # Planning
+
+    @property
+    def plan(self) -> ModelPlan | None:
+        """None until training or evaluation has begun."""
+        return self._supply.plan if self._supply else None
 
     @property
     def _supply(self) -> Supply | None:
@@ -203,7 +214,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_batch_samples(map(self._without_filler, epoch_iterator), *args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().prediction_step(model, self._without_filler(inputs), *args, **kwargs)
+        """A result that a rank cannot have, as a router's logits, keeps its place but is empty."""
+        inputs = self._without_filler(inputs)
+        loss, results, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        empty = torch.empty(0, device=self.args.device)
+        return loss, pytree.tree_map_only(NotKept, lambda _: empty, results), labels
 
     def _without_filler(self, batch: Any) -> Any:
         """Accelerate fills a short last batch with repeated rows, which should not count twice."""
@@ -237,7 +252,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         """With one process's groups. A group for each stage would tie a checkpoint to its mesh."""
-        with mock.patch.object(base, "has_mixed_dtensor", lambda tensors: False, create=True):
+        with mock.patch.object(base, "has_mixed_dtensor", lambda tensors: False):
             return super().create_optimizer(*args, **kwargs)
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:

@@ -37,7 +37,7 @@ def _meeting(grid: Grid) -> Iterator[None]:
             f"model: an earlier call failed midway, with {_failures[grid]}. The ranks are out of "
             "step, so start the job again"
         )
-    handle = grid.everyone.handle
+    handle = grid.meeting.handle
     if handle is None:
         yield
         return
@@ -50,8 +50,8 @@ def _meeting(grid: Grid) -> Iterator[None]:
     if cause := watch.cause or cause:
         with in_step(grid):
             raise FailedPreconditionError(
-                f"model: another rank did not make this call: {cause}. If it has run out of data, "
-                "give every rank as many batches"
+                f"model: another rank did not make this call: {cause}. Every rank must call the "
+                "model and its methods alike. If one has run out of data, give all as many batches"
             )
 
 
@@ -64,7 +64,7 @@ def agree(grid: Grid, verdict: str, batch: Mapping[str, torch.Tensor]) -> bool:
         return True
     sums = [checksum(local_part(tensor)) for tensor in batch.values()]
     with _meeting(grid):
-        verdicts, totals = zip(*grid.everyone.exchange([_hash(verdict), _hash(sums)]), strict=True)
+        verdicts, totals = zip(*grid.meeting.exchange([_hash(verdict), _hash(sums)]), strict=True)
     if len(set(verdicts)) > 1:
         return False
     if len(set(totals)) > 1:  # That is as it should be if some are DTensors.
@@ -96,7 +96,8 @@ def _compare_parts(grid: Grid, batch: Mapping[str, torch.Tensor], sums: list[int
             if row[slot + len(batch)] != expected:
                 raise InvalidArgumentError(
                     f"{name}: differs between rank {holder} and rank {rank}; pass the whole batch "
-                    'on every rank, or plan with batch="per_rank". If batches are drawn, '
+                    'on every rank, or plan with batch="per_rank". Even then, one without rows, '
+                    "such as a count of all labels, must be the same. If batches are drawn, "
                     "draw them from a generator that nothing else uses, seeded alike on all ranks"
                 )
 

@@ -5,6 +5,7 @@ and the threads talk through the store. A rank that waits for a call says how ma
 has started in each group. If one that has not made that call has started more, neither can go on.
 """
 
+import _thread
 import atexit
 import contextlib
 import datetime
@@ -102,8 +103,10 @@ class Watch:
         logging.getLogger("shardplan").error(
             "shardplan: ranks wait for a call of the model, but %s. Has it run out of data?", cause
         )
-        for group in filter(None, {self._group(), *others}):
+        for group in filter(None, dict.fromkeys((self._group(), *others))):
             if not _is_gloo(group):
+                if group in others:  # An aborted collective would return, with a wrong result.
+                    _thread.interrupt_main()
                 group.abort()
                 continue
             # Gloo cannot abort, but closes all of a group's connections when a receive times out.

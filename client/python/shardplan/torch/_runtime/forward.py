@@ -22,7 +22,6 @@ from shardplan.torch._lowering.values import dtype_name
 from shardplan.torch._model_plan import origins_of
 from shardplan.torch._runtime.agreement import agree, agree_on, check_same_step
 from shardplan.torch._runtime.batch import Batch, check_values
-from shardplan.torch._runtime.deadlock import watch_of
 from shardplan.torch._runtime.executor import Executor
 from shardplan.torch._runtime.fusion import backends
 from shardplan.torch._runtime.guards import check_global_hooks
@@ -72,8 +71,7 @@ class PlannedForward:
         attributes.update({name: collections.OrderedDict() for name in HOOKS}, forward=self)
         attributes["no_sync"] = self._unreduced.no_sync
         self._name = f"model {max(self._grid.collect(next(_numbers)).values())}"
-        if self._grid.everyone.handle is not None:
-            watch_of(self._grid.everyone.handle)  # This rank may have no batch at all.
+        agree_on(self._grid, "parallelize")  # It starts the watch, as a rank may have no batch.
         # No plan keeps the model alive from here on.
         for origin in (self._plan.origin, *origins_of(self._original.model)):
             origin.memos.clear()

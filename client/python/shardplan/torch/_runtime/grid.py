@@ -1,6 +1,7 @@
 """A device mesh as one process sees it: its device, its place, and its process groups."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -57,6 +58,15 @@ class Grid:
             members = [self._coordinates[rank] for rank in ranks]
             self._groups[dims] = Group(handle, members, self.coordinate, self.device)
         return self._groups[dims]
+
+    @functools.cached_property
+    def meeting(self) -> Group:
+        """Everyone, for the exchange before a call. NCCL would pair that with any collective."""
+        everyone, handle = self.everyone, self.everyone.handle
+        if handle is None or not everyone.scatters_natively:
+            return everyone
+        own = members_only(dist.get_process_group_ranks(handle), handle, purpose="meeting")
+        return Group(own, everyone.members, self.coordinate, self.device)
 
     def across(self, stages: Stages) -> Group:
         """This process and those at its place in the other given stages. Only they need ask."""

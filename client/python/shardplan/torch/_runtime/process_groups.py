@@ -18,17 +18,21 @@ def ranks_along(mesh: DeviceMesh, dims: Sequence[int]) -> list[int]:
     return mesh.mesh[tuple(slice(None) if d in dims else at for d, at in place)].flatten().tolist()
 
 
-def members_only(ranks: Sequence[int], like: dist.ProcessGroup) -> dist.ProcessGroup:
+def members_only(
+    ranks: Sequence[int], like: dist.ProcessGroup, purpose: str = ""
+) -> dist.ProcessGroup:
     """A group of these ranks in this order, with the backend and the timeout of `like`.
+
+    One that has a `purpose` is shared with no other.
 
     `new_group` cannot make one. It names a group after how many each process has made, so members
     with different pasts never meet, and its count would leave them out of step with the other
     ranks. And if the world is bound to a device, it splits the world, which takes every rank.
     """
     world, backend = c10d._get_default_group(), dist.get_backend(like)
-    if list(ranks) == list(range(world.size())) and backend == dist.get_backend():
+    if not purpose and list(ranks) == list(range(world.size())) and backend == dist.get_backend():
         return world
-    name = hashlib.sha256(f"shardplan {backend} {list(ranks)}".encode()).hexdigest()[:40]
+    name = hashlib.sha256(f"shardplan {backend} {list(ranks)}{purpose}".encode()).hexdigest()[:40]
     for group, known in c10d._world.pg_names.items():
         if known == name:
             return group
