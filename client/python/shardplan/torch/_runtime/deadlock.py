@@ -103,17 +103,17 @@ class Watch:
         logging.getLogger("shardplan").error(
             "shardplan: ranks wait for a call of the model, but %s. Has it run out of data?", cause
         )
-        for group in filter(None, dict.fromkeys((self._group(), *others))):
-            if not _is_gloo(group):
-                if group in others:  # An aborted collective would return, with a wrong result.
-                    _thread.interrupt_main()
-                group.abort()
-                continue
+        groups = list(filter(None, dict.fromkeys((self._group(), *others))))
+        if not all(map(_is_gloo, others)):  # An aborted collective returns, with a wrong result.
+            _thread.interrupt_main()
+        for group in filter(_is_gloo, groups):
             # Gloo cannot abort, but closes all of a group's connections when a receive times out.
             with contextlib.suppress(RuntimeError):
                 peer = (group.rank() + 1) % group.size()
                 never = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                 never.wait(datetime.timedelta(milliseconds=1))
+        if not all(map(_is_gloo, groups)):
+            c10d._abort_process_group()  # All at once, since one's abort would wait for another's.
 
 
 _watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
