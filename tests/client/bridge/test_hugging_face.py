@@ -137,6 +137,14 @@ def test_lora_and_a_new_head_start_from_a_base_model_and_are_saved(client, pool,
     assert loss_of(loaded, CLASSIFIER).item() == pytest.approx(loss, rel=1e-4)
 
 
+def test_hub_kernels_stay_off(client, tmp_path):
+    TIED.model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.use_kernels
+    shardplan.torch.plan(client, model, *TIED.batch(), mesh=2, training=True)
+    assert not model.train().use_kernels
+
+
 def start_after_to_empty(plan, folder):
     model = TIED.model()
     model.model.rotary_emb.inv_freq.fill_(7)

@@ -12,6 +12,7 @@ from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError
 from shardplan.plan import Plan
 from shardplan.torch._arguments import describe
+from shardplan.torch._hub_kernels import switch_off_hub_kernels
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._runtime.checkpoint import Source
 from shardplan.torch._runtime.forward import PlannedForward
@@ -86,6 +87,7 @@ def parallelize(
         refs = state_refs(inner)
         shardings = _stored_shardings(plan, refs)
         _check_expressible(plan, shardings)
+        switch_off_hub_kernels(inner)
     put_in_order(grid)
     supply = Supply(grid, plan, client or plan.origin.client)
     with grid.together():

@@ -25,6 +25,7 @@ from shardplan.torch import _pins, _rows
 from shardplan.torch._arguments import Arguments
 from shardplan.torch._captures import capture, mode_for
 from shardplan.torch._devices import with_defaults
+from shardplan.torch._hub_kernels import switch_off_hub_kernels
 from shardplan.torch._mesh_search import MeshSearch, check_choice
 from shardplan.torch._meshes import gather_over
 from shardplan.torch._model_plan import ModelPlan, Origin
@@ -75,7 +76,7 @@ def plan(
 
     Args:
         client: The connection to the server. While it is open, it plans other calls too.
-        model: On any device, meta included. It is left as it was.
+        model: On any device, meta included. It is left as it was, but without hub kernels.
         args: The call's positional arguments.
         kwargs: Its keyword arguments.
         mesh: A DeviceMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name. Without one, the
@@ -162,6 +163,7 @@ def plan(
     options = with_precision(options, device_type, param_dtype)
     options = with_master_weights(options, model) if training else options
 
+    switch_off_hub_kernels(model)
     origin, kept = Origin(client), _checks.each("keep", keep, _checks.text)
     captured = capture(model, call, options, mode_for(model, training), training, origin.memos)
     is_mixed = not model.training and any(module.training for module in model.modules())
