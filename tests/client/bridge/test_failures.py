@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardplan import FailedPreconditionError
 from shardplan.torch._runtime import deadlock
 from tests.client.bridge import zoo
-from tests.client.bridge.meshes import device_type
 from tests.client.bridge.pool import DIED, Pool
 from tests.client.bridge.test_features import DEEP_LLAMA
 from tests.client.bridge.training import loss_of, parallel_model, plan_of
@@ -67,7 +66,7 @@ def run_out_of_data(plan, then):
         time.sleep(1.0 * is_late)
         dist.barrier()
     if is_short:
-        with pytest.raises(RuntimeError if device_type() == "cpu" else KeyboardInterrupt):
+        with pytest.raises(RuntimeError):
             weight = model.layers[0].weight
             dist.barrier() if then == "barrier" else weight.full_tensor().sum().item()
     else:
@@ -77,12 +76,13 @@ def run_out_of_data(plan, then):
 
 @pytest.fixture
 def own_pool(pytestconfig):
-    with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"))) as pool:
+    with contextlib.closing(Pool(2, pytestconfig.getoption("gpu"), timeout_seconds=3600)) as pool:
         yield pool
 
 
 @pytest.mark.parametrize("then", ["barrier", "gather"])
-def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, own_pool, then):
+def test_a_rank_that_runs_out_of_data_is_not_waited_for(client, own_pool, pytestconfig, then):
     """The pool's patience ends long before the process group's timeout."""
     plan = plan_of(client, "mlp", (2,), batch="per_rank", pins={"*.weight": [0, None]})
-    own_pool.run(run_out_of_data, plan, then)
+    fate = DIED if pytestconfig.getoption("gpu") else None
+    assert own_pool.run(run_out_of_data, plan, then) == [fate] * 2

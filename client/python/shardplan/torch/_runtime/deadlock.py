@@ -5,7 +5,6 @@ and the threads talk through the store. A rank that waits for a call says how ma
 has started in each group. If one that has not made that call has started more, neither can go on.
 """
 
-import _thread
 import atexit
 import contextlib
 import datetime
@@ -104,16 +103,15 @@ class Watch:
             "shardplan: ranks wait for a call of the model, but %s. Has it run out of data?", cause
         )
         groups = list(filter(None, dict.fromkeys((self._group(), *others))))
-        if not all(map(_is_gloo, others)):  # An aborted collective returns, with a wrong result.
-            _thread.interrupt_main()
-        for group in filter(_is_gloo, groups):
+        if not all(map(_is_gloo, groups)):
+            # As NCCL's own timeout does. Its abort may hang, or let a collective return wrongly.
+            os._exit(1)
+        for group in groups:
             # Gloo cannot abort, but closes all of a group's connections when a receive times out.
             with contextlib.suppress(RuntimeError):
                 peer = (group.rank() + 1) % group.size()
                 never = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
                 never.wait(datetime.timedelta(milliseconds=1))
-        if not all(map(_is_gloo, groups)):
-            c10d._abort_process_group()  # All at once, since one's abort would wait for another's.
 
 
 _watches: weakref.WeakKeyDictionary[dist.ProcessGroup, Watch] = weakref.WeakKeyDictionary()
