@@ -11,7 +11,7 @@ from shardplan._attrs import decode_attrs
 from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._matching import match
 from shardplan.torch._tracing.results import Fixed, find_loss
-from shardplan.torch._tracing.trace import trace
+from tests.client.bridge.traces import trace
 
 # Five rows are 2, 2, 1 and 0 here: uneven, as small as a broadcast dim, and empty.
 _PROCESSES = 4

@@ -23,11 +23,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardplan
 import shardplan.torch
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.pool import Pool
 from tests.client.bridge.samples import MODULES, OPS, outcome_of, samples_of
+from tests.client.bridge.traces import trace
 from tests.support.server_process import running_server
 
 # Most are in float64, where no fault can hide behind rounding.

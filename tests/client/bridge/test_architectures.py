@@ -7,12 +7,12 @@ from torch import nn
 
 from shardplan import InvalidArgumentError
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.architectures.models import tiny_model, working_batch
 from tests.client.bridge.architectures.verdicts import Verdict, judge
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.operators import Around
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import check_training, plan_of
 
 

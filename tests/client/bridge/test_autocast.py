@@ -13,9 +13,9 @@ from shardplan import FailedPreconditionError, Mesh
 from shardplan.torch._matching import Mismatch, match
 from shardplan.torch._precision import with_precision
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.meshes import device_type
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import gradients_of, loss_of, parallel_model, plan_of, state_of
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.memory import Memory
+from tests.client.bridge.traces import trace
 from tests.client.bridge.traffic import bytes_written
 from tests.client.bridge.training import (
     assert_close,

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import (
 
 import shardplan.torch
 from shardplan import FailedPreconditionError, InvalidArgumentError, Mesh
-from shardplan.torch._tracing.trace import trace
 from shardplan.v1.graph_pb2 import Graph, PlanGraphResponse
 from tests.client.bridge import zoo
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import (
     assert_close,
     check_training,

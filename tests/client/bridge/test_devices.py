@@ -7,10 +7,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import shardplan.torch
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import fake_cuda, zoo
 from tests.client.bridge.meshes import device_mesh, device_type
 from tests.client.bridge.operators import Around
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import gradients_of, loss_of, parallel_model, plan_of
 
 X = torch.linspace(-1, 1, 20).view(5, 4)

@@ -19,9 +19,9 @@ from shardplan import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch import _captures
 from shardplan.torch._runtime.guards import Guards
 from shardplan.torch._tracing.snapshot import Snapshot
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import meshes, zoo
 from tests.client.bridge.meshes import device_mesh, device_type
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import (
     assert_close,
     gradients_of,

@@ -10,11 +10,12 @@ import shardplan
 import shardplan.torch
 from shardplan import InvalidArgumentError
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import Capture, trace
+from shardplan.torch._tracing.trace import Capture
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.operators import Around
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import assert_close, gradients_of
 
 X, SIZES = torch.linspace(-1, 1, 24).view(6, 4), torch.tensor([1, 3, 2])

@@ -13,10 +13,10 @@ from transformers import Qwen2MoeConfig, Qwen2MoeForCausalLM
 
 import shardplan.torch
 from shardplan.torch._lowering.kernel import Block
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import layers, zoo
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.meshes import device_type
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import check_training, plan_of
 
 

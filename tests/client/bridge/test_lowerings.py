@@ -6,10 +6,10 @@ import transformers
 from torch import nn
 
 import shardplan.torch
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import operators, zoo
 from tests.client.bridge.kernels import WholeRun, assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import gradients_of
 
 

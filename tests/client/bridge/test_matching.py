@@ -11,10 +11,10 @@ from torch.nn.functional import dropout
 import shardplan.torch
 from shardplan import FailedPreconditionError, InvalidArgumentError
 from shardplan.torch._matching import Mismatch, match
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.release import models
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import assert_close, loss_of, plan_of
 
 X = torch.ones(4, 4)

@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, rotate_half
 
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import layers
 from tests.client.bridge.kernels import WholeRun
 from tests.client.bridge.memory import Memory
+from tests.client.bridge.traces import trace
 
 SHAPE = (64, 128)
 

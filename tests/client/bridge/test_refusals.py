@@ -10,10 +10,10 @@ from torch.nn import functional as f
 import shardplan.torch
 from shardplan import InvalidArgumentError
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.operators import Around, Calls
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import check_training, plan_of
 
 IDS = torch.tensor([0, 0, 1, 2, 2, 2, 3, 3])

@@ -10,8 +10,8 @@ from shardplan.torch._lowering.expert_routes import Routes
 from shardplan.torch._lowering.experts import turns_of
 from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._runtime.tape import Tape
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge.memory import Memory
+from tests.client.bridge.traces import trace
 from tests.soundness.simulator import notation
 from tests.soundness.simulator.calls import resolve
 from tests.soundness.simulator.conftest import server

@@ -14,11 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from shardplan import FailedPreconditionError, InvalidArgumentError
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import assert_traced_faithfully
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.operators import Around
+from tests.client.bridge.traces import trace
 from tests.client.bridge.training import (
     assert_close,
     gradients_of,

@@ -19,8 +19,8 @@ from shardplan.torch._rewriting.results import NotKept, check_names, keeping
 from shardplan.torch._rewriting.split import find_split
 from shardplan.torch._tracing.options import ImportOptions
 from shardplan.torch._tracing.results import Fixed, find_loss
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
+from tests.client.bridge.traces import trace
 
 
 def run_once(draft, given, microbatch, varying):

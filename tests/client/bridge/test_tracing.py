@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import shardplan
 from shardplan.torch._lowering.kernel import Block
 from shardplan.torch._tracing.options import ImportOptions
-from shardplan.torch._tracing.trace import trace
 from tests.client.bridge import zoo
 from tests.client.bridge.kernels import WholeRun, assert_traced_faithfully
 from tests.client.bridge.operators import Around
+from tests.client.bridge.traces import trace
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
 

@@ -199,26 +199,6 @@ class Capture:
         )
 
 
-def trace(
-    model: torch.nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    options: ImportOptions | None = None,
-    *,
-    training: bool | None,
-    grad_enabled: bool = True,
-) -> Trace:
-    """Traces one call, without its weights. The model is left as it was.
-
-    Args:
-        training: Whether in `train()` or in `eval()` mode, or None for the modes that the model's
-            modules are in.
-        grad_enabled: What `torch.is_grad_enabled()` tells the model.
-    """
-    captured = Capture(model, args, kwargs, options or ImportOptions(), training, grad_enabled)
-    return captured.trace(captured.usual_seeds if captured.is_training else ())
-
-
 @contextlib.contextmanager
 def _by_the_options_alone() -> Iterator[None]:
     """Whatever the caller has switched on, only the options say how the model is called."""
