@@ -22,7 +22,7 @@ from shardplan.torch import _migration, load_plan, parallelize
 from shardplan.torch._matching import match
 from shardplan.torch._tracing import trace
 from shardplan.v1.graph_pb2 import PlanGraphResponse
-from tests.client.bridge import zoo
+from tests.client.bridge import traces, zoo
 from tests.client.bridge.meshes import device_mesh
 from tests.client.bridge.release import models
 from tests.client.bridge.training import (
@@ -231,5 +231,5 @@ def test_a_plan_whose_experts_ignored_autocast_still_fits_its_model(tmp_path):
     """The release's package wrote this one too, but with a later server."""
     (tmp_path / "plan").write_bytes(stored("experts_under_autocast"))
     plan = load_plan(tmp_path / "plan")
-    traced = trace.trace(ExpertsUnderAutocast(), plan.args, {}, plan.options, training=True)
+    traced = traces.trace(ExpertsUnderAutocast(), plan.args, {}, plan.options, training=True)
     assert len(match(plan, traced).nodes) == len(traced.kernels)
