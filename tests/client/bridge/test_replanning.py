@@ -192,6 +192,16 @@ def test_evaluation_is_planned_before_the_client_closes(server_address):
     assert client.closed and len(plan.variants) == 1 and plan.evaluation is not None
 
 
+@pytest.mark.parametrize(("given", "asked"), [(None, 0.05), (0.02, 0.02)])
+def test_a_variant_aims_no_nearer_than_its_plan_came_unless_told_to(client, given, asked):
+    case = zoo.Case(lambda: Tower(dropout=0.1), TOWER.make_batch)
+    plan = plan_of(client, case, (2, 2), relative_gap=given)
+    plan.response.gap_missed, plan.response.lower_bound_seconds = True, plan.cost.seconds / 1.05
+    with mock.patch.object(client, "plan_graph", wraps=client.plan_graph) as ask:
+        plan.complete()
+    assert ask.call_args.args[0].relative_gap == pytest.approx(asked)
+
+
 class Merging(Tower):
     """As adapters do that merge into their weights for evaluation."""
 

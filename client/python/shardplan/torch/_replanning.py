@@ -20,6 +20,7 @@ from shardplan.torch._variant import Variant, pack, shapes_of
 from shardplan.v1.cost_pb2 import Cluster
 
 _MOST_VARIANTS = 1024
+_WIDEST_GAP = 0.1
 
 
 def add_variant(plan: ModelPlan, variant: Variant) -> None:
@@ -97,6 +98,9 @@ class _Replanner:
         stands_in = not traced.seeds and bool(plan.pipeline or planner.rewrite.split)
         step = {"loss": _forward_only.LOSS} if stands_in else {}
         request = planner.request(self._target, pinned, **step)
+        if plan.gap_missed and plan.settings.relative_gap is None:
+            # The bound is as loose for this call, and all ranks would wait for a search in vain.
+            request.relative_gap = min(plan.gap or 0.0, _WIDEST_GAP)
         for name, (_, result) in self._question.draws.items():
             if name in traced.specs:
                 _pins.pin(request.graph.pins.add(tensor=name).dist_attr, result, plan.mesh)
