@@ -170,12 +170,14 @@ def _weight_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if path.name != _ADAPTER else []
     config, index = path / "config.json", path / f"{_WEIGHTS}.index.json"
-    if config.exists() and json.loads(config.read_text()).get("quantization_config"):
+    if config.exists() and json.loads(config.read_bytes()).get("quantization_config"):
         raise InvalidArgumentError("checkpoint: is quantized; save it with floating-point weights")
     if (path / _WEIGHTS).exists():
         return [path / _WEIGHTS]
     if index.exists():
-        return [path / x for x in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+        return [
+            path / x for x in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        ]
     return sorted(x for x in path.glob("*.safetensors") if x.name != _ADAPTER)
 
 
