@@ -10,7 +10,7 @@ from torch import nn
 
 from shardplan import Pipeline
 from shardplan.torch._headroom import headroom_bytes
-from shardplan.torch._runtime import agreement
+from shardplan.torch._runtime import forward
 from tests.client.bridge import full_size, live_bytes, peak_cases, zoo
 from tests.client.bridge.memory import Memory
 from tests.client.bridge.meshes import device_type
@@ -107,8 +107,9 @@ class NarrowLayers(nn.Module):
 def peak_in_a_pipeline(case, plan):
     """Without the caller's batch, and the two floats that are the loss and its scale."""
     model, x = parallel_model(case, plan), case.batch()[0][0].to(device_type())
-    # On a GPU the batch's checksum has scratch space, which would hide so small a step.
-    with mock.patch.object(agreement, "checksum", lambda _: 0), Memory() as memory:
+    # The exchange before a call is no part of its step. Gloo's thread may free its few bytes late,
+    # and on a GPU the batch's checksum has scratch space.
+    with mock.patch.object(forward, "agree", lambda *_: True), Memory() as memory:
         memory.add(x)
         model(x).backward()
     return memory.peak - x.nbytes - 8

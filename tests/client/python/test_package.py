@@ -102,6 +102,10 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
         "protobuf>=4.21",
         'numpy>=1.21; extra == "torch"',
         'torch>=2.10; extra == "torch"',
+        'shardplan[torch]; extra == "huggingface"',
+        'accelerate>=1.1; extra == "huggingface"',
+        'safetensors>=0.4; extra == "huggingface"',
+        'transformers>=5.27; extra == "huggingface"',
     ]
     assert (site / "shardplan/py.typed").is_file()
     for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py":
