@@ -191,7 +191,7 @@ def plan(
         solved = solve(Target(process_mesh, machines, stages))
 
     pinned = tuple(name for name in traced.arguments if name and name in (pins or {}))
-    read = {at for x in captured.conditions if not x.is_check for at in x.recipe.arguments}
+    read = captured.read_arguments
     planned = call.keeping_values([call.fields[position] for position in read])
     result = ModelPlan(
         **{field: getattr(solved, field) for field in Plan.__dataclass_fields__},

@@ -171,11 +171,14 @@ class PlannedForward:
     def _join(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _rows.Joined:
         grid = self._grid
         agree_on(grid, f"a call of {self._name}")  # A gather could pair with the script's own.
-        offers = grid.collect_from(
-            lambda: _rows.Offer.of(dist.get_rank(), self._bind(args, kwargs))
-        )
-        ordered = [offers[rank] for rank in grid.ranks]
-        call, pad = self._bind(args, kwargs), self._plan.settings.pad
+        try:
+            call = self._bind(args, kwargs)
+            offer = _rows.Offer.of(dist.get_rank(), call)
+        except Exception:
+            with grid.together():
+                raise
+        offers = grid.collect_unless_failed(offer)
+        ordered, pad = [offers[rank] for rank in grid.ranks], self._plan.settings.pad
         joined = _rows.join(self._original.model, call, ordered, pad, self._shared)
         self._shared.update(joined.shared)
         return joined

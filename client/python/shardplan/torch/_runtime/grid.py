@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -93,15 +93,6 @@ class Grid:
         dist.all_gather_object(values, value, group=handle)
         return dict(sorted(zip(dist.get_process_group_ranks(handle), values, strict=True)))
 
-    def collect_from(self, make: Callable[[], _T]) -> dict[int, _T]:
-        """Likewise. If making it fails on any process, this fails on all."""
-        try:
-            value = make()
-        except Exception:
-            with self.together():
-                raise
-        return self._unless_any_failed(value)
-
     def check_agreement(self, what: str, value: object) -> None:
         (first, expected), *others = self.collect(value).items()
         for rank, other in others:
@@ -128,9 +119,10 @@ class Grid:
         except Exception as error:
             self.collect((None, f"{type(error).__name__}: {error}"))
             raise
-        self._unless_any_failed(None)
+        self.collect_unless_failed(None)
 
-    def _unless_any_failed(self, value: _T) -> dict[int, _T]:
+    def collect_unless_failed(self, value: _T) -> dict[int, _T]:
+        """As `collect`, but it raises if another process is leaving `together` by an error."""
         outcomes: dict[int, tuple[_T, str | None]] = self.collect((value, None))
         for rank, (_, failure) in outcomes.items():
             if failure is not None:

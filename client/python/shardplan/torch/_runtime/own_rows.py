@@ -26,7 +26,7 @@ class OwnRows(Batch):
     def __init__(self, grid: Grid, joined: Joined) -> None:
         super().__init__(grid, joined.whole)
         self.joined, self.tensors = joined, joined.own.tensors
-        self.shared = {field: x for field, x in self.tensors.items() if field in joined.shared}
+        self.shared = {field: self.tensors[field] for field in joined.shared}
         self.results: Mapping[int, Sequence[Block] | NotKept] = {}
         self._members = sorted(grid.everyone.members)
         self._own = self._members.index(grid.coordinate)

@@ -65,9 +65,9 @@ class Supply:
     def capture(self, call: Arguments, miss: Miss, trace: Callable[[], Capture]) -> Capture:
         """Traces a call, unless no plan is for such shapes and none can be made."""
         plan = self.plan
-        has_client = any(self.grid.collect(self._has_client()).values())
         known = {shapes_of(plan.args, plan.kwargs), *(x.shapes for x in plan.variants)}
-        is_known = any(self.grid.collect(shapes_of(call.args, call.kwargs) in known).values())
+        own = self._has_client(), shapes_of(call.args, call.kwargs) in known
+        has_client, is_known = map(any, zip(*self.grid.collect(own).values(), strict=True))
         if not (has_client or is_known):
             self._refuse(miss, None)
         with self.grid.together():
@@ -158,9 +158,7 @@ class Supply:
                 f"{name}: has requires_grad={name in trained}, but was planned with "
                 f"{name not in trained}. {_ADVICE}"
             )
-        read = {
-            at for x in question.captured.conditions if not x.is_check for at in x.recipe.arguments
-        }
+        read = question.captured.read_arguments
         if read and not miss.changes:
             fields = " and ".join(sorted(question.call.fields[at] for at in read))
             raise InvalidArgumentError(

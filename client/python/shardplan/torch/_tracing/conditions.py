@@ -2,15 +2,13 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.masks import UNINITIALIZED
@@ -19,6 +17,7 @@ from shardplan.torch._lowering.values import is_inexact
 from shardplan.torch._tracing.autocast import autocast_state
 from shardplan.torch._tracing.functional import written_by
 from shardplan.torch._tracing.recorder import Recorder
+from shardplan.torch._tracing.recording import outside_the_trace
 
 aten = torch.ops.aten
 
@@ -51,7 +50,7 @@ class Recipe:
         if any(tensors[position].is_meta for position in self.arguments):
             raise NoValue
         values: dict[Node, Any] = {}
-        with _for_real(), autocast_state({"cpu": None}):
+        with outside_the_trace(), torch.no_grad(), autocast_state({"cpu": None}):
             for node in self.graph.nodes:
                 if node.op == "placeholder":
                     given = node.meta["source"]
@@ -93,14 +92,8 @@ class Condition:
 
 def _plain(answer: object) -> object:
     """A copy, since the model may change a list that it is given."""
-    with _for_real():
+    with outside_the_trace(), torch.no_grad():
         return pytree.tree_map(lambda x: x.tolist() if hasattr(x, "tolist") else x, answer)
-
-
-@contextmanager
-def _for_real() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
 
 
 class Recipes:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from shardplan.torch._lowering import operators
-from shardplan.torch._tracing.recorder import ChangesConstant, Recorder
+from shardplan.torch._tracing.recorder import ChangesConstant, Recorder, memories_of
 
 
 def functionalize(recorder: Recorder) -> dict[Node, Node]:
@@ -23,7 +23,7 @@ def functionalize(recorder: Recorder) -> dict[Node, Node]:
     if not changed:
         return {}
     with torch._C.DisableTorchFunction(), torch.no_grad():
-        return _Functionalization(recorder, set().union(*map(_memories, changed))).run(nodes)
+        return _Functionalization(recorder, set().union(*map(memories_of, changed))).run(nodes)
 
 
 def written_by(node: Node) -> list[Node]:
@@ -62,15 +62,15 @@ class _Functionalization:
         """Memory tells, since the schemas of ops such as `einsum` do not."""
         if node.target is operator.getitem:
             return node.args[0] in self._replaced
-        shared = self._changing & _memories(node)
+        shared = self._changing & memories_of(node)
         is_view = shared and getattr(node.target, "is_view", False)
         if is_view and node.all_input_nodes[0] in self._recorder.constants:
             raise ChangesConstant(self._recorder.constants[node.all_input_nodes[0]])
-        return bool(shared) and any(shared & _memories(x) for x in node.all_input_nodes)
+        return bool(shared) and any(shared & memories_of(x) for x in node.all_input_nodes)
 
     def _may_differ(self, node: Node) -> bool:
         return node in self._replaced or (
-            node in self._wrappers and not self._changing.isdisjoint(_memories(node))
+            node in self._wrappers and not self._changing.isdisjoint(memories_of(node))
         )
 
     def _replace(self, node: Node) -> None:
@@ -106,12 +106,3 @@ class _Functionalization:
 
 def _notes(node: Node) -> dict[str, Any]:
     return {name: x for name, x in node.meta.items() if name != "val"}
-
-
-def _memories(node: Node) -> set[int]:
-    example = node.meta.get("val")
-    return {
-        x.untyped_storage()._cdata
-        for x in (example if isinstance(example, list) else [example])
-        if isinstance(x, torch.Tensor) and x.layout == torch.strided
-    }

@@ -191,15 +191,15 @@ class Recorder(TorchDispatchMode):
 
     def _attach(self, tensor: torch.Tensor) -> None:
         """As after `y = x.detach(); y += weight`, where that detach must not stop the gradient."""
-        node, memory = self.node_of(tensor), tensor.untyped_storage()
+        node, memory = self.node_of(tensor), tensor.untyped_storage()._cdata
         is_detached = False
-        while sources := [x for x in node.all_input_nodes if _is_in(x, memory)]:
+        while sources := [x for x in node.all_input_nodes if memory in memories_of(x)]:
             if node.target is aten.detach.default:
                 node.target, is_detached = aten.alias.default, True
             node = sources[0]
         if is_detached:
             for key, (other, nodes) in self._nodes.items():
-                if _is_in(nodes[-1], memory) and not other.requires_grad:
+                if memory in memories_of(nodes[-1]) and not other.requires_grad:
                     self._left_behind.add(key)
 
     def _run(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -271,12 +271,14 @@ def number_that_values_decide(*origins: object) -> None:
     """Stands in the graph for a size or number that an op is given. No plan can hold one."""
 
 
-def _is_in(node: Node, memory: torch.UntypedStorage) -> bool:
-    example = node.meta["val"]
-    return any(
-        isinstance(x, FakeTensor) and x.layout == torch.strided and x.untyped_storage() is memory
+def memories_of(node: Node) -> set[int]:
+    """The identities of its results' storages."""
+    example = node.meta.get("val")
+    return {
+        x.untyped_storage()._cdata
         for x in (example if isinstance(example, list) else [example])
-    )
+        if isinstance(x, torch.Tensor) and x.layout == torch.strided
+    }
 
 
 def _symbols_in(number: Any) -> list[object]:

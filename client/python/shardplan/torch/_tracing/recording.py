@@ -41,7 +41,7 @@ class Recording(Snapshot):
         self._spies = ExitStack()
         self._spied: set[type] = set()
         self._listener: int | None = None
-        with _outside_the_trace():
+        with outside_the_trace():
             super().__init__({}, model, arguments)
 
     @contextmanager
@@ -53,7 +53,7 @@ class Recording(Snapshot):
 
     def changed(self) -> dict[str, bool]:
         """What the call read and then left otherwise: by path, whether as an `Assignment`."""
-        with _outside_the_trace():
+        with outside_the_trace():
             differences = (*self._measures.differences(), *self._references.differences())
         return {
             path: probe in (dict.get, item_of) and holds_activation(now)
@@ -71,7 +71,7 @@ class Recording(Snapshot):
         super()._follow(path, value)
 
     def _follow_tensor(self, path: str, tensor: torch.Tensor) -> None:
-        with nullcontext() if isinstance(tensor, FakeTensor) else _outside_the_trace():
+        with nullcontext() if isinstance(tensor, FakeTensor) else outside_the_trace():
             super()._follow_tensor(path, tensor)
 
     def _follow_object(self, path: str, value: object) -> None:
@@ -120,7 +120,7 @@ class Recording(Snapshot):
 
 
 @contextmanager
-def _outside_the_trace() -> Iterator[None]:
+def outside_the_trace() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 

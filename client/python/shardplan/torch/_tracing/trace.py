@@ -126,6 +126,7 @@ class Capture:
         result_shapes: By leaf, of the results that are no scalars.
         usual_seeds: The loss, or without one every result that can have a gradient.
         conditions: On the values of the arguments. It is no capture of a call that fails one.
+        read_arguments: The positions of the tensors without whose values it could not be made.
     """
 
     def __init__(
@@ -146,6 +147,9 @@ class Capture:
         self.reads, self.reads_grad_mode = exported.call.reads, exported.call.grad_mode.was_asked
         self._shows_checkpoints = self.is_training and (grad_enabled or not self.reads_grad_mode)
         self.conditions = exported.conditions
+        self.read_arguments = frozenset(
+            at for x in self.conditions if not x.is_check for at in x.recipe.arguments
+        )
         self.state = frozenset(exported.inputs.keys() - set(exported.arguments))
         self.trained = frozenset(name for name, frozen in exported.parameters.items() if not frozen)
         leaves = ((LOSS, exported.loss), *enumerate(exported.results))
