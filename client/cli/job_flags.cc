@@ -17,7 +17,7 @@
 ABSL_FLAG(std::string, sequence, "", "the tokens in one sequence");
 ABSL_FLAG(std::string, batch, "", "the sequences in one optimizer step");
 ABSL_FLAG(std::string, trainer, "",
-          "megatron (the default), torchtitan or shardplan");
+          "megatron (the default), torchtitan, paddleformers or shardplan");
 ABSL_FLAG(std::optional<bool>, overlap_data_parallel, std::nullopt,
           "gather weights and reduce gradients while kernels run");
 ABSL_FLAG(std::optional<bool>, overlap_tensor_parallel, std::nullopt,

@@ -47,10 +47,10 @@ Name TransformerWriter::Attention(const Name& x,
 TransformerWriter::Heads TransformerWriter::Project(const Name& x) {
   const int64_t width = model_.head_width;
   const int64_t groups = model_.key_value_heads;
-  const Name input = ForColumns(x);
+  Name gathered;
   const auto project = [&](absl::string_view name, int64_t count) {
-    return Linear(name, input, model_.hidden, count * width, Cut::kColumns,
-                  model_.query_key_value_bias);
+    return Linear(name, ForColumns(x, gathered), model_.hidden, count * width,
+                  Cut::kColumns, model_.query_key_value_bias);
   };
   const auto by_head = [&](const Name& y) {
     return graph_.Reshape(y, {0, 0, -1, width});

@@ -92,6 +92,9 @@ std::vector<std::string> Caveats(const JobQuery& query, const Job& job,
          "All-to-alls are not overlapped, nor sent once for each node as by "
          "DeepEP, so layouts with experts across nodes are priced too slow and "
          "ranked too low."},
+        {job.trainer.name == Trainer::Name::kPaddleFormers,
+         "None of the published runs is of PaddleFormers. It is priced with "
+         "torchtitan's rates, so expect a larger error, or calibrate."},
         {job.trainer.name != Trainer::Name::kMegatron,
          "This trainer's rates come from older kernels and from devices with a "
          "power cap, so do not choose a trainer by these times."}}) {

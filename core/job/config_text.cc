@@ -1,6 +1,7 @@
 #include "core/job/config_text.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -64,6 +65,17 @@ std::optional<std::string> WhyUnevenMlp(absl::string_view trainer, int tensor,
   }
   return WhyUneven(trainer, tensor, model.experts.shared_width,
                    "hidden units of the shared experts");
+}
+
+std::optional<std::string> WhyUnevenWeights(absl::string_view trainer,
+                                            int tensor,
+                                            const Transformer& model) {
+  for (const auto& [count, what] :
+       {std::pair(model.key_value_heads, "key and value heads"),
+        std::pair(model.vocabulary, "tokens of the vocabulary")}) {
+    if (auto why = WhyUneven(trainer, tensor, count, what)) return why;
+  }
+  return WhyUnevenMlp(trainer, tensor, model);
 }
 
 }  // namespace shardplan

@@ -16,7 +16,7 @@ namespace shardplan {
 std::string Wrap(absl::string_view indent,
                  const std::vector<std::string>& words);
 
-// For a shell or for Python.
+// For a shell, Python or YAML.
 std::string Comment(absl::string_view text);
 
 // As both a shell's programs and Python read it.
@@ -37,6 +37,11 @@ std::optional<std::string> WhyUneven(absl::string_view trainer, int tensor,
 // The same for the hidden units of the MLPs that every token passes.
 std::optional<std::string> WhyUnevenMlp(absl::string_view trainer, int tensor,
                                         const Transformer& model);
+
+// The same for those, the key and value heads, and the vocabulary.
+std::optional<std::string> WhyUnevenWeights(absl::string_view trainer,
+                                            int tensor,
+                                            const Transformer& model);
 
 }  // namespace shardplan
 

@@ -15,7 +15,12 @@
 namespace shardplan {
 
 struct Trainer {
-  enum class Name : uint8_t { kMegatron, kTorchtitan, kShardplan };
+  enum class Name : uint8_t {
+    kMegatron,
+    kTorchtitan,
+    kPaddleFormers,
+    kShardplan
+  };
 
   Name name = Name::kMegatron;
   bool overlap_data_parallel = false;

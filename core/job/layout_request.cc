@@ -59,8 +59,9 @@ LayoutRequest RequestFor(const Job& job, const Layout& layout) {
   // Pipelines reduce gradients only after the last microbatch, unless
   // Megatron-FSDP shares out the weights.
   const bool flat =
-      layout.zero <= 1 ? megatron
-                       : layout.pipeline > 1 && (layout.zero == 2 || !megatron);
+      layout.zero <= 1
+          ? megatron || job.trainer.name == Trainer::Name::kPaddleFormers
+          : layout.pipeline > 1 && (layout.zero == 2 || !megatron);
   // Alone, context parallelism is a ring, which Megatron-LM overlaps too.
   const bool ring =
       megatron && layout.tensor == 1 && job.trainer.overlap_tensor_parallel;

@@ -186,8 +186,10 @@ std::vector<Layout> LayoutSpace::Leaves(Layout layout, int64_t most_tries) {
     layout.virtual_stages = first + i;
     // Whatever rules out one number rules out all above it.
     if (!Passes(Fixed(layout))) break;
-    if (!only_runnable_ || !WhyNotRunnable(*job_, layout)) {
-      leaves.push_back(layout);
+    if (only_runnable_ && WhyNotRunnable(*job_, layout)) continue;
+    Layout& leaf = leaves.emplace_back(layout);
+    if (only_runnable_ && leaf.stage_layers.empty()) {
+      leaf.stage_layers = ForcedStageLayers(*job_, leaf);
     }
   }
   return leaves;

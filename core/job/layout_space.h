@@ -1,5 +1,6 @@
 // The layouts that a job can have, as a tree that decides a few fields at each
-// level. The stage_layers are not in it, unless the request fixes them.
+// level. The stage_layers are not in it, unless the request or the trainer
+// fixes them.
 #ifndef SHARDPLAN_CORE_JOB_LAYOUT_SPACE_H_
 #define SHARDPLAN_CORE_JOB_LAYOUT_SPACE_H_
 

@@ -27,10 +27,10 @@ Name TransformerWriter::Activate(std::vector<Name> inputs) {
 
 Name TransformerWriter::Mlp(absl::string_view prefix, const Name& x,
                             int64_t width) {
-  const Name input = ForColumns(x);
+  Name gathered;
   const auto widen = [&](absl::string_view name, int64_t to) {
-    return Linear(absl::StrCat(prefix, name), input, model_.hidden, to,
-                  Cut::kColumns, model_.mlp_bias);
+    return Linear(absl::StrCat(prefix, name), ForColumns(x, gathered),
+                  model_.hidden, to, Cut::kColumns, model_.mlp_bias);
   };
   Name y;
   if (!model_.gated_mlp) {

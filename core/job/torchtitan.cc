@@ -228,12 +228,7 @@ std::optional<std::string> WhyTorchtitanCannotRun(const Job& job,
   if (model.has_experts()) {
     if (auto why = WhyNotTheseExperts(layout)) return why;
   }
-  for (const auto& [count, what] :
-       {std::pair(model.key_value_heads, "key and value heads"),
-        std::pair(model.vocabulary, "tokens of the vocabulary")}) {
-    if (auto why = WhyUneven(kName, layout.tensor, count, what)) return why;
-  }
-  return WhyUnevenMlp(kName, layout.tensor, model);
+  return WhyUnevenWeights(kName, layout.tensor, model);
 }
 
 std::string TorchtitanConfig(const Job& job, const Layout& layout) {

@@ -7,6 +7,7 @@
 #include "core/job/bridge.h"
 #include "core/job/config_text.h"
 #include "core/job/megatron.h"
+#include "core/job/paddleformers.h"
 #include "core/job/torchtitan.h"
 
 namespace shardplan {
@@ -34,6 +35,10 @@ constexpr KnownTrainer kTrainers[] = {
       .fused = true},
      WhyTorchtitanCannotRun,
      TorchtitanConfig},
+    {"paddleformers",
+     {.name = Trainer::Name::kPaddleFormers, .overlap_data_parallel = true},
+     WhyPaddleFormersCannotRun,
+     PaddleFormersConfig},
     {"shardplan",
      {.name = Trainer::Name::kShardplan,
       .overlap_data_parallel = true,
@@ -55,7 +60,8 @@ absl::StatusOr<Trainer> SettleTrainer(const TrainerSpec& spec) {
           : std::ranges::find(kTrainers, spec.name, &KnownTrainer::name);
   if (known == std::end(kTrainers)) {
     return Invalid("trainer.name: got ", Quote(spec.name),
-                   ", but the trainers are megatron, torchtitan and shardplan");
+                   ", but the trainers are megatron, torchtitan, paddleformers "
+                   "and shardplan");
   }
   Trainer trainer = known->defaults;
   trainer.overlap_data_parallel =
@@ -78,6 +84,16 @@ bool OverlapsTensorParallelism(const Job& job, const Layout& layout) {
   // Its buffers are mapped into the memory of a node's other devices.
   return job.trainer.overlap_tensor_parallel && layout.sequence_parallel &&
          layout.tensor > 1 && layout.tensor <= job.device.devices_per_node;
+}
+
+bool GathersForEachMatmul(const Job& job) {
+  return job.trainer.name == Trainer::Name::kPaddleFormers &&
+         !BuiltByPaddleFleet(job.model);
+}
+
+std::vector<int> ForcedStageLayers(const Job& job, const Layout& layout) {
+  if (job.trainer.name != Trainer::Name::kPaddleFormers) return {};
+  return PaddleFormersStageLayers(job, layout);
 }
 
 std::optional<std::string> WhyNotRunnable(const Job& job,

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -30,9 +31,18 @@ absl::string_view TrainerName(Trainer::Name name);
 // matmuls. Both the price and the config go by this.
 bool OverlapsTensorParallelism(const Job& job, const Layout& layout);
 
+// Whether matmuls that read the same activations each gather and keep their own
+// copy, and each reduce their own part of its gradient.
+bool GathersForEachMatmul(const Job& job);
+
+// The stage_layers of a runnable layout whose trainer cannot take every split:
+// the most even that it can take. Otherwise empty.
+std::vector<int> ForcedStageLayers(const Job& job, const Layout& layout);
+
 // A sentence on why the job's trainer cannot run the layout, or nothing if it
 // can. `layout` passes CheckLayout, except that its stage_layers may be empty:
-// the search calls this for every layout, and takes any split to be runnable.
+// the search calls this for every layout, and then takes the forced split, or
+// any if none is forced, to be runnable.
 std::optional<std::string> WhyNotRunnable(const Job& job, const Layout& layout);
 
 // What to give the trainer, or else a comment that says why it cannot be done.

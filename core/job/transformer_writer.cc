@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/job/trainers.h"
 
 namespace shardplan {
 
@@ -118,12 +119,24 @@ Name TransformerWriter::ForColumns(const Name& x) {
                      layout_.recompute != LayerRecompute::kNone);
 }
 
+// For each of several matmuls that read `x`. `gathered` starts empty.
+Name TransformerWriter::ForColumns(const Name& x, Name& gathered) {
+  if (GathersForEachMatmul(job_) && sequence_ != mesh_.context) {
+    // Readers of one tensor would share a gather, so each gets its own view.
+    return ForColumns(Move(x, {mesh_.data, sequence_, {}}));
+  }
+  if (gathered.empty()) gathered = ForColumns(x);
+  return gathered;
+}
+
 Name TransformerWriter::AddResult(const Name& x, Name result, bool ends_layer) {
   if (model_.norms_results) result = Norm("result_norm", result, model_.hidden);
   result = Dropout(result, model_.residual_dropout);
-  // Megatron-LM replays a layer to its end, although no gradient needs the last
+  // These replay a layer to its end, although no gradient needs the last
   // matmul's result. A kernel whose gradient reads its inputs has that effect.
-  if (ends_layer && megatron_ && layout_.recompute == LayerRecompute::kFull) {
+  const bool replays_all =
+      megatron_ || job_.trainer.name == Trainer::Name::kPaddleFormers;
+  if (ends_layer && replays_all && layout_.recompute == LayerRecompute::kFull) {
     return Pointwise("add", {x, result});
   }
   return graph_.Op("add", {x, result});

@@ -44,6 +44,7 @@ class TransformerWriter {
   Name Pointwise(absl::string_view name, std::vector<Name> inputs);
   Name Move(const Name& x, DimCuts cuts);
   Name ForColumns(const Name& x);
+  Name ForColumns(const Name& x, Name& gathered);
   Name AddResult(const Name& x, Name result, bool ends_layer);
   Name Embed();
   Name TokenLosses(const Name& x);

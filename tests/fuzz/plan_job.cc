@@ -112,6 +112,7 @@ constexpr absl::string_view kJob =
 constexpr absl::string_view kVariations[] = {
     "with_requests: true limit: 1",
     "trainer { name: 'torchtitan' fused: true gradient_dtype: 'bfloat16' }",
+    "trainer { name: 'paddleformers' } layout { pipeline: 2 }",
     "hardware { memory_bytes: 1000 } layout { pipeline: 1 }",
     R"pb(layout { tensor: 2 sequence_parallel: true recompute: SELECTIVE }
          measured {
@@ -172,7 +173,8 @@ Texts Words() {
   std::set<std::string> words = {
       "a100-80gb",      "b200",    "megatron",          "torchtitan",
       "shardplan",      "float32", "bfloat16",          "eager",
-      "full_attention", "relu2",   "sliding_attention", "rope_parameters"};
+      "full_attention", "relu2",   "sliding_attention", "rope_parameters",
+      "paddleformers"};
   for (const ModelType& type : ModelTypes()) {
     words.insert(type.fixed.type);
     for (const ConfigKey& key : type.keys) {

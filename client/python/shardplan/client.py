@@ -286,7 +286,8 @@ class Client:
             hardware: With its number of devices.
             sequence_length: The tokens in one sequence.
             global_batch: How many sequences one optimizer step takes.
-            trainer: "megatron", "torchtitan" or "shardplan", or a Trainer with its switches.
+            trainer: "megatron", "torchtitan", "paddleformers" or "shardplan", or a Trainer with
+                its switches.
             layout: What is already decided. The rest is searched.
             limit: How many candidates to return at most.
             measured: Scales every time in the answer, so that this one is predicted exactly.

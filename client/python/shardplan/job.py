@@ -65,7 +65,7 @@ class Trainer:
     """The program that trains. What is left at None is what that program does by default.
 
     Args:
-        name: "megatron", "torchtitan" or "shardplan".
+        name: "megatron", "torchtitan", "paddleformers" or "shardplan".
         overlap_data_parallel: Whether weights are gathered and gradients reduced while kernels run.
         overlap_tensor_parallel: Whether tensor parallelism's collectives run beside their matmuls.
         gradient_dtype: "float32" or "bfloat16": how gradients are accumulated and reduced.

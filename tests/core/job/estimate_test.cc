@@ -101,6 +101,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(Case{"llama", {"megatron"}}, Case{"gemma2", {"torchtitan"}},
                     Case{"gpt2", {"megatron", false, false, "bfloat16", false}},
                     Case{"deepseek_v3", {"megatron"}},
+                    Case{"llama", {"paddleformers"}},
                     Case{"deepseek_v3", {"shardplan"}}),
     [](const testing::TestParamInfo<Case>& info) {
       return info.param.model_type + "_" + info.param.trainer.name;

@@ -112,6 +112,38 @@ INSTANTIATE_TEST_SUITE_P(
       return info.param.model_type;
     });
 
+TEST(LayoutSearchTest, KeepsToTheSplitsThatATrainerTakes) {
+  for (const auto& [type, layers] :
+       {std::pair("llama", 7.0), std::pair("qwen3", 8.0)}) {
+    SCOPED_TRACE(type);
+    JobQuery query = SmallJob(type, "paddleformers");
+    query.model["num_hidden_layers"] = layers;
+    // So large a head makes any other trainer's best split uneven.
+    query.model["vocab_size"] = 128000.0;
+    query.global_batch = 8;
+    const Job job = SettleJob(query).value();
+    const PartialLayout fixed = {
+        .pipeline = 4, .virtual_stages = 2, .micro_batch = 1};
+    const std::vector<Candidate> found =
+        SearchLayouts(job, fixed, 1, BuiltinRules(), Stop())->candidates;
+    std::vector<int> want(8, 1);
+    want.back() = static_cast<int>(layers) - 7;
+    EXPECT_EQ(found.at(0).layout.stage_layers, want);
+    EXPECT_EQ(WhyNotRunnable(job, found[0].layout), std::nullopt);
+  }
+}
+
+TEST(LayoutSearchTest, FindsNoneBetterForPaddleFormers) {
+  for (const char* type : {"llama", "qwen3"}) {
+    SCOPED_TRACE(type);
+    JobQuery query = SmallJob(type, "paddleformers");
+    query.model["num_hidden_layers"] = 4.0;
+    query.model["vocab_size"] = 32000.0;
+    const Job job = SettleJob(query).value();
+    ExpectBestOfEachDegrees(job, {}, PriceAll(job, {}));
+  }
+}
+
 // These have too many splits for the search to try them all.
 TEST(LayoutSearchTest, MovesLayersToTheBestSplit) {
   JobQuery query = SmallJob("llama");

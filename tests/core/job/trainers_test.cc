@@ -2,9 +2,11 @@
 #include "core/job/trainers.h"
 
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_split.h"
 #include "core/job/hf_config.h"
+#include "core/job/layout_rules.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
@@ -25,9 +27,18 @@ Job JobOf(const char* trainer, const char* type, HfConfig keys = {}) {
           .trainer = SettleTrainer({.name = trainer}).value()};
 }
 
+Job PaddleJobWith(TrainerSpec switches, HfConfig keys = {}) {
+  Job job = JobOf("paddleformers", "llama", std::move(keys));
+  switches.name = "paddleformers";
+  job.trainer = SettleTrainer(switches).value();
+  return job;
+}
+
 std::string Config(const Job& job, Layout layout) {
   if (layout.stage_layers.empty()) {
-    layout.stage_layers = {static_cast<int>(job.model.layers.size())};
+    layout.stage_layers =
+        EvenStageLayers(static_cast<int>(job.model.layers.size()),
+                        layout.pipeline * layout.virtual_stages);
   }
   return ConfigFor(job, layout);
 }
@@ -43,6 +54,10 @@ TEST(TrainersTest, DefaultsAreTheTrainersOwn) {
     EXPECT_FALSE(trainer.overlap_tensor_parallel);
     EXPECT_EQ(trainer.gradient_dtype, DType::kFloat32);
   }
+  const Trainer paddle = SettleTrainer({.name = "paddleformers"}).value();
+  EXPECT_EQ(TrainerName(paddle.name), "paddleformers");
+  EXPECT_TRUE(paddle.overlap_data_parallel);
+  EXPECT_FALSE(paddle.overlap_tensor_parallel || paddle.fused);
 }
 
 TEST(TrainersTest, TheRequestOverridesDefaults) {
@@ -70,6 +85,9 @@ TEST(TrainersTest, ErrorsNameTheField) {
 TEST(TrainersTest, SaysWhyALayoutCannotRun) {
   const Job titan = JobOf("torchtitan", "llama");
   const Job titan_experts = JobOf("torchtitan", "mixtral");
+  const Job paddle = JobOf("paddleformers", "llama");
+  const Job paddle_experts = JobOf("paddleformers", "deepseek_v3");
+  const Job qwen = JobOf("paddleformers", "qwen3");
   const struct {
     absl::string_view want;
     Job job;
@@ -115,6 +133,86 @@ TEST(TrainersTest, SaysWhyALayoutCannotRun) {
        titan_experts,
        {.data = 2, .expert = 2},
        {.data = 2, .expert = 2, .zero = 2}},
+      {"no context parallelism", paddle, {.context = 2}, {}},
+      {"every other matmul",
+       paddle,
+       {.recompute = LayerRecompute::kSelective},
+       {.recompute = LayerRecompute::kFull}},
+      {"whole to one device",
+       paddle,
+       {.data = 2, .zero = 2},
+       {.data = 2, .zero = 3}},
+      {"ZeRO-3 only",
+       paddle,
+       {.data = 2, .tensor = 2, .zero = 3, .sequence_parallel = true},
+       {.data = 2, .tensor = 2, .zero = 1, .sequence_parallel = true}},
+      {"ZeRO-3 only",
+       paddle,
+       {.data = 2, .pipeline = 2, .zero = 3},
+       {.data = 2, .pipeline = 2, .zero = 1}},
+      {"ZeRO-3 only", paddle, {.zero = 3}, {.zero = 1}},
+      {"not for Qwen", qwen, {.data = 2, .zero = 3}, {.data = 2, .zero = 1}},
+      {"float32 gradients",
+       PaddleJobWith({.gradient_dtype = "bfloat16"}),
+       {.data = 2, .zero = 1},
+       {.data = 2, .zero = 3}},
+      {"outside the pipeline's",
+       PaddleJobWith({.overlap_data_parallel = false}),
+       {.data = 2, .pipeline = 2},
+       {.data = 2, .tensor = 2, .sequence_parallel = true}},
+      {"overlap_data_parallel must be false",
+       paddle,
+       {.data = 2},
+       {.tensor = 2, .sequence_parallel = true}},
+      {"needs ZeRO-1",
+       paddle_experts,
+       {.data = 2, .expert = 2},
+       {.data = 2, .expert = 2, .zero = 1}},
+      {"3 or more ranks",
+       paddle,
+       {.pipeline = 2, .virtual_stages = 2},
+       {.pipeline = 4, .virtual_stages = 2}},
+      {"twice as many microbatches",
+       paddle,
+       {.pipeline = 4, .virtual_stages = 2, .micro_batch = 4},
+       {.pipeline = 4, .virtual_stages = 2, .micro_batch = 2}},
+      {"but for the last",
+       paddle,
+       {.pipeline = 4, .virtual_stages = 3},
+       {.pipeline = 4, .virtual_stages = 4}},
+      {"but for the last",
+       paddle,
+       {.pipeline = 3, .virtual_stages = 2, .stage_layers = {5, 5, 5, 5, 5, 7}},
+       {.pipeline = 3,
+        .virtual_stages = 2,
+        .stage_layers = {6, 6, 6, 6, 6, 2}}},
+      {"Qwen's stages", qwen, {.pipeline = 3}, {.pipeline = 4}},
+      {"Qwen's stages",
+       qwen,
+       {.pipeline = 2, .stage_layers = {17, 15}},
+       {.pipeline = 2, .stage_layers = {16, 16}}},
+      {"whole nodes",
+       paddle_experts,
+       {.data = 16, .pipeline = 2, .expert = 4, .zero = 1},
+       {.data = 16, .pipeline = 2, .expert = 8, .zero = 1}},
+      {"an expert's hidden units", paddle_experts, {.expert_tensor = 2}, {}},
+      {"at least the tensor",
+       paddle_experts,
+       {.tensor = 2, .sequence_parallel = true},
+       {.tensor = 2, .expert = 2, .sequence_parallel = true}},
+      {"Without sequence parallelism",
+       paddle,
+       {.tensor = 2},
+       {.tensor = 2, .sequence_parallel = true}},
+      {"q_lora_rank",
+       JobOf("paddleformers", "deepseek_v3",
+             {{"q_lora_rank", std::monostate()}}),
+       {.tensor = 2, .expert = 2, .sequence_parallel = true},
+       {}},
+      {"8 key and value heads",
+       JobOf("paddleformers", "mistral"),
+       {.tensor = 16, .sequence_parallel = true},
+       {.tensor = 8, .sequence_parallel = true}},
   };
   for (const auto& c : kCases) {
     SCOPED_TRACE(c.want);
@@ -129,6 +227,7 @@ TEST(TrainersTest, SaysWhyALayoutCannotRun) {
 TEST(TrainersTest, ConfigsSwitchOnWhatWasPriced) {
   const Job megatron = JobOf("megatron", "llama");
   const Job titan = JobOf("torchtitan", "llama");
+  const Job paddle = JobOf("paddleformers", "llama");
   const Job bridge = JobOf("shardplan", "llama");
   const struct {
     absl::string_view why;
@@ -187,6 +286,36 @@ TEST(TrainersTest, ConfigsSwitchOnWhatWasPriced) {
        {},
        "activation_remat=None",
        "WARNING"},
+      {"the embedding is the first item of a stage",
+       paddle,
+       {.pipeline = 3, .stage_layers = {0, 20, 12}},
+       R"(pp_seg_method: "[0, 1, 21]")",
+       "empty_layers"},
+      {"interleaved stages are filled up",
+       paddle,
+       {.pipeline = 3, .virtual_stages = 2, .stage_layers = {6, 6, 6, 6, 6, 2}},
+       "num_empty_layers_add_in_tail: 4",
+       "pp_seg_method"},
+      {"a pipeline has its own switch for overlap",
+       paddle,
+       {.data = 2, .pipeline = 2, .stage_layers = {16, 16}, .zero = 1},
+       "pp_sharding_comm_overlap: true",
+       "stage1_overlap"},
+      {"its default would shard",
+       PaddleJobWith({.overlap_data_parallel = false}),
+       {.data = 2},
+       R"(sharding: "")",
+       "WARNING"},
+      {"the fused kernel knows only SiLU",
+       PaddleJobWith({.fused = true}, {{"hidden_act", "gelu"}}),
+       {},
+       "fuses the rotary",
+       "fuse_swiglu: true"},
+      {"Qwen needs another package",
+       JobOf("paddleformers", "qwen2"),
+       {},
+       "paddlefleet",
+       "WARNING"},
       {"the bridge runs a whole batch",
        bridge,
        {.data = 4, .tensor = 2, .micro_batch = 4},
@@ -241,6 +370,8 @@ TEST(TrainersTest, WarnsOfAnotherModel) {
       {"'linear'", "torchtitan", "qwen3", {{"rope_scaling.type", "linear"}}},
       {"dropout", "torchtitan", "llama", {{"attention_dropout", 0.1}}},
       {"your_model_config", "torchtitan", "nemotron"},
+      {"mixtral", "paddleformers", "mixtral"},
+      {"llama", "paddleformers", "llama", {{"head_dim", 64.0}}},
   };
   for (const auto& c : kCases) {
     SCOPED_TRACE(c.want);

@@ -58,6 +58,8 @@ def per_layer(client, model, layout, read, **more):
         ({"gradient_dtype": "bfloat16"}, {"zero": 1}, 4 + 12 / 4),
         ("torchtitan", {"zero": 2}, 2 + 16 / 4),
         ("torchtitan", {"zero": 3}, 16 / 4),
+        ("paddleformers", {"zero": 1}, 6 + 12 / 4),
+        ("paddleformers", {"zero": 3}, 18 / 4),
     ],
 )
 def test_the_bytes_of_a_parameter(client, trainer, layout, bytes_each):
@@ -91,6 +93,18 @@ def test_the_activations_of_a_layer(client, layout, bytes_each):
     assert held / (LENGTH * HIDDEN) == pytest.approx(bytes_each, rel=0.01)
 
 
+def test_paddleformers_keeps_five_gathered_inputs_where_torchtitan_keeps_two(client):
+    def saved(best):
+        memory = best.stages[0].memory
+        return memory.activations_bytes + memory.copies_bytes
+
+    paddle, titan = (
+        per_layer(client, LLAMA, SEQUENCE, saved, trainer={"name": name, "fused": True})
+        for name in ("paddleformers", "torchtitan")
+    )
+    assert (paddle - titan) / ACTIVATION_BYTES == pytest.approx(3, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("model", "trainer", "layout", "activations"),
     [
@@ -98,6 +112,9 @@ def test_the_activations_of_a_layer(client, layout, bytes_each):
         (LLAMA, "megatron", {"tensor": 4, "recompute": "FULL"}, 6 * 2 * 3 / 4),
         (LLAMA, "megatron", SEQUENCE, 10 * 3 / 4),
         (LLAMA, "torchtitan", SEQUENCE, 8 * 3 / 4),
+        # Each of the five matmuls that widen gathers for itself, and reduces its own gradient.
+        (LLAMA, "paddleformers", SEQUENCE, 14 * 3 / 4),
+        (LLAMA, "paddleformers", {**SEQUENCE, "recompute": "FULL"}, 21 * 3 / 4),
         # Keys and values are a quarter as wide. Each is gathered twice, and scattered once.
         (LLAMA, "megatron", {"context": 4}, 6 / 4 * 3 / 4),
         # Each token goes to two experts and back, in both passes.
