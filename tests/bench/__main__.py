@@ -16,6 +16,7 @@ from tests.bench import (
     inference,
     jobs,
     overload,
+    paddle_rules,
     page,
     peaks,
     plan,
@@ -34,6 +35,7 @@ from tests.bench.report import Figure, print_figures
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Figure]]] = {
     "inference": inference.measure,
+    "paddle": paddle_rules.measure,
     "reshard": reshard.measure,
     "plan": plan.measure,
     "hard": hard.measure,

@@ -11,18 +11,18 @@ _IS_MET = {"at most": operator.le, "at least": operator.ge, "under": operator.lt
 
 @dataclass(frozen=True)
 class Figure:
-    """`basis` says what the value was worked out from."""
+    """`basis` says what the value was worked out from. Without a `bound` there is no target."""
 
     name: str
     value: float
     unit: str
-    bound: Literal["at most", "at least", "under"]
+    bound: Literal["at most", "at least", "under"] | None
     target: float
     basis: str
 
     @property
     def is_met(self) -> bool:
-        return bool(_IS_MET[self.bound](self.value, self.target))
+        return not self.bound or bool(_IS_MET[self.bound](self.value, self.target))
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def print_figures(figures: Iterable[Figure]) -> None:
             [
                 figure.name,
                 f"{_number(figure.value)}{figure.unit}",
-                f"{figure.bound} {figure.target:g}{figure.unit}",
-                "met" if figure.is_met else "MISSED",
+                f"{figure.bound} {figure.target:g}{figure.unit}" if figure.bound else "none",
+                "" if not figure.bound else "met" if figure.is_met else "MISSED",
                 figure.basis,
             ]
             for figure in figures

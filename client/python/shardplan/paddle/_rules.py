@@ -1,0 +1,194 @@
+"""A stand-in for Paddle's SPMD rules, which asks the server."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paddle.base import core
+
+from shardplan import _checks
+from shardplan.catalog import Operand, Rule
+from shardplan.client import Client
+from shardplan.errors import InvalidArgumentError, NotFoundError
+from shardplan.inference import Answer, Query
+from shardplan.paddle import _convert
+from shardplan.paddle._rule_forms import BACKWARD_IS_GRADIENT, FORMS, Form, as_paddle_runs_it
+from shardplan.placement import Mesh, MeshDim, Tensor
+
+DistAttrs = list[core.TensorDistAttr | list[core.TensorDistAttr]]
+"""A TensorDistAttr for each operand, or a list of them for a list. An absent one is empty."""
+
+# Paddle's callers look a rule up anew for every op.
+_CATALOGS: weakref.WeakKeyDictionary[Client, dict[str, Rule]] = weakref.WeakKeyDictionary()
+
+
+def get_spmd_rule(client: Client, op: str) -> "SpmdRule":
+    """Stands in for `paddle.base.core.get_phi_spmd_rule(op)`, and knows every op of the server."""
+    if client not in _CATALOGS:
+        _CATALOGS[client] = client.list_rules()
+    if _checks.text("op", op) not in _CATALOGS[client]:
+        raise NotFoundError(f"op: got {op!r}, expected one of those in client.list_rules()")
+    return SpmdRule(client, op, _CATALOGS[client])
+
+
+class SpmdRule:
+    """One op's rule. Its methods take and return what those of Paddle's own rule do.
+
+    The arguments are a DistTensorSpec for each operand, or a list of them for a list, and then
+    the attributes. An empty `DistTensorSpec()` is an absent operand.
+    """
+
+    def __init__(self, client: Client, op: str, catalog: dict[str, Rule]) -> None:
+        self._client, self._op, self._catalog = client, op, catalog
+
+    def infer_forward(self, *args: Any) -> tuple[DistAttrs, DistAttrs]:
+        """The placements of the inputs and of the outputs, following those of the inputs."""
+        return self._infer(self._op, args, reverse=False)
+
+    def infer_backward(self, *args: Any) -> tuple[DistAttrs, DistAttrs]:
+        """The same, following the outputs, which come after the inputs in `args`.
+
+        Where Paddle's method is the rule of the op's gradient, so is this one.
+        """
+        if self._op in BACKWARD_IS_GRADIENT:
+            return self._infer(self._op + "_grad", args, reverse=False)
+        return self._infer(self._op, args, reverse=True)
+
+    def _infer(self, op: str, args: Sequence[Any], reverse: bool) -> tuple[DistAttrs, DistAttrs]:
+        form = FORMS.get(op, Form())
+        rule = self._catalog[form.op or op]
+        mesh, operands = _read_operands(args)
+        attrs = _read_attrs(args, rule, form)
+        if form.skipped_operand is not None:
+            del operands[form.skipped_operand : form.skipped_operand + 1]
+        first_output = len(operands) - len(rule.outputs) * (reverse or _is_listed(rule))
+        inputs, outputs = _flat(operands[:first_output]), _flat(operands[first_output:])
+        if not _is_listed(rule):
+            # Callers are careless about the shapes of outputs that they do not cut.
+            outputs = [x if x and any(x.cuts) else None for x in outputs]
+        elif not reverse:
+            outputs = [x and Tensor(x.shape, dtype=x.dtype) for x in outputs]
+        query = Query(rule.op, mesh, inputs, attrs, outputs=outputs, reverse=reverse)
+        answer = self._ask(as_paddle_runs_it(query))
+        given = _dist_attrs(answer.inputs[form.unlisted_inputs :], mesh)
+        results = _dist_attrs([*answer.outputs, *[None] * form.spare_output], mesh)
+        return (
+            given if _is_listed(rule) else _grouped(rule.inputs, given),
+            _grouped(rule.outputs, results) if op.endswith("_grad") else results,
+        )
+
+    def _ask(self, query: Query) -> Answer:
+        """Leaves out the cuts that need more of Paddle's runtime than its own answers do."""
+        while True:
+            answer = self._client.infer(**vars(query))
+            unmet = _unmet_mesh_dims(query, answer)
+            if not unmet:
+                return answer
+            query = dataclasses.replace(
+                query, inputs=_uncut(query.inputs, unmet), outputs=_uncut(query.outputs, unmet)
+            )
+
+
+def _is_listed(rule: Rule) -> bool:
+    """Whether it serves any op, by taking a list of inputs and a list of outputs."""
+    return [(x.name, x.is_list) for x in rule.outputs] == [("outputs", True)]
+
+
+def _is_operand(arg: Any) -> bool:
+    return isinstance(arg[0] if isinstance(arg, list) and arg else arg, core.DistTensorSpec)
+
+
+def _read_operands(args: Sequence[Any]) -> tuple[Mesh, list[list[Tensor | None]]]:
+    """The mesh that they are all on, and each operand's tensors."""
+    meshes: dict[Mesh, str] = {}
+
+    def read(field: str, spec: Any) -> Tensor | None:
+        if _checks.instance(field, spec, core.DistTensorSpec).process_mesh().empty():
+            if any(spec.shape):
+                raise _checks.mismatch(f"{field}.process_mesh", None, "the mesh that it is on")
+            return None
+        meshes.setdefault(_convert.from_process_mesh(spec.process_mesh()), field)
+        tensor = _convert.from_spec(spec, "", field)
+        is_bool = any(reduce in ("any", "all") for _, reduce in tensor.partial)
+        return dataclasses.replace(tensor, dtype="bool") if is_bool else tensor
+
+    operands = [
+        list(_checks.each(f"args[{i}]", arg, read))
+        if isinstance(arg, list)
+        else [read(f"args[{i}]", arg)]
+        for i, arg in enumerate(args)
+        if _is_operand(arg)
+    ]
+    if not meshes:
+        raise _checks.mismatch("args", args, "a DistTensorSpec that has a process mesh")
+    (mesh, first), *others = meshes.items()
+    for other, field in others:
+        raise InvalidArgumentError(
+            f"{field}.process_mesh: got {other}, expected that of {first}, {mesh}, "
+            "because shardplan places an op's operands on one mesh"
+        )
+    return mesh, operands
+
+
+def _read_attrs(args: Sequence[Any], rule: Rule, form: Form) -> dict[str, object]:
+    names = [attr.name for attr in rule.attrs] if form.attrs is None else form.attrs.split()
+    given = [(f"args[{i}]", arg) for i, arg in enumerate(args) if not _is_operand(arg)]
+    if len(given) > len(names):
+        takes = f"only these attributes: {', '.join(names)}" if names else "no attributes"
+        raise _checks.mismatch(*given[len(names)], f"nothing more, as the rule takes {takes}")
+    attrs = dict(form.assumed)
+    for name, (field, value) in zip(names, given, strict=False):
+        if isinstance(value, core.DataType | core.VarDesc.VarType):
+            is_set = value != core.DataType.UNDEFINED
+            value = _convert.from_dtype(value, field) if is_set else "undefined"
+        attrs[name] = value
+    attrs.pop("_", None)
+    return attrs
+
+
+def _unmet_mesh_dims(query: Query, answer: Answer) -> set[MeshDim]:
+    owed = {obligation.kind: obligation.mesh_dims for obligation in answer.obligations}
+    unmet = set(owed.get("global_count", ()))
+    if query.op == "squeeze" and (x := answer.inputs[0]):
+        # Paddle's kernel would also drop a dim of which some process holds one row.
+        axes: Any = (query.attrs or {}).get("axis") or range(len(x.shape))
+        for size, cuts in ((x.shape[axis], x.cuts[axis]) for axis in axes if x.shape):
+            if size < 0 or 1 in _shard_sizes(size, cuts, query.mesh):
+                unmet.update(cuts[-1:])
+    return unmet
+
+
+def _shard_sizes(size: int, cuts: Iterable[MeshDim], mesh: Mesh) -> set[int]:
+    sizes = {size}
+    for dim in cuts:
+        chunks = {n: -(-n // mesh.shape[mesh.dim_index(dim)]) for n in sizes if n}
+        sizes = {rows for n, chunk in chunks.items() for rows in (chunk, n % chunk)}
+    return sizes
+
+
+def _uncut(tensors: Iterable[Tensor | None], mesh_dims: set[MeshDim]) -> list[Tensor | None]:
+    return [
+        tensor
+        and dataclasses.replace(
+            tensor, cuts=tuple(tuple(d for d in cuts if d not in mesh_dims) for cuts in tensor.cuts)
+        )
+        for tensor in tensors
+    ]
+
+
+def _flat(operands: list[list[Tensor | None]]) -> list[Tensor | None]:
+    return [tensor for tensors in operands for tensor in tensors]
+
+
+def _dist_attrs(tensors: Iterable[Tensor | None], mesh: Mesh) -> DistAttrs:
+    return [_convert.to_dist_attr(x, mesh) if x else core.TensorDistAttr() for x in tensors]
+
+
+def _grouped(operands: Sequence[Operand], flat: DistAttrs) -> DistAttrs:
+    """An op has at most one list among its inputs, and one among its outputs."""
+    for first, operand in enumerate(operands):
+        if operand.is_list:
+            end = len(flat) - len(operands) + first + 1
+            return [*flat[:first], flat[first:end], *flat[end:]]
+    return flat

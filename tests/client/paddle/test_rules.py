@@ -1,0 +1,215 @@
+"""`get_spmd_rule` beside Paddle's own rules, with Paddle's objects in and out."""
+
+import itertools
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.base import core
+
+import shardplan.paddle as sp
+from shardplan import Client, InvalidArgumentError, Mesh, NotFoundError, Tensor
+
+MESH = Mesh([2, 2], ["x", "y"], [3, 2, 1, 0])
+ABSENT = core.DistTensorSpec()
+ACTIVATIONS = """
+    celu elu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit logsigmoid mish relu relu6
+    selu sigmoid silu softplus softshrink softsign stanh swish tanh tanh_shrink thresholded_relu
+"""
+BINARY = (
+    "add divide elementwise_pow fmax fmin heaviside maximum minimum multiply remainder subtract"
+)
+
+
+@pytest.fixture(scope="module")
+def client(server_address):
+    with Client(server_address) as connected:
+        yield connected
+
+
+def spec(shape, cuts=None, partial=()):
+    return sp.to_spec(Tensor(shape, cuts, partial), MESH)
+
+
+def every_spec(shape, most_cuts=2):
+    """Each way to cut the dims that are not of size 1, each of them once."""
+    for cuts in itertools.product(*([None, "x", "y"] if n > 1 else [None] for n in shape)):
+        used = [dim for dim in cuts if dim]
+        if len(set(used)) == len(used) <= most_cuts:
+            yield spec(shape, cuts)
+
+
+def shown(result):
+    """A result's placements, nested as they are."""
+    if isinstance(result, list | tuple):
+        return list(map(shown, result))
+    assert type(result) is core.TensorDistAttr
+    if not result.process_mesh:
+        return None
+    assert sp.from_process_mesh(result.process_mesh) == MESH
+    tensor = sp.from_dist_attr([-1] * len(result.multi_dims_mapping), result)
+    partial = "".join(f" {kind}({dim})" for dim, kind in tensor.partial)
+    return f"[{','.join(''.join(dims) or '-' for dims in tensor.cuts)}]{partial}"
+
+
+def assert_as_paddle(client, op, method, *args):
+    ours = getattr(sp.get_spmd_rule(client, op), method)(*args)
+    assert shown(ours) == shown(getattr(core.get_phi_spmd_rule(op), method)(*args)), args
+
+
+@pytest.mark.parametrize("op", ACTIVATIONS.split())
+def test_activations_are_paddles(client, op):
+    for x in every_spec([4, 1, 8]):
+        assert_as_paddle(client, op, "infer_forward", x)
+        assert_as_paddle(client, op, "infer_backward", spec([4, 1, 8]), x)
+
+
+def test_gelu_and_its_gradient_are_paddles(client):
+    for x in every_spec([4, 1, 8]):
+        assert_as_paddle(client, "gelu", "infer_forward", x, True)
+        assert_as_paddle(client, "gelu", "infer_backward", x, x, True)
+
+
+@pytest.mark.parametrize("op", BINARY.split())
+@pytest.mark.parametrize("shapes", [([4, 1, 8], [4, 6, 8]), ([4, 6, 1], [1, 8]), ([4, 6, 8], [1])])
+def test_broadcasts_are_paddles(client, op, shapes):
+    x, y = map(spec, shapes)
+    for cut in every_spec(shapes[0]):
+        assert_as_paddle(client, op, "infer_forward", cut, y)
+    for cut in every_spec(shapes[1]):
+        assert_as_paddle(client, op, "infer_forward", x, cut)
+    for out in every_spec([4, 6, 8]):
+        assert_as_paddle(client, op, "infer_backward", x, y, out)
+
+
+def test_a_broadcast_operands_gradient_is_a_partial_sum(client):
+    """Paddle registers no rule under such a name, but any op of the server can be asked."""
+    rule = sp.get_spmd_rule(client, "multiply_grad")
+    result = rule.infer_forward(spec([4, 1]), spec([4, 8]), spec([4, 8], ["x", "y"]), -1)
+    assert shown(result) == [["[x,-]", "[x,y]", "[x,y]"], ["[x,-] sum(y)", "[x,y]"]]
+
+
+@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=2))
+def test_matmul_is_paddles(client, flags):
+    x, y = spec([2, 4, 4]), spec([4, 4])
+    for cut in every_spec([2, 4, 4]):
+        assert_as_paddle(client, "matmul", "infer_forward", cut, y, *flags)
+        assert_as_paddle(client, "matmul", "infer_backward", x, y, cut, *flags)
+    for cut in every_spec([4, 4]):
+        assert_as_paddle(client, "matmul", "infer_forward", x, cut, *flags)
+
+
+@pytest.mark.parametrize(
+    ("op", "attr", "out_shape"),
+    [("softmax", -1, [4, 6, 8]), ("softmax", 1, [4, 6, 8]), ("transpose", [2, 0, 1], [8, 4, 6])],
+)
+def test_softmax_and_transpose_are_paddles(client, op, attr, out_shape):
+    for x in every_spec([4, 6, 8]):
+        assert_as_paddle(client, op, "infer_forward", x, attr)
+    for out in every_spec(out_shape):
+        assert_as_paddle(client, op, "infer_backward", spec([4, 6, 8]), out, attr)
+
+
+@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize("axis", [[], [0]])
+def test_unique_is_paddles(client, flags, axis):
+    for x in every_spec([4, 8]):
+        assert_as_paddle(client, "unique", "infer_forward", x, *flags, axis, paddle.int64)
+
+
+def test_nonzero_is_paddles(client):
+    for x in every_spec([4, 8], most_cuts=1):
+        assert_as_paddle(client, "nonzero", "infer_forward", x)
+    for out in every_spec([6, 2], most_cuts=1):
+        assert_as_paddle(client, "nonzero", "infer_backward", spec([4, 8]), out)
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_min_is_paddles_unless_that_would_add_minima(client, keepdim):
+    for cuts in ([None, None, None], ["x", None, "y"], ["y", None, None]):
+        assert_as_paddle(client, "min", "infer_forward", spec([4, 6, 8], cuts), [1], keepdim)
+    arguments = spec([4, 8], ["x", "y"]), [1], False
+    assert shown(core.get_phi_spmd_rule("min").infer_forward(*arguments))[1] == ["[x] sum(y)"]
+    assert shown(sp.get_spmd_rule(client, "min").infer_forward(*arguments))[1] == ["[x] min(y)"]
+
+
+@pytest.mark.parametrize(
+    ("why", "op", "args", "want"),
+    [
+        (
+            "the bias of scale is not told",
+            "scale",
+            [spec([4], partial={"x": "sum"})],
+            [["[-]"], ["[-]"]],
+        ),
+        (
+            "Paddle's kernel counts only its own classes",
+            "label_smooth",
+            [spec([4, 8], ["x", "y"]), ABSENT, 0.1],
+            [["[x,-]", None], ["[x,-]"]],
+        ),
+        (
+            "a shard of one row would be squeezed",
+            "squeeze",
+            [spec([2, 1, 8], ["x", None, "y"]), []],
+            [["[-,-,y]"], ["[-,y]"]],
+        ),
+        (
+            "the shapes show groups",
+            "conv2d",
+            [spec([4, 8, 2, 2], ["x", None, None, None]), spec([8, 2, 3, 3], ["y", -1, -1, -1])],
+            [["[x,-,-,-]", "[-,-,-,-]"], ["[x,-,-,-]"]],
+        ),
+        (
+            "a static graph has a kernel for cut classes",
+            "softmax_with_cross_entropy",
+            [spec([4, 8], ["x", "y"]), spec([4, 1]), False, True, True, -100, -1],
+            [["[x,y]", "[x,-]"], ["[x,y]", "[x,-]"]],
+        ),
+        (
+            "a list stays a list",
+            "concat",
+            [[spec([4, 8], ["x", "y"]), spec([4, 8])], 1],
+            [[["[x,-]", "[x,-]"]], ["[x,-]"]],
+        ),
+        (
+            "attributes have their defaults",
+            "matmul",
+            [spec([4, 8], [None, "x"]), spec([8, 4])],
+            [["[-,x]", "[x,-]"], ["[-,-] sum(x)"]],
+        ),
+    ],
+)
+def test_answer(client, why, op, args, want):
+    assert shown(sp.get_spmd_rule(client, op).infer_forward(*args)) == want, why
+
+
+def elsewhere():
+    return sp.to_spec(Tensor([4]), sp.from_process_mesh(dist.ProcessMesh([4, 5])))
+
+
+def with_split_factor():
+    attr = sp.to_dist_attr(Tensor([4], ["x"]), MESH)
+    attr._set_split_factor(0, 2)
+    return core.DistTensorSpec([4], attr)
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "message"),
+    [
+        ("add", [spec([4]), elsewhere()], r"args\[1\].process_mesh: got .* that of args\[0\]"),
+        ("concat", [[spec([4]), with_split_factor()], 0], r"args\[0\]\[1\].split_factor: got 2"),
+        ("relu", [core.DistTensorSpec([4], core.TensorDistAttr())], r"args\[0\].process_mesh"),
+        ("softmax", [spec([4]), 0, True], r"args\[2\]: got True, .* only these attributes: axis"),
+        ("softmax", [spec([4]), 3], "attrs.axis: got axis 3"),
+        ("relu", [], "expected a DistTensorSpec"),
+    ],
+)
+def test_what_cannot_be_stated_is_refused_by_name(client, op, args, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        sp.get_spmd_rule(client, op).infer_forward(*args)
+
+
+def test_an_unknown_op_is_not_found(client):
+    with pytest.raises(NotFoundError, match="'rulu'"):
+        sp.get_spmd_rule(client, "rulu")
