@@ -1,12 +1,16 @@
 #include "client/cli/rule_lookup.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 
 namespace shardplan::cli {
 
 const Rule* FindRule(const v1::ListRulesResponse& rules, absl::string_view op) {
   for (const Rule& rule : rules.rules()) {
-    if (rule.op() == op) return &rule;
+    // An op and its in-place twin have one rule.
+    if (absl::StripSuffix(rule.op(), "_") == absl::StripSuffix(op, "_")) {
+      return &rule;
+    }
   }
   return nullptr;
 }

@@ -45,11 +45,13 @@ SignatureText::SignatureText(const Rule& rule, const Signature& signature)
 }
 
 std::string SignatureText::InputName(int flat) const {
-  return OperandName(rule_.inputs, flat, signature_.inputs.size());
+  return OperandName((signature_.form ? *signature_.form : rule_).inputs, flat,
+                     signature_.inputs.size());
 }
 
 std::string SignatureText::OutputName(int flat) const {
-  return OperandName(rule_.outputs, flat, signature_.outputs.size());
+  return OperandName((signature_.form ? *signature_.form : rule_).outputs, flat,
+                     signature_.outputs.size());
 }
 
 std::string SignatureText::DimName(Dim dim) const {

@@ -30,6 +30,22 @@ AttrSpec DeclareText(absl::string_view name, AttrType type,
   return spec;
 }
 
+// The name of a dtype that is given by name, or by its number in Paddle's
+// VarType. Empty if the value is neither.
+absl::string_view DTypeText(const AttrValue& value) {
+  constexpr std::pair<double, absl::string_view> kNumbered[] = {
+      {-1, kUndefinedDType}, {0, "bool"},      {1, "int16"},
+      {2, "int32"},          {3, "int64"},     {4, "float16"},
+      {5, "float32"},        {6, "float64"},   {20, "uint8"},
+      {21, "int8"},          {22, "bfloat16"}, {23, "complex64"},
+      {24, "complex128"}};
+  if (const auto* text = std::get_if<absl::string_view>(&value)) return *text;
+  for (const auto& [number, name] : kNumbered) {
+    if (value == AttrValue(number)) return name;
+  }
+  return "";
+}
+
 bool FitsText(const AttrSpec& spec, absl::string_view text) {
   if (!spec.choices.empty()) {
     return std::count(spec.choices.begin(), spec.choices.end(), text) > 0;
@@ -38,7 +54,8 @@ bool FitsText(const AttrSpec& spec, absl::string_view text) {
     case AttrType::kStr:
       return true;
     case AttrType::kFloat:  // JSON has no number for these.
-      return text == "inf" || text == "-inf";
+      return text == "inf" || text == "-inf" ||
+             (text == "nan" && spec.is_scalar);
     case AttrType::kDType:
       return ParseDType(text).has_value() ||
              (text == kUndefinedDType &&
@@ -49,9 +66,11 @@ bool FitsText(const AttrSpec& spec, absl::string_view text) {
 }
 
 bool Fits(const AttrSpec& spec, const AttrValue& value) {
+  if (spec.type == AttrType::kDType) return FitsText(spec, DTypeText(value));
+  if (spec.is_scalar && std::holds_alternative<bool>(value)) return true;
   if (const auto* number = std::get_if<double>(&value)) {
     return spec.type == AttrType::kFloat
-               ? !std::isnan(*number)
+               ? spec.is_scalar || !std::isnan(*number)
                : spec.type == AttrType::kInt && ToInteger(*number).has_value();
   }
   if (const auto* text = std::get_if<absl::string_view>(&value)) {
@@ -136,6 +155,12 @@ AttrSpec Float(absl::string_view name, std::optional<double> preset) {
   return Declare<double>(name, AttrType::kFloat, preset);
 }
 
+AttrSpec Scalar(absl::string_view name, std::optional<double> preset) {
+  AttrSpec spec = Float(name, preset);
+  spec.is_scalar = true;
+  return spec;
+}
+
 AttrSpec Str(absl::string_view name, const char* preset) {
   return DeclareText(name, AttrType::kStr, preset);
 }
@@ -213,7 +238,9 @@ int64_t Attrs::Int(absl::string_view name) const {
 
 double Attrs::Float(absl::string_view name) const {
   const AttrValue& value = Get(name);
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? 1 : 0;
   if (const auto* text = std::get_if<absl::string_view>(&value)) {
+    if (*text == "nan") return std::numeric_limits<double>::quiet_NaN();
     return *text == "inf" ? HUGE_VAL : -HUGE_VAL;
   }
   return std::get<double>(value);
@@ -224,7 +251,7 @@ absl::string_view Attrs::Str(absl::string_view name) const {
 }
 
 std::optional<DType> Attrs::Type(absl::string_view name) const {
-  return ParseDType(Str(name));
+  return ParseDType(DTypeText(Get(name)));
 }
 
 absl::Span<const int64_t> Attrs::Ints(absl::string_view name) const {

@@ -40,6 +40,7 @@ struct AttrSpec {
   std::optional<AttrValue> default_value;  // Unset: required.
   absl::string_view alias;                 // A second spelling of the name.
   std::vector<absl::string_view> choices;  // Of text. Empty: any.
+  bool is_scalar = false;  // A float that may also be NaN or a bool.
 
   AttrSpec Or(absl::string_view second_spelling) &&;
   AttrSpec OneOf(std::initializer_list<absl::string_view> allowed) &&;
@@ -50,8 +51,11 @@ using AttrSpecs = std::vector<AttrSpec>;
 AttrSpec Bool(absl::string_view name, std::optional<bool> preset = {});
 AttrSpec Int(absl::string_view name, std::optional<int64_t> preset = {});
 AttrSpec Float(absl::string_view name, std::optional<double> preset = {});
+// A value for a tensor's elements, whatever their dtype.
+AttrSpec Scalar(absl::string_view name, std::optional<double> preset = {});
 AttrSpec Str(absl::string_view name, const char* preset = nullptr);
 // A preset of "undefined" also lets callers give that: it means "not set".
+// A number is read as in Paddle's legacy programs, where -1 is "undefined".
 AttrSpec Type(absl::string_view name, const char* preset = nullptr);
 AttrSpec Ints(absl::string_view name);
 AttrSpec Ints(absl::string_view name, std::initializer_list<int64_t> preset);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <memory>
 #include <numeric>
 #include <string>
 
@@ -43,8 +44,17 @@ void RuleRegistry::Add(Rule rule, GradientSpec gradient) {
   Add(std::move(rule));
 }
 
+void RuleRegistry::Add(Rule rule, GradientSpec gradient, GradientSpec paddles) {
+  Rule derived = DeriveGradient(rule, std::move(gradient));
+  derived.second_form =
+      std::make_shared<Rule>(DeriveGradient(rule, std::move(paddles)));
+  Add(std::move(derived));
+  Add(std::move(rule));
+}
+
 void RuleRegistry::AddAlias(absl::string_view alias, absl::string_view op,
-                            std::initializer_list<Spelling> spellings) {
+                            std::initializer_list<Spelling> spellings,
+                            const AttrSpecs& own) {
   for (const absl::string_view suffix : {"", "_grad"}) {
     const Rule* original = Find(absl::StrCat(op, suffix));
     if (original == nullptr) continue;
@@ -54,6 +64,11 @@ void RuleRegistry::AddAlias(absl::string_view alias, absl::string_view op,
       for (const auto& [name, second_spelling] : spellings) {
         if (attr.name == name) attr.alias = second_spelling;
       }
+    }
+    for (const AttrSpec& attr : own) {
+      const auto same =
+          std::ranges::find(rule.attrs, attr.name, &AttrSpec::name);
+      (same == rule.attrs.end() ? rule.attrs.emplace_back() : *same) = attr;
     }
     Add(std::move(rule));
   }

@@ -29,9 +29,13 @@ class RuleRegistry {
   void Add(Rule rule);
   // Also adds "<op>_grad".
   void Add(Rule rule, GradientSpec gradient);
-  // Adds another name for `op`, and for its gradient if it has one.
+  // And gives that a second form, with the operands of Paddle's gradient op.
+  void Add(Rule rule, GradientSpec gradient, GradientSpec paddles);
+  // Adds another name for `op`, and for its gradient if it has one. Each of
+  // `own` replaces the attribute of its name, or follows the others.
   void AddAlias(absl::string_view alias, absl::string_view op,
-                std::initializer_list<Spelling> spellings = {});
+                std::initializer_list<Spelling> spellings = {},
+                const AttrSpecs& own = {});
 
   // Null if there is none.
   const Rule* Find(absl::string_view op) const;

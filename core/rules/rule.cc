@@ -22,17 +22,23 @@ void AddArguments(absl::Span<const TensorSpec> tensors, bool from_outputs,
   }
 }
 
+bool TakesSoMany(const OperandSpecs& operands, size_t count) {
+  const int given = static_cast<int>(count);
+  for (int i = given; i < operands.size(); ++i) {
+    if (!operands[i].is_optional) return false;
+  }
+  return given <= operands.size() || operands.has_list();
+}
+
 // Checks which inputs are there, and adds omitted optional ones as absent.
 absl::Status CompleteInputs(const Rule& rule, Arguments& inputs) {
   const int given = static_cast<int>(inputs.size());
-  bool count_fits = given <= rule.inputs.size() || rule.inputs.has_list();
-  for (int i = given; i < rule.inputs.size(); ++i) {
-    count_fits = count_fits && rule.inputs[i].is_optional;
-    inputs.push_back({.request_index = i});
-  }
-  if (!count_fits) {
+  if (!TakesSoMany(rule.inputs, given)) {
     return Invalid("inputs: got ", given, given == 1 ? " tensor" : " tensors",
                    ", but ", rule.op, " takes (", rule.inputs.ToString(), ")");
+  }
+  for (int i = given; i < rule.inputs.size(); ++i) {
+    inputs.push_back({.request_index = i});
   }
   for (int i = 0; i < rule.inputs.size(); ++i) {
     if (rule.inputs[i].is_optional) continue;
@@ -44,6 +50,20 @@ absl::Status CompleteInputs(const Rule& rule, Arguments& inputs) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Signature> ApplyForm(const Rule& rule,
+                                    absl::Span<const TensorSpec> inputs,
+                                    absl::Span<const TensorSpec> outputs,
+                                    absl::Span<const Attr> attrs) {
+  OpCall call;
+  call.op = rule.op;
+  call.allowed = rule.allowed;
+  AddArguments(inputs, /*from_outputs=*/false, call.inputs);
+  AddArguments(outputs, /*from_outputs=*/true, call.outputs);
+  RETURN_IF_ERROR(CompleteInputs(rule, call.inputs));
+  RETURN_IF_ERROR(call.attrs.Bind(rule.op, rule.attrs, attrs));
+  return rule.signature(call);
 }
 
 }  // namespace
@@ -87,14 +107,17 @@ absl::StatusOr<Signature> ApplyRule(const Rule& rule,
                                     absl::Span<const TensorSpec> inputs,
                                     absl::Span<const TensorSpec> outputs,
                                     absl::Span<const Attr> attrs) {
-  OpCall call;
-  call.op = rule.op;
-  call.allowed = rule.allowed;
-  AddArguments(inputs, /*from_outputs=*/false, call.inputs);
-  AddArguments(outputs, /*from_outputs=*/true, call.outputs);
-  RETURN_IF_ERROR(CompleteInputs(rule, call.inputs));
-  RETURN_IF_ERROR(call.attrs.Bind(rule.op, rule.attrs, attrs));
-  return rule.signature(call);
+  absl::StatusOr<Signature> signature = ApplyForm(rule, inputs, outputs, attrs);
+  const Rule* const form = rule.second_form.get();
+  if (signature.ok() || form == nullptr) return signature;
+  absl::StatusOr<Signature> second = ApplyForm(*form, inputs, outputs, attrs);
+  if (second.ok()) second->form = form;
+  // The number of inputs tells which form's error the caller can use.
+  if (second.ok() || (!TakesSoMany(rule.inputs, inputs.size()) &&
+                      TakesSoMany(form->inputs, inputs.size()))) {
+    signature = std::move(second);
+  }
+  return signature;
 }
 
 }  // namespace shardplan

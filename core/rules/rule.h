@@ -3,6 +3,7 @@
 #define SHARDPLAN_CORE_RULES_RULE_H_
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -73,6 +74,9 @@ struct Rule {
   std::string alias_of;      // The op that this one is another name for.
   bool is_gradient = false;  // Whether it was derived from a forward rule.
   ObligationSet allowed;     // For its calls. Only a RuleBook's copy has any.
+  // The same op with Paddle's operands, where those are not the ones above. It
+  // answers the calls that do not fit this rule.
+  std::shared_ptr<const Rule> second_form;
 };
 
 // Checks one call against `rule`, and returns its signature. `outputs` are

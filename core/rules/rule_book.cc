@@ -1,7 +1,9 @@
 #include "core/rules/rule_book.h"
 
+#include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
@@ -34,6 +36,12 @@ absl::StatusOr<const Rule*> RuleBook::Find(absl::string_view op) {
   }
   const auto forward = custom_.find(absl::StripSuffix(op, "_grad"));
   if (forward == custom_.end() || forward->second.is_gradient) {
+    // Working in place, which Paddle marks with a last "_", changes no
+    // placement. This comes last so that custom rules may have such names.
+    const std::string twin = absl::EndsWith(op, "_")
+                                 ? std::string(absl::StripSuffix(op, "_"))
+                                 : absl::StrCat(op, "_");
+    if (builtin_.Find(twin) != nullptr) return Find(twin);
     return builtin_.NotFound(op);
   }
   return &custom_.emplace(op, DeriveGradient(forward->second, {}))

@@ -120,6 +120,8 @@ struct Routing {
   Dim arrived;       // The rows once they are sent, which that cut spares.
 };
 
+struct Rule;
+
 struct Signature {
   struct DimEntry {
     int64_t size;
@@ -135,6 +137,8 @@ struct Signature {
 
   // Per linear group: the partial kinds that its members may keep together.
   absl::InlinedVector<ReduceSet, 4> linear_kinds;
+  // Set if the operands are those of the rule's second form.
+  const Rule* form = nullptr;
   bool is_gradient = false;
   bool random = false;          // Owes distinct seeds, even if nothing is cut.
   bool all_or_nothing = false;  // If a reduced factor would be cut, cut none.

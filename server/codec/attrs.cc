@@ -1,5 +1,7 @@
 #include "server/codec/attrs.h"
 
+#include <algorithm>
+#include <cmath>
 #include <string>
 #include <variant>
 
@@ -11,6 +13,17 @@ namespace shardplan::server {
 namespace {
 
 using ::google::protobuf::Value;
+
+// What Paddle's programs note on their ops, and the attributes that only choose
+// a kernel. None bears on a placement or a shape.
+constexpr absl::string_view kPassedOver[] = {
+    "Scale_out",    "Scale_x",          "Scale_y",
+    "chunk_id",     "force_cpu",        "force_fp32_output",
+    "in_dtype",     "mkldnn_data_type", "onednn_data_type",
+    "op_callstack", "op_device",        "op_namescope",
+    "op_role",      "op_role_var",      "stop_gradient",
+    "struct_name",  "use_cudnn",        "use_mkldnn",
+    "use_onednn",   "use_quantizer",    "with_quant_attr"};
 
 std::string Describe(const Value& value) {
   switch (value.kind_case()) {
@@ -35,7 +48,9 @@ absl::Status DecodeValue(absl::string_view name, const Value& message,
     return absl::StrCat("attrs[", Quote(name), "]");
   };
   absl::Status known = CheckKnownFields(message);
-  if (message.has_number_value()) {
+  if (std::isnan(message.number_value())) {
+    value = absl::string_view("nan");  // A plan repeats it, and JSON has none.
+  } else if (message.has_number_value()) {
     value = message.number_value();
   } else if (message.has_bool_value()) {
     value = message.bool_value();
@@ -67,6 +82,7 @@ absl::Status DecodeAttrs(const google::protobuf::Struct& message,
   const absl::Status known = CheckKnownFields(message);
   if (!known.ok()) return Within("attrs", known);
   for (const auto* entry : SortedEntries(message.fields())) {
+    if (std::ranges::count(kPassedOver, entry->first) > 0) continue;
     Attr& attr = attrs.emplace_back();
     attr.name = entry->first;
     RETURN_IF_ERROR(DecodeValue(attr.name, entry->second, attr.value));

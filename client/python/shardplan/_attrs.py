@@ -62,8 +62,8 @@ def _scalar(field: str, value: Any) -> struct_pb2.Value:
     if isinstance(value, str):
         return struct_pb2.Value(string_value=_checks.text(field, value))
     if isinstance(value, float):
-        if math.isinf(value):
-            return struct_pb2.Value(string_value=str(value))
+        if not math.isfinite(value):
+            return struct_pb2.Value(string_value=str(float(value)))
         return struct_pb2.Value(number_value=value)
     if isinstance(value, SupportsIndex) and not _checks.is_sequence(value):
         return struct_pb2.Value(number_value=_double(field, int(value.__index__())))

@@ -188,14 +188,40 @@ absl::StatusOr<Signature> ScaledDotProductAttention(const OpCall& call) {
   return op.Random(drops).Build();
 }
 
+// Paddle's GPU kernels round the positions of their by-products up to tiles of
+// 128. Its programs state that for softmax, but not for softmax_lse, so the
+// caller's own tensor decides. Padded shards are no blocks of a padded whole.
+Dim StoredPositions(const OpCall& call, SignatureBuilder& op, Dim positions,
+                    int output, size_t axis, bool in_tiles) {
+  constexpr int64_t kTile = 128;
+  const int64_t size = op.SizeOf(positions);
+  const bool given =
+      call.HasOutput(output) && axis < call.outputs[output].shape.size();
+  const int64_t stated =
+      given ? call.outputs[output].shape[axis] : kUnknownSize;
+  if (stated != kUnknownSize) in_tiles = stated != size && stated % kTile == 0;
+  if (!in_tiles) return positions;
+  return op.KeepWhole(positions).WholeDim(
+      size == kUnknownSize ? size
+                           : MultiplySizes(CeilDivide(size, kTile), kTile));
+}
+
 // Declares q, k, v and all outputs of Paddle's ops.
 absl::StatusOr<AttentionDims> Flash(const OpCall& call, SignatureBuilder& op,
                                     int64_t window = 0) {
   ASSIGN_OR_RETURN(const AttentionDims d, Attend(call, op, kPaddle, window));
-  const bool gives_weights = call.attrs.Bool("return_softmax");
-  if (gives_weights && call.attrs.Bool("causal")) op.KeepWhole(d.queries);
-  op.OutputIf(gives_weights, d.PerQuery() + d.keys);
-  op.Output(d.PerQuery(), DType::kFloat32);
+  constexpr int kSoftmax = 1, kLse = 2;
+  if (call.attrs.Bool("return_softmax")) {
+    op.KeepWhole(d.queries);
+    op.Output({d.batch, d.heads,
+               StoredPositions(call, op, d.queries, kSoftmax, 2, true),
+               StoredPositions(call, op, d.keys, kSoftmax, 3, true)});
+  } else {
+    op.OutputIf(false, {});
+  }
+  op.Output(
+      {d.batch, d.heads, StoredPositions(call, op, d.queries, kLse, 2, false)},
+      DType::kFloat32);
   op.Output(op.WholeDim(2), DType::kInt64).Separate();
   op.Random(call.attrs.Float("dropout") != 0 && !call.attrs.Bool("is_test"));
   return d;

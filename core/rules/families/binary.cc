@@ -7,8 +7,8 @@ namespace {
 // The inputs in which an op is linear.
 enum class Linear { kNo, kJointly, kInEither, kInDividend };
 
-// Some gradients take Paddle's `axis`: where in the longer operand the shorter
-// one starts. At -1 their ends are aligned.
+// Legacy ops and some gradients take Paddle's `axis`: where in the longer
+// operand the shorter one starts. At -1 their ends are aligned.
 absl::StatusOr<Dims> Align(const OpCall& call, SignatureBuilder& op) {
   if (!call.attrs.Has("axis") || call.attrs.Int("axis") == -1) {
     return op.BroadcastInputs();
@@ -43,7 +43,9 @@ absl::StatusOr<Signature> MaskedFill(const OpCall& call) {
 }
 
 absl::StatusOr<Signature> Compare(const OpCall& call) {
-  return SignatureBuilder(call).Elementwise(DType::kBool).Build();
+  SignatureBuilder op(call);
+  ASSIGN_OR_RETURN(const Dims dims, Align(call, op));
+  return op.Output(dims, DType::kBool).Build();
 }
 
 absl::StatusOr<Signature> Where(const OpCall& call) {
@@ -80,8 +82,10 @@ absl::StatusOr<Signature> Swiglu(const OpCall& call) {
 }  // namespace
 
 void AddBinaryRules(RuleRegistry& registry) {
-  const auto binary = [](const char* op, const SignatureFunction& signature) {
-    return Rule{.op = op, .inputs = "x, y", .signature = signature};
+  const auto binary = [](const char* op, const SignatureFunction& signature,
+                         const AttrSpecs& attrs = {}) {
+    return Rule{
+        .op = op, .inputs = "x, y", .attrs = attrs, .signature = signature};
   };
   const AttrSpecs axis = {Int("axis", -1)};
   for (const char* op : {"add", "subtract"}) {
@@ -95,18 +99,21 @@ void AddBinaryRules(RuleRegistry& registry) {
                {.inputs = "x, y, out, out_grad",
                 .attrs = axis,
                 .lead = Lead::kGradients});
-  for (const char* op :
-       {"atan2", "elementwise_binary", "elementwise_pow", "fmax", "fmin",
-        "heaviside", "maximum", "minimum", "remainder"}) {
+  for (const char* op : {"atan2", "elementwise_binary", "fmax", "fmin",
+                         "heaviside", "maximum", "minimum", "remainder"}) {
     registry.Add(binary(op, Binary<Linear::kNo>), {.lead = Lead::kGradients});
   }
+  registry.Add(binary("elementwise_pow", Binary<Linear::kNo>, axis),
+               {.lead = Lead::kGradients});
   for (const char* op : {"bitwise_and", "bitwise_or", "bitwise_xor",
                          "floor_divide", "trunc_divide"}) {
     registry.Add(binary(op, Binary<Linear::kNo>));
   }
-  for (const char* op :
-       {"equal", "greater_equal", "greater_than", "less_equal", "less_than",
-        "logical_and", "logical_or", "logical_xor", "not_equal"}) {
+  for (const char* op : {"equal", "greater_equal", "greater_than", "less_equal",
+                         "less_than", "not_equal"}) {
+    registry.Add(binary(op, Compare, axis));
+  }
+  for (const char* op : {"logical_and", "logical_or", "logical_xor"}) {
     registry.Add(binary(op, Compare));
   }
   registry.Add({.op = "add_n", .inputs = "inputs[]", .signature = AddN},
@@ -117,12 +124,17 @@ void AddBinaryRules(RuleRegistry& registry) {
                {.outputs = "x_grad, y_grad",
                 .shape_only = "x, y",
                 .lead = Lead::kGradients});
-  registry.Add(
-      {.op = "masked_fill",
-       .inputs = "x, mask",
-       .attrs = {Float("value", 0)},
-       .signature = MaskedFill},
-      {.outputs = "x_grad", .shape_only = "x", .lead = Lead::kGradients});
+  registry.Add({.op = "masked_fill",
+                .inputs = "x, mask, value?",
+                .attrs = {Scalar("value", 0)},
+                .signature = MaskedFill},
+               {.inputs = "x, mask, out_grad",
+                .outputs = "x_grad",
+                .shape_only = "x",
+                .lead = Lead::kGradients},
+               {.outputs = "x_grad, value_grad",
+                .shape_only = "x, value",
+                .lead = Lead::kGradients});
   const AttrSpec name = Str("name", "");
   registry.Add(
       {.op = "elementwise",
@@ -130,9 +142,9 @@ void AddBinaryRules(RuleRegistry& registry) {
        .attrs = {name, Type("dtype", "undefined"), Bool("random", false)},
        .signature = Elementwise},
       {.attrs = {{name}}, .lead = Lead::kGradients});
-  registry.AddAlias("elementwise_add", "add");
-  registry.AddAlias("elementwise_div", "divide");
-  registry.AddAlias("elementwise_mul", "multiply");
+  registry.AddAlias("elementwise_add", "add", {}, axis);
+  registry.AddAlias("elementwise_div", "divide", {}, axis);
+  registry.AddAlias("elementwise_mul", "multiply", {}, axis);
 }
 
 }  // namespace shardplan

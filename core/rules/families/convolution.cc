@@ -18,20 +18,11 @@ absl::StatusOr<int64_t> OutputSize(const OpCall& call, bool transposed,
   if (size == kUnknownSize || kernel == kUnknownSize) {
     return stated.empty() ? kUnknownSize : stated[dim];
   }
-  const absl::string_view algorithm = call.attrs.Str("padding_algorithm");
-  const auto paddings = call.attrs.Ints("paddings");
   const absl::int128 stride = call.attrs.Ints("strides")[dim];
-  absl::int128 dilation = call.attrs.Ints("dilations")[dim];
-  absl::int128 padding = 0;
-  if (algorithm == "SAME") {
-    dilation = 1;
-    const absl::int128 steps = (size + stride - 1) / stride;
-    padding = std::max<absl::int128>((steps - 1) * stride + kernel - size, 0);
-  } else if (algorithm == "EXPLICIT") {
-    padding = paddings.size() == dims
-                  ? 2 * paddings[dim]
-                  : paddings[2 * dim] + paddings[2 * dim + 1];
-  }
+  const absl::int128 dilation = call.attrs.Str("padding_algorithm") == "SAME"
+                                    ? 1
+                                    : call.attrs.Ints("dilations")[dim];
+  const absl::int128 padding = TotalPadding(call, dims, dim, size, kernel);
   const absl::int128 window = dilation * (kernel - 1) + 1;
   absl::int128 result = 0;
   if (transposed) {
@@ -66,7 +57,7 @@ absl::StatusOr<Signature> Convolution(const OpCall& call) {
     RETURN_IF_ERROR(CheckPerDim(call, "output_padding", kDims, 0, 0));
     RETURN_IF_ERROR(CheckPerDim(call, "output_size", kDims, 0, 1));
   }
-  const bool channels_last = call.attrs.Str("data_format").back() == 'C';
+  const bool channels_last = HasChannelsLast(call);
   const int64_t channels = call.Size(0, channels_last ? -1 : 1);
   ASSIGN_OR_RETURN(int64_t count, call.IntAtLeast("groups", 1));
   // A depthwise op has a group per channel, also if `groups` is left at 1.
@@ -119,9 +110,8 @@ void AddConvolutionRules(RuleRegistry& registry) {
   const AttrSpec paddings = Ints("paddings", {0, 0});
   const AttrSpec dilations = Ints("dilations", {1, 1});
   const AttrSpec groups = Int("groups", 1);
-  const AttrSpec algorithm =
-      Str("padding_algorithm", "EXPLICIT").OneOf({"EXPLICIT", "SAME", "VALID"});
-  const AttrSpec format = Str("data_format", "NCHW").OneOf({"NCHW", "NHWC"});
+  const AttrSpec algorithm = PaddingAlgorithm();
+  const AttrSpec format = DataFormat("NCHW");
   registry.Add(
       {.op = "conv2d",
        .inputs = "input, filter",
@@ -144,19 +134,17 @@ void AddConvolutionRules(RuleRegistry& registry) {
   const AttrSpec strides_3d = Ints("strides", {1, 1, 1});
   const AttrSpec paddings_3d = Ints("paddings", {0, 0, 0});
   const AttrSpec dilations_3d = Ints("dilations", {1, 1, 1});
-  const AttrSpec format_3d =
-      Str("data_format", "NCDHW").OneOf({"NCDHW", "NDHWC"});
   registry.Add({.op = "conv3d",
                 .inputs = "input, filter",
                 .attrs = {strides_3d, paddings_3d, algorithm, groups,
-                          dilations_3d, format_3d},
+                          dilations_3d, DataFormat("NCDHW")},
                 .signature = Convolution<3, Variant::kPlain>},
                {});
   registry.Add({.op = "conv3d_transpose",
                 .inputs = "x, filter",
                 .attrs = {strides_3d, paddings_3d, Ints("output_padding", {}),
                           Ints("output_size", {}), algorithm, groups,
-                          dilations_3d, format_3d},
+                          dilations_3d, format},
                 .signature = Convolution<3, Variant::kTransposed>},
                {});
 }

@@ -8,7 +8,9 @@ namespace shardplan {
 namespace {
 
 // Tokens compete for each expert's capacity, so routing needs them all. It does
-// not depend on their features.
+// not depend on their features. The slots of all experts may be one `kFlat`
+// dim.
+template <bool kFlat>
 absl::StatusOr<Signature> Dispatch(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckRank(0, 2));
   RETURN_IF_ERROR(call.CheckRank(1, 2));
@@ -24,21 +26,27 @@ absl::StatusOr<Signature> Dispatch(const OpCall& call) {
   const Dim choices = op.WholeDim(k);
   op.KeepWhole(tokens).Independent(x[1]).Expect(1, {tokens, experts});
   op.ExpectBroadcast(2, op.NewDim(1), experts);
-  const Dims slots = call.attrs.Bool("use_pad")
-                         ? Dims{experts, op.WholeDim(capacity)}
-                         : Dims{op.Product({tokens, choices})};
+  const bool padded = call.attrs.Bool("use_pad");
+  Dims slots =
+      padded ? Dims{experts, op.WholeDim(capacity)} : Dims{tokens, choices};
+  if (kFlat || !padded) slots = op.Product(slots);
   op.Output(slots + x[1]).Output({tokens, choices}, call.DTypeOf(1));
-  op.Output({choices, tokens}, DType::kInt64).Output(experts, DType::kInt64);
-  return op.Output({tokens, choices}, DType::kInt64).Build();
+  op.Output({choices, tokens}, DType::kInt32).Output(experts, DType::kInt64);
+  return op.Output({tokens, choices}, DType::kInt32).Build();
 }
 
+template <bool kFlat>
 absl::StatusOr<TensorSpecs> UndoDispatch(const OpCall& call) {
   constexpr int kWeights = 0, kDispatched = 3;
   const bool padded = call.attrs.Bool("use_pad");
   RETURN_IF_ERROR(call.CheckRank(kWeights, 2));
-  RETURN_IF_ERROR(call.CheckRank(kDispatched, padded ? 3 : 2));
+  RETURN_IF_ERROR(call.CheckRank(kDispatched, padded && !kFlat ? 3 : 2));
   const int64_t tokens = call.Size(kWeights, 0);
-  const int64_t experts = padded ? call.Size(kDispatched, 0) : kUnknownSize;
+  int64_t experts = padded ? call.Size(kDispatched, 0) : kUnknownSize;
+  if (kFlat && padded) {
+    ASSIGN_OR_RETURN(const int64_t capacity, call.IntAtLeast("capacity", 1));
+    experts = DivideSize(experts, capacity);
+  }
   return TensorSpecs{
       {.shape = {tokens, call.Size(kDispatched, -1)},
        .dtype = call.DTypeOf(kDispatched)},
@@ -179,24 +187,32 @@ absl::StatusOr<Signature> Experts(const OpCall& call) {
   return op.Output(routed(op.SizeOf(raised))).Build();
 }
 
-}  // namespace
-
-void AddExpertRules(RuleRegistry& registry) {
+template <bool kFlat>
+void AddDispatch(RuleRegistry& registry, const char* op) {
   registry.Add(
-      {.op = "moe_gate_dispatch_auto",
+      {.op = op,
        .inputs = "x, gate_logits, corr_bias?",
        .outputs = "y, combine_weights, scatter_index, expert_offset, expert_id",
        .attrs = {Int("k"), Int("capacity"), Bool("use_pad")},
-       .signature = Dispatch},
+       .signature = Dispatch<kFlat>},
       {.inputs = "combine_weights, scatter_index, expert_id, y_grad, "
                  "combine_weights_grad",
        .outputs = "x_grad, gate_logits_grad",
-       .recover = UndoDispatch});
-  registry.Add({.op = "moe_combine_auto",
-                .inputs = "x, combine_weights, scatter_index",
-                .outputs = "y",
-                .signature = Combine},
-               {});
+       .recover = UndoDispatch<kFlat>});
+}
+
+}  // namespace
+
+void AddExpertRules(RuleRegistry& registry) {
+  AddDispatch<true>(registry, "moe_gate_dispatch");
+  AddDispatch<false>(registry, "moe_gate_dispatch_auto");
+  Rule combine = {.op = "moe_combine_auto",
+                  .inputs = "x, combine_weights, scatter_index",
+                  .outputs = "y",
+                  .signature = Combine};
+  registry.Add(combine, {});
+  combine.op = "moe_combine";
+  registry.Add(combine, {.outputs = "x_grad, combine_weights_grad"});
   registry.Add({.op = "moe_experts",
                 .inputs = "x, up, down, expert_id, combine_weights, up_bias?, "
                           "down_bias?",

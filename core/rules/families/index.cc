@@ -220,12 +220,19 @@ void AddIndexRules(RuleRegistry& registry) {
       {.op = "one_hot", .attrs = {Int("num_classes")}, .signature = OneHot});
   registry.Add({"gather", "x, index", "out", axis, Gather<0>}, of_x);
   registry.Add(
-      {"index_select", "x, index", "out", axis, Gather<1>},
+      {"index_select",
+       "x, index",
+       "out",
+       {Int("axis", 0).Or("dim")},
+       Gather<1>},
       {.outputs = "x_grad", .shape_only = "x", .lead = Lead::kForwardOperands});
   registry.Add({"gather_nd", "x, index", "out", {}, GatherNd}, of_x);
   registry.Add({"index", "x, indices[]", "out", axis, Index}, of_x);
   registry.Add({"scatter_nd_add", "x, index, updates", "out", {}, ScatterNdAdd},
-               {.outputs = "x_grad, updates_grad", .shape_only = "x, updates"});
+               {.outputs = "x_grad, updates_grad", .shape_only = "x, updates"},
+               {.inputs = "index, updates, out_grad",
+                .outputs = "x_grad, updates_grad",
+                .shape_only = "updates"});
   registry.Add({.op = "scatter",
                 .inputs = "x, index, updates",
                 .attrs = {Bool("overwrite", true)},
@@ -240,16 +247,17 @@ void AddIndexRules(RuleRegistry& registry) {
                {.outputs = "x_grad, value_grad", .shape_only = "x, value"});
   registry.Add({.op = "take_along_axis",
                 .inputs = "arr, indices",
-                .attrs = {Int("axis")},
+                .attrs = {Int("axis").Or("Axis")},
                 .signature = TakeAlongAxis},
                {.outputs = "arr_grad", .shape_only = "arr"});
   registry.Add({.op = "put_along_axis",
                 .inputs = "arr, indices, values",
-                .attrs = {Int("axis"),
+                .attrs = {Int("axis").Or("Axis"),
                           Str("reduce", "assign")
+                              .Or("Reduce")
                               .OneOf({"assign", "add", "mul", "multiply",
                                       "mean", "amax", "amin"}),
-                          Bool("include_self", true)},
+                          Bool("include_self", true).Or("Include_self")},
                 .signature = PutAlongAxis},
                {.inputs = "arr, indices, values, out, out_grad",
                 .outputs = "arr_grad, values_grad"});

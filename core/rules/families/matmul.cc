@@ -93,6 +93,14 @@ absl::StatusOr<Signature> GemmEpilogue(const OpCall& call) {
   return op.OutputIf(activated, out, call.Promoted(0, 2)).Build();
 }
 
+// Paddle's gradient op takes no bias, which has a value for each column.
+absl::StatusOr<TensorSpecs> BiasLikeColumns(const OpCall& call) {
+  constexpr int kOutGrad = 3;
+  RETURN_IF_ERROR(call.CheckMinRank(kOutGrad, 1));
+  return TensorSpecs{
+      {.shape = {call.Size(kOutGrad, -1)}, .dtype = call.DTypeOf(kOutGrad)}};
+}
+
 // Sums a linear layer's gradients over all rows, onto optional accumulators.
 absl::StatusOr<Signature> ParamGradAdd(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckMinRank(0, 1));
@@ -207,14 +215,22 @@ void AddMatmulRules(RuleRegistry& registry) {
                 .attrs = {Bool("transpose_weight", false)},
                 .signature = Linear},
                {.shape_only = "bias"});
-  registry.Add(
-      {.op = "fused_gemm_epilogue",
-       .inputs = "x, y, bias",
-       .outputs = "out, reserve_space?",
-       .attrs = {Bool("trans_x"), Bool("trans_y"),
-                 Str("activation", "none").OneOf({"none", "relu", "gelu"})},
-       .signature = GemmEpilogue},
-      {.inputs = "x, y, bias, out_grad"});
+  const AttrSpecs transposes = {Bool("trans_x", false), Bool("trans_y", false)};
+  const AttrSpec activation =
+      Str("activation", "none").OneOf({"none", "relu", "gelu"});
+  registry.Add({.op = "fused_gemm_epilogue",
+                .inputs = "x, y, bias",
+                .outputs = "out, reserve_space?",
+                .attrs = {transposes[0], transposes[1], activation},
+                .signature = GemmEpilogue},
+               {.inputs = "x, y, bias, out_grad"},
+               {.inputs = "x, y, reserve_space?, out_grad",
+                .attrs = {{transposes[0], transposes[1],
+                           Str("activation", "none")
+                               .Or("activation_grad")
+                               .OneOf({"none", "relu", "gelu", "relu_grad",
+                                       "gelu_grad"})}},
+                .recover = BiasLikeColumns});
   registry.Add(
       {.op = "fused_linear_param_grad_add",
        .inputs = "x, dout, dweight?, dbias?",

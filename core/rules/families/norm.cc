@@ -4,7 +4,9 @@
 namespace shardplan {
 namespace {
 
-constexpr DType kStatistic = DType::kFloat32;
+DType Statistic(const OpCall& call) {
+  return call.DTypeOf(0) == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
 
 // Normalises the dims from `axis` on. The weights cover them, flat or not.
 absl::StatusOr<Signature> NormaliseFrom(const OpCall& call, int axis) {
@@ -14,7 +16,8 @@ absl::StatusOr<Signature> NormaliseFrom(const OpCall& call, int axis) {
   for (const int i : {1, 2})
     op.Expect(i, call.Rank(i) > 1 ? x.From(axis) : weights);
   op.KeepWhole(x.From(axis)).Output(x);
-  op.Output(x.Before(axis), kStatistic).Output(x.Before(axis), kStatistic);
+  op.Output(x.Before(axis), Statistic(call))
+      .Output(x.Before(axis), Statistic(call));
   return op.Build();
 }
 
@@ -46,7 +49,11 @@ absl::StatusOr<Signature> RmsNorm(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims x = op.Input(0);
   op.KeepWhole(x.From(axis)).Expect(1, x.From(axis));
-  return op.Output(x).Output(x.Before(axis), kStatistic).Build();
+  // Paddle states the rows of fused_rms_norm_ext as one dim.
+  const bool flat =
+      axis > 1 && call.HasOutput(1) && call.outputs[1].shape.size() == 1;
+  const Dims rows = flat ? op.Product(x.Before(axis)) : x.Before(axis);
+  return op.Output(x).Output(rows, Statistic(call)).Build();
 }
 
 int ChannelAxis(const OpCall& call) {
@@ -65,7 +72,7 @@ absl::StatusOr<Signature> BatchNorm(const OpCall& call) {
   if (!running) op.KeepWhole(x.Without(ChannelAxis(call)));
   op.Output(x);
   for (int i = 1; i <= 4; ++i) {
-    op.Expect(i, channels).Output(channels, kStatistic).Separate();
+    op.Expect(i, channels).Output(channels, Statistic(call)).Separate();
   }
   return op.OutputIf(false, {}).Build();  // Scratch, which has no placement.
 }
@@ -81,7 +88,9 @@ absl::StatusOr<Signature> InstanceNorm(const OpCall& call) {
   const Dims x = op.Input(0);
   const Dim instances = op.Product(x.Before(2));
   op.KeepWhole(x.From(2)).Avoid(x[1]).Expect(1, x[1]).Expect(2, x[1]).Output(x);
-  return op.Output(instances, kStatistic).Output(instances, kStatistic).Build();
+  return op.Output(instances, Statistic(call))
+      .Output(instances, Statistic(call))
+      .Build();
 }
 
 absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
@@ -104,7 +113,8 @@ absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
     x[axis] = op.Product({groups, op.WholeDim(DivideSize(size, count))});
   }
   op.Expect(0, x).Expect(1, x[axis]).Expect(2, x[axis]).Output(x);
-  op.Output({x[0], groups}, kStatistic).Output({x[0], groups}, kStatistic);
+  op.Output({x[0], groups}, Statistic(call))
+      .Output({x[0], groups}, Statistic(call));
   return op.Build();
 }
 
@@ -112,9 +122,10 @@ absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
 
 void AddNormRules(RuleRegistry& registry) {
   const AttrSpec epsilon = Float("epsilon", 1e-5);
-  const AttrSpec format =
-      Str("data_format", "NCHW")
-          .OneOf({"NC", "NCL", "NCHW", "NCDHW", "NLC", "NHWC", "NDHWC"});
+  const AttrSpec format = Str("data_format", "NCHW")
+                              .Or("data_layout")
+                              .OneOf({"NC", "NCL", "NCHW", "NCDHW", "NLC",
+                                      "NHWC", "NDHWC", "AnyLayout"});
   const char* const affine = "x, scale?, bias?";
   const char* const affine_gradients = "x_grad, scale_grad, bias_grad";
   registry.Add({"layer_norm",
@@ -139,13 +150,16 @@ void AddNormRules(RuleRegistry& registry) {
        {Ints("normalized_shape", {}), epsilon},
        RmsNorm},
       {.inputs = "x, scale?, invvar, y_grad", .outputs = "x_grad, scale_grad"});
-  registry.Add({"fused_rms_norm",
-                "x, scale",
-                "y, invvar",
-                {epsilon},
-                RmsNorm,
-                /*alias_of=*/"rms_norm"},
-               {.inputs = "x, scale, invvar, y_grad"});
+  for (const char* op :
+       {"fast_rms_norm", "fused_rms_norm", "fused_rms_norm_ext"}) {
+    registry.Add({op,
+                  "x, scale",
+                  "y, invvar",
+                  {epsilon},
+                  RmsNorm,
+                  /*alias_of=*/"rms_norm"},
+                 {.inputs = "x, scale, invvar, y_grad"});
+  }
   registry.Add(
       {"instance_norm",
        affine,

@@ -27,8 +27,9 @@ absl::StatusOr<Signature> DropoutAdd(const OpCall& call) {
 }
 
 AttrSpecs DropoutAttrs(const char* mode, const AttrSpecs& seeding) {
-  AttrSpecs attrs = {Float("p", 0.5), Bool("is_test", false),
+  AttrSpecs attrs = {Float("p", 0.5).Or("dropout_prob"), Bool("is_test", false),
                      Str("mode", mode)
+                         .Or("dropout_implementation")
                          .OneOf({"upscale_in_train", "downgrade_in_infer",
                                  "downscale_in_infer", ""})};
   attrs.insert(attrs.end(), seeding.begin(), seeding.end());

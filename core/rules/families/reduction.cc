@@ -77,6 +77,15 @@ absl::StatusOr<Signature> ReduceBase(const OpCall& call) {
   return ReduceAxes(call, axes, kKinds[type]);
 }
 
+// It is not linear: a NaN in one addend of a partial must hide the others too.
+absl::StatusOr<Signature> NanSum(const OpCall& call) {
+  ASSIGN_OR_RETURN(const AxisSet axes, ListedAxes(call));
+  SignatureBuilder op(call);
+  op.Reduced(Collapse(op, axes, call.attrs.Bool("keepdim"),
+                      ResultType(call, Reduce::kSum)));
+  return op.Build();
+}
+
 absl::StatusOr<Signature> MeanAll(const OpCall& call) {
   return ReduceAxes(call, AllAxes(call), Reduce::kAvg);
 }
@@ -122,6 +131,9 @@ void AddReductionRules(RuleRegistry& registry) {
   const GradientSpec of_result = {.inputs = "x, out, out_grad",
                                   .attrs = with_all,
                                   .lead = Lead::kGradients};
+  const GradientSpec with_result = {.inputs = "x, out, out_grad",
+                                    .lead = Lead::kGradients};
+  const AttrSpec out_dtype = Type("dtype", "undefined").Or("out_dtype");
   const auto rule = [](const char* op, const AttrSpecs& attrs,
                        const SignatureFunction& signature) {
     return Rule{.op = op, .attrs = attrs, .signature = signature};
@@ -129,19 +141,20 @@ void AddReductionRules(RuleRegistry& registry) {
 
   registry.Add(rule("all", usual, Reduction<Reduce::kAll>));
   registry.Add(rule("any", usual, Reduction<Reduce::kAny>));
-  registry.Add(rule("amax", usual, Reduction<Reduce::kMax>), plain);
-  registry.Add(rule("amin", usual, Reduction<Reduce::kMin>), plain);
+  const GradientSpec of_x = {.attrs = with_all, .lead = Lead::kGradients};
+  registry.Add(rule("amax", usual, Reduction<Reduce::kMax>), of_x, of_result);
+  registry.Add(rule("amin", usual, Reduction<Reduce::kMin>), of_x, of_result);
   registry.Add(rule("max", usual, Reduction<Reduce::kMax>), of_result);
   registry.Add(rule("min", usual, Reduction<Reduce::kMin>), of_result);
   registry.Add(rule("mean", usual, Reduction<Reduce::kAvg>), of_shape);
   registry.Add(rule("mean_all", {}, MeanAll),
                {.shape_only = "x", .lead = Lead::kGradients});
-  registry.Add(rule("sum", {usual[0], Type("dtype", "undefined"), usual[1]},
-                    Reduction<Reduce::kSum>),
-               of_shape);
+  const AttrSpecs typed = {usual[0], Type("dtype", "undefined"), usual[1]};
+  registry.Add(rule("sum", typed, Reduction<Reduce::kSum>), of_shape);
+  registry.Add(rule("nansum", typed, NanSum), of_x);
   registry.Add(rule("prod", {Ints("axis"), Bool("keepdim"), Bool("reduce_all")},
                     Reduction<Reduce::kProd>),
-               plain);
+               plain, with_result);
   registry.Add(
       rule("reduce_base",
            {Ints("axis"), Bool("keepdim").Or("keep_dim"), Int("reduce_type")},
@@ -149,17 +162,17 @@ void AddReductionRules(RuleRegistry& registry) {
       plain);
   registry.Add(rule("logsumexp", with_all, Reduction<Reduce::kNone>),
                of_result);
-  registry.Add(
-      rule("frobenius_norm",
-           {Ints("axis"), Bool("keep_dim").Or("keepdim"), Bool("reduce_all")},
-           Reduction<Reduce::kNone>),
-      plain);
+  registry.Add(rule("frobenius_norm",
+                    {Ints("axis").Or("dim"), Bool("keep_dim").Or("keepdim"),
+                     Bool("reduce_all"), out_dtype},
+                    Reduction<Reduce::kNone>),
+               plain, with_result);
   registry.Add(
       rule("p_norm",
            {Float("porder", 2), Int("axis", -1), Float("epsilon", 1e-12),
             Bool("keepdim", false), Bool("asvector", false)},
            PNorm),
-      {.inputs = "x, out, out_grad", .lead = Lead::kGradients});
+      with_result);
   registry.Add(rule("squared_l2_norm", {}, SquaredNorm), plain);
   registry.Add({.op = "numel", .outputs = "size", .signature = Numel});
   for (const char* op : {"argmax", "argmin"}) {
@@ -168,11 +181,11 @@ void AddReductionRules(RuleRegistry& registry) {
                        Bool("flatten", false), Type("dtype", "int64")},
                       ArgExtreme));
   }
-  registry.AddAlias("reduce_max", "max",
-                    {{"axis", "dim"}, {"keepdim", "keep_dim"}});
-  registry.AddAlias(
-      "reduce_sum", "sum",
-      {{"axis", "dim"}, {"dtype", "out_dtype"}, {"keepdim", "keep_dim"}});
+  const AttrSpecs legacy = {Ints("axis", {0}).Or("dim"),
+                            Bool("keepdim", false).Or("keep_dim"), with_all[2],
+                            out_dtype};
+  registry.AddAlias("reduce_max", "max", {}, legacy);
+  registry.AddAlias("reduce_sum", "sum", {}, legacy);
 }
 
 }  // namespace shardplan

@@ -49,7 +49,6 @@ absl::StatusOr<Signature> Slice(const OpCall& call) {
     out[axis] = Pick(op, out[axis], call.attrs.Ints("starts")[i],
                      call.attrs.Ints("ends")[i], step);
   }
-  if (strided) return op.Output(out).Build();
   ASSIGN_OR_RETURN(
       const AxisSet dropped,
       call.Axes("decrease_axis", call.attrs.Ints("decrease_axis"), out.size()));
@@ -184,7 +183,21 @@ absl::StatusOr<Signature> SplitInto(const OpCall& call, int axis,
   return op.KeepWhole(x[axis]).Moves().Build();
 }
 
+absl::StatusOr<Signature> SplitEvenly(const OpCall& call) {
+  ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
+  ASSIGN_OR_RETURN(const int64_t count, call.IntAtLeast("num", 1));
+  RETURN_IF_ERROR(CheckPieceCount("attrs.num", count));
+  const int64_t total = call.Size(0, axis);
+  if (!Divides(count, total)) return call.BadInt("num", "a divisor of ", total);
+  return SplitInto(call, axis, Shape(count, DivideSize(total, count)));
+}
+
 absl::StatusOr<Signature> Split(const OpCall& call) {
+  // The legacy op of this name does the work of split_with_num too.
+  if (call.attrs.Int("num") != 0) {
+    if (call.attrs.Ints("sections").empty()) return SplitEvenly(call);
+    return call.BadInt("num", "0 if it is given sections");
+  }
   ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
   const auto sections = call.attrs.Ints("sections");
   RETURN_IF_ERROR(CheckPieceCount("attrs.sections", sections.size()));
@@ -207,15 +220,6 @@ absl::StatusOr<Signature> Split(const OpCall& call) {
   return SplitInto(call, axis, sizes);
 }
 
-absl::StatusOr<Signature> SplitEvenly(const OpCall& call) {
-  ASSIGN_OR_RETURN(const int axis, call.Axis("axis", call.Rank(0)));
-  ASSIGN_OR_RETURN(const int64_t count, call.IntAtLeast("num", 1));
-  RETURN_IF_ERROR(CheckPieceCount("attrs.num", count));
-  const int64_t total = call.Size(0, axis);
-  if (!Divides(count, total)) return call.BadInt("num", "a divisor of ", total);
-  return SplitInto(call, axis, Shape(count, DivideSize(total, count)));
-}
-
 }  // namespace
 
 void AddSliceRules(RuleRegistry& registry) {
@@ -230,25 +234,31 @@ void AddSliceRules(RuleRegistry& registry) {
        Ints("decrease_axis", {})},
       Slice);
   add("strided_slice", "x", "out",
-      {Ints("axes"), Ints("starts"), Ints("ends"), Ints("strides")}, Slice);
+      {Ints("axes"), Ints("starts"), Ints("ends"), Ints("strides"),
+       Ints("infer_flags", {}), Ints("decrease_axis", {})},
+      Slice);
   add("view_slice", "input", "out", {Int("begin_idx"), Int("end_idx")},
       ViewSlice);
-  add("pad", "x", "out", {Ints("paddings"), Float("pad_value")}, Pad);
+  add("pad", "x", "out", {Ints("paddings"), Scalar("pad_value")}, Pad);
   add("roll", "x", "out", {Ints("shifts", {}), Ints("axis", {})}, Roll);
   add("tril_triu", "x", "out", {Int("diagonal", 0), Bool("lower", false)},
       Triangle);
   add("concat", "x[]", "out", {Int("axis", 0)}, Concat);
-  add("split", "x", "out[]", {Ints("sections"), Int("axis")}, Split);
+  add("split", "x", "out[]", {Ints("sections"), Int("axis"), Int("num", 0)},
+      Split);
   add("split_with_num", "x", "out[]", {Int("num"), Int("axis")}, SplitEvenly);
   add("unbind", "input", "out[]", {Int("axis", 0)}, Unbind);
-  registry.Add(
-      {.op = "triu", .attrs = {Int("diagonal", 0)}, .signature = Triangle},
-      {.inputs = "out_grad"});
+  for (const char* op : {"tril", "triu"}) {
+    registry.Add(
+        {.op = op, .attrs = {Int("diagonal", 0)}, .signature = Triangle},
+        {.inputs = "out_grad"});
+  }
   registry.Add({.op = "stack",
                 .inputs = "x[]",
                 .attrs = {Int("axis", 0)},
                 .signature = Stack},
-               {.inputs = "out_grad", .recover = UndoStack});
+               {.inputs = "out_grad", .recover = UndoStack},
+               {.shape_only = "x"});
 }
 
 }  // namespace shardplan

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "absl/numeric/int128.h"
 #include "core/rules/op_call.h"
 
 namespace shardplan {
@@ -21,6 +22,40 @@ inline absl::Status CheckPerDim(const OpCall& call, absl::string_view name,
   }
   return call.BadInts(name, "values from ", least, " to 2^40 for ", dims,
                       " spatial dims");
+}
+
+// Paddle also gives ops over volumes the formats of images.
+inline AttrSpec DataFormat(const char* preset) {
+  return Str("data_format", preset)
+      .OneOf({"NCHW", "NHWC", "NCDHW", "NDHWC", "AnyLayout"});
+}
+
+inline bool HasChannelsLast(const OpCall& call) {
+  return call.attrs.Has("data_format") &&
+         call.attrs.Str("data_format").back() == 'C';
+}
+
+inline AttrSpec PaddingAlgorithm() {
+  return Str("padding_algorithm", "EXPLICIT")
+      .OneOf({"EXPLICIT", "SAME", "VALID"});
+}
+
+// What is added to both ends of spatial dim `dim` of `dims` together. The
+// attributes must have been checked.
+inline absl::int128 TotalPadding(const OpCall& call, size_t dims, size_t dim,
+                                 int64_t size, int64_t kernel) {
+  const absl::string_view algorithm = call.attrs.Has("padding_algorithm")
+                                          ? call.attrs.Str("padding_algorithm")
+                                          : "";
+  if (algorithm == "VALID") return 0;
+  if (algorithm == "SAME") {
+    const absl::int128 stride = call.attrs.Ints("strides")[dim];
+    const absl::int128 steps = (size + stride - 1) / stride;
+    return std::max<absl::int128>((steps - 1) * stride + kernel - size, 0);
+  }
+  const auto paddings = call.attrs.Ints("paddings");
+  return paddings.size() == dims ? 2 * paddings[dim]
+                                 : paddings[2 * dim] + paddings[2 * dim + 1];
 }
 
 }  // namespace shardplan

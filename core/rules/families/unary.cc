@@ -48,14 +48,15 @@ void AddUnaryRules(RuleRegistry& registry) {
     registry.Add({.op = op, .attrs = attrs, .signature = Pointwise},
                  {.inputs = gradient_inputs, .lead = Lead::kGradients});
   };
-  for (const char* op :
-       {"abs",    "acos",       "acosh",       "asin",
-        "asinh",  "atan",       "atanh",       "cos",
-        "cosh",   "digamma",    "erf",         "hardswish",
-        "lgamma", "log",        "log10",       "log1p",
-        "log2",   "logsigmoid", "relu6",       "sign",
-        "sin",    "sinh",       "softsign",    "square",
-        "swish",  "tan",        "tanh_shrink", "elementwise_unary"}) {
+  for (const char* op : {"abs",      "acos",        "acosh",
+                         "asin",     "asinh",       "atan",
+                         "atanh",    "cos",         "cosh",
+                         "digamma",  "erf",         "hardswish",
+                         "lgamma",   "log",         "log10",
+                         "log1p",    "log2",        "logsigmoid",
+                         "relu6",    "sin",         "sinh",
+                         "softsign", "square",      "swish",
+                         "tan",      "tanh_shrink", "elementwise_unary"}) {
     add(op, kX);
   }
   for (const char* op : {"erfinv", "exp", "expm1", "reciprocal", "relu",
@@ -70,14 +71,14 @@ void AddUnaryRules(RuleRegistry& registry) {
   add("hardshrink", kX, {Float("threshold", 0.5)});
   add("hardsigmoid", kX, {Float("slope", 0.2), Float("offset", 0.5)});
   add("hardtanh", kX, {Float("t_min", 0), Float("t_max", 24)});
-  add("leaky_relu", kX, {Float("negative_slope", 0.02)});
+  add("leaky_relu", kX, {Float("negative_slope", 0.02).Or("alpha")});
   add("logit", kX, {Float("eps", 1e-6)});
-  add("mish", kX, {Float("lambda")});
+  add("mish", kX, {Float("lambda").Or("threshold")});
   add("selu", kOut,
       {Float("scale", 1.0507009873554805), Float("alpha", 1.6732632423543772)});
   add("silu", kBoth);
   add("softplus", kX, {Float("beta", 1), Float("threshold", 20)});
-  add("softshrink", kX, {Float("threshold", 0.5)});
+  add("softshrink", kX, {Float("threshold", 0.5).Or("lambda")});
   add("stanh", kX, {Float("scale_a", 0.67), Float("scale_b", 1.7159)});
   add("thresholded_relu", kX, {Float("threshold", 1), Float("value", 0)});
 
@@ -88,26 +89,35 @@ void AddUnaryRules(RuleRegistry& registry) {
         {.op = op, .attrs = attrs, .signature = Pointwise},
         {.inputs = inputs, .attrs = grad_attrs, .lead = Lead::kGradients});
   };
-  add_with("clip", {Float("min"), Float("max")}, kX,
-           {Float("min", 0), Float("max", 0)});
-  add_with("pow", {Float("y", 1)}, kX, {Float("y", -1)});
+  add_with("clip", {Scalar("min"), Scalar("max")}, kX,
+           {Scalar("min", 0), Scalar("max", 0)});
+  add_with("pow", {Scalar("y", 1).Or("factor")}, kX,
+           {Scalar("y", -1).Or("factor")});
   add_with("round", {Int("decimals", 0)}, kNeither, {});
   registry.Add({.op = "trunc", .inputs = "input", .signature = Pointwise},
                {.inputs = kNeither});
 
+  const GradientSpec of_shape = {.shape_only = "x", .lead = Lead::kGradients};
   const auto add_linear = [&](const char* op, const AttrSpecs& attrs,
                               const SignatureFunction& signature) {
-    registry.Add({.op = op, .attrs = attrs, .signature = signature},
-                 {.shape_only = "x", .lead = Lead::kGradients});
+    registry.Add({.op = op, .attrs = attrs, .signature = signature}, of_shape,
+                 {.inputs = kNeither});
   };
+  registry.Add({.op = "sign", .signature = Pointwise},
+               {.inputs = kX, .lead = Lead::kGradients}, {.inputs = kNeither});
+  registry.Add({.op = "cast",
+                .attrs = {Type("dtype").Or("out_dtype")},
+                .signature = Cast},
+               {.attrs = {{Type("dtype", "undefined").Or("out_dtype")}},
+                .shape_only = "x",
+                .lead = Lead::kGradients});
   add_linear("assign", {}, Pointwise);
-  add_linear("cast", {Type("dtype")}, Cast);
   add_linear("conj", {}, Pointwise);
   add_linear("div_scale", {Float("scale", 1)}, Pointwise);
-  add_linear("fill", {Float("value", 0)}, ShapedLike);
+  add_linear("fill", {Scalar("value", 0)}, ShapedLike);
   add_linear(
       "scale",
-      {Float("scale", 1), Float("bias", 0), Bool("bias_after_scale", true)},
+      {Scalar("scale", 1), Scalar("bias", 0), Bool("bias_after_scale", true)},
       Scale);
   add_linear("share_data", {}, Pointwise);
 
@@ -118,7 +128,7 @@ void AddUnaryRules(RuleRegistry& registry) {
                 .signature = ShapedLike});
   registry.Add(
       {.op = "full_like",
-       .attrs = {Float("value"), Type("dtype", "undefined"), Str("place", "")},
+       .attrs = {Scalar("value"), Type("dtype", "undefined"), Str("place", "")},
        .signature = ShapedLike});
 }
 

@@ -29,6 +29,7 @@ SENT = {
     "torch vector of one": (torch.tensor([7]), [7.0]),
     "infinity": (math.inf, "inf"),
     "numpy's negative infinity": (-np.float32("inf"), "-inf"),
+    "not a number": (math.nan, "nan"),
     "large but exact": (2**60, 2.0**60),
     "to the end": ([sys.maxsize, -sys.maxsize], [2.0**63, -(2.0**63)]),
     "past int64": (10**30, 1e30),

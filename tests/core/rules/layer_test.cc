@@ -110,10 +110,20 @@ TEST(ResampleTest, KeepsImagesWhole) {
       {"batch and channels pass",
        "pool2d 2x4x8x8[dp,tp,-,-] kernel_size=[2,3] strides=[2,2]",
        "[dp,tp,-,-] -> 2x4x4x3[dp,tp,-,-]"},
-      {"no window starts in the padding",
+      {"rounding up counts a window that starts in the padding",
        "max_pool2d_with_index 2x4x5x6[-,-,dp,-] kernel_size=[2,3] "
        "strides=[2,2] paddings=[1,0] ceil_mode=true",
-       "[-,-,-,-] -> 2x4x3x3[-,-,-,-] int64:2x4x3x3[-,-,-,-]"},
+       "[-,-,-,-] -> 2x4x4x3[-,-,-,-] int64:2x4x4x3[-,-,-,-]"},
+      {"channels last",
+       "pool2d 2x8x8x4[-,dp,-,tp] ksize=[2,3] data_format=NHWC",
+       "[-,-,-,tp] -> 2x7x6x4[-,-,-,tp]"},
+      {"a global pool has one window",
+       "pool2d 2x4x8x? kernel_size=[2,3] global_pooling=true",
+       "[-,-,-,-] -> 2x4x1x1[-,-,-,-]"},
+      {"SAME ignores the paddings",
+       "pool2d 2x4x7x8 kernel_size=[3,3] strides=[2,2] paddings=[9,9] "
+       "padding_algorithm=SAME",
+       "[-,-,-,-] -> 2x4x4x4[-,-,-,-]"},
       {"adaptive",
        "pool3d 2x4x3x?x5[dp,-,-,-,-] kernel_size=[1,2,7] adaptive=true",
        "[dp,-,-,-,-] -> 2x4x1x2x7[dp,-,-,-,-]"},
@@ -149,6 +159,8 @@ TEST(NormTest, KeepsNormalisedDimsWhole) {
        "[dp,-] [-] [-] -> 4x6[dp,-] 6[-] 6[-] 6[-] 6[-] _"},
       {"flat statistics need an even batch", "instance_norm 3x4x5[dp,-,-]",
        "[-,-,-] -> 3x4x5[-,-,-] 12[-] 12[-]"},
+      {"flat rows", "fused_rms_norm_ext_grad 4x6x8[dp,-,-] 8 24 4x6x8",
+       "[dp,-,-] [-] [dp] [dp,-,-] -> 4x6x8[dp,-,-] 8[-]sum(dp)"},
       {"groups", "group_norm 4x6x5[dp,tp,-] groups=2",
        "[dp,-,-] -> 4x6x5[dp,-,-] 4x2[dp,-] 4x2[dp,-]"},
   });
@@ -202,6 +214,25 @@ TEST(AttentionTest, KeepsHeadsWithTheirKeys) {
   });
 }
 
+TEST(AttentionTest, TakesByProductsInTiles) {
+  ExpectAnswers({
+      {"softmax is rounded up",
+       "flash_attn 2x5x1x3[dp,-,-,-] 2x130x1x3 2x130x1x3 return_softmax=true",
+       "[dp,-,-,-] [dp,-,-,-] [dp,-,-,-] -> 2x5x1x3[dp,-,-,-] "
+       "2x1x128x256[dp,-,-,-] 2x1x5[dp,-,-] int64:2[-]"},
+      {"a GPU's softmax_lse",
+       "flash_attn_grad 2x5x1x3 2x5x1x3 2x5x1x3 2x5x1x3 2x1x128[dp,-,tp] 2 _ "
+       "2x5x1x3",
+       "[dp,-,-,-] [dp,-,-,-] [dp,-,-,-] [dp,-,-,-] [dp,-,-] [-] _ [dp,-,-,-] "
+       "-> 2x5x1x3[dp,-,-,-] 2x5x1x3[dp,-,-,-] 2x5x1x3[dp,-,-,-]"},
+  });
+  ExpectRefusals({
+      {"any other length",
+       "flash_attn_grad 2x5x1x3 2x5x1x3 2x5x1x3 2x5x1x3 2x1x64 2 _ 2x5x1x3",
+       "inputs[4].shape: got [2, 1, 64]"},
+  });
+}
+
 TEST(AttentionTest, TakesHeadsBeforePositions) {
   ExpectAnswers({
       {"grouped heads",
@@ -252,10 +283,20 @@ TEST(LossTest, Places) {
 
 TEST(ExpertTest, Places) {
   ExpectAnswers({
+      {"slots as one dim",
+       "moe_gate_dispatch 8x6[dp,tp] 8x4 k=2 capacity=3 use_pad=true",
+       "[-,tp] [-,-] -> 12x6[-,tp] 8x2[-,-] int32:2x8[-,-] int64:4[-] "
+       "int32:8x2[-,-]"},
+      {"whose capacity tells the number of experts",
+       "moe_gate_dispatch_grad 8x2 2x8 8x2 12x6[-,tp] 8x2 k=2 capacity=3 "
+       "use_pad=true",
+       "[-,-] [-,-] [-,-] [-,tp] [-,-] -> 8x6[-,tp] 8x4[-,-]"},
+      {"indices have no gradient", "moe_combine_grad 12x6[-,tp] 8x2 8x2 8x6",
+       "[-,tp] [-,-] [-,-] [-,tp] -> 12x6[-,tp] 8x2[-,-]sum(tp)"},
       {"routing needs every token",
        "moe_gate_dispatch_auto 8x6[dp,tp] 8x4 k=2 capacity=3 use_pad=true",
-       "[-,tp] [-,-] -> 4x3x6[-,-,tp] 8x2[-,-] int64:2x8[-,-] int64:4[-] "
-       "int64:8x2[-,-]"},
+       "[-,tp] [-,-] -> 4x3x6[-,-,tp] 8x2[-,-] int32:2x8[-,-] int64:4[-] "
+       "int32:8x2[-,-]"},
       {"the gates' gradient has their dtype",
        "moe_gate_dispatch_auto_grad 8x2 2x8 8x2 bfloat16:4x3x6[-,-,tp] 8x2 k=2 "
        "capacity=3 use_pad=true",

@@ -16,7 +16,8 @@ server that you talk to.
 
 `?` marks an optional operand and `[]` a list of one or more tensors. An attribute without a
 default is required, and `a/b` are two spellings of one. Floats are shown to six digits.
-[Op notes](op-notes.md) has what the names do not tell.
+An op with two lists of operands takes either. [Op notes](op-notes.md) has what the names do not
+tell, such as the in-place names and the attributes that every op accepts.
 
 | Op | Inputs | Outputs | Attributes |
 |---|---|---|---|
@@ -46,6 +47,13 @@ std::string Format(const AttrSpecs& specs) {
   return absl::StrJoin(attrs, ", ");
 }
 
+std::string BothForms(const Rule& rule, OperandSpecs Rule::*operands) {
+  std::string first = (rule.*operands).ToString();
+  if (rule.second_form == nullptr) return first;
+  const std::string second = (*rule.second_form.*operands).ToString();
+  return second == first ? first : absl::StrCat(first, " *or* ", second);
+}
+
 }  // namespace
 
 std::string OpTable() {
@@ -54,8 +62,9 @@ std::string OpTable() {
     const std::string same_as =
         rule->alias_of.empty() ? "" : " (as `" + rule->alias_of + "`)";
     absl::StrAppend(&page, "| `", rule->op, "`", same_as, " | ",
-                    rule->inputs.ToString(), " | ", rule->outputs.ToString(),
-                    " | ", Format(rule->attrs), " |\n");
+                    BothForms(*rule, &Rule::inputs), " | ",
+                    BothForms(*rule, &Rule::outputs), " | ",
+                    Format(rule->attrs), " |\n");
   }
   return page;
 }

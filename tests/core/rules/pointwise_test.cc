@@ -115,6 +115,12 @@ TEST(RandomTest, OwesSeeds) {
 
 TEST(ReductionTest, LeavesItsKind) {
   ExpectAnswers({
+      {"a legacy op reduces dim 0", "reduce_max 4x6[dp,tp]",
+       "[dp,tp] -> 6[tp]max(dp)"},
+      {"or all", "reduce_sum 4x6[dp,-] reduce_all=true out_dtype=6",
+       "[dp,-] -> float64:[]sum(dp)"},
+      {"nansum passes no partial", "nansum 4x6[dp,-]sum(tp) axis=[0]",
+       "[dp,-] -> 6[-]sum(dp)"},
       {"sum", "sum 4x6[dp,tp] axis=[-1]", "[dp,tp] -> 4[dp]sum(tp)"},
       {"mean", "mean 4x6[dp,tp] axis=[0] keepdim=true",
        "[dp,tp] -> 1x6[-,tp]avg(dp)"},

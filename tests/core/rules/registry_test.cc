@@ -27,6 +27,37 @@ TEST(RegistryTest, OffersNamesThatHoldTheGivenOne) {
               testing::HasSubstr("the nearest are flash_attention, "));
 }
 
+TEST(RegistryTest, KnowsInPlaceTwins) {
+  ExpectAnswers({
+      {"in place", "reshape_ 4x6[dp,-] shape=[24]",
+       "[dp,-] -> 24[dp] owes local_shape(dp)"},
+      {"a gradient", "relu_grad_ 4 4[dp]", "[dp] [dp] -> 4[dp]"},
+      {"out of place", "sgd 4[dp] 1 4", "[dp] [-] [dp] -> 4[dp] _"},
+  });
+  ExpectAnswers(
+      {{"a custom rule keeps its name", "relu_ 4[dp]", "[-] -> 4[-]"}},
+      {{.op = "relu_", .signature = "i -> i", .whole = {"i"}}});
+  EXPECT_THAT(Ask("relu__ 4"), StartsWith("NOT_FOUND"));
+}
+
+TEST(RegistryTest, TakesEitherFormOfAGradient) {
+  ExpectAnswers({
+      {"ours", "amax_grad 4x6 4[dp] axis=[1]", "[dp,-] [dp] -> 4x6[dp,-]"},
+      {"Paddle's", "amax_grad 4x6 4 4[dp] axis=[1] reduce_all=false",
+       "[dp,-] [dp] [dp] -> 4x6[dp,-]"},
+      {"as many operands as ours",
+       "fused_gemm_epilogue_grad 4x6[dp,-] 6x8 _ 4x8 activation_grad=none",
+       "[dp,-] [-,-] _ [dp,-] -> 4x6[dp,-] 6x8[-,-]sum(dp) 8[-]sum(dp)"},
+      {"more results than ours", "masked_fill_grad 4 4 [] 4[dp]",
+       "[dp] [dp] [] [dp] -> 4[dp] []sum(dp)"},
+  });
+  ExpectRefusals({
+      {"the form with that many operands objects", "amax_grad 4x6 5 4 axis=[1]",
+       "inputs[1].shape: got [5]"},
+      {"neither has that many", "amax_grad 4", "takes (x, out_grad)"},
+  });
+}
+
 TEST(RegistryTest, DocumentsEveryOp) {
   std::stringstream page;
   page << std::ifstream(SHARDPLAN_OPS_PAGE).rdbuf();

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tests.soundness.simulator.draw import Draw
 from tests.soundness.simulator.op import Arithmetic, Drawn, Op
@@ -16,6 +17,7 @@ from tests.soundness.simulator.values import Values, indices
 
 # Finite, so that a row with every key masked yields numbers to compare rather than NaN.
 _MASKED_SCORE = -40.0
+_TILE = 128
 
 
 def _per_query_head(x: Tensor, heads: int) -> Tensor:
@@ -65,7 +67,9 @@ def _flash_attn(
         weights = weights * (noise >= dropout) / (1 - dropout)
     return (
         (weights @ v).transpose(1, 2),
-        weights if return_softmax else None,
+        functional.pad(weights, [0, -k.shape[2] % _TILE, 0, -q.shape[2] % _TILE])
+        if return_softmax
+        else None,
         scores.logsumexp(-1),
         seed_offset() if fixed_seed_offset is None else fixed_seed_offset,
     )

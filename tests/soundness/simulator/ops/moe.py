@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tests.soundness.simulator.draw import Draw
 from tests.soundness.simulator.layout import Shape
-from tests.soundness.simulator.op import Arithmetic, Drawn, Gradient, Op
+from tests.soundness.simulator.op import Arithmetic, Drawn, Gradient, Kernel, Op
 from tests.soundness.simulator.process import Process
 from tests.soundness.simulator.rules import Attrs
 from tests.soundness.simulator.values import PROBABILITIES, indices
@@ -62,9 +62,22 @@ def _dispatch_grad(
     )
 
 
-def _before_dispatch(shapes: Mapping[str, Any], _: Attrs) -> dict[str, Shape]:
-    tokens, (experts, _, hidden) = shapes["combine_weights"][0], shapes["y_grad"]
-    return {"x": (tokens, hidden), "gate_logits": (tokens, experts)}
+def _flat_dispatch(
+    x: Tensor, gates: Tensor, corr_bias: Tensor | None, *, k: int, capacity: int, use_pad: bool
+) -> tuple[Tensor, ...]:
+    y, *routes = _dispatch(x, gates, corr_bias, k=k, capacity=capacity, use_pad=use_pad)
+    return y.flatten(0, -2), *routes
+
+
+def _flat_dispatch_grad(*operands: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    weights, scatter_index, expert_id, y_grad, weights_grad = operands
+    by_expert = y_grad.unflatten(0, (len(y_grad) // capacity, capacity))
+    return _dispatch_grad(weights, scatter_index, expert_id, by_expert, weights_grad)
+
+
+def _before_dispatch(shapes: Mapping[str, Any], attrs: Attrs) -> dict[str, Shape]:
+    tokens, (*slots, hidden) = shapes["combine_weights"][0], shapes["y_grad"]
+    return {"x": (tokens, hidden), "gate_logits": (tokens, math.prod(slots) // attrs["capacity"])}
 
 
 def _draw_dispatch(d: Draw) -> Drawn:
@@ -123,21 +136,27 @@ def _experts_points(shapes: Mapping[str, Any], attrs: Attrs) -> int:
     return experts * tokens * features * share
 
 
+def _dispatching(kernel: Kernel, gradient: Kernel) -> Op:
+    return Op(
+        kernel,
+        _draw_dispatch,
+        {"gate_logits": PROBABILITIES},
+        output_dtypes={"scatter_index": "int32", "expert_offset": "int64", "expert_id": "int32"},
+        gradient=Gradient(gradient, recover=_before_dispatch),
+    )
+
+
+_COMBINE = Op(_combine, _draw_combine, {"scatter_index": indices(lambda c: c.shapes["x"][0])})
+
 OPS = {
-    "moe_combine_auto": Op(
-        _combine, _draw_combine, {"scatter_index": indices(lambda c: c.shapes["x"][0])}
-    ),
+    "moe_combine": _COMBINE,
+    "moe_combine_auto": _COMBINE,
     "moe_experts": Op(
         _experts,
         _draw_experts,
         {"expert_id": indices(lambda c: c.shapes["up"][0])},
         arithmetic=Arithmetic(_experts_points, ("x", "up")),
     ),
-    "moe_gate_dispatch_auto": Op(
-        _dispatch,
-        _draw_dispatch,
-        {"gate_logits": PROBABILITIES},
-        output_dtypes=dict.fromkeys(("scatter_index", "expert_offset", "expert_id"), "int64"),
-        gradient=Gradient(_dispatch_grad, recover=_before_dispatch),
-    ),
+    "moe_gate_dispatch": _dispatching(_flat_dispatch, _flat_dispatch_grad),
+    "moe_gate_dispatch_auto": _dispatching(_dispatch, _dispatch_grad),
 }

@@ -69,7 +69,7 @@ def _binary(kernel: Kernel, values: Any = REALS, dtypes: tuple[str, ...] = FLOAT
 
 
 def _predicate(kernel: Kernel, dtypes: tuple[str, ...] = NUMBERS) -> Op:
-    return Op(kernel, _draw_binary, COARSE, dtypes, {"out": "bool"})
+    return Op(_aligned(kernel), _draw_binary, COARSE, dtypes, {"out": "bool"})
 
 
 def _aligned(function: Callable[[Tensor, Tensor], Tensor]) -> Kernel:
@@ -119,7 +119,9 @@ def _draw_where(d: Draw) -> Drawn:
 
 
 def _draw_masked_fill(d: Draw) -> Drawn:
-    return _draw_binary(d)[0], {"value": d.pick(0.0, -2.0)}
+    # The listed form of the gradient op is for a value that is no tensor.
+    value = None if d.is_gradient else d.optional("value", ())
+    return [*_draw_binary(d)[0], value], {"value": d.pick(0.0, -2.0)}
 
 
 def _elementwise(inputs: list[Tensor], *, process: Process, dtype: str, random: bool) -> Tensor:
@@ -180,7 +182,7 @@ _UNARY = {
     "full_like": _unary(
         lambda x, *, value, dtype: cast(torch.full_like(x, value), dtype=dtype),
         dtypes=ANY_DTYPE,
-        attrs={"value": (0.0, 1.0, 3.0), **_LIKE_ATTRS},
+        attrs={"value": (0.0, 1.0, 3.0, True), **_LIKE_ATTRS},
     ),
     "gelu": _unary(
         lambda x, *, approximate: functional.gelu(x, approximate="tanh" if approximate else "none"),
@@ -278,7 +280,7 @@ OPS = _UNARY | {
     "divide": _binary(_aligned(_divide), _DIVISION, NUMBERS),
     "elementwise": Op(_elementwise, _draw_elementwise),
     "elementwise_binary": _binary(lambda x, y: torch.sin(x * y + 2 * x - y)),
-    "elementwise_pow": _binary(torch.pow, {"x": POSITIVE}),
+    "elementwise_pow": _binary(_aligned(torch.pow), {"x": POSITIVE}),
     "equal": _predicate(torch.eq, ANY_DTYPE),
     "floor_divide": _binary(torch.floor_divide, _DIVISION, NUMBERS),
     "fmax": _binary(torch.fmax, dtypes=NUMBERS),
@@ -293,7 +295,7 @@ OPS = _UNARY | {
     "logical_or": _predicate(torch.logical_or, ANY_DTYPE),
     "logical_xor": _predicate(torch.logical_xor, ANY_DTYPE),
     "masked_fill": Op(
-        lambda x, mask, *, value: x.masked_fill(mask, value),
+        lambda x, mask, tensor, *, value: x.masked_fill(mask, value if tensor is None else tensor),
         _draw_masked_fill,
         {"mask": FLAGS},
         NUMBERS,

@@ -50,6 +50,13 @@ def _sum(
     return cast(x, dtype=dtype).sum(_dims(x, axis, reduce_all), keepdim)
 
 
+def _nansum(
+    x: Tensor, *, axis: list[int], keepdim: bool, reduce_all: bool = False, dtype: str
+) -> Tensor:
+    """Values over 1 stand in for NaN, which would make every comparison pass."""
+    return _sum(x * (x <= 1), axis=axis, keepdim=keepdim, reduce_all=reduce_all, dtype=dtype)
+
+
 def _mean(
     x: Tensor,
     *,
@@ -140,9 +147,14 @@ def _draw_axes(d: Draw) -> Drawn:
         attrs["axis"] = [d.axis(0)]
     if d.takes("reduce_all"):
         attrs["reduce_all"] = d.flag(0.15)
-    if d.takes("dtype") and not d.is_gradient and d.flag(0.3):
-        attrs["dtype"] = d.pick("float32", "float64", "int64")
     return [shape], attrs
+
+
+def _draw_sum(d: Draw) -> Drawn:
+    shapes, attrs = _draw_axes(d)
+    if not d.is_gradient and d.flag(0.3):
+        attrs["dtype"] = d.pick("float32", "float64", "int64")
+    return shapes, attrs
 
 
 def _draw_reduce_base(d: Draw) -> Drawn:
@@ -189,6 +201,7 @@ OPS = {
     "mean": Op(_mean, _draw_axes, dtypes=NUMBERS),
     "mean_all": Op(_mean, _draw_tensor),
     "min": Op(_over_axes(torch.amin), _draw_axes, dtypes=NUMBERS, gradient=_GIVEN_EXTREMUM),
+    "nansum": Op(_nansum, _draw_sum, dtypes=NUMBERS, output_dtypes={"out": _sum_dtype}),
     "numel": Op(
         lambda x: torch.tensor(x.numel()),
         _draw_tensor,
@@ -201,5 +214,5 @@ OPS = {
         _reduce_base, _draw_reduce_base, Values(_reduce_base_values), NUMBERS, {"out": _sum_dtype}
     ),
     "squared_l2_norm": Op(lambda x: x.square().sum().reshape(1), _draw_tensor),
-    "sum": Op(_sum, _draw_axes, dtypes=ANY_DTYPE, output_dtypes={"out": _sum_dtype}),
+    "sum": Op(_sum, _draw_sum, dtypes=ANY_DTYPE, output_dtypes={"out": _sum_dtype}),
 }

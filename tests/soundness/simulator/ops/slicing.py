@@ -39,12 +39,17 @@ def _before_stack(shapes: Mapping[str, Any], attrs: Attrs) -> dict[str, list[Sha
     return {"x": [tuple(shape)] * count}
 
 
-def _split(x: Tensor, *, sections: list[int], axis: int) -> list[Tensor]:
+def _split(x: Tensor, *, sections: list[int], axis: int, num: int) -> list[Tensor]:
+    if num:
+        return list(x.tensor_split(num, axis))
     rest = x.shape[axis] - sum(size for size in sections if size != -1)
     return list(x.split([rest if size == -1 else size for size in sections], axis))
 
 
 def _draw_split(d: Draw) -> Drawn:
+    if d.flag(0.2):
+        shapes, attrs = _draw_split_with_num(d)
+        return shapes, attrs | {"sections": []}
     shape, axis = _shape_and_axis(d)
     sections = [d.size(4) for _ in range(d.randint(1, 3))]
     shape = resized(shape, axis, sum(sections))
@@ -177,6 +182,7 @@ OPS = {
     ),
     "strided_slice": Op(_strided_slice, _draw_strided_slice, dtypes=ANY_DTYPE),
     "tril_triu": Op(_triangle, _draw_triangle, dtypes=ANY_DTYPE),
+    "tril": Op(lambda x, *, diagonal: x.tril(diagonal), _draw_triangle, dtypes=ANY_DTYPE),
     "triu": Op(_triangle, _draw_triangle, dtypes=ANY_DTYPE),
     "unbind": Op(
         lambda x, *, axis: list(x.unbind(axis)),

@@ -82,14 +82,28 @@ def _convolution(
 
 
 def _windows(
-    dims: int, size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
+    b: Builder,
+    x: Value,
+    dims: int,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    dilation: int | Sizes = 1,
 ) -> dict[str, object]:
-    return {
+    windows = {
         "kernel_size": _per_dim(size, dims),
         "strides": _per_dim(stride or size, dims),
         "paddings": _per_dim(padding, dims),
-        "ceil_mode": ceil_mode,
     }
+    counts = b.result.shape[-dims:]
+    for length, count, width, step, pad, gap in zip(
+        x.shape[-dims:], counts, *windows.values(), _per_dim(dilation, dims), strict=True
+    ):
+        # Paddle rounds up even to a window that starts past the image, which PyTorch drops.
+        if ceil_mode and (count - 1) * step + gap * (width - 1) + 1 < length + 2 * pad:
+            return {"kernel_size": list(counts), "adaptive": True}
+    return {**windows, "ceil_mode": ceil_mode}
 
 
 @lowers(*_MAX_POOLS)
@@ -97,7 +111,8 @@ def _max_pool(
     b: Builder, x: Value, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> Sequence[Value]:
     dims = _MAX_POOLS[b.target]
-    attrs = _windows(dims, size, stride, padding, ceil) | {"dilations": _per_dim(dilation, dims)}
+    attrs = _windows(b, x, dims, size, stride, padding, ceil, dilation)
+    attrs["dilations"] = _per_dim(dilation, dims)
     return _resample(b, f"max_pool{dims}d_with_index", x, dims, attrs)
 
 
@@ -106,7 +121,7 @@ def _average_pool(
     b: Builder, x: Value, size: Sizes, stride: Sizes, padding: Sizes, ceil: bool, *more: Any
 ) -> Value:
     dims, (counts_padding, _) = _AVERAGE_POOLS[b.target], more
-    attrs = _windows(dims, size, stride, padding, ceil)
+    attrs = _windows(b, x, dims, size, stride, padding, ceil)
     attrs |= {"pooling_type": "avg", "exclusive": not counts_padding}
     return _resample(b, f"pool{dims}d", x, dims, attrs)[0]
 
