@@ -101,6 +101,8 @@ std::string StepKeys(const Job& job, const Layout& layout) {
       Key("gradient_accumulation_steps", job.Microbatches(layout)),
       Key("_attn_implementation",
           model.eager_attention ? "eager" : "flashmask"),
+      // Where a config.json is silent, its Llama would tie the head.
+      Switch("tie_word_embeddings", model.tied_head),
       // That kernel would replace any other activation.
       Switch("fuse_swiglu",
              job.trainer.fused &&
@@ -110,7 +112,8 @@ std::string StepKeys(const Job& job, const Layout& layout) {
 constexpr char kRunKeys[] = R"(stage: PT
 fine_tuning: full
 do_train: true
-# Set these for your own run. The model's folder has its whole config.json, and its tokenizer.
+# Set these for your own run. The model's folder has its tokenizer, and a config.json with every
+# key: for a missing one, PaddleFormers' default may not be the one that was priced.
 model_name_or_path: ./model
 continue_training: false
 dataset_type: pretrain
@@ -129,6 +132,11 @@ std::string Instructions(const Job& job, const Layout& layout) {
   if (BuiltByPaddleFleet(job.model) || job.model.latent) {
     text += " This model also needs PaddleFleet, the extra `paddlefleet`.";
   }
+  if (layout.expert > 1 && Shards(layout)) {
+    text +=
+        " Clipping these experts' gradients needs a Paddle with "
+        "MuonShardingOptimizer, which 3.3.1 lacks.";
+  }
   if (layout.zero == 3 && !job.trainer.overlap_data_parallel) {
     text += " Its stage3 gathers weights ahead, which was not priced.";
   }
@@ -145,9 +153,8 @@ std::string Instructions(const Job& job, const Layout& layout) {
 std::string Warning(const Transformer& model) {
   const bool has_llama =
       model.type == "llama" && model.heads * model.head_width == model.hidden;
-  if (has_llama || model.type == "deepseek_v3" || BuiltByPaddleFleet(model)) {
-    return "";
-  }
+  const bool has_deepseek = model.latent && model.numerics.rope.factor > 0;
+  if (has_llama || has_deepseek || BuiltByPaddleFleet(model)) return "";
   return Comment(absl::StrCat(
       "WARNING: PaddleFormers has no model with the layers of this ",
       model.type, ". This is the layout for one that you add."));
@@ -166,12 +173,11 @@ std::optional<std::string> WhyNotThisZero(const Job& job,
     return "PaddleFormers has ZeRO-3 only among several data devices and no "
            "others, and not for Qwen or for a model with experts.";
   }
-  if (layout.data == 1) return std::nullopt;
-  if (layout.zero == 1 && job.trainer.gradient_dtype != DType::kFloat32) {
-    return "PaddleFormers divides the optimizer's state evenly only with "
+  if (layout.zero < 3 && job.trainer.gradient_dtype != DType::kFloat32) {
+    return "Below ZeRO level 3, PaddleFormers' distributed optimizers need "
            "float32 gradients.";
   }
-  if (layout.zero > 0) return std::nullopt;
+  if (layout.zero > 0 || layout.data == 1) return std::nullopt;
   if (layout.pipeline > 1) {
     return "At ZeRO level 0, PaddleFormers puts the data devices outside the "
            "pipeline's, and they were priced inside.";

@@ -1,4 +1,4 @@
-"""These checks need the environment that `./dev test trainers` installs."""
+"""These checks need the environments that `./dev test trainers` installs."""
 
 import importlib.util
 
@@ -6,8 +6,11 @@ import pytest
 
 from shardplan import Client
 
-if importlib.util.find_spec("torchtitan") is None:
-    collect_ignore_glob = ["*.py"]
+collect_ignore = [
+    f"test_{trainer}.py"
+    for trainer in ("megatron", "torchtitan", "paddleformers")
+    if importlib.util.find_spec(trainer) is None
+]
 
 
 @pytest.fixture(scope="session")

@@ -133,6 +133,8 @@ class Job:
         usual = {"sequence_parallel": self.layout.get("tensor", 1) > 1}
         if trainer == "torchtitan" and self.layout.get("pipeline", 1) > 1:
             usual["zero"] = 2
+        if trainer == "paddleformers":
+            usual["zero"] = 1
         return client.plan_job(
             self.config,
             hardware={"device": "h100", "devices": self.devices},

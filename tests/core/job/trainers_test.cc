@@ -371,6 +371,7 @@ TEST(TrainersTest, WarnsOfAnotherModel) {
       {"dropout", "torchtitan", "llama", {{"attention_dropout", 0.1}}},
       {"your_model_config", "torchtitan", "nemotron"},
       {"mixtral", "paddleformers", "mixtral"},
+      {"deepseek_v3", "paddleformers", "deepseek_v3"},
       {"llama", "paddleformers", "llama", {{"head_dim", 64.0}}},
   };
   for (const auto& c : kCases) {
