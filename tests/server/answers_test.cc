@@ -202,6 +202,7 @@ TEST_F(AnswersTest, ListsRulesSortedWithOperandsAndAttrs) {
                   default_value { bool_value: false } })"},
       {"another name for an op", "elementwise_add",
        R"(inputs { name: "x" } inputs { name: "y" } outputs { name: "out" }
+          attrs { name: "axis" type: "int" default_value { number_value: -1 } }
           alias_of: "add")"},
   };
   for (const auto& c : kCases) {

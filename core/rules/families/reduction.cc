@@ -142,8 +142,11 @@ void AddReductionRules(RuleRegistry& registry) {
   registry.Add(rule("all", usual, Reduction<Reduce::kAll>));
   registry.Add(rule("any", usual, Reduction<Reduce::kAny>));
   const GradientSpec of_x = {.attrs = with_all, .lead = Lead::kGradients};
-  registry.Add(rule("amax", usual, Reduction<Reduce::kMax>), of_x, of_result);
-  registry.Add(rule("amin", usual, Reduction<Reduce::kMin>), of_x, of_result);
+  // Equal extremes share the gradient, and a shard cannot count them all.
+  GradientSpec of_ties = of_result;
+  of_ties.forward_signature = Reduction<Reduce::kNone>;
+  registry.Add(rule("amax", usual, Reduction<Reduce::kMax>), of_x, of_ties);
+  registry.Add(rule("amin", usual, Reduction<Reduce::kMin>), of_x, of_ties);
   registry.Add(rule("max", usual, Reduction<Reduce::kMax>), of_result);
   registry.Add(rule("min", usual, Reduction<Reduce::kMin>), of_result);
   registry.Add(rule("mean", usual, Reduction<Reduce::kAvg>), of_shape);

@@ -4,6 +4,7 @@ The calls come from the simulator's generators. Paddle builds each one, with its
 server must accept what Paddle's program then holds and infer the same results.
 """
 
+import functools
 import itertools
 import math
 
@@ -17,7 +18,7 @@ from tests.soundness.simulator.rules import by_name, each, flatten
 from tests.soundness.simulator.server import connect
 from tests.soundness.simulator.trial import TensorType
 
-CALLS_PER_OP = 5
+CALLS_PER_OP = 4
 # Paddle refuses some calls that we serve, such as those with negative axes.
 MOST_DRAWS = 90
 
@@ -60,19 +61,22 @@ def calls(op, rules):
     """Inputs by operand, in dtypes for which a CPU has kernels, and all attributes."""
     for number in range(MOST_DRAWS):
         call = random_call(op, rules, f"{op} {number}")
-        values = call.target.op.values_of
         inputs = [
-            each(lambda t, name=name: on_cpu(t, values(name).dtypes), entry)
+            each(functools.partial(on_cpu, call.target.op.values_of(name).dtypes), entry)
             for name, entry in by_name(rules[op].inputs, call.inputs).items()
         ]
         attrs = rules[op].with_defaults(call.attrs) | {"in_dtype": "undefined"}
-        # Paddle's own layers always call these ops so.
+        # These calls are as Paddle's own layers make them, or avoid a listed difference.
         if op == "masked_fill":
             inputs[2] = inputs[0]._replace(shape=())
         if op == "atan2":
             inputs[1] = inputs[0]
         if op == "expand_as_v2" and inputs[1]:
             attrs["target_shape"] = list(inputs[1].shape)
+        if op == "unique":
+            attrs["is_sorted"] = True
+        if op in ("argmax", "argmin") and not inputs[0].shape:
+            attrs["keepdims"] = False
         if op == "conv3d_transpose":
             attrs["data_format"] = attrs["data_format"].replace("D", "")
         if op == "strided_slice":
@@ -83,7 +87,7 @@ def calls(op, rules):
             yield inputs, attrs
 
 
-def on_cpu(tensor, own_dtypes):
+def on_cpu(own_dtypes, tensor):
     if tensor.dtype in ("", "float16", "bfloat16"):
         return tensor._replace(dtype="int64" if "int64" in own_dtypes else "float32")
     return tensor

@@ -94,6 +94,9 @@ TEST(SignatureTest, MarksSoundButUnusedCutsAsAvoided) {
   // Without the result, a shard cannot tell whether it holds the maximum.
   EXPECT_THAT(Roles(Builtin("amax_grad"), {{4}, {}}),
               ElementsAre(Role::kWhole));
+  // With it, it still cannot count the equal ones, which share the gradient.
+  EXPECT_THAT(Roles(Builtin("amax_grad"), {{4}, {}, {}}),
+              ElementsAre(Role::kWhole));
 }
 
 TEST(SignatureTest, ForbidsWhatARuleDoesNotDeclare) {
