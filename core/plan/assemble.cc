@@ -302,7 +302,7 @@ absl::Status WithAssembler(const PlanContext& context, const Graph& graph,
   const Timeline timeline(program);
   return run({context.mesh, context.pricing, program, timeline,
               context.dtensor_compatible, context.meter, context.counted_stop,
-              context.budget, context.stages},
+              context.budget, context.stages, context.autograd_compatible},
              settled);
 }
 

@@ -22,6 +22,7 @@ struct PlanContext {
   const Stop& counted_stop;
   int64_t budget = 0;        // Bytes. 0: none.
   ProcessGroup stages = {};  // The processes that differ only in their stage.
+  bool autograd_compatible = false;  // As in the request.
 
   // Whether the tensor's collectives cost less than an activation's.
   bool IsBucketed(int tensor) const {

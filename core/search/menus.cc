@@ -7,6 +7,7 @@
 #include "core/base/status_macros.h"
 #include "core/inference/enumerate.h"
 #include "core/plan/node_strategies.h"
+#include "core/search/autograd.h"
 
 namespace shardplan {
 namespace {
@@ -104,18 +105,17 @@ absl::StatusOr<const Menu*> Menus::ForStored(int type, const Pin* pin) {
        pin ? pin->open_mesh_dims& mesh_dims_ : mesh_dims_) {
     RETURN_IF_ERROR(AddCutsAlong(mesh_dim, type, labels));
   }
-  if (context_.dtensor_compatible) {
-    // The first is the pin itself.
-    labels.erase(std::remove_if(labels.begin() + 1, labels.end(),
-                                [&](int label) {
-                                  const DistAttr& option =
-                                      placements_.all(type)[label];
-                                  return ForDTensor(context_.mesh,
-                                                    program_.types[type].shape,
-                                                    option) != option;
-                                }),
-                 labels.end());
-  }
+  const Shape& shape = program_.types[type].shape;
+  const auto is_barred = [&](int label) {
+    const DistAttr& option = placements_.all(type)[label];
+    return (context_.dtensor_compatible &&
+            ForDTensor(context_.mesh, shape, option) != option) ||
+           (context_.autograd_compatible &&
+            !AutogradStores(context_.mesh, shape, option));
+  };
+  // The first is the pin itself.
+  labels.erase(std::remove_if(labels.begin() + 1, labels.end(), is_barred),
+               labels.end());
   Menu& made = menus_.emplace_back();
   made.own.seconds.resize(labels.size());
   made.own.outputs = {Intern(std::move(labels))};
@@ -212,11 +212,17 @@ absl::StatusOr<const Menu*> Menus::MakeForNode(int index, ReduceSet kinds,
   const auto offer = [&](const Strategy& strategy) {
     const Answer answer = PlaceOn(own, strategy);
     if (!MeetsPins(program_, index, answer)) return;
+    const bool autograd = context_.autograd_compatible;
+    if (autograd && !AutogradRuns(context_.mesh, answer)) return;
     if (!tie) return Add(strategy, answer, own);
     if (!pinned && KeepsWhatGradientReads(*own.op, *gradient.op, strategy)) {
       return;
     }
     const Strategy tied = tie->Follow(answer);
+    if (autograd &&
+        !AutogradDerives(*gradient.op, answer, PlaceOn(gradient, tied))) {
+      return;
+    }
     const int summable = (tie->SummableDims(tied) & mesh_dims_).bits();
     for (int summed = 0; summed <= summable; ++summed) {
       if ((summed & ~summable) != 0) continue;

@@ -23,6 +23,10 @@ absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
     return Invalid(
         "policy: got CHEAPEST, but training.conventions needs PROPAGATE");
   }
+  if (query.autograd_compatible && query.policy == Policy::kPropagate) {
+    return Invalid(
+        "policy: got PROPAGATE, but autograd_compatible needs CHEAPEST");
+  }
   if (query.training && query.training->pipeline) {
     return PlanPipeline(mesh, rules, query, pricing);
   }

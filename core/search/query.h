@@ -17,6 +17,7 @@ struct GraphQuery {
   double relative_gap = 0.01;
   bool dtensor_compatible = false;
   bool fused = false;
+  bool autograd_compatible = false;
 };
 
 }  // namespace shardplan

@@ -63,7 +63,8 @@ absl::Status StagePlanner::With(
   const Timeline timeline(program);
   RETURN_IF_ERROR(pricing_.stop.Check());
   return use({mesh_, pricing_, program, timeline, query_.dtensor_compatible,
-              meter_, counted_stop_, budget, stages_});
+              meter_, counted_stop_, budget, stages_,
+              query_.autograd_compatible});
 }
 
 absl::StatusOr<SearchResult> StagePlanner::Search(const PlanContext& context,

@@ -296,6 +296,7 @@ absl::Status DecodeAllButGraph(const Stop& stop, GraphRequest& request) {
   if (message.has_relative_gap()) query.relative_gap = message.relative_gap();
   query.dtensor_compatible = message.dtensor_compatible();
   query.fused = message.fused();
+  query.autograd_compatible = message.autograd_compatible();
   if (message.context_parallel()) {
     request.rules.Allow(ObligationKind::kBalanceQueries);
   }

@@ -175,6 +175,7 @@ class Graph:
         fused: bool = False,
         context_parallel: bool = False,
         expert_parallel: bool = False,
+        autograd_compatible: bool = False,
     ) -> PlanGraphRequest:
         """What `Client.plan_graph` takes. Later changes to the graph do not reach it.
 
@@ -201,6 +202,8 @@ class Graph:
             fused: Whether chains of pointwise ops run as one kernel, as under a compiler.
             context_parallel: Whether causal attention may be cut along the sequence.
             expert_parallel: Whether tokens may reach cut experts by all-to-all.
+            autograd_compatible: Whether to plan only what a framework's ordinary kernels and its
+                autograd can run on equal shards.
         """
         request = PlanGraphRequest(
             process_mesh=_encode.process_mesh(mesh),
@@ -212,6 +215,7 @@ class Graph:
             fused=_checks.instance("fused", fused, bool),
             context_parallel=_checks.instance("context_parallel", context_parallel, bool),
             expert_parallel=_checks.instance("expert_parallel", expert_parallel, bool),
+            autograd_compatible=_checks.instance("autograd_compatible", autograd_compatible, bool),
         )
         self._write_pins(mesh, request.graph)
         if relative_gap is not None:

@@ -78,7 +78,7 @@ class Graph(_message.Message):
     def __init__(self, inputs: _Optional[_Iterable[_Union[Graph.Input, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[Graph.Node, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Graph.Output, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[Graph.Pin, _Mapping]]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class PlanGraphRequest(_message.Message):
-    __slots__ = ["cluster", "context_parallel", "custom_rules", "dtensor_compatible", "expert_parallel", "fused", "graph", "policy", "process_mesh", "relative_gap", "training"]
+    __slots__ = ["autograd_compatible", "cluster", "context_parallel", "custom_rules", "dtensor_compatible", "expert_parallel", "fused", "graph", "policy", "process_mesh", "relative_gap", "training"]
     class Conventions(_message.Message):
         __slots__ = ["flat_buffers", "overlap_activations", "regather_activations", "zero"]
         FLAT_BUFFERS_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +124,7 @@ class PlanGraphRequest(_message.Message):
         recompute: bool
         reduce_dtype: str
         def __init__(self, loss: _Optional[str] = ..., optimizer_bytes_per_element: _Optional[float] = ..., output_gradients: _Optional[_Iterable[str]] = ..., master_dtype: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., reduce_dtype: _Optional[str] = ..., microbatches: _Optional[int] = ..., recompute: bool = ..., overlap: bool = ..., pipeline: _Optional[_Union[PlanGraphRequest.Pipeline, _Mapping]] = ..., conventions: _Optional[_Union[PlanGraphRequest.Conventions, _Mapping]] = ...) -> None: ...
+    AUTOGRAD_COMPATIBLE_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     CUSTOM_RULES_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +136,7 @@ class PlanGraphRequest(_message.Message):
     PROCESS_MESH_FIELD_NUMBER: _ClassVar[int]
     RELATIVE_GAP_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    autograd_compatible: bool
     cluster: _cost_pb2.Cluster
     context_parallel: bool
     custom_rules: _containers.RepeatedCompositeFieldContainer[_inference_pb2.CustomRule]
@@ -146,7 +148,7 @@ class PlanGraphRequest(_message.Message):
     process_mesh: _placement_pb2.ProcessMesh
     relative_gap: float
     training: PlanGraphRequest.Training
-    def __init__(self, process_mesh: _Optional[_Union[_placement_pb2.ProcessMesh, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., cluster: _Optional[_Union[_cost_pb2.Cluster, _Mapping]] = ..., policy: _Optional[_Union[_inference_pb2.Policy, str]] = ..., training: _Optional[_Union[PlanGraphRequest.Training, _Mapping]] = ..., custom_rules: _Optional[_Iterable[_Union[_inference_pb2.CustomRule, _Mapping]]] = ..., relative_gap: _Optional[float] = ..., dtensor_compatible: bool = ..., fused: bool = ..., context_parallel: bool = ..., expert_parallel: bool = ...) -> None: ...
+    def __init__(self, process_mesh: _Optional[_Union[_placement_pb2.ProcessMesh, _Mapping]] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., cluster: _Optional[_Union[_cost_pb2.Cluster, _Mapping]] = ..., policy: _Optional[_Union[_inference_pb2.Policy, str]] = ..., training: _Optional[_Union[PlanGraphRequest.Training, _Mapping]] = ..., custom_rules: _Optional[_Iterable[_Union[_inference_pb2.CustomRule, _Mapping]]] = ..., relative_gap: _Optional[float] = ..., dtensor_compatible: bool = ..., fused: bool = ..., context_parallel: bool = ..., expert_parallel: bool = ..., autograd_compatible: bool = ...) -> None: ...
 
 class PlanGraphResponse(_message.Message):
     __slots__ = ["cost", "description", "fingerprint", "gap_missed", "inputs", "lower_bound_seconds", "memory_budget_bytes", "microbatches", "nodes", "outputs", "peak_memory_bytes", "pipeline", "summary"]

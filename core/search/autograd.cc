@@ -1,0 +1,57 @@
+#include "core/search/autograd.h"
+
+#include "absl/algorithm/container.h"
+#include "core/plan/node_strategies.h"
+
+namespace shardplan {
+namespace {
+
+bool IsEven(const ProcessMesh& mesh, ShapeView shape,
+            const DistAttr& dist_attr) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] % mesh.Pieces(dist_attr.cuts[dim]) != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool AutogradStores(const ProcessMesh& mesh, ShapeView shape,
+                    const DistAttr& dist_attr) {
+  return IsEven(mesh, shape, dist_attr) &&
+         absl::c_all_of(dist_attr.cuts,
+                        [](Cuts cuts) { return cuts.size() <= 1; });
+}
+
+bool AutogradRuns(const ProcessMesh& mesh, const Answer& forward) {
+  const auto is_plain = [&](const TensorSpec& tensor) {
+    const ReduceSet linear = {Reduce::kSum, Reduce::kAvg};
+    return tensor.absent || (IsEven(mesh, tensor.shape, tensor.dist_attr) &&
+                             (KindsOf(tensor.dist_attr) - linear).empty());
+  };
+  return absl::c_all_of(forward.inputs, is_plain) &&
+         absl::c_all_of(forward.outputs, is_plain) &&
+         absl::c_none_of(forward.obligations, [](const Obligation& owed) {
+           return owed.kind == ObligationKind::kKernelCommunicates ||
+                  owed.kind == ObligationKind::kGlobalCount;
+         });
+}
+
+bool AutogradDerives(const TypedOp& gradient, const Answer& forward,
+                     const Answer& backward) {
+  for (size_t i = 0; i < backward.inputs.size(); ++i) {
+    if (backward.inputs[i].absent) continue;
+    const auto [kind, slot] = gradient.input_ties[i];
+    const DistAttr& read = backward.inputs[i].dist_attr;
+    const DistAttr& had =
+        (kind == Tie::Kind::kInput ? forward.inputs : forward.outputs)[slot]
+            .dist_attr;
+    // Autograd saves the very values that the kernel read or made.
+    const bool is_saved = kind != Tie::Kind::kOutputGradient &&
+                          !gradient.signature.inputs[i].shape_only;
+    if (is_saved ? read != had : read.cuts != had.cuts) return false;
+  }
+  return true;
+}
+
+}  // namespace shardplan
