@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shardplan.torch._lowering.unsupported import UnsupportedOpsError
+from shardplan._unsupported import UnsupportedOpsError
 from shardplan.torch._model_plan import ModelPlan, load_plan
 from shardplan.torch._parallelize import parallelize
 from shardplan.torch._planning import plan

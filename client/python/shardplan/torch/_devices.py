@@ -1,6 +1,5 @@
 """What the devices of a real mesh say about the cluster to plan for."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -13,23 +12,12 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardplan.cost import Cluster, Link, Overheads
+from shardplan._rates import cpu_rates, has_rates, raw_rates
+from shardplan.cost import Cluster, Link
 from shardplan.placement import Mesh
 from shardplan.torch._meshes import mesh_in_nodes, replicas_of
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
-# One core of a server in float32, and gloo between the processes of one machine.
-_CPU_LINK = Link(2e9, 300e-6)
-_CPU = Cluster(
-    flops_per_second=60e9,
-    memory_bytes_per_second=10e9,
-    overheads=Overheads(
-        attention_share=0.3,
-        optimizer_share=0.5,
-        launch_seconds=50e-6,
-        update_seconds=500e-6,
-    ),
-)
 # A workstation's card, on PCIe and on Ethernet.
 _OTHER_GPU = Cluster(flops_per_second=100e12, memory_bytes_per_second=700e9)
 _NODE_LINK, _NETWORK_LINK = Link(20e9, 20e-6), Link(10e9, 50e-6)
@@ -58,15 +46,12 @@ def with_defaults(mesh: DeviceMesh, given: ClusterMessage) -> tuple[Mesh, Cluste
     # Without its ranks, so that each replica of a submesh gets the same plan.
     planned = Mesh(mesh.shape, mesh.mesh_dim_names or ())
     cluster = ClusterMessage()
-    has_rates = any(
-        field.name not in ("memory_bytes", "sustained") for field, _ in given.ListFields()
-    )
     if mesh.device_type == "cpu":
-        if not has_rates:
-            cluster = _raw(_CPU, [_CPU_LINK] * mesh.ndim)
+        if not has_rates(given):
+            cluster = cpu_rates(mesh.ndim)
     elif not given.HasField("hardware") and (own := own_node(mesh.device_type)):
         node = _agreed(mesh, own)
-        if not has_rates:
+        if not has_rates(given):
             planned, cluster = _priced(mesh, node)
         cluster.memory_bytes = node.budget_bytes
         if own.memory_bytes < node.budget_bytes and not given.memory_bytes:
@@ -129,8 +114,4 @@ def _priced(mesh: DeviceMesh, node: Node) -> tuple[Mesh, ClusterMessage]:
     )
     nodes = replicas_of(mesh) // node.ranks
     crosses = [bool(nodes.diff(dim=dim + 1).any()) for dim in range(mesh.ndim)]
-    return planned, _raw(_OTHER_GPU, [_NETWORK_LINK if x else _NODE_LINK for x in crosses])
-
-
-def _raw(rates: Cluster, links: list[Link]) -> ClusterMessage:
-    return ClusterMessage(**dataclasses.asdict(dataclasses.replace(rates, links=tuple(links))))
+    return planned, raw_rates(_OTHER_GPU, [_NETWORK_LINK if x else _NODE_LINK for x in crosses])

@@ -1,7 +1,5 @@
 """The placements that a user insists on."""
 
-import difflib
-import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from shardplan import _checks, _encode
-from shardplan.errors import InvalidArgumentError
+from shardplan._pins import cut_as, resolve_pins
 from shardplan.placement import Cuts, Mesh, Tensor
 from shardplan.torch._sharding import Sharding
 from shardplan.torch._tracing.stand_ins import first_names
@@ -28,23 +26,9 @@ def resolve(
     shapes = {entry.name: tuple(entry.tensor.shape) for entry in inputs}
     first = first_names(model)
     parameters = {name: first[name] for name, _ in model.named_parameters(remove_duplicate=False)}
-    known = {name: name for name in shapes} | parameters
-    named: dict[str, tuple[str, Tensor]] = {}
-    matched: dict[str, tuple[str, Tensor]] = {}
-    entries = _checks.entries("pins", pins, _checks.text, lambda _, placement: placement)
-    for pattern, placement in sorted(entries, key=lambda entry: entry[0] not in known):
-        chosen = named if pattern in known else matched
-        for name in _matches(pattern, known, parameters):
-            if chosen is matched and name in named:
-                continue
-            tensor = _placed(f"pins[{pattern!r}]", placement, name, shapes[name], mesh)
-            rival, earlier = chosen.setdefault(name, (pattern, tensor))
-            if earlier != tensor:
-                raise InvalidArgumentError(
-                    f"pins: got {rival!r} and {pattern!r}, which place {name} differently, "
-                    "expected one placement for it"
-                )
-    return {name: tensor for name, (_, tensor) in (matched | named).items()}
+    return resolve_pins(
+        pins, list(shapes), parameters, lambda at, x, name: _placed(at, x, name, shapes[name], mesh)
+    )
 
 
 def pin_inputs(graph: Graph, pinned: Mapping[str, Tensor], mesh: Mesh) -> None:
@@ -69,30 +53,12 @@ def pin(dist_attr: TensorDistAttr, placed: Tensor, mesh: Mesh) -> None:
     dist_attr.CopyFrom(_encode.dist_attr("pins", placed, mesh))
 
 
-def _matches(pattern: str, known: Mapping[str, str], parameters: Mapping[str, str]) -> list[str]:
-    if pattern in known:
-        return [known[pattern]]
-    names = [name for alias, name in parameters.items() if fnmatch.fnmatchcase(alias, pattern)]
-    if not names:
-        nearest = ", ".join(difflib.get_close_matches(pattern, parameters, cutoff=0))
-        raise InvalidArgumentError(
-            f"pins: got {pattern!r}, which matches no parameter; the nearest are {nearest}"
-        )
-    return names
-
-
 def _placed(field: str, placement: Any, name: str, shape: Sequence[int], mesh: Mesh) -> Tensor:
     entries = _checks.each(field, [] if placement is None else placement, lambda _, entry: entry)
-    cuts: Any = entries or [None] * len(shape)
+    cuts: Sequence[Any] = entries
     if any(isinstance(entry, Placement) for entry in entries):
         cuts = _cuts_of(field, entries, name, len(shape), mesh)
-    elif len(cuts) != len(shape):
-        expected = f"{len(shape)} entries, one per dim of {name}, whose shape is {list(shape)}"
-        raise _checks.mismatch(field, placement, expected)
-    try:
-        tensor = Tensor(shape, cuts).on(mesh)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(field + error.message.removeprefix("cuts")) from None
+    tensor = cut_as(field, cuts, name, shape, mesh)
     if not Sharding.of(tensor, mesh).fits_dtensor:
         expected = f"mesh dims in ascending order: no DTensor can cut {name} so unevenly otherwise"
         raise _checks.mismatch(field, placement, expected)

@@ -1,16 +1,14 @@
 """Puts the questions about one call of a model to the server."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from shardplan._mesh_search import Target
 from shardplan.client import Client
-from shardplan.cost import ClusterLike
 from shardplan.errors import FailedPreconditionError
-from shardplan.pipeline import Pipeline
-from shardplan.placement import Mesh, Tensor
+from shardplan.placement import Tensor
 from shardplan.plan import Plan
 from shardplan.torch import _pins
 from shardplan.torch._budget import within_budget
@@ -22,15 +20,6 @@ from shardplan.torch._settings import Settings
 from shardplan.torch._stages import given_inputs, stages_of
 from shardplan.torch._tracing.trace import LOSS, Trace
 from shardplan.v1.graph_pb2 import PlanGraphRequest
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where a model runs."""
-
-    mesh: Mesh
-    cluster: ClusterLike | None
-    pipeline: Pipeline | None
 
 
 class Planner:

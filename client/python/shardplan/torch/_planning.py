@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardplan import _checks, _encode
+from shardplan._mesh_search import MeshSearch, Target, as_mesh, check_choice
 from shardplan.client import Client
 from shardplan.cost import ClusterLike
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
@@ -26,10 +27,9 @@ from shardplan.torch._arguments import Arguments
 from shardplan.torch._captures import capture, mode_for
 from shardplan.torch._devices import with_defaults
 from shardplan.torch._hub_kernels import switch_off_hub_kernels
-from shardplan.torch._mesh_search import MeshSearch, check_choice
 from shardplan.torch._meshes import gather_over
 from shardplan.torch._model_plan import ModelPlan, Origin
-from shardplan.torch._planner import Planner, Target
+from shardplan.torch._planner import Planner
 from shardplan.torch._precision import float_name, with_master_weights, with_precision
 from shardplan.torch._replanning import plan_evaluation
 from shardplan.torch._rewriting.results import check_names
@@ -308,11 +308,3 @@ def _call(model: torch.nn.Module, args: object, kwargs: object) -> Arguments:
     if not isinstance(kwargs, Mapping | None):
         raise _checks.mismatch("kwargs", kwargs, "a mapping of the model's keyword arguments")
     return Arguments(inspect.signature(model.forward), positional, kwargs or {})
-
-
-def as_mesh(mesh: Any) -> Mesh:
-    if isinstance(mesh, Mesh):
-        return mesh
-    if isinstance(mesh, Mapping):
-        return Mesh(_checks.each("mesh", mesh.values(), _checks.integer), list(mesh))
-    return Mesh(_checks.each("mesh", [mesh] if isinstance(mesh, int) else mesh, _checks.integer))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection
 
+from shardplan._mesh_search import Target
 from shardplan.client import Client
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.pipeline import Pipeline
@@ -12,7 +13,7 @@ from shardplan.torch._arguments import Arguments
 from shardplan.torch._headroom import shard_bytes
 from shardplan.torch._lookup import Found, Question, look_up
 from shardplan.torch._model_plan import ModelPlan
-from shardplan.torch._planner import Planner, Target
+from shardplan.torch._planner import Planner
 from shardplan.torch._rewriting.results import keeping
 from shardplan.torch._stages import stages_of
 from shardplan.torch._tracing.trace import Trace

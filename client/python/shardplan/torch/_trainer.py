@@ -26,12 +26,13 @@ from torch.utils import _pytree as pytree
 from transformers import trainer as base
 
 from shardplan import _checks
+from shardplan._mesh_search import as_mesh
 from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._meshes import make_device_mesh
 from shardplan.torch._model_plan import ModelPlan
 from shardplan.torch._parallelize import parallelize
-from shardplan.torch._planning import MeshLike, as_mesh, plan
+from shardplan.torch._planning import MeshLike, plan
 from shardplan.torch._rewriting.results import NotKept
 from shardplan.torch._runtime.agreement import agree_on
 from shardplan.torch._runtime.checkpoint import Source, read_shards

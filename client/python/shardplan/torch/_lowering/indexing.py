@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from shardplan._unsupported import replicated_rule
 from shardplan.inference import CustomRule
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.kernel import Local
 from shardplan.torch._lowering.operators import opaque_kernel, short_name_of
 from shardplan.torch._lowering.registry import lowers
 from shardplan.torch._lowering.slicing import narrow
-from shardplan.torch._lowering.unsupported import replicated_rule
 from shardplan.torch._lowering.values import Spec, Value, broadcast_shape
 
 aten = torch.ops.aten

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from shardplan._unsupported import replicated_rule, unsupported_ops_error
 from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
-from shardplan.torch._lowering import operators, unsupported
+from shardplan.torch._lowering import operators
 from shardplan.torch._lowering.builder import Builder, Unsupported
 from shardplan.torch._lowering.casts import move_casts
 from shardplan.torch._lowering.kernel import Kernel, Local, placeholder
@@ -155,7 +156,7 @@ class _ModelLowering:
             key = (target, inputs, outputs)
             if key not in self._replicated_rules:
                 op = f"replicated:{operators.short_name_of(target)}#{len(self._replicated_rules)}"
-                self._replicated_rules[key] = unsupported.replicated_rule(op, inputs, outputs)
+                self._replicated_rules[key] = replicated_rule(op, inputs, outputs)
             return builder.emit_opaque(self._replicated_rules[key])
 
     def _name(self, node: torch.fx.Node, added: Sequence[Node], constants: Sequence[Value]) -> None:
@@ -181,7 +182,7 @@ class _ModelLowering:
         without_rule = [] if self._replicates else [self._without_rule.get(x) for x in nodes]
         ops, unplannable = _by_op(filter(None, without_rule)), _by_op(self._unplannable)
         if ops or unplannable:
-            raise unsupported.unsupported_ops_error(ops, unplannable)
+            raise unsupported_ops_error(ops, unplannable)
 
 
 def _trained(export: Export) -> set[torch.fx.Node]:

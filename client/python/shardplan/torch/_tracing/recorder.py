@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from shardplan._unsupported import unsupported_ops_error
 from shardplan.errors import InvalidArgumentError
 from shardplan.torch._lowering import operators
-from shardplan.torch._lowering.unsupported import unsupported_ops_error
 
 aten = torch.ops.aten
 

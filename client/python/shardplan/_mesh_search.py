@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from shardplan import _checks
+from shardplan.cost import ClusterLike
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError
 from shardplan.pipeline import Pipeline
 from shardplan.placement import Mesh
 from shardplan.plan import Plan
-from shardplan.torch._planner import Target
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
 
 # From the outside in, after any dim of stages. They are only names: any dim may cut any tensor.
@@ -18,6 +20,23 @@ _NAMES = {2: ("dp", "tp"), 3: ("dp", "mp", "tp")}
 _LEAST_GAIN = 0.01
 # In a rack that is one node, few models have the heads for more.
 _MOST_INNER = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a model runs."""
+
+    mesh: Mesh
+    cluster: ClusterLike | None
+    pipeline: Pipeline | None
+
+
+def as_mesh(mesh: Any) -> Mesh:
+    if isinstance(mesh, Mesh):
+        return mesh
+    if isinstance(mesh, Mapping):
+        return Mesh(_checks.each("mesh", mesh.values(), _checks.integer), list(mesh))
+    return Mesh(_checks.each("mesh", [mesh] if isinstance(mesh, int) else mesh, _checks.integer))
 
 
 def check_choice(cluster: ClusterMessage, pipeline: Pipeline | None) -> None:

@@ -1,11 +1,11 @@
-"""Ops without a lowering: running them replicated, or saying what they are."""
+"""Ops without a rule: running them replicated, or saying what they are."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from shardplan.errors import InvalidArgumentError
 from shardplan.inference import CustomRule
-from shardplan.torch._lowering.values import Spec
 
 _MODULES_SHOWN = 4
 
@@ -16,12 +16,12 @@ class UnsupportedOpsError(InvalidArgumentError):
     ops: Mapping[str, Sequence[str]]
 
 
-def replicated_rule(op: str, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> CustomRule:
-    """Keeps every dim whole. Unlike the server's `replicated`, it has a gradient."""
+def replicated_rule(op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> CustomRule:
+    """Keeps all of these `shape`s whole. Unlike the server's `replicated`, it has a gradient."""
     factors = (f"d{i}" for i in count())
     sizes: dict[str, int] = {}
 
-    def side(specs: Sequence[Spec]) -> str:
+    def side(specs: Sequence[Any]) -> str:
         tensors = [{next(factors): size for size in spec.shape} for spec in specs]
         for tensor in tensors:
             sizes.update(tensor)
@@ -31,7 +31,9 @@ def replicated_rule(op: str, inputs: Sequence[Spec], outputs: Sequence[Spec]) ->
 
 
 def unsupported_ops_error(
-    ops: Mapping[str, Sequence[str]], data_dependent: Mapping[str, Sequence[str]]
+    ops: Mapping[str, Sequence[str]],
+    data_dependent: Mapping[str, Sequence[str]],
+    framework: str = "torch",
 ) -> UnsupportedOpsError:
     """Both map an op to the modules that call it."""
     lines = []
@@ -47,7 +49,7 @@ def unsupported_ops_error(
     if any(" " not in op for op in data_dependent):  # The others state their own cause.
         lines.append(
             "A plan fixes every size and every branch. Rewrite these to keep sizes fixed, "
-            "as by masking with torch.where."
+            f"as by masking with {framework}.where."
         )
     error = UnsupportedOpsError("\n".join(lines))
     error.ops = {**ops, **data_dependent}
