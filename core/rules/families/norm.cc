@@ -4,9 +4,7 @@
 namespace shardplan {
 namespace {
 
-DType Statistic(const OpCall& call) {
-  return call.DTypeOf(0) == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-}
+constexpr DType kStatistic = DType::kFloat32;
 
 // Normalises the dims from `axis` on. The weights cover them, flat or not.
 absl::StatusOr<Signature> NormaliseFrom(const OpCall& call, int axis) {
@@ -16,8 +14,7 @@ absl::StatusOr<Signature> NormaliseFrom(const OpCall& call, int axis) {
   for (const int i : {1, 2})
     op.Expect(i, call.Rank(i) > 1 ? x.From(axis) : weights);
   op.KeepWhole(x.From(axis)).Output(x);
-  op.Output(x.Before(axis), Statistic(call))
-      .Output(x.Before(axis), Statistic(call));
+  op.Output(x.Before(axis), kStatistic).Output(x.Before(axis), kStatistic);
   return op.Build();
 }
 
@@ -53,7 +50,7 @@ absl::StatusOr<Signature> RmsNorm(const OpCall& call) {
   const bool flat =
       axis > 1 && call.HasOutput(1) && call.outputs[1].shape.size() == 1;
   const Dims rows = flat ? op.Product(x.Before(axis)) : x.Before(axis);
-  return op.Output(x).Output(rows, Statistic(call)).Build();
+  return op.Output(x).Output(rows, kStatistic).Build();
 }
 
 int ChannelAxis(const OpCall& call) {
@@ -72,7 +69,7 @@ absl::StatusOr<Signature> BatchNorm(const OpCall& call) {
   if (!running) op.KeepWhole(x.Without(ChannelAxis(call)));
   op.Output(x);
   for (int i = 1; i <= 4; ++i) {
-    op.Expect(i, channels).Output(channels, Statistic(call)).Separate();
+    op.Expect(i, channels).Output(channels, kStatistic).Separate();
   }
   return op.OutputIf(false, {}).Build();  // Scratch, which has no placement.
 }
@@ -88,9 +85,7 @@ absl::StatusOr<Signature> InstanceNorm(const OpCall& call) {
   const Dims x = op.Input(0);
   const Dim instances = op.Product(x.Before(2));
   op.KeepWhole(x.From(2)).Avoid(x[1]).Expect(1, x[1]).Expect(2, x[1]).Output(x);
-  return op.Output(instances, Statistic(call))
-      .Output(instances, Statistic(call))
-      .Build();
+  return op.Output(instances, kStatistic).Output(instances, kStatistic).Build();
 }
 
 absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
@@ -113,8 +108,7 @@ absl::StatusOr<Signature> GroupNorm(const OpCall& call) {
     x[axis] = op.Product({groups, op.WholeDim(DivideSize(size, count))});
   }
   op.Expect(0, x).Expect(1, x[axis]).Expect(2, x[axis]).Output(x);
-  op.Output({x[0], groups}, Statistic(call))
-      .Output({x[0], groups}, Statistic(call));
+  op.Output({x[0], groups}, kStatistic).Output({x[0], groups}, kStatistic);
   return op.Build();
 }
 

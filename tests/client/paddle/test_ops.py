@@ -36,10 +36,6 @@ OTHER_DTYPES = {
     *itertools.product(["max_pool2d_with_index", "max_pool3d_with_index"], ["mask"]),
     *itertools.product(["all", "any"], ["out"]),
     *itertools.product(["unique"], ["out", "inverse"]),
-    *itertools.product(["c_softmax_with_cross_entropy"], ["softmax", "loss"]),
-    ("c_softmax_with_cross_entropy_grad", "logits_grad"),
-    *itertools.product(["adam_", "adamw_"], ["master_param_out"]),
-    ("update_loss_scaling_", "loss_scaling"),
 }
 OTHER_GRADIENTS = {"einsum_grad", "split_with_num_grad"}
 SCRATCH = {"inner_cache", "xshape", "InnerCache", "XShape"}
@@ -73,6 +69,8 @@ def calls(op, rules):
             inputs[1] = inputs[0]
         if op == "expand_as_v2" and inputs[1]:
             attrs["target_shape"] = list(inputs[1].shape)
+        if op == "coalesce_tensor_":
+            attrs["dtype"] = inputs[0][0].dtype
         if op == "unique":
             attrs["is_sorted"] = True
         if op in ("argmax", "argmin") and not inputs[0].shape:
@@ -88,7 +86,8 @@ def calls(op, rules):
 
 
 def on_cpu(own_dtypes, tensor):
-    if tensor.dtype in ("", "float16", "bfloat16"):
+    """Also narrows float64, for which Paddle's statistics and optimizers differ from ours."""
+    if tensor.dtype in ("", "float16", "bfloat16", "float64"):
         return tensor._replace(dtype="int64" if "int64" in own_dtypes else "float32")
     return tensor
 

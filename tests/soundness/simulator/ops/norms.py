@@ -1,7 +1,6 @@
 """Normalisations."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from tests.soundness.simulator.draw import Draw
 from tests.soundness.simulator.layout import Shape
 from tests.soundness.simulator.op import Drawn, Gradient, Op
 from tests.soundness.simulator.process import Process
-from tests.soundness.simulator.rules import Attrs
 from tests.soundness.simulator.values import POSITIVE
 
 
@@ -156,8 +154,8 @@ def _draw_batch_norm(d: Draw) -> Drawn:
     return [shape, (channels,), (channels,), *weights], attrs | flags
 
 
-def _statistics(*names: str) -> dict[str, Callable[[str, Attrs], str]]:
-    return dict.fromkeys(names, lambda dtype, _: dtype if dtype == "float64" else "float32")
+def _statistics(*names: str) -> dict[str, str]:
+    return dict.fromkeys(names, "float32")
 
 
 OPS = {
