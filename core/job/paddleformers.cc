@@ -122,6 +122,7 @@ output_dir: ./checkpoints
 learning_rate: 3.0e-4
 max_steps: 1000
 eval_steps: 1000
+eval_iters: 10
 )";
 
 std::string Instructions(const Job& job, const Layout& layout) {
@@ -221,7 +222,7 @@ std::optional<std::string> WhyNotTheseExperts(const Job& job,
                                               const Layout& layout) {
   const int64_t node = job.device.devices_per_node;
   if (!PutsPipelineFirst(layout) && layout.expert % node != 0 &&
-      layout.data * layout.tensor * layout.pipeline > node) {
+      int64_t{layout.data} * layout.tensor * layout.pipeline > node) {
     return "PaddleFormers puts the copies of a stage's experts outside the "
            "pipeline's devices, which has the price of putting them inside "
            "only if each copy takes whole nodes.";
