@@ -253,6 +253,10 @@ def ranks_that_disagree_all_raise(client):
 
 @case
 def misuse_is_refused(client):
+    loss = twins(client, Mlp, rows)[1](*rows())
+    loss.backward(retain_graph=True)
+    with pytest.raises(Exception, match="has run already"):
+        loss.backward()
     with shardplan.Client(sys.argv[1]) as brief:
         _, layer, plan = twins(brief, Mlp, rows, training=False)
     with pytest.raises(Exception, match="needs a plan with training=True"):

@@ -87,8 +87,12 @@ class _Forward:
         given = [x for name, x in program.inputs.items() if name not in self.stored]
         self.agree("call", fingerprint + repr([x.arguments for x in program.nodes]), given)
         shards = [_Shard.apply(x) if x.is_dist() else x for x in program.inputs.values()]
-        made = _Call.apply(self, program, Step(schedule, program.nodes, seed), *shards)
-        results = dict(zip(program.outputs, paddle.utils.flatten(made), strict=True))
+        step = Step(schedule, program.nodes, seed)
+        made = paddle.utils.flatten(_Call.apply(self, program, step, *shards))
+        for result in made:
+            if not result.stop_gradient:  # A PyLayer's second backward pass would crash Paddle.
+                result.register_hook(lambda _: step.check_unfinished())
+        results = dict(zip(program.outputs, made, strict=True))
         for name, output in program.writes.items():
             program.trace.tensors[name].set_value(results[output].detach())
         for (sublayer, name), tree in program.trace.assigned.items():
@@ -164,11 +168,9 @@ class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        owner, step, ctx.step = ctx.owner, ctx.step, None
+        owner, step = ctx.owner, ctx.step
         if not owner._plan.training:
             raise FailedPreconditionError("backward: needs a plan with training=True")
-        if step is None:
-            raise FailedPreconditionError("backward: has run already for this call")
         gradients = tuple(map(whole, gradients))  # As when a loss also reads a parameter.
         present = [x for x in gradients if x is not None]
         owner.agree("backward", repr([x is None for x in gradients]), present)

@@ -103,7 +103,7 @@ class Step:
 
     def __init__(self, schedule: Schedule, nodes: Sequence[Node], seed: int) -> None:
         self._schedule, self._nodes, self._seed = schedule, nodes, seed
-        self._shards = schedule.shards
+        self._shards, self._is_finished = schedule.shards, False
         self._held: dict[Hashable, Any] = {}
         self._tapes: dict[int, tuple[list[Any], dict[Any, Any], list[list[Any]]]] = {}
 
@@ -113,7 +113,12 @@ class Step:
         # The caller may change its results, and the backward pass may read them.
         return {name: self._held[key].clone() for name, key in self._schedule.results.items()}
 
+    def check_unfinished(self) -> None:
+        if self._is_finished:
+            raise FailedPreconditionError("backward: has run already for this call of the layer")
+
     def backward(self, given: Mapping[str, paddle.Tensor | None]) -> dict[str, Any]:
+        self._is_finished = True
         self._held.update((key, given[name]) for key, name in self._schedule.given.items())
         self._run(self._schedule.tasks[self._schedule.backward_start :])
         held, self._held = self._held, {}
