@@ -73,9 +73,7 @@ class Enumerator {
     const MeshDimSet usable =
         unused | SharableDims(signature_, strategy_.cuts, cuttable_[index]);
     for (const int mesh_dim : usable) {
-      if (factor.even && !StillDivides(mesh_, factor, outer, mesh_dim)) {
-        continue;
-      }
+      if (!CanCutAgain(mesh_, factor, outer, mesh_dim)) continue;
       Partials more = pending;
       more.Add(mesh_dim, kind);
       cuts.push_back(mesh_dim);

@@ -141,8 +141,10 @@ class Explainer {
     const Factor& factor = signature_.factors[factors[place]];
     const std::string& name = names_.FactorName(factors[place]);
     if (factor.role == Factor::Role::kWhole) return name + " must stay whole";
-    if (factor.even && !StillDivides(choice_.mesh, factor, outer, mesh_dim)) {
-      return absl::StrCat(MeshDim(mesh_dim), " does not cut ", name, " evenly");
+    if (!CanCutAgain(choice_.mesh, factor, outer, mesh_dim)) {
+      return MeshDim(mesh_dim) +
+             (factor.even ? " does not cut " + name + " evenly"
+                          : " would leave a process none of " + name);
     }
     if (propagates() && factor.role == Factor::Role::kAvoided) {
       return absl::StrCat("PROPAGATE keeps ", name,

@@ -16,6 +16,18 @@ inline bool StillDivides(const ProcessMesh& mesh, const Factor& factor,
   return Divides(mesh.Pieces(cuts) * mesh.size(mesh_dim), factor.size);
 }
 
+// Whether `cuts` and then `mesh_dim` leave some process none of `size` indices.
+bool LeavesEmptyShard(const ProcessMesh& mesh, int64_t size, Cuts cuts,
+                      int mesh_dim);
+
+// Whether the op can run on the chunks that they make of `factor`.
+inline bool CanCutAgain(const ProcessMesh& mesh, const Factor& factor,
+                        Cuts cuts, int mesh_dim) {
+  if (!factor.even && !factor.nonempty) return true;
+  return StillDivides(mesh, factor, cuts, mesh_dim) ||
+         (!factor.even && !LeavesEmptyShard(mesh, factor.size, cuts, mesh_dim));
+}
+
 inline bool IsFullyCut(const ProcessMesh& mesh, const Factor& factor,
                        Cuts cuts) {
   return mesh.Pieces(cuts) == factor.size;

@@ -128,10 +128,8 @@ class Propagator {
         used_ - SharableDims(signature_, strategy_.cuts, claim.factor);
     for (const int mesh_dim : claim.cuts) {
       if (taken.contains(mesh_dim)) continue;
-      if (must_divide &&
-          !StillDivides(mesh_, factor(claim.factor), cuts, mesh_dim)) {
-        return;
-      }
+      const auto fits = must_divide ? StillDivides : CanCutAgain;
+      if (!fits(mesh_, factor(claim.factor), cuts, mesh_dim)) return;
       cuts.push_back(mesh_dim);
       used_.insert(mesh_dim);
     }
@@ -140,7 +138,7 @@ class Propagator {
   void Grant() {
     for (const Claim& claim : claims_) {
       if (strategy_.cuts[claim.factor].empty()) {
-        Take(claim, /*must_divide=*/factor(claim.factor).even);
+        Take(claim, /*must_divide=*/false);
       }
     }
   }

@@ -45,7 +45,8 @@ struct Factor {
   Role role = Role::kPass;
   // What a cut leaves pending in each output that lacks the factor.
   Reduce reduce = Reduce::kNone;
-  bool even = false;  // Only cuts that divide it are sound.
+  bool even = false;      // Only cuts that divide it are sound.
+  bool nonempty = false;  // Only cuts that leave every process some of it are.
   // Results that lack it do not depend on it, so they are never partial for it.
   bool independent = false;
   ObligationSet owes;  // When cut.

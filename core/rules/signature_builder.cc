@@ -203,14 +203,18 @@ SignatureBuilder& SignatureBuilder::Avoid(const Dims& dims) {
 
 SignatureBuilder& SignatureBuilder::Reduced(const Dims& dims, Reduce kind) {
   if (kind == Reduce::kNone) return KeepWhole(dims);
-  // Only a sum is safe on short or empty shards: a mean would weigh them
-  // wrongly, and an empty maximum does not exist.
-  if (kind != Reduce::kSum) Even(dims);
+  // A mean would weigh a short shard wrongly, and an empty one has no extreme.
+  if (kind == Reduce::kAvg) Even(dims);
+  if (kind == Reduce::kMax || kind == Reduce::kMin) NonEmpty(dims);
   return ForEachFactor(dims, [kind](Factor& f) { f.reduce = kind; });
 }
 
 SignatureBuilder& SignatureBuilder::Even(const Dims& dims) {
   return ForEachFactor(dims, [](Factor& f) { f.even = true; });
+}
+
+SignatureBuilder& SignatureBuilder::NonEmpty(const Dims& dims) {
+  return ForEachFactor(dims, [](Factor& f) { f.nonempty = true; });
 }
 
 SignatureBuilder& SignatureBuilder::Independent(const Dims& dims) {

@@ -73,6 +73,8 @@ class SignatureBuilder {
   // A cut leaves a partial of `kind`. With kNone, they stay whole.
   SignatureBuilder& Reduced(const Dims& dims, Reduce kind = Reduce::kSum);
   SignatureBuilder& Even(const Dims& dims);
+  // The kernel cannot run on a shard that has none of these dims.
+  SignatureBuilder& NonEmpty(const Dims& dims);
   // Outputs that lack these dims do not depend on them.
   SignatureBuilder& Independent(const Dims& dims);
   SignatureBuilder& Owe(const Dims& dims, ObligationKind kind);

@@ -262,7 +262,8 @@ absl::Status DeclareAngles(const OpCall& call, SignatureBuilder& op, Dim batch,
                    ": got an absent tensor, but ", call.op,
                    " needs both sin and cos, or neither");
   }
-  op.ExpectBroadcast(kPositionIds, batch, positions).Avoid(positions);
+  op.ExpectBroadcast(kPositionIds, batch, positions);
+  if (call.Has(kPositionIds)) op.Avoid(positions);
   if (!call.Has(kSin)) {
     op.KeepWhole(positions);
     return absl::OkStatus();

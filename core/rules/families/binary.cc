@@ -64,7 +64,8 @@ absl::StatusOr<Signature> AddN(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims dims = op.Input(0);
   for (int i = 1; i < call.input_count(); ++i) op.Expect(i, dims);
-  return op.Output(dims, call.Promoted()).LinearInAll().Build();
+  op.LinearInAll(call.input_count() == 1 ? kEveryKind : kLinearKinds);
+  return op.Output(dims, call.Promoted()).Build();
 }
 
 // Without y, each result pairs elements from the two halves of x's last dim.

@@ -80,7 +80,7 @@ absl::StatusOr<Signature> Convolution(const OpCall& call) {
   const Dim out =
       op.NewDim(kTransposed ? call.Size(1, 1) : per_group(call.Size(1, 0)));
   op.Avoid(groups).Owe(groups, ObligationKind::kLocalShape).Reduced(in);
-  op.Even({groups, in, out});
+  op.Even(groups).NonEmpty({in, out});
   if (count != 1) op.KeepWhole({in, out});
   const Dim all_in = op.Product({groups, in});
   const Dim all_out = op.Product({groups, out});

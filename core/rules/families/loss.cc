@@ -38,8 +38,8 @@ absl::StatusOr<Signature> ParallelCrossEntropy(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims logits = op.Input(0);
   const Dims labels =
-      logits.With(-1, op.WholeDim(multi_label ? call.Size(1, -1) : 1));
-  op.Even(logits[-1]).Expect(1, labels).Output(logits);
+      logits.With(-1, op.NewDim(multi_label ? call.Size(1, -1) : 1));
+  op.Even(logits[-1]).Expect(1, labels).Output(logits).Separate();
   if (multi_label) op.Expect(2, labels);
   const bool summed = call.attrs.Flag("sum_multi_label_loss");
   return WithLoss(op, logits[-1],
@@ -71,13 +71,18 @@ absl::StatusOr<Signature> LinearCrossEntropy(const OpCall& call) {
       .Build();
 }
 
-// Without a prior, the kernel divides by the number of classes.
+// Without a prior, the kernel divides epsilon by the number of classes. Its
+// gradient only scales.
+template <KernelPass kPass>
 absl::StatusOr<Signature> LabelSmooth(const OpCall& call) {
   RETURN_IF_ERROR(call.CheckMinRank(0, 1));
   RETURN_IF_ERROR(call.CheckRank(1, 1, 2));
   SignatureBuilder op(call);
   const Dims label = op.Input(0);
-  if (!call.Has(1)) op.Owe(label[-1], ObligationKind::kGlobalCount);
+  if (kPass == KernelPass::kForward && !call.Has(1) &&
+      call.attrs.Float("epsilon") != 0) {
+    op.Owe(label[-1], ObligationKind::kGlobalCount);
+  }
   op.ExpectBroadcast(1, op.NewDim(1), label[-1]);
   return op.Output(label, call.Promoted()).Build();
 }
@@ -122,8 +127,10 @@ void AddLossRules(RuleRegistry& registry) {
   registry.Add({.op = "label_smooth",
                 .inputs = "label, prior_dist?",
                 .attrs = {Float("epsilon", 0)},
-                .signature = LabelSmooth},
-               {.inputs = "out_grad", .outputs = "label_grad"});
+                .signature = LabelSmooth<KernelPass::kForward>},
+               {.inputs = "out_grad",
+                .outputs = "label_grad",
+                .forward_signature = LabelSmooth<KernelPass::kBackward>});
   registry.AddAlias("softmax_with_cross_entropy", "cross_entropy_with_softmax");
 }
 

@@ -108,7 +108,7 @@ absl::StatusOr<Signature> PNorm(const OpCall& call) {
   const double order = call.attrs.Float("porder");
   Reduce kind = order == 0 || order == 1 ? Reduce::kSum : Reduce::kNone;
   if (std::isinf(order)) kind = order > 0 ? Reduce::kMax : Reduce::kMin;
-  return op.Reduced(removed, kind).Avoid(removed).Build();
+  return op.Reduced(removed, kind).Build();
 }
 
 // A shard would find its own extreme, at a local index.
