@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 still opens and trains. Only one test here has a server."""
+"""What users stored with release 0.1.0 still opens and trains. Few tests here have a server."""
 
 import base64
 import gzip
@@ -18,8 +18,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+import shardplan.torch
 from shardplan.torch import _migration, load_plan, parallelize
-from shardplan.torch._matching import match
+from shardplan.torch._matching import Mismatch, match
 from shardplan.torch._tracing import trace
 from shardplan.v1.graph_pb2 import PlanGraphResponse
 from tests.client.bridge import traces, zoo
@@ -233,3 +234,17 @@ def test_a_plan_whose_experts_ignored_autocast_still_fits_its_model(tmp_path):
     plan = load_plan(tmp_path / "plan")
     traced = traces.trace(ExpertsUnderAutocast(), plan.args, {}, plan.options, training=True)
     assert len(match(plan, traced).nodes) == len(traced.kernels)
+
+
+def test_a_pool_that_the_release_counted_as_pytorch_does_is_restated(client):
+    """Paddle would count a fourth window, which starts in the padding."""
+    model, image = torch.nn.MaxPool2d(2, padding=1, ceil_mode=True), torch.ones(2, 3, 5, 5)
+    plan = shardplan.torch.plan(client, model, (image,), mesh=(2,))
+    (pool,) = plan.response.nodes
+    pool.node.attrs.update({"kernel_size": [2, 2], "ceil_mode": True})
+    del pool.node.attrs["adaptive"]
+    traced = traces.trace(model, (image,), {}, training=False)
+    with pytest.raises(Mismatch):
+        match(plan, traced)
+    _migration._restate_pools(plan.response)
+    assert match(plan, traced).nodes == {0: 0}

@@ -10,6 +10,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from shardplan._attrs import decode_attrs, encode_attrs
+from shardplan.torch._lowering.images import rounded_as_in_paddle
 from shardplan.v1.cost_pb2 import Cost
 from shardplan.v1.graph_pb2 import Graph
 from shardplan.v1.graph_pb2 import PlanGraphResponse as Response
@@ -27,6 +29,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
         if content[key] is not None:
             plan = json_format.ParseDict(content[key], Response())
             _add_roles(plan)
+            _restate_pools(plan)
             _add_sums(plan)
             _add_sections(plan)
             content[key] = json_format.MessageToDict(plan)
@@ -52,6 +55,15 @@ def _add_roles(plan: Response) -> None:
     for output in plan.outputs:
         if output.name in last:
             output.after_node = last[output.name]
+
+
+def _restate_pools(plan: Response) -> None:
+    """That server counted a pool's windows as PyTorch does."""
+    for planned in plan.nodes:
+        if planned.role == Response.FORWARD and "ceil_mode" in planned.node.attrs:
+            shapes = planned.strategy.inputs[0].shape, planned.strategy.outputs[0].shape
+            attrs = rounded_as_in_paddle(decode_attrs(planned.node.attrs), *shapes)
+            planned.node.attrs.CopyFrom(encode_attrs(attrs))
 
 
 def _ties(

@@ -82,28 +82,14 @@ def _convolution(
 
 
 def _windows(
-    b: Builder,
-    x: Value,
-    dims: int,
-    size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    ceil_mode: bool,
-    dilation: int | Sizes = 1,
+    dims: int, size: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
 ) -> dict[str, object]:
-    windows = {
+    return {
         "kernel_size": _per_dim(size, dims),
         "strides": _per_dim(stride or size, dims),
         "paddings": _per_dim(padding, dims),
+        "ceil_mode": ceil_mode,
     }
-    counts = b.result.shape[-dims:]
-    for length, count, width, step, pad, gap in zip(
-        x.shape[-dims:], counts, *windows.values(), _per_dim(dilation, dims), strict=True
-    ):
-        # Paddle rounds up even to a window that starts past the image, which PyTorch drops.
-        if ceil_mode and (count - 1) * step + gap * (width - 1) + 1 < length + 2 * pad:
-            return {"kernel_size": list(counts), "adaptive": True}
-    return {**windows, "ceil_mode": ceil_mode}
 
 
 @lowers(*_MAX_POOLS)
@@ -111,8 +97,7 @@ def _max_pool(
     b: Builder, x: Value, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> Sequence[Value]:
     dims = _MAX_POOLS[b.target]
-    attrs = _windows(b, x, dims, size, stride, padding, ceil, dilation)
-    attrs["dilations"] = _per_dim(dilation, dims)
+    attrs = _windows(dims, size, stride, padding, ceil) | {"dilations": _per_dim(dilation, dims)}
     return _resample(b, f"max_pool{dims}d_with_index", x, dims, attrs)
 
 
@@ -121,7 +106,7 @@ def _average_pool(
     b: Builder, x: Value, size: Sizes, stride: Sizes, padding: Sizes, ceil: bool, *more: Any
 ) -> Value:
     dims, (counts_padding, _) = _AVERAGE_POOLS[b.target], more
-    attrs = _windows(b, x, dims, size, stride, padding, ceil)
+    attrs = _windows(dims, size, stride, padding, ceil)
     attrs |= {"pooling_type": "avg", "exclusive": not counts_padding}
     return _resample(b, f"pool{dims}d", x, dims, attrs)[0]
 
@@ -143,9 +128,27 @@ def _interpolate(b: Builder, x: Value, *_: Any) -> Value:
     return _resample(b, "interpolate", x, x.ndim - 2, {"size": list(b.result.shape[2:])})[0]
 
 
+def rounded_as_in_paddle(attrs: Mapping[str, Any], image: Sizes, result: Sizes) -> dict[str, Any]:
+    """A pool's attributes, restated where the server would count other windows than PyTorch.
+
+    With `ceil_mode`, Paddle counts a last window even if it starts past the image.
+    """
+    if attrs.get("ceil_mode"):
+        dims = len(attrs["kernel_size"])
+        windows = attrs["kernel_size"], attrs["strides"], attrs["paddings"]
+        for length, count, width, step, pad, gap in zip(
+            image[-dims:], result[-dims:], *windows, attrs.get("dilations", [1] * dims), strict=True
+        ):
+            if (count - 1) * step + gap * (width - 1) + 1 < length + 2 * pad:
+                adaptive = {"kernel_size": list(result[-dims:]), "adaptive": True}
+                return {**attrs, **adaptive, "ceil_mode": False}
+    return dict(attrs)
+
+
 def _resample(b: Builder, op: str, x: Value, dims: int, attrs: Mapping[str, object]) -> list[Value]:
     """A node that makes the call being lowered, on images that need not have come in a batch."""
     batch = (1,) * (dims + 2 - x.ndim)
     specs = [Spec(batch + spec.shape, spec.dtype) for spec in b.results if spec is not None]
+    attrs = rounded_as_in_paddle(attrs, x.shape, b.result.shape)
     results = b.emit_many(op, [b.reshape(x, batch + x.shape)], b.kernel, attrs, specs)
     return [b.reshape(result, b.result.shape) for result in results if result is not None]
