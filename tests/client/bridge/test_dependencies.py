@@ -19,7 +19,7 @@ import shardplan
 
 def import_all(package):
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if module.name not in ("shardplan.torch", "shardplan.torch._trainer"):
+        if module.name not in ("shardplan.paddle", "shardplan.torch", "shardplan.torch._trainer"):
             imported = importlib.import_module(module.name)
             if module.ispkg:
                 import_all(imported)
@@ -49,6 +49,13 @@ dist.barrier()
 dist.destroy_process_group()
 """
 
+PADDLE = """
+import paddle, shardplan.paddle
+
+import_all(shardplan.paddle)
+shardplan.paddle.plan(client, paddle.nn.Linear(4, 1), (paddle.ones([2, 4]),), mesh=(2,)).to_html()
+"""
+
 
 def declared(key):
     """Python 3.10 has no reader of TOML."""
@@ -72,8 +79,12 @@ def brought_by(requirements):
 
 @pytest.mark.parametrize(
     "keys, script, ranks",
-    [(["dependencies"], CLIENT, 1), (["dependencies", "torch"], CLIENT + BRIDGE, 2)],
-    ids=["client", "torch"],
+    [
+        (["dependencies"], CLIENT, 1),
+        (["dependencies", "torch"], CLIENT + BRIDGE, 2),
+        (["dependencies", "paddle"], CLIENT + PADDLE, 1),
+    ],
+    ids=["client", "torch", "paddle"],
 )
 def test_the_declared_dependencies_are_enough(tmp_path, server_address, keys, script, ranks):
     links = {"shardplan": PACKAGE_DIR / "shardplan"}

@@ -1,14 +1,17 @@
-"""The examples of python-client.md and cli.md in docs/reference, against the real server."""
+"""The examples on the clients' pages, against the real server."""
 
 import doctest
 import re
 import subprocess
 
+import pytest
+
 from tests.support.server_process import REPOSITORY_ROOT, server_path
 
 
-def test_examples_print_what_the_page_shows(server_address):
-    page = REPOSITORY_ROOT / "docs/reference/python-client.md"
+@pytest.mark.parametrize("name", ["reference/python-client.md", "guides/paddle.md"])
+def test_examples_print_what_the_page_shows(server_address, name):
+    page = REPOSITORY_ROOT / "docs" / name
     text = page.read_text().replace("localhost:50051", server_address)
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     results = doctest.DocTestRunner(verbose=False).run(examples)

@@ -106,8 +106,9 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
         'accelerate>=1.1; extra == "huggingface"',
         'safetensors>=0.4; extra == "huggingface"',
         'transformers>=5.27; extra == "huggingface"',
+        'paddlepaddle>=3.3; extra == "paddle"',
     ]
     assert (site / "shardplan/py.typed").is_file()
-    for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py":
+    for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py", "shardplan/paddle/*.py":
         assert names_under(site, pattern) == names_under(PACKAGE_DIR, pattern) != set()
     assert stubs_under(site) == stubs_under(PACKAGE_DIR)

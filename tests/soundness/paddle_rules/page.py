@@ -1,0 +1,90 @@
+"""Writes the page on how our answers differ from those of Paddle's rules."""
+
+import textwrap
+
+import paddle
+
+from tests.soundness.paddle_rules.comparison import Findings
+from tests.soundness.paddle_rules.verdicts import Verdict
+
+_DEARER = {
+    Verdict.GATHERS_ONE_ROW: """A dim of size 1 is cut. shardplan always gathers such a dim, since
+        one process would do all the work of each later op. Paddle's rules keep it for some ops.""",
+    Verdict.PLAYS_SAFE: """The arguments leave out a size, the activation of `fused_gemm_epilogue`
+        or the rate of `fused_dropout_add`. Paddle's answer suits the values that were drawn, and
+        ours does not count on them.""",
+    Verdict.KEEPS_GROUPS: """Rotary embedding has fewer key heads than query heads. Ours takes only
+        the cuts that keep each query head with its key head, as attention will need them.""",
+    Verdict.OURS_COMMUNICATES: "There is no such reason.",
+}
+_COLUMNS = {
+    "Equal": [Verdict.EQUAL],
+    "Both sound": [Verdict.BOTH_SOUND, *_DEARER],
+    "Paddle's unsound": [Verdict.PADDLE_UNSOUND],
+    "Paddle raises or crashes": [Verdict.PADDLE_RAISES],
+}
+
+
+def page(findings: Findings, command: str) -> str:
+    rules = sorted({rule for rule, _ in findings.counts})
+    unsound = [rule for rule in rules if (rule, Verdict.PADDLE_UNSOUND) in findings.counts]
+    totals = _COLUMNS | {"Ours unsound": [Verdict.OURS_UNSOUND]}
+    blocks = [
+        "# Differences from Paddle's rules",
+        _paragraph(f"""
+            `{command}` writes this page. It put {findings.counts.total():,} random questions to
+            the {len(rules)} rules that Paddle {paddle.__version__} exposes and to
+            [ours](../guides/paddle.md#rules), and executed the answers with PyTorch's kernels. An
+            answer is unsound if its results differ from those of one process.
+            [Testing](../internals/testing.md#paddles-rules) has the method.
+        """),
+        _table(list(totals), [[f"{findings.count(x):,}" for x in totals.values()]]),
+        _paragraph("""
+            The questions are harsher than a real model's. Many have uneven or nested cuts, partial
+            inputs, unknown sizes, or operands that disagree. So the counts say where the rules
+            differ, and not how often a real program goes wrong.
+        """),
+        "## Where both are sound",
+        _paragraph("""
+            Most often, ours keeps an uneven cut, a nested cut or a partial that Paddle's gives up.
+            Where operands disagree, the two may also move different ones. In these cases ours
+            communicates and Paddle's does not:
+        """),
+        _table(
+            ["Questions", "Why"],
+            [[f"{findings.count([x]):,}", " ".join(why.split())] for x, why in _DEARER.items()],
+        ),
+        "## Where Paddle's is unsound",
+        _paragraph("""
+            Each row has the simplest question of the run that shows it. `4x6[0,-] sum(1)` is a
+            tensor whose rows are cut by mesh dim 0, and which is a partial sum along mesh dim 1.
+            An answer lists the inputs and then the outputs.
+        """),
+        _table(
+            ["Rule", *_COLUMNS, "Question", "Paddle's answer", "Ours"],
+            [_row(findings, rule) for rule in unsound],
+        ),
+        "## The other rules",
+        _paragraph(
+            "No answer of these was unsound: "
+            + ", ".join(f"`{rule}`" for rule in rules if rule not in unsound)
+            + "."
+        ),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _row(findings: Findings, rule: str) -> list[str]:
+    example = findings.examples[rule, Verdict.PADDLE_UNSOUND]
+    counts = [str(findings.count(verdicts, [rule])) for verdicts in _COLUMNS.values()]
+    paddles = f"`{example.paddles}`" if example.paddles else "It does not fit the operands."
+    return [f"`{rule}`", *counts, f"`{example.question}`", paddles, f"`{example.ours}`"]
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in [header, *rows]]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])

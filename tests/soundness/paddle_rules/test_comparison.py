@@ -1,0 +1,68 @@
+"""A share of the comparison with Paddle's rules, and whether it would notice a fault."""
+
+import pytest
+
+from shardplan import Tensor
+from tests.soundness.paddle_rules.comparison import Batch, compare
+from tests.soundness.paddle_rules.page import page
+from tests.soundness.paddle_rules.questions import Question, exposed_methods
+from tests.soundness.paddle_rules.verdicts import Verdict, judge
+from tests.soundness.simulator.calls import Call, resolve
+from tests.soundness.simulator.notation import placed
+from tests.soundness.simulator.server import connect
+from tests.soundness.simulator.trial import TensorType
+
+
+@pytest.fixture(scope="module")
+def rules(server_address):
+    with connect(server_address) as server:
+        return server.rules
+
+
+@pytest.fixture(scope="module")
+def findings(server_address, rules):
+    batches = [Batch(*method, "/".join(method), 12) for method in exposed_methods(rules)]
+    return compare(server_address, batches)
+
+
+def test_ours_are_sound_and_communicate_no_more(findings):
+    assert findings.faults() == []
+
+
+def test_every_rule_is_compared_and_most_answers_are_equal(findings):
+    assert len({rule for rule, _ in findings.counts}) == 187  # All that Paddle 3.3.1 registers.
+    assert findings.count([Verdict.EQUAL]) > 0.6 * findings.counts.total()
+
+
+def test_page_shows_an_unsound_answer_of_paddles(findings):
+    unsound, others = page(findings, "compare").split("## The other rules")
+    assert findings.examples["amax", Verdict.PADDLE_UNSOUND].question in unsound
+    assert "`relu`" in others
+    assert "`amax`" not in others
+
+
+WHOLE, CUT = Tensor([4, 6]), Tensor([4, 6], ["d0", None])
+GATHERED = [[WHOLE], [Tensor([6])]]
+AS_MAX = [[CUT], [Tensor([6], partial={"d0": "max"})]]
+AS_SUM = [[CUT], [Tensor([6], partial={"d0": "sum"})]]
+
+
+@pytest.mark.parametrize(
+    ("ours", "paddles", "verdict"),
+    [
+        (AS_MAX, AS_MAX, Verdict.EQUAL),
+        (AS_MAX, GATHERED, Verdict.BOTH_SOUND),
+        (AS_MAX, AS_SUM, Verdict.PADDLE_UNSOUND),
+        (GATHERED, AS_SUM, Verdict.PADDLE_UNSOUND),
+        (AS_MAX, "it crashes", Verdict.PADDLE_RAISES),
+        (AS_SUM, AS_SUM, Verdict.OURS_UNSOUND),
+        (GATHERED, AS_MAX, Verdict.OURS_COMMUNICATES),
+        ([[[CUT]], AS_MAX[1]], AS_MAX, Verdict.OURS_MISSHAPEN),
+        ("it refuses", AS_MAX, Verdict.OURS_RAISES),
+    ],
+)
+def test_verdict_on_the_maximum_of_cut_rows(rules, ours, paddles, verdict):
+    target, inputs, attrs = resolve("max", rules), [TensorType((4, 6), "float32")], {"axis": [0]}
+    call = Call(target, inputs, attrs, [], target.trial(inputs, attrs, seed=0))
+    question = Question("max", "infer_forward", call, (2,), [placed("4x6 [0,-]")], [], attrs)
+    assert judge(question, ours, paddles).verdict == verdict
