@@ -51,6 +51,13 @@ TEST(CustomRuleTest, RefusesMalformedRules) {
                  {{"f", "a -> a"}, {"f", "a -> a"}});
 }
 
+TEST(CustomRuleTest, StandsForAnOpThatTheReleaseLacked) {
+  ExpectAnswers({{"the op", "tril 4x6[dp,tp]", "[dp,-] -> 4x6[dp,-]"},
+                 {"its gradient", "tril_grad 4x6 4x6[dp,tp]",
+                  "[dp,-] [dp,-] -> 4x6[dp,-]"}},
+                {{"tril", "a b -> a b", {}, {"b"}}});
+}
+
 TEST(CustomRuleTest, Places) {
   ExpectAnswers(
       {
