@@ -17,13 +17,11 @@ using ::google::protobuf::Value;
 // What Paddle's programs note on their ops, and the attributes that only choose
 // a kernel. None bears on a placement or a shape.
 constexpr absl::string_view kPassedOver[] = {
-    "Scale_out",    "Scale_x",          "Scale_y",
-    "chunk_id",     "force_cpu",        "force_fp32_output",
-    "in_dtype",     "mkldnn_data_type", "onednn_data_type",
-    "op_callstack", "op_device",        "op_namescope",
-    "op_role",      "op_role_var",      "stop_gradient",
-    "struct_name",  "use_cudnn",        "use_mkldnn",
-    "use_onednn",   "use_quantizer",    "with_quant_attr"};
+    "Scale_out",    "Scale_x",       "Scale_y",          "chunk_id",
+    "force_cpu",    "in_dtype",      "mkldnn_data_type", "onednn_data_type",
+    "op_callstack", "op_device",     "op_namescope",     "op_role",
+    "op_role_var",  "stop_gradient", "struct_name",      "use_cudnn",
+    "use_mkldnn",   "use_onednn",    "use_quantizer",    "with_quant_attr"};
 
 std::string Describe(const Value& value) {
   switch (value.kind_case()) {
@@ -77,12 +75,19 @@ absl::Status DecodeValue(absl::string_view name, const Value& message,
 
 }  // namespace
 
+bool IsSet(const Value& flags) {
+  return flags.bool_value() || flags.number_value() != 0 ||
+         std::ranges::any_of(flags.list_value().values(), IsSet);
+}
+
 absl::Status DecodeAttrs(const google::protobuf::Struct& message,
                          absl::InlinedVector<Attr, 6>& attrs) {
   const absl::Status known = CheckKnownFields(message);
   if (!known.ok()) return Within("attrs", known);
   for (const auto* entry : SortedEntries(message.fields())) {
     if (std::ranges::count(kPassedOver, entry->first) > 0) continue;
+    // No rule has this attribute, so each refuses it if it is set.
+    if (entry->first == "force_fp32_output" && !IsSet(entry->second)) continue;
     Attr& attr = attrs.emplace_back();
     attr.name = entry->first;
     RETURN_IF_ERROR(DecodeValue(attr.name, entry->second, attr.value));

@@ -10,6 +10,9 @@
 
 namespace shardplan::server {
 
+// Whether a flag is true, or any of a list of them.
+bool IsSet(const google::protobuf::Value& flags);
+
 // Adds to `attrs` by ascending name. They borrow from `message`. Errors are
 // about "attrs".
 absl::Status DecodeAttrs(const google::protobuf::Struct& message,

@@ -171,6 +171,14 @@ class GraphDecoder {
     RETURN_IF_ERROR(
         DecodeTensors("output_specs", message.output_specs(), mesh_, specs));
     node.output_specs.assign(specs.begin(), specs.end());
+    const auto& given = message.attrs().fields();
+    if (const auto stops = given.find("stop_gradient");
+        request_.query.training && stops != given.end() &&
+        IsSet(stops->second)) {
+      return Invalid(
+          "attrs.stop_gradient: got true, but in training only the op "
+          "stop_gradient stops one");
+    }
     absl::InlinedVector<Attr, 6> attrs;
     RETURN_IF_ERROR(DecodeAttrs(message.attrs(), attrs));
     node.attrs.assign(attrs.begin(), attrs.end());

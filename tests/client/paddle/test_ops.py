@@ -11,6 +11,7 @@ import math
 import pytest
 
 from shardplan import Client, InvalidArgumentError, Mesh, Tensor
+from shardplan.v1.graph_pb2 import PlanGraphRequest
 from tests.client.paddle import built_ops
 from tests.client.paddle.built_ops import BuiltOp, declarations
 from tests.soundness.simulator.calls import random_call
@@ -192,6 +193,26 @@ def test_legacy_programs_are_served(client, rules):
 def test_a_fill_value_is_any_scalar(client, value, dtype):
     answer = client.infer("full_like", Mesh([2]), [Tensor([4])], {"value": value, "dtype": dtype})
     assert answer.outputs[0].dtype == dtype
+
+
+def test_a_note_that_would_change_the_result_is_refused(client):
+    mesh, x = Mesh([2]), Tensor([4, 4], dtype="bfloat16")
+    assert client.infer("matmul", mesh, [x, x], {"force_fp32_output": False}).outputs == (x,)
+    with pytest.raises(InvalidArgumentError, match="force_fp32_output"):
+        client.infer("matmul", mesh, [x, x], {"force_fp32_output": True})
+
+    def plan(stops):
+        weight = {"name": "w", "parameter": True, "tensor": {"shape": [4]}}
+        node = {"op": "sum", "inputs": ["w"], "outputs": ["loss"], "attrs": {}}
+        graph = {"inputs": [weight], "nodes": [node], "outputs": [{"name": "loss"}]}
+        request = PlanGraphRequest(process_mesh={"shape": [2]}, graph=graph)
+        request.training.loss = "loss"
+        request.graph.nodes[0].attrs["stop_gradient"] = [stops]
+        return client.plan_graph(request)
+
+    assert plan(False).nodes[-1].op == "sum_grad"
+    with pytest.raises(InvalidArgumentError, match="stop_gradient: got true"):
+        plan(True)
 
 
 def test_a_difference_is_noticed(client):
