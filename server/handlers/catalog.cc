@@ -28,6 +28,9 @@ void Encode(const Rule& rule, Catalog::Rule& message) {
   message.set_alias_of(rule.alias_of);
   Encode(rule.inputs, *message.mutable_inputs());
   Encode(rule.outputs, *message.mutable_outputs());
+  if (rule.second_form != nullptr) {
+    Encode(*rule.second_form, *message.mutable_second_form());
+  }
   for (const AttrSpec& spec : rule.attrs) {
     Catalog::Attr& attr = *message.add_attrs();
     attr.set_name(std::string(spec.name));

@@ -123,16 +123,18 @@ def shard_layout(response: LocateShardsResponse) -> ShardLayout:
 
 
 def rules(response: ListRulesResponse) -> dict[str, Rule]:
-    return {
-        rule.op: Rule(
-            op=rule.op,
-            inputs=tuple(map(_operand, rule.inputs)),
-            outputs=tuple(map(_operand, rule.outputs)),
-            attrs=tuple(map(_attr, rule.attrs)),
-            alias_of=rule.alias_of or None,
-        )
-        for rule in response.rules
-    }
+    return {rule.op: _rule(rule) for rule in response.rules}
+
+
+def _rule(message: ListRulesResponse.Rule) -> Rule:
+    return Rule(
+        op=message.op,
+        inputs=tuple(map(_operand, message.inputs)),
+        outputs=tuple(map(_operand, message.outputs)),
+        attrs=tuple(map(_attr, message.attrs)),
+        alias_of=message.alias_of or None,
+        second_form=_rule(message.second_form) if message.HasField("second_form") else None,
+    )
 
 
 def server_info(response: GetServerInfoResponse) -> ServerInfo:

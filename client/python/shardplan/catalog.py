@@ -28,13 +28,17 @@ class Attr:
 
 @dataclass(frozen=True)
 class Rule:
-    """A built-in op. `alias_of` is the op that it is another name for."""
+    """A built-in op. `alias_of` is the op that it is another name for.
+
+    `second_form` has Paddle's operands, where those are not these. A call may have either form.
+    """
 
     op: str
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     attrs: tuple[Attr, ...]
     alias_of: str | None
+    second_form: "Rule | None" = None
 
 
 @dataclass(frozen=True)

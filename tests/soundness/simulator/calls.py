@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -158,6 +159,8 @@ def random_call(name: str, rules: Mapping[str, Rule], seed: str) -> Call:
         d.dtype = _draw_dtype(d, target.op)
     else:
         target = resolve(name, rules)
+        if target.rule.second_form and random.Random(seed + "/form").random() < 0.5:
+            target = target._replace(rule=target.rule.second_form._replace(op=name))
         d = Draw(seed, target.rule)
         d.dtype = _draw_dtype(d, target.op)
         shapes, attrs = target.op.draw(d)

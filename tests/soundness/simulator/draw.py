@@ -28,6 +28,9 @@ class Draw(random.Random):
         """Aliases and gradients share a generator with their op, but not all its attributes."""
         return any(attr in known.spellings() for known in self._rule.attrs)
 
+    def reads(self, operand: str) -> bool:
+        return any(known.name == operand for known in self._rule.inputs)
+
     @property
     def is_gradient(self) -> bool:
         return self._rule.op.endswith("_grad")

@@ -12,6 +12,7 @@ from tests.soundness.simulator import partials
 from tests.soundness.simulator.answer import encode_placement
 from tests.soundness.simulator.calls import Call
 from tests.soundness.simulator.layout import UNKNOWN_SIZE, Mesh, Placement
+from tests.soundness.simulator.rules import by_name
 
 Request = inference_pb2.InferSpmdRequest
 AnyRequest = TypeVar("AnyRequest", bound=Message)
@@ -57,11 +58,11 @@ def random_base_request(call: Call, mesh: Mesh, rng: random.Random) -> Request:
 
 def _hide_sizes(request: Request, call: Call, mesh: Mesh, rng: random.Random) -> None:
     """Sends as -1 only sizes that are not broadcast and that every possible cut divides."""
+    positions = by_name(call.target.rule.inputs, range(len(request.inputs)))
     needed = {
-        (position, dim % len(request.inputs[position].shape))
+        (positions[name], dim % len(request.inputs[positions[name]].shape))
         for name, dim in call.target.op.must_know(call.target.complete(call.attrs)).items()
-        for position, operand in enumerate(call.target.rule.inputs)
-        if operand.name == name
+        if name in positions
     }
     process_count, probability = math.prod(mesh), rng.choice((0.5, 1.0))
     for position, spec in enumerate([*request.inputs, *request.outputs]):

@@ -39,6 +39,7 @@ class Rule(NamedTuple):
     outputs: tuple[Operand, ...]
     attrs: tuple[Attr, ...] = ()
     alias_of: str = ""
+    second_form: "Rule | None" = None
 
     def with_defaults(self, given: Mapping[str, Any]) -> Attrs:
         """`given`, with each of the rule's attributes typed and under all its spellings."""
@@ -59,16 +60,17 @@ def decode_rules(response: catalog_pb2.ListRulesResponse) -> dict[str, Rule]:
         default = json_format.MessageToDict(message.default_value) if has_default else None
         return Attr(message.name, message.type, default, message.alias)
 
-    return {
-        rule.op: Rule(
-            rule.op,
-            operands(rule.inputs),
-            operands(rule.outputs),
-            tuple(map(attr, rule.attrs)),
-            rule.alias_of,
+    def rule(message: Any) -> Rule:
+        return Rule(
+            message.op,
+            operands(message.inputs),
+            operands(message.outputs),
+            tuple(map(attr, message.attrs)),
+            message.alias_of,
+            rule(message.second_form) if message.HasField("second_form") else None,
         )
-        for rule in response.rules
-    }
+
+    return {message.op: rule(message) for message in response.rules}
 
 
 def by_name(operands: Sequence[Operand], flat: Sequence[Any]) -> dict[str, Any]:

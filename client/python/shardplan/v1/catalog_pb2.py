@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/catalog.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x12\n\x10ListRulesRequest\"\xb8\x03\n\x11ListRulesResponse\x12\x33\n\x05rules\x18\x01 \x03(\x0b\x32$.shardplan.v1.ListRulesResponse.Rule\x1a=\n\x07Operand\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bis_optional\x18\x02 \x01(\x08\x12\x0f\n\x07is_list\x18\x03 \x01(\x08\x1a`\n\x04\x41ttr\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12-\n\rdefault_value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12\r\n\x05\x61lias\x18\x04 \x01(\t\x1a\xcc\x01\n\x04Rule\x12\n\n\x02op\x18\x01 \x01(\t\x12\x37\n\x06inputs\x18\x02 \x03(\x0b\x32\'.shardplan.v1.ListRulesResponse.Operand\x12\x38\n\x07outputs\x18\x03 \x03(\x0b\x32\'.shardplan.v1.ListRulesResponse.Operand\x12\x33\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32$.shardplan.v1.ListRulesResponse.Attr\x12\x10\n\x08\x61lias_of\x18\x05 \x01(\t\"\x16\n\x14GetServerInfoRequest\"\x98\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12?\n\x06limits\x18\x02 \x03(\x0b\x32/.shardplan.v1.GetServerInfoResponse.LimitsEntry\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ashardplan/v1/catalog.proto\x12\x0cshardplan.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x12\n\x10ListRulesRequest\"\xf3\x03\n\x11ListRulesResponse\x12\x33\n\x05rules\x18\x01 \x03(\x0b\x32$.shardplan.v1.ListRulesResponse.Rule\x1a=\n\x07Operand\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bis_optional\x18\x02 \x01(\x08\x12\x0f\n\x07is_list\x18\x03 \x01(\x08\x1a`\n\x04\x41ttr\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12-\n\rdefault_value\x18\x03 \x01(\x0b\x32\x16.google.protobuf.Value\x12\r\n\x05\x61lias\x18\x04 \x01(\t\x1a\x87\x02\n\x04Rule\x12\n\n\x02op\x18\x01 \x01(\t\x12\x37\n\x06inputs\x18\x02 \x03(\x0b\x32\'.shardplan.v1.ListRulesResponse.Operand\x12\x38\n\x07outputs\x18\x03 \x03(\x0b\x32\'.shardplan.v1.ListRulesResponse.Operand\x12\x33\n\x05\x61ttrs\x18\x04 \x03(\x0b\x32$.shardplan.v1.ListRulesResponse.Attr\x12\x10\n\x08\x61lias_of\x18\x05 \x01(\t\x12\x39\n\x0bsecond_form\x18\x06 \x01(\x0b\x32$.shardplan.v1.ListRulesResponse.Rule\"\x16\n\x14GetServerInfoRequest\"\x98\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12?\n\x06limits\x18\x02 \x03(\x0b\x32/.shardplan.v1.GetServerInfoResponse.LimitsEntry\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardplan.v1.catalog_pb2', globals())
@@ -26,17 +26,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _LISTRULESREQUEST._serialized_start=74
   _LISTRULESREQUEST._serialized_end=92
   _LISTRULESRESPONSE._serialized_start=95
-  _LISTRULESRESPONSE._serialized_end=535
+  _LISTRULESRESPONSE._serialized_end=594
   _LISTRULESRESPONSE_OPERAND._serialized_start=169
   _LISTRULESRESPONSE_OPERAND._serialized_end=230
   _LISTRULESRESPONSE_ATTR._serialized_start=232
   _LISTRULESRESPONSE_ATTR._serialized_end=328
   _LISTRULESRESPONSE_RULE._serialized_start=331
-  _LISTRULESRESPONSE_RULE._serialized_end=535
-  _GETSERVERINFOREQUEST._serialized_start=537
-  _GETSERVERINFOREQUEST._serialized_end=559
-  _GETSERVERINFORESPONSE._serialized_start=562
-  _GETSERVERINFORESPONSE._serialized_end=714
-  _GETSERVERINFORESPONSE_LIMITSENTRY._serialized_start=669
-  _GETSERVERINFORESPONSE_LIMITSENTRY._serialized_end=714
+  _LISTRULESRESPONSE_RULE._serialized_end=594
+  _GETSERVERINFOREQUEST._serialized_start=596
+  _GETSERVERINFOREQUEST._serialized_end=618
+  _GETSERVERINFORESPONSE._serialized_start=621
+  _GETSERVERINFORESPONSE._serialized_end=773
+  _GETSERVERINFORESPONSE_LIMITSENTRY._serialized_start=728
+  _GETSERVERINFORESPONSE_LIMITSENTRY._serialized_end=773
 # @@protoc_insertion_point(module_scope)

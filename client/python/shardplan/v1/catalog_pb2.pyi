@@ -52,18 +52,20 @@ class ListRulesResponse(_message.Message):
         name: str
         def __init__(self, name: _Optional[str] = ..., is_optional: bool = ..., is_list: bool = ...) -> None: ...
     class Rule(_message.Message):
-        __slots__ = ["alias_of", "attrs", "inputs", "op", "outputs"]
+        __slots__ = ["alias_of", "attrs", "inputs", "op", "outputs", "second_form"]
         ALIAS_OF_FIELD_NUMBER: _ClassVar[int]
         ATTRS_FIELD_NUMBER: _ClassVar[int]
         INPUTS_FIELD_NUMBER: _ClassVar[int]
         OP_FIELD_NUMBER: _ClassVar[int]
         OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+        SECOND_FORM_FIELD_NUMBER: _ClassVar[int]
         alias_of: str
         attrs: _containers.RepeatedCompositeFieldContainer[ListRulesResponse.Attr]
         inputs: _containers.RepeatedCompositeFieldContainer[ListRulesResponse.Operand]
         op: str
         outputs: _containers.RepeatedCompositeFieldContainer[ListRulesResponse.Operand]
-        def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[ListRulesResponse.Operand, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ListRulesResponse.Operand, _Mapping]]] = ..., attrs: _Optional[_Iterable[_Union[ListRulesResponse.Attr, _Mapping]]] = ..., alias_of: _Optional[str] = ...) -> None: ...
+        second_form: ListRulesResponse.Rule
+        def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[ListRulesResponse.Operand, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ListRulesResponse.Operand, _Mapping]]] = ..., attrs: _Optional[_Iterable[_Union[ListRulesResponse.Attr, _Mapping]]] = ..., alias_of: _Optional[str] = ..., second_form: _Optional[_Union[ListRulesResponse.Rule, _Mapping]] = ...) -> None: ...
     RULES_FIELD_NUMBER: _ClassVar[int]
     rules: _containers.RepeatedCompositeFieldContainer[ListRulesResponse.Rule]
     def __init__(self, rules: _Optional[_Iterable[_Union[ListRulesResponse.Rule, _Mapping]]] = ...) -> None: ...

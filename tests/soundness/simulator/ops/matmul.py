@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tests.soundness.simulator.draw import Draw
 from tests.soundness.simulator.layout import Shape
-from tests.soundness.simulator.op import Arithmetic, Drawn, Op
+from tests.soundness.simulator.op import Arithmetic, Drawn, Gradient, Op
 from tests.soundness.simulator.rules import Attrs
 
 _ACTIVATIONS = {"relu": torch.relu, "gelu": functional.gelu}
@@ -139,7 +139,10 @@ OPS = {
         arithmetic=Arithmetic(_einsum_points, ("x",)),
     ),
     "fused_gemm_epilogue": Op(
-        _gemm_epilogue, _draw_gemm_epilogue, arithmetic=_product("x", "y", "trans_x")
+        _gemm_epilogue,
+        _draw_gemm_epilogue,
+        gradient=Gradient(recover=lambda shapes, _: {"bias": shapes["out_grad"][-1:]}),
+        arithmetic=_product("x", "y", "trans_x"),
     ),
     "fused_linear_param_grad_add": Op(
         _param_grad_add,

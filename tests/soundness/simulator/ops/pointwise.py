@@ -119,8 +119,7 @@ def _draw_where(d: Draw) -> Drawn:
 
 
 def _draw_masked_fill(d: Draw) -> Drawn:
-    # The listed form of the gradient op is for a value that is no tensor.
-    value = None if d.is_gradient else d.optional("value", ())
+    value = d.optional("value", ()) if d.reads("value") else None
     return [*_draw_binary(d)[0], value], {"value": d.pick(0.0, -2.0)}
 
 
