@@ -149,6 +149,12 @@ def test_min_is_paddles_unless_that_would_add_minima(client, keepdim):
             [["[x,-]", None], ["[x,-]"]],
         ),
         (
+            "Paddle has no kernel that would combine the classes",
+            "linear_cross_entropy",
+            [spec([4, 6], ["x", None]), spec([8, 6], ["y", None]), spec([4, 1])],
+            [["[x,-]", "[-,-]", "[x,-]"], ["[x,-]", "[x,-]"]],
+        ),
+        (
             "a shard of one row would be squeezed",
             "squeeze",
             [spec([2, 1, 8], ["x", None, "y"]), []],
@@ -182,6 +188,23 @@ def test_min_is_paddles_unless_that_would_add_minima(client, keepdim):
 )
 def test_answer(client, why, op, args, want):
     assert shown(sp.get_spmd_rule(client, op).infer_forward(*args)) == want, why
+
+
+def test_backward_takes_what_paddles_own_callers_pass(client):
+    def inputs(op, *args):
+        return shown(sp.get_spmd_rule(client, op).infer_backward(*args))[0]
+
+    rows, flat = spec([4, 6, 8], ["x", None, None]), spec([24], ["x"])
+    assert inputs("expand_as", spec([4, 1, 8]), spec([4, 6, 8]), rows, [4, 6, 8])[0] == "[x,-,-]"
+    nothing = core.DistTensorSpec([0], core.TensorDistAttr())
+    arguments = spec([4, 6, 8]), nothing, nothing, rows, flat, flat, 1.0, 2
+    assert inputs("layer_norm", *arguments) == ["[x,-,-]", None, None]
+
+
+def test_attention_places_a_softmax_that_is_not_returned(client):
+    q = spec([2, 8, 4, 16], ["x", None, "y", None])
+    arguments = q, q, q, ABSENT, ABSENT, 0.0, True, False, False
+    assert_as_paddle(client, "flash_attention", "infer_forward", *arguments)
 
 
 def elsewhere():

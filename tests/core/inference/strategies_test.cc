@@ -52,8 +52,10 @@ TEST(EnumerateTest, VisitsEachStrategyOnce) {
       {"converting integers keeps no partial", "sum @2 int32:[] dtype=float32",
        1},
       {"only SUM and AVG mix: 1 + 2*5 + 4 + 3", "transpose [] perm=[]", 18},
-      {"MAX: 4 of partials, and each cut alone or with one", "max 6", 8},
-      {"an even factor takes no cut that does not divide it", "max @4 6", 2},
+      {"MAX: 4 of partials, each cut alone or with one, and 2 nested", "max 6",
+       10},
+      {"a maximum takes no cut that leaves a shard empty", "max @4 6", 2},
+      {"an even factor takes no cut that does not divide it", "mean @4 7", 3},
   };
   for (const auto& c : kCases) {
     const std::vector<std::string> answers = Enumerate(c.call);

@@ -274,8 +274,14 @@ TEST(LossTest, Places) {
       {"it needs a chunk", "linear_cross_entropy 4x6 8x6 4x1 chunks=0",
        "INVALID_ARGUMENT: attrs.chunks: got 0, but linear_cross_entropy needs "
        "1 or more"},
-      {"smoothing counts all classes", "label_smooth 4x8[dp,tp]",
+      {"smoothing counts all classes", "label_smooth 4x8[dp,tp] epsilon=0.1",
        "[dp,tp] -> 4x8[dp,tp] owes global_count(tp)"},
+      {"but not in its gradient", "label_smooth_grad 4x8[dp,tp] epsilon=0.1",
+       "[dp,tp] -> 4x8[dp,tp]"},
+      {"labels that are not summed pass",
+       "c_softmax_with_multi_label_cross_entropy 4x8 4x2[dp,tp] 4x2 "
+       "sum_multi_label_loss=false",
+       "[dp,-] [dp,tp] [dp,tp] -> 4x8[dp,-] 4x2[dp,tp]"},
       {"or takes a prior", "label_smooth 4x8[dp,tp] 1x8",
        "[dp,tp] [-,tp] -> 4x8[dp,tp]"},
   });

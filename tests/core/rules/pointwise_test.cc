@@ -137,6 +137,13 @@ TEST(ReductionTest, LeavesItsKind) {
       {"under an alias", "reduce_sum 4x6[dp,tp] dim=[0]",
        "[dp,tp] -> 6[tp]sum(dp)"},
       {"a scalar has axis 0", "sum [] axis=[0]", "[] -> []"},
+      {"a maximum of short shards", "max 7[dp+tp]",
+       "[dp+tp] -> []max(dp)max(tp)"},
+      {"but not of 2, 2 and none", "max @2x3 7[dp+tp]", "[dp] -> []max(dp)"},
+      {"an empty shard has a product",
+       "prod @4 2[dp] axis=[] keepdim=false reduce_all=true",
+       "[dp] -> []prod(dp)"},
+      {"a norm without a root", "p_norm 4[dp] porder=1", "[dp] -> []sum(dp)"},
   });
 }
 

@@ -28,6 +28,7 @@ _COLUMNS = {
 def page(findings: Findings, command: str) -> str:
     rules = sorted({rule for rule, _ in findings.counts})
     unsound = [rule for rule in rules if (rule, Verdict.PADDLE_UNSOUND) in findings.counts]
+    answered = {rule for rule, verdict in findings.counts if verdict != Verdict.PADDLE_RAISES}
     totals = _COLUMNS | {"Ours unsound": [Verdict.OURS_UNSOUND]}
     blocks = [
         "# Differences from Paddle's rules",
@@ -67,7 +68,12 @@ def page(findings: Findings, command: str) -> str:
         "## The other rules",
         _paragraph(
             "No answer of these was unsound: "
-            + ", ".join(f"`{rule}`" for rule in rules if rule not in unsound)
+            + ", ".join(f"`{rule}`" for rule in sorted(answered.difference(unsound)))
+            + "."
+        ),
+        _paragraph(
+            "These raised an error for every question, so only our answers were checked: "
+            + (", ".join(f"`{rule}`" for rule in rules if rule not in answered) or "none")
             + "."
         ),
     ]

@@ -109,8 +109,10 @@ def random_questions(
 
 
 def _can_be_stated(call: Call) -> bool:
-    """Paddle's rules are told no dtypes, and some of them no layout."""
+    """Paddle's rules are told no dtypes, and some of them no layout or legacy broadcasting."""
     attrs = call.target.complete(call.attrs)
+    if [operand.name for operand in call.target.rule.inputs] == ["x", "y"]:
+        return attrs.get("axis", -1) == -1
     if call.target.name in _NOT_TOLD_THE_LAYOUT:
         return attrs["data_format"] in _CHANNELS_FIRST
     is_mean = attrs.get("reduce_type") == core.ReduceType.kRedAvg.value
@@ -136,6 +138,8 @@ def _positional_attrs(call: Call, rules: Mapping[str, Rule]) -> dict[str, Any]:
         values["axis"] = []
     if op.op == "squared_l2_norm":
         return {"axis": [], "keepdim": False}
+    if op.op == "flash_attention":
+        return {name: values[name] for name in ("dropout", "causal", "return_softmax", "is_test")}
     if "pad_value" in values:
         values["pad_value"] = int(values["pad_value"])  # Paddle's rule takes no other number.
     names = list(types)[: _ATTRS_TAKEN.get(op.op)] if form.attrs is None else form.attrs.split()

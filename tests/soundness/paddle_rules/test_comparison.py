@@ -1,6 +1,11 @@
 """A share of the comparison with Paddle's rules, and whether it would notice a fault."""
 
+import re
+from pathlib import Path
+
+import paddle
 import pytest
+from paddle.base import core
 
 from shardplan import Tensor
 from tests.soundness.paddle_rules.comparison import Batch, compare
@@ -30,7 +35,12 @@ def test_ours_are_sound_and_communicate_no_more(findings):
 
 
 def test_every_rule_is_compared_and_most_answers_are_equal(findings):
-    assert len({rule for rule, _ in findings.counts}) == 187  # All that Paddle 3.3.1 registers.
+    # Paddle cannot list its rules, but its library has their names.
+    library = (Path(paddle.__file__).parent / "libs/libphi_core.so").read_bytes()
+    words = {word.decode() for word in re.findall(rb"(?<=\0)[a-z][a-z0-9_]{1,60}(?=\0)", library)}
+    names = set(filter(core.contains_spmd_rule, words))
+    assert "matmul_v2" in names
+    assert names <= {rule for rule, _ in findings.counts}
     assert findings.count([Verdict.EQUAL]) > 0.6 * findings.counts.total()
 
 

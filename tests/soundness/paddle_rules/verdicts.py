@@ -16,7 +16,8 @@ from tests.soundness.simulator.layout import Placement, WrongAnswerError
 from tests.soundness.simulator.rules import flatten
 from tests.soundness.simulator.trial import TensorType, Value
 
-# On tiny tensors, a wrong answer of Paddle's may give the right values a few times.
+# On tiny tensors, a wrong answer may give the right values a few times.
+_TRIALS = 3
 _TRIALS_BEFORE_BLAME = 40
 # Paddle gives these kernels their shards' shapes.
 _LOCALLY_SHAPED = ("expand_as", "expand_as_grad", "reshape")
@@ -53,7 +54,7 @@ def judge(question: Question, our_result: Result, their_result: Result) -> Judge
     ours = paddles = None
     try:
         ours = _answer(question, our_result)
-        _execute(question, ours)
+        _execute(question, ours, _TRIALS)
     except WrongAnswerError as error:
         return Judgement(Verdict.OURS_UNSOUND, str(error), ours)
     if isinstance(their_result, str):
@@ -66,7 +67,7 @@ def judge(question: Question, our_result: Result, their_result: Result) -> Judge
         if _placements(question, ours) == _placements(question, paddles):
             return Judgement(Verdict.EQUAL, "", ours, paddles)
         is_dearer = _communicates(question, ours) and not _communicates(question, paddles)
-        _execute(question, paddles, _TRIALS_BEFORE_BLAME if is_dearer else 2)
+        _execute(question, paddles, _TRIALS_BEFORE_BLAME if is_dearer else _TRIALS)
     except WrongAnswerError as error:
         return Judgement(Verdict.PADDLE_UNSOUND, str(error), ours, paddles)
     return Judgement(_excuse(question) if is_dearer else Verdict.BOTH_SOUND, "", ours, paddles)
@@ -99,7 +100,9 @@ def _answer(question: Question, result: Any) -> Answer:
             *given,
         ]  # It does not list x, which is like x's gradient.
     if name in ("dropout", "fused_gemm_epilogue"):
-        results = results[:1] * 2  # A mask, or what the activation saves, is like the result.
+        # Paddle's rule does not place a mask, or what an activation saves. They are like the result.
+        is_placed = len(results) > 1 and results[1].cuts
+        results = results if is_placed else results[:1] * 2
     given += [Tensor([])] * (len(trial.inputs) - len(given))
     if len(results) < len(trial.outputs):
         raise WrongAnswerError(f"it places {len(results)} of {len(trial.outputs)} outputs")
@@ -108,7 +111,7 @@ def _answer(question: Question, result: Any) -> Answer:
         for values, attrs in ((trial.inputs, given), (trial.outputs, results))
     )
     cutting = {d for x in inputs + outputs if x for d in x.placement.cutting_dims()}
-    kinds = ["DISTINCT_SEEDS", "KERNEL_COMMUNICATES", "MASK_LOOKUP"]
+    kinds = ["DISTINCT_SEEDS"] + ["MASK_LOOKUP"] * ("embedding" in name)
     kinds += ["LOCAL_SHAPE"] * (name in _LOCALLY_SHAPED)
     owed = dict.fromkeys(kinds, tuple(sorted(cutting)))
     if "entropy" in name:
@@ -138,7 +141,7 @@ def _placed(question: Question, value: Value, tensor: Tensor | Malformed) -> Pla
     return decode_tensor(encode_tensor(Placed(value.shape, value.dtype, placement)), question.mesh)
 
 
-def _execute(question: Question, answer: Answer, trials: int = 1) -> None:
+def _execute(question: Question, answer: Answer, trials: int) -> None:
     call = question.call
     types = [value and TensorType(value.shape, value.dtype) for value in call.trial.inputs]
     attrs = call.attrs | {"output_shapes": [x.shape for x in call.trial.outputs if x]}

@@ -16,7 +16,7 @@ class Form:
 
     Attributes:
         op: The op that answers, if it is another one.
-        attrs: The attributes that the rule takes, in order. "_" is one that the op does not have.
+        attrs: The attributes that the rule takes, in order. "_" is one that bears on nothing.
         assumed: Values for those that it is not told, under which an answer holds for any value.
         spare_output: Whether it lists an absent output after those of the op.
         skipped_operand: The position of an operand that it takes, and the op does not have.
@@ -46,14 +46,26 @@ FORMS = {
     ),
     "conv2d": Form(assumed={"padding_algorithm": "SAME"}),
     "einsum_grad": Form(skipped_operand=1),
+    "flash_attention": Form(
+        attrs="dropout causal _ is_test rng_name", assumed={"return_softmax": True}
+    ),
     "frobenius_norm": Form(attrs="axis keep_dim", assumed={"reduce_all": False}),
     "fused_gemm_epilogue": Form(assumed={"activation": "relu"}),
     "fused_rms_norm": Form(attrs="epsilon"),
     "group_norm": Form(assumed={"groups": 1}),
     "linear_v2": Form(spare_output=True),
+    "moe_combine_grad": Form(spare_output=True),
     "pad_grad": Form(unlisted_inputs=1),
     "prod": Form(attrs="axis keepdim", assumed={"reduce_all": False}),
     "squared_l2_norm": Form(attrs="_ _"),
+}
+
+# The ops, by how their names start, for which Paddle's runtime meets each kind of obligation.
+MET_FOR = {
+    "distinct_seeds": ("",),
+    "kernel_communicates": ("c_softmax_",),
+    "local_shape": ("expand", "legacy_reshape", "reshape"),
+    "mask_lookup": ("c_embedding", "embedding", "lookup_table"),
 }
 
 _CROSS_ENTROPY = ("cross_entropy_with_softmax", "softmax_with_cross_entropy")
@@ -80,6 +92,9 @@ def as_paddle_runs_it(query: Query) -> Query:
         outputs = [x and replace(x, shape=(*x.shape[:2], -1, -1)) for x in query.outputs]
         groups = max(1, channels[0] // channels[1])
         return replace(query, attrs=attrs | {"groups": groups}, outputs=outputs)
+    if query.op == "layer_norm" and query.outputs:
+        # Only the result leads, and callers may give the statistics flat.
+        return replace(query, outputs=[query.outputs[0], None, None])
     if (
         query.op in _CROSS_ENTROPY
         and not attrs.get("soft_label")

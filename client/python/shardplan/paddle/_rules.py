@@ -13,7 +13,13 @@ from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError, NotFoundError
 from shardplan.inference import Answer, Query
 from shardplan.paddle import _convert
-from shardplan.paddle._rule_forms import BACKWARD_IS_GRADIENT, FORMS, Form, as_paddle_runs_it
+from shardplan.paddle._rule_forms import (
+    BACKWARD_IS_GRADIENT,
+    FORMS,
+    MET_FOR,
+    Form,
+    as_paddle_runs_it,
+)
 from shardplan.placement import Mesh, MeshDim, Tensor
 
 DistAttrs = list[core.TensorDistAttr | list[core.TensorDistAttr]]
@@ -51,7 +57,9 @@ class SpmdRule:
 
         Where Paddle's method is the rule of the op's gradient, so is this one.
         """
-        if self._op in BACKWARD_IS_GRADIENT:
+        # Paddle's own caller of expand_as passes the result, though its rule is the gradient's.
+        has_result = self._op.startswith("expand_as") and sum(map(_is_operand, args)) == 3
+        if self._op in BACKWARD_IS_GRADIENT and not has_result:
             return self._infer(self._op + "_grad", args, reverse=False)
         return self._infer(self._op, args, reverse=True)
 
@@ -148,10 +156,13 @@ def _read_attrs(args: Sequence[Any], rule: Rule, form: Form) -> dict[str, object
 
 
 def _unmet_mesh_dims(query: Query, answer: Answer) -> set[MeshDim]:
-    owed = {obligation.kind: obligation.mesh_dims for obligation in answer.obligations}
-    unmet = set(owed.get("global_count", ()))
-    if query.op == "squeeze" and (x := answer.inputs[0]):
-        # Paddle's kernel would also drop a dim of which some process holds one row.
+    unmet: set[MeshDim] = set()
+    if query.op != "squeeze":
+        for owed in answer.obligations:
+            if not query.op.startswith(MET_FOR.get(owed.kind, ())):
+                unmet.update(owed.mesh_dims)
+    elif x := answer.inputs[0]:
+        # Without its local shape, it errs only by dropping a dim of which a process holds one row.
         axes: Any = (query.attrs or {}).get("axis") or range(len(x.shape))
         for size, cuts in ((x.shape[axis], x.cuts[axis]) for axis in axes if x.shape):
             if size < 0 or 1 in _shard_sizes(size, cuts, query.mesh):
