@@ -61,7 +61,7 @@ absl::StatusOr<Signature> Combine(const OpCall& call) {
   SignatureBuilder op(call);
   const Dims rows = op.Input(0);
   const Dims weights = op.Input(1);
-  op.KeepWhole(rows[0]).Reduced(weights[1]).Avoid(weights[1]);
+  op.KeepWhole(rows[0]).Reduced(weights[1]);
   return op.Expect(2, weights).Output({weights[0], rows[1]}).Build();
 }
 

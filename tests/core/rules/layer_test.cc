@@ -299,6 +299,8 @@ TEST(ExpertTest, Places) {
        "[-,-] [-,-] [-,-] [-,tp] [-,-] -> 8x6[-,tp] 8x4[-,-]"},
       {"indices have no gradient", "moe_combine_grad 12x6[-,tp] 8x2 8x2 8x6",
        "[-,tp] [-,-] [-,-] [-,tp] -> 12x6[-,tp] 8x2[-,-]sum(tp)"},
+      {"a token's routes add up", "moe_combine 12x6 8x2[-,tp] 8x2",
+       "[-,-] [-,tp] [-,tp] -> 8x6[-,-]sum(tp)"},
       {"routing needs every token",
        "moe_gate_dispatch_auto 8x6[dp,tp] 8x4 k=2 capacity=3 use_pad=true",
        "[-,tp] [-,-] -> 4x3x6[-,-,tp] 8x2[-,-] int32:2x8[-,-] int64:4[-] "

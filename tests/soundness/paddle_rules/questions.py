@@ -100,8 +100,10 @@ def random_questions(
         place(request.outputs if is_reverse else request.inputs, mesh, rng)
         if not is_reverse and not call.target.op.reads_output_shapes:
             del request.outputs[:]
-        # Partials do not lead backwards, and mean nothing where no values are read.
+        # Partials do not lead backwards, and mean nothing where the simulator reads no values.
         unread = call.target.are_shape_only(call.trial.inputs)
+        for position, operand in enumerate(call.target.rule.inputs):
+            unread[position] |= "seed" in operand.name
         inputs = [_tensor(spec, not x) for spec, x in zip(request.inputs, unread, strict=False)]
         inputs += [None] * (len(call.trial.inputs) - len(inputs))
         outputs = [_tensor(spec, False) for spec in request.outputs]

@@ -164,7 +164,7 @@ def _communicates(question: Question, answer: Answer) -> bool:
     """Whether a tensor that leads needs more than slicing, or than being made partial."""
     placed = answer.outputs if question.is_reverse else answer.inputs
     for given, needed in zip(question.leaders, placed, strict=True):
-        if given and needed:
+        if given and needed and 0 not in needed.shape:
             have = given.placement.without_unit_dims(question.mesh)
             need = needed.placement.without_unit_dims(question.mesh)
             keeps_cuts = all(b[: len(a)] == a for a, b in zip(have.cuts, need.cuts, strict=True))

@@ -5,6 +5,7 @@ Any other rule takes its op's inputs, and then its attributes, in the order of t
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardplan import _checks
 from shardplan.inference import Query
@@ -82,8 +83,8 @@ BACKWARD_IS_GRADIENT = frozenset(
 
 def as_paddle_runs_it(query: Query) -> Query:
     """Makes up for what Paddle's rule works out from its arguments, and the server does not."""
-    attrs, inputs = dict(query.attrs or {}), query.inputs
-    shapes = [x.shape for x in inputs if x]
+    attrs: dict[str, Any] = dict(query.attrs or {})
+    shapes = [x.shape for x in query.inputs if x]
     if query.op == "conv2d" and "groups" not in attrs and list(map(len, shapes)) == [4, 4]:
         # Of the attributes that it is not told, only the groups matter, and the shapes show them.
         channels = [shape[1] for shape in shapes]
@@ -92,9 +93,11 @@ def as_paddle_runs_it(query: Query) -> Query:
         outputs = [x and replace(x, shape=(*x.shape[:2], -1, -1)) for x in query.outputs]
         groups = max(1, channels[0] // channels[1])
         return replace(query, attrs=attrs | {"groups": groups}, outputs=outputs)
-    if query.op == "layer_norm" and query.outputs:
-        # Only the result leads, and callers may give the statistics flat.
-        return replace(query, outputs=[query.outputs[0], None, None])
+    if query.op == "layer_norm" and shapes and isinstance(attrs.get("begin_norm_axis"), int):
+        # Callers may give the statistics flat, and the result is then enough to go by.
+        ranks = len(shapes[0]), len(shapes[0][: attrs["begin_norm_axis"]])
+        outputs = [x if x and len(x.shape) in ranks else None for x in query.outputs]
+        return replace(query, outputs=outputs)
     if (
         query.op in _CROSS_ENTROPY
         and not attrs.get("soft_label")
