@@ -1,6 +1,8 @@
 #include "core/search/autograd.h"
 
 #include "absl/algorithm/container.h"
+#include "core/base/errors.h"
+#include "core/base/status_macros.h"
 #include "core/plan/node_strategies.h"
 
 namespace shardplan {
@@ -15,6 +17,38 @@ bool IsEven(const ProcessMesh& mesh, ShapeView shape,
 }
 
 }  // namespace
+
+absl::Status CheckForAutograd(const ProcessMesh& mesh, const Program& program) {
+  for (const TypedOp& op : program.ops) {
+    if (op.rule->allowed.empty()) continue;
+    return Invalid(op.rule->allowed.contains(ObligationKind::kRouteTokens)
+                       ? "expert_parallel"
+                       : "context_parallel",
+                   ": got true, but under autograd_compatible no kernel "
+                   "communicates");
+  }
+  const auto check = [&](absl::string_view field, int tensor,
+                         const DistAttr& pin) {
+    if (IsEven(mesh, program.TypeOf(tensor).shape, pin)) {
+      return absl::OkStatus();
+    }
+    return Invalid(field, ": got an uneven cut of ",
+                   Quote(program.tensors[tensor].name),
+                   ", but autograd_compatible needs even cuts");
+  };
+  for (int tensor = 0; tensor < std::ssize(program.tensors); ++tensor) {
+    if (const Pin* const pin = program.PinOf(tensor)) {
+      RETURN_IF_ERROR(check(pin->field, tensor, pin->dist_attr));
+    }
+  }
+  for (int i = 0; i < std::ssize(program.outputs); ++i) {
+    const Output& output = program.outputs[i];
+    if (!output.pin) continue;
+    RETURN_IF_ERROR(
+        check(Indexed("graph.outputs", i), output.tensor, *output.pin));
+  }
+  return absl::OkStatus();
+}
 
 bool AutogradStores(const ProcessMesh& mesh, ShapeView shape,
                     const DistAttr& dist_attr) {

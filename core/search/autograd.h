@@ -3,11 +3,16 @@
 #ifndef SHARDPLAN_CORE_SEARCH_AUTOGRAD_H_
 #define SHARDPLAN_CORE_SEARCH_AUTOGRAD_H_
 
+#include "absl/status/status.h"
 #include "core/inference/strategy.h"
 #include "core/placement/mesh.h"
 #include "core/program/program.h"
 
 namespace shardplan {
+
+// Refuses a request that allows kernels that communicate, or pins an uneven
+// cut. The error names the field.
+absl::Status CheckForAutograd(const ProcessMesh& mesh, const Program& program);
 
 // Whether each dim is whole, or is cut evenly by one mesh dim.
 bool AutogradStores(const ProcessMesh& mesh, ShapeView shape,

@@ -6,12 +6,29 @@
 #include "core/base/errors.h"
 #include "core/base/status_macros.h"
 #include "core/plan/describe.h"
+#include "core/program/check.h"
+#include "core/search/autograd.h"
 #include "core/search/over_budget.h"
 #include "core/search/pipeline.h"
 #include "core/search/stage_planner.h"
 
 namespace shardplan {
 namespace {
+
+absl::Status CheckAutogradQuery(const ProcessMesh& mesh, RuleBook& rules,
+                                const GraphQuery& query,
+                                const Pricing& pricing) {
+  if (query.policy == Policy::kPropagate) {
+    return Invalid(
+        "policy: got PROPAGATE, but autograd_compatible needs CHEAPEST");
+  }
+  // The whole graph, since a stage of a pipeline numbers its pins anew.
+  ASSIGN_OR_RETURN(const Program program,
+                   CheckGraph(query.graph, rules, pricing.text, pricing.stop,
+                              query.training ? query.training->compute_dtype
+                                             : std::nullopt));
+  return CheckForAutograd(mesh, program);
+}
 
 absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
                                      const GraphQuery& query,
@@ -23,9 +40,8 @@ absl::StatusOr<Plan> PlanInAnyMemory(const ProcessMesh& mesh, RuleBook& rules,
     return Invalid(
         "policy: got CHEAPEST, but training.conventions needs PROPAGATE");
   }
-  if (query.autograd_compatible && query.policy == Policy::kPropagate) {
-    return Invalid(
-        "policy: got PROPAGATE, but autograd_compatible needs CHEAPEST");
+  if (query.autograd_compatible) {
+    RETURN_IF_ERROR(CheckAutogradQuery(mesh, rules, query, pricing));
   }
   if (query.training && query.training->pipeline) {
     return PlanPipeline(mesh, rules, query, pricing);

@@ -60,9 +60,54 @@ def test_no_kernel_communicates(server):
     assert [bool(plan.nodes[0].answer.obligations) for plan in plans] == [True, False]
 
 
-def test_it_needs_a_search(server):
+def test_a_gradient_reads_what_its_forward_node_read(server):
+    def build(g):
+        product = g.op("matmul", g.data("6x2 [-,0]"), g.parameter("2x6 [0,-]"))
+        g.pin(product, "[-,-] SUM(0)")
+        g.train(g.pin(g.op("multiply", product, g.parameter("6x6 [-,-]")), "[-,-] SUM(0)"))
+
     g = Graph(server.rules, MESH, random.Random(0))
-    g.output(g.op("tanh", g.data("4")))
-    request = changed(g.finish(), policy=inference_pb2.PROPAGATE, autograd_compatible=True)
-    with pytest.raises(grpc.RpcError, match="autograd_compatible needs CHEAPEST"):
-        checked_plan(server, request)
+    build(g)
+    request = g.finish()
+    # The product must stay a partial sum, but the weight's gradient reads it reduced.
+    checked_plan(server, request)
+    with pytest.raises(grpc.RpcError, match="multiply"):
+        checked_plan(server, changed(request, autograd_compatible=True))
+
+
+def test_every_stage_of_a_pipeline_is_held_to_it(server):
+    def build(g):
+        x = g.data("1x10")
+        for g.scope in "layers.0", "layers.1", "layers.2":
+            x = g.op("tanh", g.op("multiply", x, g.parameter("1x10")))
+        g.train(x)
+        g.request.process_mesh.shape.append(2)
+        g.request.cluster.links.append(g.request.cluster.links[0])
+        g.request.training.pipeline.mesh_dim, g.request.training.microbatches = 2, 2
+
+    def cutting_dims(plan):
+        return [{d for x in operands(y) for d in x.placement.cutting_dims()} for y in plan.stages]
+
+    free, held = without_and_with(server, build)
+    assert (cutting_dims(free), cutting_dims(held)) == ([{0, 1}] * 2, [{0}] * 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "made", "output", "options", "message"),
+    [
+        ("4", None, None, {"policy": inference_pb2.PROPAGATE}, "policy: got PROPAGATE"),
+        ("4", None, None, {"expert_parallel": True}, "expert_parallel: got true"),
+        ("4", None, None, {"context_parallel": True}, "context_parallel: got true"),
+        ("4 [1]", None, None, {}, r"graph.inputs\[0\]: got an uneven cut of 'input_0'"),
+        ("4", "[1]", None, {}, r"graph.pins\[0\]: got an uneven cut of 'tanh_1'"),
+        ("4", None, "[1]", {}, r"graph.outputs\[0\]: got an uneven cut of 'tanh_1'"),
+    ],
+)
+def test_what_contradicts_it_is_refused(server, given, made, output, options, message):
+    g = Graph(server.rules, MESH, random.Random(0))
+    result = g.op("tanh", g.data(given))
+    g.output(g.pin(result, made) if made else result, output)
+    request = changed(g.finish(), **options)
+    checked_plan(server, request)
+    with pytest.raises(grpc.RpcError, match=f"{message}, but .*autograd_compatible"):
+        checked_plan(server, changed(request, autograd_compatible=True))
