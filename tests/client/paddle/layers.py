@@ -154,6 +154,18 @@ class Odd(Mlp):
         return F.smooth_l1_loss(self.down(h).flip(1), y) + 1e-3 * (gram.mean() + penalty)
 
 
+class Around(nn.Layer):
+    """Calls a function with itself, the result of a linear layer, and its other arguments."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function, self.kept = nn.Linear(WIDTH, WIDTH), function, []
+        self.register_buffer("mean", paddle.zeros([WIDTH]))
+
+    def forward(self, x, *more):
+        return self.function(self, self.linear(x), *more)
+
+
 MODELS = {
     "mlp": (Mlp, rows),
     "encoder": (Encoder, tokens),

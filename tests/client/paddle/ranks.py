@@ -17,7 +17,7 @@ from paddle import nn
 
 import shardplan
 import shardplan.paddle
-from tests.client.paddle.layers import MODELS, Encoder, Gpt, Llama, Mlp, rows, tokens
+from tests.client.paddle.layers import MODELS, Around, Encoder, Gpt, Llama, Mlp, rows, tokens
 
 MESHES = {"line": [0, 1, 2, 3], "grid": [[0, 1], [2, 3]], "shuffled": [[2, 0], [1, 3]]}
 CASES = {}
@@ -42,7 +42,7 @@ def twins(client, make, batch, mesh="grid", cluster=None, **options):
     paddle.seed(dist.get_rank())
     layer = make()
     paddle.seed(7)
-    options = {"training": True, "replicate_unsupported": make.__name__ == "Odd"} | options
+    options = {"training": True} | options
     cluster = cheap_links(mesh, **cluster or {})
     plan = shardplan.paddle.plan(client, layer, batch(), mesh=mesh, cluster=cluster, **options)
     return plain, shardplan.paddle.parallelize(layer, plan, mesh), plan
@@ -131,6 +131,136 @@ def a_budget_brings_replays_and_gathers_again(client):
         for reshard, tie in zip(x.strategy.reshards, x.input_ties, strict=True)
     )
     assert_train_alike(plain, layer, batch)
+
+
+class Centring(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LayerList([nn.Linear(16, 16) for _ in range(6)])
+        self.register_buffer("mean", paddle.zeros([16]))
+
+    def forward(self, x):
+        for linear in self.layers:
+            x = linear((x - self.mean).sin()).tanh()
+        paddle.assign(self.mean + x.detach().mean(0) + 0.2, self.mean)
+        return x.square().mean()
+
+
+@case
+def the_backward_pass_reads_what_the_forward_pass_read(client):
+    def batch():
+        return rows(1024)[:1]
+
+    def overwrites(layer, batch):
+        x = batch[0].clone()
+        loss = layer(x)
+        if layer is not plain:  # Paddle itself would refuse.
+            x.add_(paddle.ones_like(x))
+        return loss
+
+    free = twins(client, Centring, batch, "line")[2].peak_memory_bytes
+    plain, layer, plan = twins(client, Centring, batch, "line", {"memory_bytes": int(0.82 * free)})
+    assert any(x.role == "replay" and "mean" in x.inputs for x in plan.nodes)
+    assert_train_alike(plain, layer, batch, loss=overwrites, steps=2)
+    layer(*batch()).backward()
+    loss = layer(*batch())
+    sgd(layer.parameters()).step()
+    with pytest.raises(Exception, match=r"needs layers\.0\.weight as the forward pass read it"):
+        loss.backward()
+
+
+@case
+def writes_to_arguments_and_buffers_reach_the_caller(client):
+    def function(layer, h, losses, state):
+        losses.append(h.square().mean())
+        state["cache"]["h"] = h * state.pop("scale")
+        layer.mean = None
+        return h.mean()
+
+    def batch():
+        return rows()[0], [], {"scale": paddle.full([], 3.0), "cache": {}}
+
+    def loss(layer, batch):
+        x, cache = batch[0], {"x": batch[0]}
+        losses, state = [], batch[2] | {"cache": cache}
+        result = layer(x, losses, state)
+        assert list(state) == ["cache"]
+        assert state["cache"] is cache
+        assert cache["x"] is x
+        assert layer.mean is None
+        return result + sum(losses) + cache["h"].sin().mean()
+
+    plain, layer, _ = twins(client, partial(Around, function), batch)
+    assert_train_alike(plain, layer, batch, loss=loss, steps=1)
+
+
+@case
+def grad_takes_any_inputs_but_makes_no_graph(client):
+    plain, layer, _ = twins(client, Mlp, rows, pins={"up.weight": [0, 1]})
+    x, y = rows()
+    x.stop_gradient = False
+    assert_close(*(paddle.grad(m(x, y), x)[0] for m in (layer, plain)), "x")
+    assert_close(*(paddle.grad(m(x, y), m.up.weight)[0] for m in (layer, plain)), "up.weight")
+    assert all(parameter.grad is None for parameter in (x, *layer.parameters()))
+    with pytest.raises(Exception, match="create_graph=True"):
+        paddle.grad(layer(x, y), x, create_graph=True)
+
+
+def common_ops(layer, h, labels):
+    """Each result is weighed by a function of itself, so that no gradient is a constant."""
+    bias, target = layer.linear.bias, F.sigmoid(h.detach().roll(1, 1))
+    image, weight, logs = h.reshape([8, 2, 2, 4]), bias.detach().exp(), F.log_softmax(h)
+    # Paddle's own kernel writes out of bounds if it reduces and ignores a label.
+    nll_loss = F.cross_entropy if type(h) is paddle.Tensor else F.nll_loss
+    written = 2 * h
+    written[:, 0], written[:, 1] = 1.0, h[:, 2]
+    results = [
+        *(nll_loss(logs, labels, weight, 3, x) for x in ("mean", "sum", "none")),
+        nll_loss(logs, 0 * labels, ignore_index=0),
+        F.nll_loss(image, (image[:, 0] > 0).astype("int64")),
+        F.binary_cross_entropy(F.sigmoid(h), target),
+        F.binary_cross_entropy_with_logits(h, target, pos_weight=weight),
+        F.log_loss(F.sigmoid(h[:, :1]), target[:, :1]),
+        F.kl_div(logs, target, "batchmean"),
+        F.smooth_l1_loss(h, 2 * h.roll(1, 1)),
+        h * (h.log().isnan() | (1 / F.relu(h)).isinf() | ~h.isfinite()).astype("float32"),
+        F.prelu(h, bias),
+        F.prelu(image, bias[:1]),
+        F.prelu(image, bias[:4], "NHWC"),
+        paddle.addmm(bias, h, layer.linear.weight, 0.5, 2.0),
+        F.pixel_shuffle(h.reshape([8, 4, 2, 2]), 2),
+        F.pixel_unshuffle(image, 2),
+        paddle.index_sample(h, labels[:, None]),
+        h * F.sequence_mask(labels, 16, "float32"),
+        h[paddle.arange(8), labels],
+        h * paddle.metric.accuracy(h, labels[:, None]).detach(),
+        written,
+        h.flip(0) * h,
+        h.flip(-1) * h,
+        h.repeat_interleave(2, 0)[4:12] * h,
+        h.repeat_interleave(2, -1),
+        F.pad(image, [1, 1, 1, 0], "reflect"),
+        F.pad(image, [1, 0, 0, 1], data_format="NHWC"),
+        F.interpolate(image, scale_factor=2),
+        F.interpolate(image, [3, 5], mode="bilinear", data_format="NHWC"),
+        F.interpolate(image, [3, 5], mode="bicubic"),
+        F.interpolate(image.flatten(2), [5], mode="linear", data_format="NCW"),
+        F.interpolate(image[:, :, None], [2, 3, 3], mode="trilinear", data_format="NCDHW"),
+    ]
+    return sum((x + 1).sin().mean() for x in results)
+
+
+@case
+def common_ops_without_a_rule_of_the_server_are_cut(client):
+    def batch():
+        return rows()[0], paddle.randint(6, shape=[8])
+
+    plain, layer, plan = twins(client, partial(Around, common_ops), batch, relative_gap=0.2)
+    described = [x for x in plan.nodes if "#" in x.op and x.role == "forward"]
+    described = [x for x in described if not x.op.startswith("replicated:")]
+    assert len(described) > 20
+    assert not [x.op for x in described if not any(x.strategy.outputs[0].cuts)]
+    assert_train_alike(plain, layer, batch, steps=2)
 
 
 @case
@@ -243,7 +373,7 @@ def ranks_that_disagree_all_raise(client):
     _, layer, _ = twins(client, Mlp, rows)
     x, y = rows()
     is_last = dist.get_rank() == 3
-    with pytest.raises(shardplan.FailedPreconditionError, match=r"call: differs .* whole batch"):
+    with pytest.raises(shardplan.FailedPreconditionError, match=r"call: differs .* DataLoader"):
         layer(x + is_last, y)
     with pytest.raises(shardplan.ShardplanError, match="missing" if is_last else r"ranks \[3\]"):
         layer(x) if is_last else layer(x, y)
@@ -263,6 +393,8 @@ def misuse_is_refused(client):
         layer(*rows()).backward()
     with pytest.raises(shardplan.FailedPreconditionError, match=r"client is closed.*\(6, 16\)"):
         layer(*rows(6))
+    with pytest.raises(ValueError, match=r"without paddle\.DataParallel"):
+        paddle.DataParallel(layer)
     with pytest.raises(ValueError, match="state_dict"):
         copy.deepcopy(layer)
     layer.down = nn.Linear(32, 4)

@@ -1,10 +1,12 @@
-"""Mends two things that Paddle gets wrong, without an error, once a parameter is cut."""
+"""Mends what Paddle gets wrong, or crashes on, once a parameter is cut."""
 
 import functools
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
+
+from shardplan.errors import InvalidArgumentError
 
 
 def replicated(tensor: Any) -> Any:
@@ -24,6 +26,22 @@ def mend_norms() -> None:
     """Paddle's rule adds up the shards' norms, so `clip_grad_norm_` would clip too much."""
     p_norm = paddle._C_ops.p_norm
     paddle._C_ops.p_norm = lambda x, *args, **kwargs: p_norm(replicated(x), *args, **kwargs)
+
+
+@functools.cache
+def refuse_data_parallel() -> None:
+    """It would crash as it broadcasts the parameters. `paddle.Model` wraps its layer in one."""
+    initialize = paddle.DataParallel.__init__
+
+    @functools.wraps(initialize)
+    def checked(self: Any, layers: paddle.nn.Layer, *args: Any, **kwargs: Any) -> None:
+        if any(x.is_dist() for x in layers.parameters()):
+            raise InvalidArgumentError(
+                "layer: is parallelized, so call it without paddle.DataParallel or paddle.Model"
+            )
+        initialize(self, layers, *args, **kwargs)
+
+    paddle.DataParallel.__init__ = checked
 
 
 def mend_loading(parameter: paddle.Tensor) -> None:

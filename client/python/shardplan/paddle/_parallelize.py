@@ -13,15 +13,16 @@ from shardplan import _checks
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
 from shardplan.paddle._convert import from_dtype, to_placements
 from shardplan.paddle._kernels import seeded
-from shardplan.paddle._mends import mend_loading, mend_norms, whole
+from shardplan.paddle._mends import mend_loading, mend_norms, refuse_data_parallel, whole
 from shardplan.paddle._planning import LayerPlan
-from shardplan.paddle._program import Program, is_parameter
+from shardplan.paddle._program import Program, is_parameter, program_of
 from shardplan.paddle._shards import Shards
+from shardplan.paddle._state import refill
 from shardplan.paddle._step import Schedule, Step
-from shardplan.paddle._tracing import Trace
 from shardplan.placement import Tensor
 
 _MOST_SCHEDULES = 256
+_INTEGERS_BY_BYTES = {1: "int8", 2: "int16"}
 
 
 def parallelize(layer: paddle.nn.Layer, plan: LayerPlan, mesh: dist.ProcessMesh) -> paddle.nn.Layer:
@@ -58,6 +59,7 @@ def parallelize(layer: paddle.nn.Layer, plan: LayerPlan, mesh: dist.ProcessMesh)
             if buffer._is_initialized():
                 buffer.set_value(forward.shards.of_first(buffer))
     mend_norms()
+    refuse_data_parallel()
     layer.forward = forward
     return layer
 
@@ -85,10 +87,16 @@ class _Forward:
             self.shards.of_all(-1)
             raise
         given = [x for name, x in program.inputs.items() if name not in self.stored]
-        self.agree("call", fingerprint + repr([x.arguments for x in program.nodes]), given)
-        shards = [_Shard.apply(x) if x.is_dist() else x for x in program.inputs.values()]
+        self.agree("call", fingerprint + program.arguments_text, given)
+        gradients: dict[str, Any] = {}
+        links = [
+            _Link.apply(x, name, gradients)
+            for name, x in program.inputs.items()
+            if not x.stop_gradient
+        ]
+        link = paddle.add_n([paddle.zeros([]), *links])
         step = Step(schedule, program.nodes, seed)
-        made = paddle.utils.flatten(_Call.apply(self, program, step, *shards))
+        made = paddle.utils.flatten(_Call.apply(self, program, step, gradients, link))
         for result in made:
             if not result.stop_gradient:  # A PyLayer's second backward pass would crash Paddle.
                 result.register_hook(lambda _: step.check_unfinished())
@@ -97,17 +105,34 @@ class _Forward:
             program.trace.tensors[name].set_value(results[output].detach())
         for (sublayer, name), tree in program.trace.assigned.items():
             setattr(sublayer, name, program.filled(tree, results))
+        originals = program.trace.originals
+        for holder, held in program.trace.changed:
+            refill(
+                holder,
+                [
+                    (key, originals[id(x)] if id(x) in originals else program.filled(x, results))
+                    for key, x in held
+                ],
+            )
         return program.filled(program.trace.result, results)
 
     def agree(self, what: str, text: str, tensors: Iterable[paddle.Tensor] = ()) -> None:
         """A collective. Ranks that went on with other values would train a wrong model."""
-        checksum = zlib.crc32(text.encode())
+        of_text, of_values = zlib.crc32(text.encode()) >> 1, 0
         for tensor in tensors:
-            checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
+            of_values = zlib.crc32(tensor.numpy().tobytes(), of_values)
+        checksum = of_text << 32 | of_values
         checksums = dict(zip(self._mesh.process_ids, self.shards.of_all(checksum), strict=True))
         if failed := [rank for rank, x in checksums.items() if x < 0]:
             raise FailedPreconditionError(f"{what}: was refused on the ranks {failed}")
         if others := [rank for rank, x in checksums.items() if x != checksum]:
+            if what == "call" and all(x >> 32 == of_text for x in checksums.values()):
+                raise FailedPreconditionError(
+                    f"call: differs from that of the ranks {others} in the values of its arguments "
+                    "or buffers, expected the same whole batch on every rank. Use no "
+                    "DistributedBatchSampler, and give numpy and Paddle the same seed on every "
+                    "rank before a DataLoader shuffles"
+                )
             raise FailedPreconditionError(
                 f"{what}: differs from that of the ranks {others}, expected every rank to have the "
                 "same layer in the same mode, the same whole batch and the same loss"
@@ -115,9 +140,11 @@ class _Forward:
 
     def _prepare(self, args: Any, kwargs: Any, seed: int) -> tuple[Program, str, Schedule]:
         plan, planner = self._plan, self._plan.planner
+        training = plan.training and paddle.is_grad_enabled()
         with seeded(seed):
-            trace = Trace(self._layer, self.__wrapped__, args, kwargs)
-            program = Program(trace, planner.rules, plan.training and paddle.is_grad_enabled())
+            program = program_of(
+                self._layer, self.__wrapped__, args, kwargs, planner.rules, training
+            )
         held = {k: x for k, x in program.inputs.items() if is_parameter(x) or x.is_dist()}
         _check_parameters(held, self.stored, self.placements)
         text = program.text
@@ -135,32 +162,44 @@ class _Forward:
         return program, *self._schedules[text]
 
 
-class _Shard(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Like `dtensor_to_local`, which crashes if it gets no gradient.
+class _Link(paddle.autograd.PyLayer):  # type: ignore[misc]
+    """A zero that ties one input to `_Call`, and hands it the gradient that `_Call` has left.
 
-    It is apart from `_Call` because a PyLayer that is given one distributed tensor converts all its
-    other arguments in place.
+    `_Call` cannot take the inputs itself. A PyLayer that is given one distributed tensor converts
+    its other arguments in place, and one with two inputs fails if `paddle.grad` asks for only one.
     """
 
     @staticmethod
-    def forward(ctx: Any, parameter: paddle.Tensor) -> paddle.Tensor:
-        ctx.place = parameter.process_mesh, parameter.placements
-        ctx.set_materialize_grads(False)
-        return parameter._local_value().detach()
+    def forward(ctx: Any, x: paddle.Tensor, name: str, gradients: dict[str, Any]) -> paddle.Tensor:
+        ctx.name, ctx.gradients = name, gradients
+        ctx.place = (x.process_mesh, x.placements) if x.is_dist() else None
+        return paddle.zeros([])
 
     @staticmethod
-    def backward(ctx: Any, shard: paddle.Tensor | None) -> paddle.Tensor | None:
-        return None if shard is None else dtensor_from_local(whole(shard).contiguous(), *ctx.place)
+    def backward(ctx: Any, _: paddle.Tensor) -> paddle.Tensor | None:
+        shard = ctx.gradients.pop(ctx.name, None)
+        if shard is None or ctx.place is None:
+            return shard
+        return dtensor_from_local(shard.contiguous(), *ctx.place)
 
 
 class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
     """To the caller's autograd, the whole plan is one op."""
 
     @staticmethod
-    def forward(ctx: Any, owner: _Forward, program: Program, step: Step, *shards: Any) -> Any:
-        results = step.forward({k: x.detach() for k, x in zip(program.inputs, shards, strict=True)})
-        ctx.owner, ctx.step = owner, step
-        ctx.inputs, ctx.outputs = list(program.inputs), program.outputs
+    def forward(
+        ctx: Any, owner: _Forward, program: Program, step: Step, gradients: Any, _: paddle.Tensor
+    ) -> Any:
+        shards, ctx.watched = {}, {}
+        for name, x in program.inputs.items():
+            shard = shards[name] = (x._local_value() if x.is_dist() else x).detach()
+            # The backward pass may read it. Copying the parameters would double their memory.
+            if program.trained and x.is_dist() and name not in program.writes:
+                ctx.watched[name] = shard, _sum_of_bits(shard)
+            elif program.trained and name not in program.constants:
+                shards[name] = shard.clone()
+        results = step.forward(shards)
+        ctx.owner, ctx.step, ctx.outputs, ctx.gradients = owner, step, program.outputs, gradients
         ctx.set_materialize_grads(False)
         if owner._plan.training:
             ctx.mark_non_differentiable(*(results[x] for x in results if x not in program.trained))
@@ -172,11 +211,23 @@ class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
         if not owner._plan.training:
             raise FailedPreconditionError("backward: needs a plan with training=True")
         gradients = tuple(map(whole, gradients))  # As when a loss also reads a parameter.
+        refusal = "got create_graph=True, but a plan has no second derivatives"
+        changed = [k for k, (x, before) in ctx.watched.items() if _sum_of_bits(x) != before]
+        if changed:
+            refusal = f"needs {changed[0]} as the forward pass read it, but it has changed since"
+        if changed or paddle.is_grad_enabled():
+            owner.shards.of_all(-1)
+            raise FailedPreconditionError(f"backward: {refusal}")
         present = [x for x in gradients if x is not None]
         owner.agree("backward", repr([x is None for x in gradients]), present)
-        with paddle.no_grad():
-            shards = step.backward(dict(zip(ctx.outputs, gradients, strict=True)))
-            return tuple(map(shards.get, ctx.inputs))
+        ctx.gradients.update(step.backward(dict(zip(ctx.outputs, gradients, strict=True))))
+        return paddle.zeros([])
+
+
+def _sum_of_bits(shard: paddle.Tensor) -> paddle.Tensor:
+    """Shows a change. Optimizers and `set_value` leave `inplace_version` as it was."""
+    integers = _INTEGERS_BY_BYTES.get(shard.element_size(), "int32")
+    return shard.flatten().contiguous().view(integers).sum(dtype="int64")
 
 
 def _check_parameters(

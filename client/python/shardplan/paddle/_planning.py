@@ -22,9 +22,10 @@ from shardplan.errors import InvalidArgumentError, ShardplanError
 from shardplan.graph import Graph
 from shardplan.inference import CustomRule, Query
 from shardplan.paddle._convert import from_placements, from_process_mesh
+from shardplan.paddle._descriptions import WHOLE_OPS, described_rule
 from shardplan.paddle._kernels import seeded
-from shardplan.paddle._program import Node, Program, is_parameter
-from shardplan.paddle._tracing import Trace
+from shardplan.paddle._program import Node, Program, is_parameter, program_of
+from shardplan.paddle._tracing import python_state
 from shardplan.placement import Cuts, Mesh, Tensor
 from shardplan.plan import Plan
 from shardplan.v1.cost_pb2 import Cluster as ClusterMessage
@@ -72,25 +73,31 @@ class Planner:
 
     def _add_nodes(self, program: Program, graph: Graph) -> list[CustomRule]:
         custom = {rule.op: rule for rule in self.custom_rules}
-        replicated: dict[str, CustomRule] = {}
+        made: dict[str, CustomRule] = {}
         unsupported: dict[str, list[str]] = {}
         for node, objection in zip(program.nodes, self._objections(program), strict=True):
             if objection is None:
                 graph.node(node.op, node.inputs, node.outputs, node.attrs, scope=node.scope)
                 continue
             op, ends = node.op, [list(filter(None, x)) for x in (node.inputs, node.returned)]
+            operands, results = ([program.specs[name] for name in names] for names in ends)
             if op not in custom:
-                scopes = unsupported.setdefault(op + objection, [])
-                scopes += [node.scope] * (node.scope not in scopes)
-                specs = [[program.specs[name] for name in names] for names in ends]
-                rule = replicated_rule(f"replicated:{op}#{len(replicated)}", *specs)
-                op = replicated.setdefault(repr((op, specs)), rule).op
-            graph.node(op, ends[0], ends[1], scope=node.scope)
+                name = f"{op}#{len(made)}"
+                rule = results and described_rule(name, op, node.arguments, operands, results[0])
+                if rule:
+                    del ends[1][1:], results[1:]
+                else:
+                    is_known = op.removesuffix("_") in WHOLE_OPS
+                    scopes = [] if is_known else unsupported.setdefault(op + objection, [])
+                    scopes += [node.scope] * (node.scope not in scopes)
+                    rule = replicated_rule(f"replicated:{name}", operands, results)
+                op = made.setdefault(repr((op, rule.signature, rule.sizes, rule.whole)), rule).op
+            graph.node(op, ends[0], ends[1], output_specs=results, scope=node.scope)
         if self.replicate_unsupported:
             unsupported.clear()
         if unsupported or program.unsized:
             raise unsupported_ops_error(unsupported, program.unsized, "paddle")
-        return [*custom.values(), *replicated.values()]
+        return [*custom.values(), *made.values()]
 
     def _objections(self, program: Program) -> list[str | None]:
         """For each node, why no built-in rule describes it. That is "" if its op has none."""
@@ -149,7 +156,7 @@ def plan(
 
     Args:
         client: The connection to the server. While it is open, it plans other calls too.
-        layer: Its tensors and its mode are left as they were.
+        layer: Its tensors, its attributes and its mode are left as they were.
         args: The call's positional arguments, with the whole batch.
         kwargs: Its keyword arguments.
         mesh: A ProcessMesh, a Mesh, a shape such as `(4, 8)`, or sizes by name. Without one, the
@@ -159,7 +166,7 @@ def plan(
             are by default those of CPUs.
         pins: Placements by parameter name or glob, as in `{"*.q_proj.weight": [None, "tp"]}`.
         recompute: Whether a training step may compute activations again to meet the budget.
-        custom_rules: For ops without a rule, named as in the static program, such as "flip".
+        custom_rules: For ops without a rule, named as in the static program, such as "kron".
         replicate_unsupported: Whether ops without a rule run whole on every process.
         optimizer_bytes_per_element: State per trained element; by default 8, as for Adam.
         relative_gap: How near to its lower bound the search may stop; by default 0.01.
@@ -204,17 +211,17 @@ def plan(
         },
         timeout_seconds,
     )
-    modes = [(x, x.training) for x in layer.sublayers(include_self=True)]
+    state = python_state(layer, positional, kwargs or {})
     try:
         # A layer that is being trained may keep some sublayers in `eval()` mode.
-        for sublayer, _ in () if training and layer.training else modes:
+        for sublayer in () if training and layer.training else layer.sublayers(include_self=True):
             sublayer.training = training
         with seeded(0), paddle.set_grad_enabled(training):
-            trace = Trace(layer, layer.forward, positional, kwargs or {})
-            program = Program(trace, planner.rules, training)
+            program = program_of(
+                layer, layer.forward, positional, kwargs or {}, planner.rules, training
+            )
     finally:
-        for sublayer, mode in modes:
-            sublayer.training = mode
+        state.restore()
     if training and not program.unsized and program.trained.isdisjoint(program.outputs):
         raise InvalidArgumentError(
             "layer: has no result that depends on a trained parameter, as training=True needs"

@@ -1,7 +1,9 @@
 """States Paddle's static program as a graph, whose nodes remember how to call their kernels."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from shardplan.catalog import Rule
 from shardplan.errors import InvalidArgumentError
 from shardplan.paddle import _kernels
 from shardplan.paddle._convert import from_dtype
-from shardplan.paddle._tracing import Trace, map_leaves
+from shardplan.paddle._tracing import Trace, map_leaves, python_state
 from shardplan.placement import Tensor
 
 
@@ -60,7 +62,7 @@ class Program:
         inputs: The parameters, and the other tensors that are read.
         constants: Those of the inputs that the program made itself.
         trained: The inputs and outputs that have gradients.
-        outputs: What is returned, assigned to attributes, or written to inputs.
+        outputs: What is returned, assigned to attributes, put into arguments, or written to inputs.
         writes: The output that each input, if it is changed in place, ends as.
         unsized: Ops whose results' sizes depend on data, with the sublayers that call them.
     """
@@ -82,7 +84,8 @@ class Program:
             self._add(op)
             if self.unsized:
                 return
-        map_leaves(self._output, [trace.result, *trace.assigned.values()], "results")
+        put = [x for _, held in trace.changed for _, x in held if id(x) not in trace.originals]
+        map_leaves(self._output, [trace.result, *trace.assigned.values(), *put], "results")
         for name, variable in self._given.items():
             if variable.name != name or variable.is_stale:
                 self.writes[name] = self._read(variable, with_gradient=False)
@@ -94,6 +97,11 @@ class Program:
         ends = [*self.inputs, *self.outputs]
         lines = [(name, self.specs[name], name in self.trained) for name in ends]
         return "\n".join(map(repr, [*lines, *self.nodes, self.specs]))
+
+    @property
+    def arguments_text(self) -> str:
+        """The kernels' arguments, without the devices, of which each process has its own."""
+        return re.sub(r"Place\([^)]*\)", "", repr([x.arguments for x in self.nodes]))
 
     def filled(self, tree: Any, results: Mapping[str, paddle.Tensor]) -> Any:
         """A part of the trace's results, with tensors for its values."""
@@ -124,6 +132,10 @@ class Program:
                 variable.is_trained = self._training and not self.trace.tensors[given].stop_gradient
                 if variable.is_trained and given in self.inputs:
                     self.trained.add(given)
+            case "rnn" | "rnn_":
+                self._refuse("is a recurrent layer")
+            case "embedding" if op.attrs()["sparse"] and not op.operand_source(1).stop_gradient:
+                self._refuse("has a sparse gradient (pass sparse=False)")
             case "builtin.combine":
                 self._variables[results[0].hash()] = op.operands_source()
             case "builtin.split":
@@ -170,7 +182,15 @@ class Program:
     ) -> list[Any]:
         if name == "numel":
             return [paddle.to_tensor(int(paddle.Size(values["x"].shape).numel()))]
-        return _kernels.call(name, self._constants(values) | attrs, written)
+        # As in `_add_node`. An op without operands, such as `arange`, takes its numbers as tensors.
+        rule = self._rules.get(name.removesuffix("_"))
+        extra = list(values)[max(len(rule.inputs), 1) :] if rule and rule.inputs else []
+        settings = {
+            key: self._setting(x)
+            for key, x in values.items()
+            if _is_setting(x) and (key in extra or _is_int_array(x))
+        }
+        return _kernels.call(name, self._constants(values) | settings | attrs, written)
 
     def _add_node(
         self,
@@ -276,8 +296,7 @@ class Program:
         made = self._constants(given)
         if not isinstance(given, Value):
             return made and [x.item() for x in made]
-        is_list = given.get_defining_op().name() == "pd_op.full_int_array"
-        return made.item() if made.size == 1 and not is_list else made.tolist()
+        return made.item() if made.size == 1 and not _is_int_array(given) else made.tolist()
 
     def _fresh(self, variable: _Variable) -> _Variable:
         if variable.is_stale:
@@ -308,6 +327,42 @@ class Program:
         )
 
 
+def program_of(
+    layer: paddle.nn.Layer,
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    rules: Mapping[str, Rule],
+    training: bool,
+) -> Program:
+    """Takes the branches that the layer has for static mode only if the others have no program."""
+    state, was_asked = python_state(layer, args, kwargs), False
+
+    def is_dynamic() -> bool:
+        nonlocal was_asked
+        was_asked = True
+        return True
+
+    try:
+        program = Program(Trace(layer, forward, args, kwargs, is_dynamic), rules, training)
+        if not (program.unsized and was_asked):
+            return program
+        cause = f"layer: calls {', '.join(program.unsized)}, whose sizes depend on data"
+    except InvalidArgumentError as error:
+        state.restore()
+        if not was_asked:
+            raise
+        cause = error.message
+    state.restore()
+    program = Program(Trace(layer, forward, args, kwargs, lambda: False), rules, training)
+    warnings.warn(
+        f"{cause}. So paddle.in_dynamic_mode() is False for this layer, "
+        "whose branches for static mode must compute the same.",
+        stacklevel=1,
+    )
+    return program
+
+
 def is_parameter(tensor: paddle.Tensor) -> bool:
     return isinstance(tensor, framework.EagerParamBase)
 
@@ -322,6 +377,10 @@ def _is_setting(given: Any) -> bool:
     """Whether it stands for numbers. Paddle then makes it on the CPU, whatever the device."""
     places = [x.get_defining_op().attrs().get("place") for x in _flat(given)]
     return bool(places) and all(x is not None and x.is_cpu_place() for x in places)
+
+
+def _is_int_array(given: Any) -> bool:
+    return isinstance(given, Value) and given.get_defining_op().name() == "pd_op.full_int_array"
 
 
 def _results(op: Any) -> Iterator[tuple[Value, bool]]:
