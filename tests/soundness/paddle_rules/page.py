@@ -4,7 +4,7 @@ import textwrap
 
 import paddle
 
-from tests.soundness.paddle_rules.comparison import Findings
+from tests.soundness.paddle_rules.comparison import Example, Findings
 from tests.soundness.paddle_rules.verdicts import Verdict
 
 _DEARER = {
@@ -15,7 +15,7 @@ _DEARER = {
         ours does not count on them.""",
     Verdict.KEEPS_GROUPS: """Rotary embedding has fewer key heads than query heads. Ours takes only
         the cuts that keep each query head with its key head, as attention will need them.""",
-    Verdict.OURS_COMMUNICATES: "There is no such reason.",
+    Verdict.OURS_COMMUNICATES: "None of these holds. The next table has an example for each rule.",
 }
 _COLUMNS = {
     "Equal": [Verdict.EQUAL],
@@ -45,6 +45,11 @@ def page(findings: Findings, command: str) -> str:
             inputs, unknown sizes, or operands that disagree. So the counts say where the rules
             differ, and not how often a real program goes wrong.
         """),
+        _paragraph("""
+            A rule's row below has its counts, and the simplest question of the run that shows the
+            difference. `4x6[0,-] sum(1)` is a tensor whose rows are cut by mesh dim 0, and which
+            is a partial sum along mesh dim 1. An answer lists the inputs and then the outputs.
+        """),
         "## Where both are sound",
         _paragraph("""
             Most often, ours keeps an uneven cut, a nested cut or a partial that Paddle's gives up.
@@ -55,16 +60,9 @@ def page(findings: Findings, command: str) -> str:
             ["Questions", "Why"],
             [[f"{findings.count([x]):,}", " ".join(why.split())] for x, why in _DEARER.items()],
         ),
+        _examples(findings, Verdict.OURS_COMMUNICATES),
         "## Where Paddle's is unsound",
-        _paragraph("""
-            Each row has the simplest question of the run that shows it. `4x6[0,-] sum(1)` is a
-            tensor whose rows are cut by mesh dim 0, and which is a partial sum along mesh dim 1.
-            An answer lists the inputs and then the outputs.
-        """),
-        _table(
-            ["Rule", *_COLUMNS, "Question", "Paddle's answer", "Ours"],
-            [_row(findings, rule) for rule in unsound],
-        ),
+        _examples(findings, Verdict.PADDLE_UNSOUND),
         "## The other rules",
         _paragraph(
             "No answer of these was unsound: "
@@ -80,8 +78,13 @@ def page(findings: Findings, command: str) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _row(findings: Findings, rule: str) -> list[str]:
-    example = findings.examples[rule, Verdict.PADDLE_UNSOUND]
+def _examples(findings: Findings, verdict: Verdict) -> str:
+    rules = sorted(rule for rule, found in findings.examples if found == verdict)
+    rows = [_row(findings, rule, findings.examples[rule, verdict]) for rule in rules]
+    return _table(["Rule", *_COLUMNS, "Question", "Paddle's answer", "Ours"], rows)
+
+
+def _row(findings: Findings, rule: str, example: Example) -> list[str]:
     counts = [str(findings.count(verdicts, [rule])) for verdicts in _COLUMNS.values()]
     paddles = f"`{example.paddles}`" if example.paddles else "It does not fit the operands."
     return [f"`{rule}`", *counts, f"`{example.question}`", paddles, f"`{example.ours}`"]
