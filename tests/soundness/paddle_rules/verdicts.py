@@ -100,7 +100,7 @@ def _answer(question: Question, result: Any) -> Answer:
             *given,
         ]  # It does not list x, which is like x's gradient.
     if name in ("dropout", "fused_gemm_epilogue"):
-        # Paddle's rule does not place a mask, or what an activation saves. They are like the result.
+        # Paddle's rule places no mask, and nothing that an activation saves. Both are like out.
         is_placed = len(results) > 1 and results[1].cuts
         results = results if is_placed else results[:1] * 2
     given += [Tensor([])] * (len(trial.inputs) - len(given))
