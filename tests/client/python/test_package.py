@@ -107,6 +107,7 @@ def test_installed_package_answers_a_call(tmp_path, server_address, source):
         'safetensors>=0.4; extra == "huggingface"',
         'transformers>=5.27; extra == "huggingface"',
         'paddlepaddle>=3.3; extra == "paddle"',
+        'setuptools; extra == "paddle"',
     ]
     assert (site / "shardplan/py.typed").is_file()
     for pattern in "shardplan/_report/*.*", "shardplan/torch/**/*.py", "shardplan/paddle/*.py":

@@ -201,7 +201,9 @@ def _label_smooth(
 
 def _draw_label_smooth(d: Draw) -> Drawn:
     shape = d.shape(1)
-    return [shape, d.optional("prior_dist", (1, shape[-1]))], {"epsilon": d.pick(0.1, 0.3, 0.0)}
+    # Only a call with an epsilon and no prior counts its classes, so most are of that kind.
+    prior = (1, shape[-1]) if d.flag(0.35) else None
+    return [shape, prior], {"epsilon": d.pick(0.1, 0.2, 0.3, 0.0)}
 
 
 _LABELS = Values(_labels, INDEX_DTYPES)
