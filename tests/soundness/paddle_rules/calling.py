@@ -42,6 +42,7 @@ Result = str | list[list[Any]]
 
 def call_rule(get_rule: Callable[[str], Any], call: RuleCall) -> Result:
     mesh = Mesh(call.mesh)
+    process_mesh = sp.to_dist_attr(Tensor([]), mesh).process_mesh
 
     def theirs(argument: Any) -> Any:
         if isinstance(argument, list):
@@ -54,7 +55,7 @@ def call_rule(get_rule: Callable[[str], Any], call: RuleCall) -> Result:
         if isinstance(result, list | tuple):
             return list(map(plain, result))
         try:
-            result.process_mesh = sp.to_dist_attr(Tensor([]), mesh).process_mesh
+            result.process_mesh = process_mesh
             return sp.from_dist_attr([-1] * len(result.multi_dims_mapping), result)
         except ShardplanError as error:
             return Malformed(str(error))

@@ -177,13 +177,17 @@ class Program:
                 variable.views = views
                 views.append(variable)
 
+    def _rule(self, name: str) -> Rule | None:
+        """An op that works in place has its twin's rule."""
+        return self._rules.get(name) or self._rules.get(name.removesuffix("_"))
+
     def _fold(
         self, name: str, values: dict[str, Any], attrs: dict[str, Any], written: tuple[str, ...]
     ) -> list[Any]:
         if name == "numel":
             return [paddle.to_tensor(int(paddle.Size(values["x"].shape).numel()))]
         # As in `_add_node`. An op without operands, such as `arange`, takes its numbers as tensors.
-        rule = self._rules.get(name.removesuffix("_"))
+        rule = self._rule(name)
         extra = list(values)[max(len(rule.inputs), 1) :] if rule and rule.inputs else []
         settings = {
             key: self._setting(x)
@@ -201,7 +205,7 @@ class Program:
         written: tuple[str, ...],
         results: list[tuple[Value, bool]],
     ) -> None:
-        rule = self._rules.get(name) or self._rules.get(name.removesuffix("_"))
+        rule = self._rule(name)
         # Those after a rule's own are attributes that Paddle passes as tensors.
         extra = (
             list(values)[len(rule.inputs) :]

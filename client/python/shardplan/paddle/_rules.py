@@ -70,9 +70,11 @@ class SpmdRule:
         attrs = _read_attrs(args, rule, form)
         if form.skipped_operand is not None:
             del operands[form.skipped_operand : form.skipped_operand + 1]
-        first_output = len(operands) - len(rule.outputs) * (reverse or _is_listed(rule))
+        # Such a rule serves any op, by taking a list of inputs and a list of outputs.
+        is_listed = [(x.name, x.is_list) for x in rule.outputs] == [("outputs", True)]
+        first_output = len(operands) - len(rule.outputs) * (reverse or is_listed)
         inputs, outputs = _flat(operands[:first_output]), _flat(operands[first_output:])
-        if not _is_listed(rule):
+        if not is_listed:
             # Callers are careless about the shapes of outputs that they do not cut.
             outputs = [x if x and any(x.cuts) else None for x in outputs]
         elif not reverse:
@@ -82,7 +84,7 @@ class SpmdRule:
         given = _dist_attrs(answer.inputs[form.unlisted_inputs :], mesh)
         results = _dist_attrs([*answer.outputs, *[None] * form.spare_output], mesh)
         return (
-            given if _is_listed(rule) else _grouped(rule.inputs, given),
+            given if is_listed else _grouped(rule.inputs, given),
             _grouped(rule.outputs, results) if op.endswith("_grad") else results,
         )
 
@@ -96,11 +98,6 @@ class SpmdRule:
             query = dataclasses.replace(
                 query, inputs=_uncut(query.inputs, unmet), outputs=_uncut(query.outputs, unmet)
             )
-
-
-def _is_listed(rule: Rule) -> bool:
-    """Whether it serves any op, by taking a list of inputs and a list of outputs."""
-    return [(x.name, x.is_list) for x in rule.outputs] == [("outputs", True)]
 
 
 def _is_operand(arg: Any) -> bool:

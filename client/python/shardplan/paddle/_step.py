@@ -61,7 +61,8 @@ class Schedule:
         self.backward_start = len(self.tasks)
         endings: dict[int | None, list[Any]] = {}
         for x in outputs:
-            endings.setdefault(x.after_node, []).extend([x] if x.gradient_of else [])
+            if x.gradient_of:
+                endings.setdefault(x.after_node, []).append(x)
         for index, node in enumerate(nodes[count:], count):
             self._add(node.backward_of or 0, node)
             for x in endings.get(index, ()):
