@@ -22,7 +22,9 @@ from shardplan.errors import FailedPreconditionError
 LOCK = threading.RLock()
 
 _own_channels: weakref.WeakSet[grpc.Channel] = weakref.WeakSet()
-_has_used_grpc = False
+# Never connected and never closed. When its last channel ends, gRPC shuts down in the background
+# without its fork handlers, and a child that is forked just then inherits locks that stay taken.
+_idle_channel: grpc.Channel | None = None
 # Why gRPC cannot work in this process, and in the child that is being forked.
 _obstacle: str | None = None
 _childs_obstacle: str | None = None
@@ -30,14 +32,15 @@ _childs_obstacle: str | None = None
 
 def own(open_channel: Callable[[], grpc.Channel]) -> grpc.Channel:
     """A new channel, which belongs to this process alone."""
-    global _has_used_grpc
+    global _idle_channel
     with LOCK:
         if _obstacle is not None:
             raise FailedPreconditionError(
                 f"this process cannot call a server, because it was forked {_obstacle}. "
                 'Start it with the method "spawn" or "forkserver", or call from its parent'
             )
-        _has_used_grpc = True
+        if _idle_channel not in _own_channels:
+            _own_channels.add(_idle_channel := grpc.insecure_channel("unix:idle"))
         _own_channels.add(channel := open_channel())
         return channel
 
@@ -73,7 +76,7 @@ def _find_obstacle() -> str | None:
 def _before_fork() -> None:
     global _childs_obstacle
     LOCK.acquire()
-    _childs_obstacle = _obstacle or (_find_obstacle() if _has_used_grpc else None)
+    _childs_obstacle = _obstacle or (_find_obstacle() if _idle_channel else None)
 
 
 def _in_child() -> None:

@@ -62,6 +62,20 @@ def test_children_and_grandchildren_are_answered(server_address):
     assert lines_of(script, server_address) == expected
 
 
+@pytest.mark.parametrize("ending", ["client.close()", "del client"])
+def test_grpc_outlives_the_last_client(server_address, ending):
+    """A fork during its shutdown hangs only now and then, so this looks for the shutdown."""
+    script = f"""
+        import time
+        ask(client)
+        {ending}
+        time.sleep(1)
+        print(len(os.listdir("/proc/self/task")) > 1)
+        in_child(own)
+    """
+    assert lines_of(script, server_address) == ["True", "answered"]
+
+
 def test_child_raises_where_grpc_has_no_fork_support(server_address):
     script = """
         ask(client)
