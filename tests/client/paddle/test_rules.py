@@ -1,6 +1,7 @@
 """`get_spmd_rule` beside Paddle's own rules, with Paddle's objects in and out."""
 
 import itertools
+import random
 
 import paddle
 import paddle.distributed as dist
@@ -89,7 +90,7 @@ def test_a_broadcast_operands_gradient_is_a_partial_sum(client):
     assert shown(result) == [["[x,-]", "[x,y]", "[x,y]"], ["[x,-] sum(y)", "[x,y]"]]
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=2)))
 def test_matmul_is_paddles(client, flags):
     x, y = spec([2, 4, 4]), spec([4, 4])
     for cut in every_spec([2, 4, 4]):
@@ -97,6 +98,65 @@ def test_matmul_is_paddles(client, flags):
         assert_as_paddle(client, "matmul", "infer_backward", x, y, cut, *flags)
     for cut in every_spec([4, 4]):
         assert_as_paddle(client, "matmul", "infer_forward", x, cut, *flags)
+
+
+def test_matmul_settles_conflicts_as_paddles_does(client):
+    rng = random.Random(0)
+
+    def operand(shape, mesh):
+        cuts = [[] for _ in shape]
+        for dim in rng.sample(range(3), rng.randint(1, 3)):
+            rng.choice(cuts).append(dim)
+        return sp.to_spec(Tensor(shape, cuts), mesh)
+
+    def cuts_of(rule, *args):
+        return [x.multi_dims_mapping for side in rule.infer_forward(*args) for x in side]
+
+    for _ in range(1000):
+        mesh = Mesh(rng.choices([2, 2, 3, 4], k=3))
+        *batch, m, k, n = rng.choices([2, 6, 8, 16, 48], k=rng.randint(3, 5))
+        flags = [rng.random() < 0.3 for _ in "xy"]
+        x, y = (
+            operand(batch[rng.random() < 0.3 :] + matrix[:: -1 if flag else 1], mesh)
+            for matrix, flag in zip(([m, k], [k, n]), flags, strict=True)
+        )
+        try:
+            paddles = cuts_of(core.get_phi_spmd_rule("matmul"), x, y, *flags)
+        except ValueError:  # It fails on some operands of different ranks.
+            continue
+        assert cuts_of(sp.get_spmd_rule(client, "matmul"), x, y, *flags) == paddles, (x, y, flags)
+
+
+SUM_X, SUM_Y = {"x": "sum"}, {"y": "sum"}
+
+
+@pytest.mark.parametrize(
+    ("op", "method", "args"),
+    [
+        ("relu", "infer_forward", [spec([6, 3], [["x", "y"], None])]),
+        ("relu", "infer_forward", [spec([-1, 4], ["x", "y"])]),
+        ("relu", "infer_backward", [spec([3, 4]), spec([3, 4], ["x", "y"])]),
+        ("add", "infer_forward", [spec([4], partial=SUM_X), spec([4], partial=SUM_X)]),
+        ("add", "infer_forward", [spec([4], ["x"]), spec([8, 4], ["x", None])]),
+        ("add", "infer_forward", [spec([1, 4], ["x", None]), spec([8, 4], [None, "x"])]),
+        ("add", "infer_backward", [spec([8]), spec([1]), spec([8], [["y", "x"]])]),
+        ("multiply", "infer_forward", [spec([4], partial=SUM_X), spec([2, 4], partial=SUM_Y)]),
+        ("multiply", "infer_forward", [spec([4], partial=SUM_X), spec([2, 4])]),
+        ("multiply", "infer_forward", [spec([4], partial=SUM_X | SUM_Y), spec([4], ["y"])]),
+        ("min", "infer_forward", [spec([4, 1], [None, "x"], {"y": "min"}), [0], True]),
+        ("min", "infer_backward", [spec([4, 1]), spec([1], ["x"]), [-2], False]),
+        ("gelu", "infer_backward", [spec([1, 4]), spec([1, 4], ["x", None], SUM_Y), True]),
+        ("matmul", "infer_forward", [spec([4, 4], partial=SUM_X), spec([4, 4]), False, False]),
+    ],
+)
+def test_what_paddle_keeps_and_gives_up_is_followed(client, op, method, args):
+    assert_as_paddle(client, op, method, *args)
+
+
+@pytest.mark.parametrize("attrs", [[], [[]], [[0]], [(-2,)]])
+def test_an_empty_shard_has_no_minimum(client, attrs):
+    inputs, _ = sp.get_spmd_rule(client, "min").infer_forward(spec([1, 4], ["x", None]), *attrs)
+    assert shown(inputs) == ["[-,-]"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +170,7 @@ def test_softmax_and_transpose_are_paddles(client, op, attr, out_shape):
         assert_as_paddle(client, op, "infer_backward", spec([4, 6, 8]), out, attr)
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)))
 @pytest.mark.parametrize("axis", [[], [0]])
 def test_unique_is_paddles(client, flags, axis):
     for x in every_spec([4, 8]):
@@ -217,9 +277,17 @@ def with_split_factor():
     return core.DistTensorSpec([4], attr)
 
 
+def cut_twice():
+    attr = sp.to_dist_attr(Tensor([4, 4]), MESH)
+    attr.dims_mapping = [0, 0]
+    return core.DistTensorSpec([4, 4], attr)
+
+
 @pytest.mark.parametrize(
     ("op", "args", "message"),
     [
+        ("add", [spec([4]), cut_twice()], r"args\[1\]: got \[0, 0\], .* each mesh dim once"),
+        ("matmul", [spec([4, 8], ["x", "y"]), spec([])], r"inputs\[1\]"),
         ("add", [spec([4]), elsewhere()], r"args\[1\].process_mesh: got .* that of args\[0\]"),
         ("concat", [[spec([4]), with_split_factor()], 0], r"args\[0\]\[1\].split_factor: got 2"),
         ("relu", [core.DistTensorSpec([4], core.TensorDistAttr())], r"args\[0\].process_mesh"),

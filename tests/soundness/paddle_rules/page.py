@@ -52,7 +52,8 @@ def page(findings: Findings, command: str) -> str:
         """),
         "## Where both are sound",
         _paragraph("""
-            Most often, ours keeps an uneven cut, a nested cut or a partial that Paddle's gives up.
+            [Many rules](../guides/paddle.md#where-both-answers-are-sound) never differ in this way.
+            The others often keep an uneven cut, a nested cut or a partial that Paddle's give up.
             Where operands disagree, the two may also move different ones. In these cases ours
             communicates and Paddle's does not:
         """),

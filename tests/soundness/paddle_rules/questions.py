@@ -9,6 +9,7 @@ from paddle.base import core
 
 import shardplan.paddle as sp
 from shardplan import Tensor
+from shardplan.paddle._preferences import PREFERENCES
 from shardplan.paddle._rule_forms import BACKWARD_IS_GRADIENT, FORMS, Form
 from tests.soundness.paddle_rules.calling import RuleCall
 from tests.soundness.simulator.answer import Placed, decode_placement
@@ -31,6 +32,8 @@ _INPUTS_TAKEN = {"dropout": 1, "fused_dropout_add": 2}
 _OUTPUTS_TAKEN = {"dropout": 1}
 _ATTRS_TAKEN = dict.fromkeys([*_NOT_TOLD_THE_LAYOUT, "fused_dropout_add"], 0)
 _ATTRS_TAKEN["fused_gemm_epilogue"] = 2
+# The rules that must give Paddle's answer wherever that is sound.
+_AS_PADDLES = {*PREFERENCES, "nonzero", "softmax", "transpose", "transpose2", "unique"}
 
 
 def exposed_methods(rules: Mapping[str, Rule]) -> list[tuple[str, str]]:
@@ -60,6 +63,10 @@ class Question:
         """Whether the arguments leave out sizes, or attributes that matter."""
         sizes = [size for x in self.inputs + self.outputs if x for size in x.shape]
         return UNKNOWN_SIZE in sizes or self.rule in ("fused_dropout_add", "fused_gemm_epilogue")
+
+    @property
+    def expects_paddles_answer(self) -> bool:
+        return self.rule in _AS_PADDLES
 
     @property
     def leaders(self) -> list[Placed | None]:
@@ -104,6 +111,8 @@ def random_questions(
         unread = call.target.are_shape_only(call.trial.inputs)
         for position, operand in enumerate(call.target.rule.inputs):
             unread[position] |= "seed" in operand.name
+        if all(0 in x.shape for x in call.trial.outputs if x):
+            unread = [True] * len(unread)
         inputs = [_tensor(spec, not x) for spec, x in zip(request.inputs, unread, strict=False)]
         inputs += [None] * (len(call.trial.inputs) - len(inputs))
         outputs = [_tensor(spec, False) for spec in request.outputs]

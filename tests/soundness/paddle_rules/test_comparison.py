@@ -61,18 +61,26 @@ AS_SUM = [[CUT], [Tensor([6], partial={"d0": "sum"})]]
     ("ours", "paddles", "verdict"),
     [
         (AS_MAX, AS_MAX, Verdict.EQUAL),
-        (AS_MAX, GATHERED, Verdict.BOTH_SOUND),
+        (AS_MAX, GATHERED, Verdict.OURS_DIFFERS),
         (AS_MAX, AS_SUM, Verdict.PADDLE_UNSOUND),
         (GATHERED, AS_SUM, Verdict.PADDLE_UNSOUND),
         (AS_MAX, "it crashes", Verdict.PADDLE_RAISES),
         (AS_SUM, AS_SUM, Verdict.OURS_UNSOUND),
-        (GATHERED, AS_MAX, Verdict.OURS_COMMUNICATES),
         ([[[CUT]], AS_MAX[1]], AS_MAX, Verdict.OURS_MISSHAPEN),
         ("it refuses", AS_MAX, Verdict.OURS_RAISES),
     ],
 )
 def test_verdict_on_the_maximum_of_cut_rows(rules, ours, paddles, verdict):
-    target, inputs, attrs = resolve("max", rules), [TensorType((4, 6), "float32")], {"axis": [0]}
+    assert judge(about_cut_rows("max", rules), ours, paddles).verdict == verdict
+
+
+def test_other_rules_may_differ_unless_only_ours_communicates(rules):
+    question = about_cut_rows("sum", rules)
+    assert judge(question, AS_SUM, GATHERED).verdict == Verdict.BOTH_SOUND
+    assert judge(question, GATHERED, AS_SUM).verdict == Verdict.OURS_COMMUNICATES
+
+
+def about_cut_rows(op, rules):
+    target, inputs, attrs = resolve(op, rules), [TensorType((4, 6), "float32")], {"axis": [0]}
     call = Call(target, inputs, attrs, [], target.trial(inputs, attrs, seed=0))
-    question = Question("max", "infer_forward", call, (2,), [placed("4x6 [0,-]")], [], attrs)
-    assert judge(question, ours, paddles).verdict == verdict
+    return Question(op, "infer_forward", call, (2,), [placed("4x6 [0,-]")], [], attrs)

@@ -33,6 +33,7 @@ class Verdict(enum.Enum):
     PLAYS_SAFE = "ours allows for what the arguments leave out"
     KEEPS_GROUPS = "ours keeps query heads with their key head"
     OURS_COMMUNICATES = "ours communicates for no such reason"
+    OURS_DIFFERS = "ours is not Paddle's sound answer, though it should be"
     OURS_UNSOUND = "ours unsound"
     OURS_RAISES = "ours raises"
     OURS_MISSHAPEN = "ours is nested otherwise"
@@ -67,9 +68,12 @@ def judge(question: Question, our_result: Result, their_result: Result) -> Judge
         if _placements(question, ours) == _placements(question, paddles):
             return Judgement(Verdict.EQUAL, "", ours, paddles)
         is_dearer = _communicates(question, ours) and not _communicates(question, paddles)
-        _execute(question, paddles, _TRIALS_BEFORE_BLAME if is_dearer else _TRIALS)
+        is_blamed = is_dearer or question.expects_paddles_answer
+        _execute(question, paddles, _TRIALS_BEFORE_BLAME if is_blamed else _TRIALS)
     except WrongAnswerError as error:
         return Judgement(Verdict.PADDLE_UNSOUND, str(error), ours, paddles)
+    if question.expects_paddles_answer:
+        return Judgement(Verdict.OURS_DIFFERS, "", ours, paddles)
     return Judgement(_excuse(question) if is_dearer else Verdict.BOTH_SOUND, "", ours, paddles)
 
 

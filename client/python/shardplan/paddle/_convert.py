@@ -135,6 +135,7 @@ def from_spec(spec: core.DistTensorSpec, dtype: str = "float32", field: str = "s
     if len(cuts) != len(spec.shape):
         expected = f"{len(spec.shape)} entries, one per tensor dim"
         raise _checks.mismatch(f"{field}.dims_mapping", spec.dims_mapping(), expected)
+    _check_used_once(field, cuts, partial)
     try:
         return Tensor(spec.shape, cuts, partial, dtype).on(from_process_mesh(spec.process_mesh()))
     except ValueError as error:
@@ -168,7 +169,11 @@ def _by_index(tensor: Tensor, mesh: Mesh) -> tuple[list[list[int]], dict[int, Re
     """A tensor's cuts and partials, with mesh dims as Paddle counts them."""
     cuts = [[mesh.dim_index(d, f"cuts[{i}]") for d in dims] for i, dims in enumerate(tensor.cuts)]
     partial = [(mesh.dim_index(d, "partial"), reduce) for d, reduce in tensor.partial]
+    _check_used_once("tensor", cuts, partial)
+    return cuts, dict(partial)
+
+
+def _check_used_once(field: str, cuts: list[list[int]], partial: Sequence[tuple[int, str]]) -> None:
     used = [d for dims in cuts for d in dims] + [d for d, _ in partial]
     if len(set(used)) < len(used):
-        raise _checks.mismatch("tensor", used, "cuts and partials that use each mesh dim once")
-    return cuts, dict(partial)
+        raise _checks.mismatch(field, used, "cuts and partials that use each mesh dim once")

@@ -13,6 +13,7 @@ from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError, NotFoundError
 from shardplan.inference import Answer, Query
 from shardplan.paddle import _convert
+from shardplan.paddle._preferences import as_paddle_prefers
 from shardplan.paddle._rule_forms import (
     BACKWARD_IS_GRADIENT,
     FORMS,
@@ -80,7 +81,7 @@ class SpmdRule:
         elif not reverse:
             outputs = [x and Tensor(x.shape, dtype=x.dtype) for x in outputs]
         query = Query(rule.op, mesh, inputs, attrs, outputs=outputs, reverse=reverse)
-        answer = self._ask(as_paddle_runs_it(query))
+        answer = self._ask(as_paddle_prefers(op, as_paddle_runs_it(query)))
         given = _dist_attrs(answer.inputs[form.unlisted_inputs :], mesh)
         results = _dist_attrs([*answer.outputs, *[None] * form.spare_output], mesh)
         return (
