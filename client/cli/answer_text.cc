@@ -100,7 +100,11 @@ std::string FormatOperands(const v1::InferSpmdRequest& request,
                            const v1::ListRulesResponse& rules) {
   const v1::ProcessMesh& mesh = request.process_mesh();
   const Rule* found = FindRule(rules, request.op());
-  const Rule& rule = found != nullptr ? *found : Rule::default_instance();
+  const Rule& first = found != nullptr ? *found : Rule::default_instance();
+  const Rule& rule =
+      first.has_second_form() && answer.inputs_size() != first.inputs_size()
+          ? first.second_form()
+          : first;
 
   Table rows;
   AddRows("in", rule.inputs(), answer.inputs(), request.inputs(),

@@ -44,7 +44,11 @@ void Describe(const Rule& rule, const v1::ListRulesResponse& rules) {
          attr.alias().empty() ? ""
                               : absl::StrCat("also spelled ", attr.alias())});
   }
-  std::cout << FormatSignature(rule) << "\n" << FormatTable(attrs, "  ");
+  std::cout << FormatSignature(rule) << "\n";
+  if (rule.has_second_form()) {
+    std::cout << "or " << FormatSignature(rule.second_form()) << "\n";
+  }
+  std::cout << FormatTable(attrs, "  ");
   for (const Rule& other : rules.rules()) {
     if (other.alias_of() == rule.op()) {
       std::cout << "  also named " << Printable(other.op()) << "\n";

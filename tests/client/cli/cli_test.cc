@@ -84,6 +84,10 @@ TEST_F(CliTest, Answers) {
        " processes along b hold copies of their block\n"
        " processes along a hold partial values of their block\n"},
       {"all rules", {"rules"}, "\nswiglu(x, y?) -> out\n"},
+      {"a second form", {"rules", "sign_grad"}, "\nor sign_grad(out_grad) ->"},
+      {"a second form's operands",
+       {"infer", "sign_grad", "--mesh=2", "4[0]"},
+       " in out_grad 4[0]\n"},
       {"defaults", {"rules", "sum"}, " axis int[] default []\n"},
       {"a required attribute", {"rules", "reshape"}, " shape int[] required\n"},
       {"a rule as JSON",
