@@ -263,19 +263,23 @@ std::vector<int> PaddleFormersStageLayers(const Job& job,
 std::optional<std::string> WhyPaddleFormersCannotRun(const Job& job,
                                                      const Layout& layout) {
   const Transformer& model = job.model;
+  // All of these, as only one may be the user's choice and the rest our own.
+  std::vector<std::string> whys;
+  if (auto why = WhyNotThisZero(job, layout)) whys.push_back(*why);
   if (layout.context > 1) {
-    return "PaddleFormers' own layers have no context parallelism.";
+    whys.emplace_back("PaddleFormers' own layers have no context parallelism.");
   }
   if (layout.recompute == LayerRecompute::kSelective) {
-    return "PaddleFormers cannot replay every other matmul, which is how "
-           "selective recomputation was priced.";
+    whys.emplace_back(
+        "PaddleFormers cannot replay every other matmul, which is how "
+        "selective recomputation was priced.");
   }
   if (layout.tensor > 1 && !layout.sequence_parallel) {
-    return "Without sequence parallelism, each of PaddleFormers' matmuls "
-           "reduces its own input's gradient, which is more traffic than was "
-           "priced.";
+    whys.emplace_back(
+        "Without sequence parallelism, each of PaddleFormers' matmuls reduces "
+        "its own input's gradient, which is more traffic than was priced.");
   }
-  if (auto why = WhyNotThisZero(job, layout)) return why;
+  if (!whys.empty()) return absl::StrJoin(whys, " ");
   if (auto why = WhyNotTheseStages(job, layout)) return why;
   if (model.has_experts()) {
     if (auto why = WhyNotTheseExperts(job, layout)) return why;
