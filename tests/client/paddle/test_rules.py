@@ -112,6 +112,7 @@ def test_matmul_settles_conflicts_as_paddles_does(client):
     def cuts_of(rule, *args):
         return [x.multi_dims_mapping for side in rule.infer_forward(*args) for x in side]
 
+    compared = 0
     for _ in range(1000):
         mesh = Mesh(rng.choices([2, 2, 3, 4], k=3))
         *batch, m, k, n = rng.choices([2, 6, 8, 16, 48], k=rng.randint(3, 5))
@@ -125,6 +126,8 @@ def test_matmul_settles_conflicts_as_paddles_does(client):
         except ValueError:  # It fails on some operands of different ranks.
             continue
         assert cuts_of(sp.get_spmd_rule(client, "matmul"), x, y, *flags) == paddles, (x, y, flags)
+        compared += 1
+    assert compared > 800
 
 
 SUM_X, SUM_Y = {"x": "sum"}, {"y": "sum"}
@@ -265,6 +268,27 @@ def test_attention_places_a_softmax_that_is_not_returned(client):
     q = spec([2, 8, 4, 16], ["x", None, "y", None])
     arguments = q, q, q, ABSENT, ABSENT, 0.0, True, False, False
     assert_as_paddle(client, "flash_attention", "infer_forward", *arguments)
+
+
+@pytest.mark.parametrize(("op", "attrs"), [("mish", [20.0]), ("scale", [2.0, 1.0, True])])
+def test_attributes_that_bear_on_nothing_are_taken(client, op, attrs):
+    assert_as_paddle(client, op, "infer_forward", spec([4, 8], ["x", None]), *attrs)
+
+
+def test_batch_dims_are_passed_on(client):
+    attr = sp.to_dist_attr(Tensor([4, 4], ["x", None]), MESH)
+    attr.batch_dim = 1
+    x, y = core.DistTensorSpec([4, 4], attr), spec([4, 4])
+    for method, args in ("infer_forward", [x, y]), ("infer_backward", [y, y, x]):
+        rules = sp.get_spmd_rule(client, "add"), core.get_phi_spmd_rule("add")
+        ours, paddles = (getattr(rule, method)(*args) for rule in rules)
+        assert ours == paddles
+        assert ours[1][0].batch_dim == 1
+
+
+def test_backward_asks_for_the_outputs(client):
+    with pytest.raises(InvalidArgumentError, match=r"args: got 1, .* inputs and outputs: x, out"):
+        sp.get_spmd_rule(client, "relu").infer_backward(spec([4]))
 
 
 def elsewhere():

@@ -9,12 +9,12 @@ from paddle.base import core
 
 import shardplan.paddle as sp
 from shardplan import Tensor
-from shardplan.paddle._preferences import PREFERENCES
 from shardplan.paddle._rule_forms import BACKWARD_IS_GRADIENT, FORMS, Form
 from tests.soundness.paddle_rules.calling import RuleCall
 from tests.soundness.simulator.answer import Placed, decode_placement
 from tests.soundness.simulator.calls import Call, random_call
 from tests.soundness.simulator.layout import UNKNOWN_SIZE, Placement
+from tests.soundness.simulator.ops import pointwise
 from tests.soundness.simulator.partials import is_floating
 from tests.soundness.simulator.requests import MESHES, base_request, place, random_base_request
 from tests.soundness.simulator.rules import Rule, by_name
@@ -32,8 +32,9 @@ _INPUTS_TAKEN = {"dropout": 1, "fused_dropout_add": 2}
 _OUTPUTS_TAKEN = {"dropout": 1}
 _ATTRS_TAKEN = dict.fromkeys([*_NOT_TOLD_THE_LAYOUT, "fused_dropout_add"], 0)
 _ATTRS_TAKEN["fused_gemm_epilogue"] = 2
-# The rules that must give Paddle's answer wherever that is sound.
-_AS_PADDLES = {*PREFERENCES, "nonzero", "softmax", "transpose", "transpose2", "unique"}
+# The ops that must get Paddle's answer wherever that is sound: these, and the pointwise ones.
+_AS_PADDLES = ("amax", "amin", "matmul", "max", "min", "nonzero", "softmax", "transpose", "unique")
+_POINTWISE_EXCEPTIONS = ("add_n", "assign", "scale", "swiglu", "where")
 
 
 def exposed_methods(rules: Mapping[str, Rule]) -> list[tuple[str, str]]:
@@ -66,7 +67,8 @@ class Question:
 
     @property
     def expects_paddles_answer(self) -> bool:
-        return self.rule in _AS_PADDLES
+        name = self.call.target.name.removesuffix("_grad")
+        return name in _AS_PADDLES or (name in pointwise.OPS and name not in _POINTWISE_EXCEPTIONS)
 
     @property
     def leaders(self) -> list[Placed | None]:

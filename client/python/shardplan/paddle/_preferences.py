@@ -2,6 +2,7 @@
 
 Such a rule first settles which of the given cuts and partials it keeps. Doing the same to a query
 leaves the server nothing to choose, and the server's answer is sound whichever of them are kept.
+Only `_keeping_unit_cuts`, which also hides sizes, could make an answer unsound.
 """
 
 import math
@@ -17,9 +18,9 @@ _Cuts = tuple[MeshDim, ...]
 def as_paddle_prefers(rule: str, query: Query) -> Query:
     """`rule` is the name that was asked for, which another op may answer."""
     leaders = query.outputs if query.reverse else query.inputs
-    if rule not in PREFERENCES or not leaders or None in leaders:
+    if rule not in _PREFERENCES or not leaders or None in leaders:
         return query
-    return PREFERENCES[rule](query, [x for x in leaders if x])
+    return _PREFERENCES[rule](query, [x for x in leaders if x])
 
 
 def _unary(query: Query, leaders: list[Tensor]) -> Query:
@@ -162,6 +163,8 @@ _RULES = {
     _unary_grad: "gelu_grad",
     _matmul: "matmul matmul_v2",
 }
-PREFERENCES: dict[str, Callable[[Query, list[Tensor]], Query]] = {
+_PREFERENCES: dict[str, Callable[[Query, list[Tensor]], Query]] = {
     rule: preference for preference, rules in _RULES.items() for rule in rules.split()
 }
+# No attribute of these bears on an answer.
+UNARY = frozenset([*_RULES[_unary].split(), "scale"])

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from paddle.base import core
 
@@ -13,7 +13,7 @@ from shardplan.client import Client
 from shardplan.errors import InvalidArgumentError, NotFoundError
 from shardplan.inference import Answer, Query
 from shardplan.paddle import _convert
-from shardplan.paddle._preferences import as_paddle_prefers
+from shardplan.paddle._preferences import UNARY, as_paddle_prefers
 from shardplan.paddle._rule_forms import (
     BACKWARD_IS_GRADIENT,
     FORMS,
@@ -25,6 +25,8 @@ from shardplan.placement import Mesh, MeshDim, Tensor
 
 DistAttrs = list[core.TensorDistAttr | list[core.TensorDistAttr]]
 """A TensorDistAttr for each operand, or a list of them for a list. An absent one is empty."""
+
+_T = TypeVar("_T")
 
 # Paddle's callers look a rule up anew for every op.
 _CATALOGS: weakref.WeakKeyDictionary[Client, dict[str, Rule]] = weakref.WeakKeyDictionary()
@@ -68,12 +70,17 @@ class SpmdRule:
         form = FORMS.get(op, Form())
         rule = self._catalog[form.op or op]
         mesh, operands = _read_operands(args)
-        attrs = _read_attrs(args, rule, form)
+        specs = [x if isinstance(x, list) else [x] for x in args if _is_operand(x)]
+        attrs = _read_attrs(args, rule, form, ignores_more=op in UNARY)
         if form.skipped_operand is not None:
-            del operands[form.skipped_operand : form.skipped_operand + 1]
+            for listed in operands, specs:
+                del listed[form.skipped_operand : form.skipped_operand + 1]
         # Such a rule serves any op, by taking a list of inputs and a list of outputs.
         is_listed = [(x.name, x.is_list) for x in rule.outputs] == [("outputs", True)]
         first_output = len(operands) - len(rule.outputs) * (reverse or is_listed)
+        if reverse and first_output < 1:
+            names = ", ".join(x.name for x in (*rule.inputs, *rule.outputs))
+            raise _checks.mismatch("args", len(operands), f"specs of inputs and outputs: {names}")
         inputs, outputs = _flat(operands[:first_output]), _flat(operands[first_output:])
         if not is_listed:
             # Callers are careless about the shapes of outputs that they do not cut.
@@ -82,8 +89,9 @@ class SpmdRule:
             outputs = [x and Tensor(x.shape, dtype=x.dtype) for x in outputs]
         query = Query(rule.op, mesh, inputs, attrs, outputs=outputs, reverse=reverse)
         answer = self._ask(as_paddle_prefers(op, as_paddle_runs_it(query)))
-        given = _dist_attrs(answer.inputs[form.unlisted_inputs :], mesh)
-        results = _dist_attrs([*answer.outputs, *[None] * form.spare_output], mesh)
+        given = _dist_attrs(answer.inputs, mesh, _flat(specs))[form.unlisted_inputs :]
+        sources = _flat(specs[first_output:]) if reverse else specs[0][:1] * len(answer.outputs)
+        results = _dist_attrs([*answer.outputs, *[None] * form.spare_output], mesh, sources)
         return (
             given if is_listed else _grouped(rule.inputs, given),
             _grouped(rule.outputs, results) if op.endswith("_grad") else results,
@@ -137,10 +145,12 @@ def _read_operands(args: Sequence[Any]) -> tuple[Mesh, list[list[Tensor | None]]
     return mesh, operands
 
 
-def _read_attrs(args: Sequence[Any], rule: Rule, form: Form) -> dict[str, object]:
+def _read_attrs(
+    args: Sequence[Any], rule: Rule, form: Form, ignores_more: bool
+) -> dict[str, object]:
     names = [attr.name for attr in rule.attrs] if form.attrs is None else form.attrs.split()
     given = [(f"args[{i}]", arg) for i, arg in enumerate(args) if not _is_operand(arg)]
-    if len(given) > len(names):
+    if len(given) > len(names) and not ignores_more:
         takes = f"only these attributes: {', '.join(names)}" if names else "no attributes"
         raise _checks.mismatch(*given[len(names)], f"nothing more, as the rule takes {takes}")
     attrs = dict(form.assumed)
@@ -186,12 +196,17 @@ def _uncut(tensors: Iterable[Tensor | None], mesh_dims: set[MeshDim]) -> list[Te
     ]
 
 
-def _flat(operands: list[list[Tensor | None]]) -> list[Tensor | None]:
+def _flat(operands: list[list[_T]]) -> list[_T]:
     return [tensor for tensors in operands for tensor in tensors]
 
 
-def _dist_attrs(tensors: Iterable[Tensor | None], mesh: Mesh) -> DistAttrs:
-    return [_convert.to_dist_attr(x, mesh) if x else core.TensorDistAttr() for x in tensors]
+def _dist_attrs(tensors: Iterable[Tensor | None], mesh: Mesh, sources: list[Any]) -> DistAttrs:
+    """Each has the `batch_dim` of its source, which bears on no placement."""
+    made = [_convert.to_dist_attr(x, mesh) if x else core.TensorDistAttr() for x in tensors]
+    for dist_attr, spec in zip(made, sources, strict=False):
+        if dist_attr.process_mesh:
+            dist_attr.batch_dim = int(str(spec).rpartition("batch_dim: ")[2].partition(",")[0])
+    return made
 
 
 def _grouped(operands: Sequence[Operand], flat: DistAttrs) -> DistAttrs:
