@@ -263,6 +263,51 @@ def common_ops_without_a_rule_of_the_server_are_cut(client):
     assert_train_alike(plain, layer, batch, steps=2)
 
 
+def with_a_teacher(layer, h):
+    with paddle.no_grad():
+        paddle.assign(layer.linear.bias, layer.mean)
+        targets = h.clone(), paddle.assign(h), layer.linear.bias.clone(), layer.mean
+    return sum((layer.linear(h) - x).square().mean() for x in targets)
+
+
+def with_hashes(_, h):
+    ids = (4 * h.detach()).astype("int64")
+    hashes = [ids * 2654435761, 16777217 - ids, ids * 6364136223846793005 + 1442695040888963407]
+    hashes += [paddle.full_like(ids, 2**31 - 1), ids.astype("int32") * 16777619, ids % (2**61 - 1)]
+    return sum((h * (x % 7).astype("float32")).mean() for x in hashes)
+
+
+def with_sizes(_, h):
+    count, width = paddle.shape(h)[0], paddle.shape(h)[1]
+    return h.reshape([count * 2, width.item() // 2]).sin().sum() / count.astype("float32")
+
+
+@case
+def static_mode_keeps_no_grad_large_integers_and_sizes(client):
+    for function in with_a_teacher, with_hashes, with_sizes:
+        plain, layer, _ = twins(client, partial(Around, function), lambda: rows()[:1])
+        assert_train_alike(plain, layer, lambda: rows()[:1], steps=1)
+
+
+@case
+def another_axis_gets_another_plan(client):
+    make = partial(Around, lambda _, h, axis: (h.flip(axis) * h.sin()).sum())
+    plain, layer, _ = twins(client, make, lambda: (rows()[0], 1))
+    for axis in 0, 1:
+        assert_train_alike(plain, layer, lambda axis=axis: (rows()[0], axis), steps=1)
+
+
+@case
+def floats_of_16_bits_are_moved(client):
+    def make():
+        layer = Around(lambda layer, h: (h * layer.table.astype("float32")).sin().mean())
+        layer.register_buffer("table", paddle.rand([16]).astype("float16"))
+        return layer
+
+    plain, layer, _ = twins(client, make, lambda: rows()[:1])
+    assert_train_alike(plain, layer, lambda: rows()[:1], steps=1)
+
+
 @case
 def optimizers_clip_and_accumulate(client):
     def accumulated(layer, batch):
@@ -355,6 +400,25 @@ def a_state_dict_goes_both_ways(client):
     _, resumed, _ = twins(client, Mlp, rows, pins={"up.weight": [1, 0]})
     resumed.set_state_dict(layer.state_dict())
     assert_train_alike(plain, resumed, rows, steps=1)
+
+
+@case
+def deep_copies_keep_their_values(client):
+    plain, layer, _ = twins(client, Mlp, rows, pins={"up.weight": [0, 1]})
+    optimizer = paddle.optimizer.Adam(parameters=layer.parameters())
+    layer(*rows()).backward()
+    best, up = copy.deepcopy(layer.state_dict()), copy.deepcopy(layer.up)
+    optimizer.step()
+    for name, want in plain.state_dict().items():
+        assert_close(best[name], want, name)
+    assert_close(up.weight, plain.up.weight, "a sublayer's weight")
+    moments = {k: x for k, x in optimizer.state_dict().items() if "moment" in k}
+    assert any(x._local_shape != x.shape for x in moments.values())
+    for name, got in copy.deepcopy(moments).items():
+        assert_close(got, moments[name], name)
+    optimizer.clear_grad()
+    layer.set_state_dict(best)
+    assert_train_alike(plain, layer, rows, steps=1)
 
 
 @case

@@ -238,6 +238,9 @@ def clamps_its_weight(layer, h):
         (lambda _, h: h.detach(), "no result that depends on a trained parameter"),
         (lambda _, h: h.register_hook(print) or h, "would drop a tensor's hook"),
         (lambda _, h: h * hasattr(h, "grad"), "no `grad` in static mode"),
+        (lambda _, h: h * (h.sum().item() is True), "no `item` in static mode"),
+        (lambda x, h: x._buffers.update(mean=h.mean(0)) or h, "registers mean anew"),
+        (lambda x, h: paddle.assign(h.mean(0), x.mean) * h, "gives a tensor a gradient in place"),
         (stops_late, "gained or lost its gradient"),
         (fills_zeros, "gained or lost its gradient"),
         (writes_under_a_view, "another view"),
@@ -247,6 +250,26 @@ def clamps_its_weight(layer, h):
 def test_what_static_mode_would_get_wrong_is_refused(client, function, message):
     with pytest.raises(shardplan.InvalidArgumentError, match=message):
         plan_of(client, function, replicate_unsupported=True)
+
+
+def masks_its_argument(_, h, given):
+    given[:, 0] = 0
+    return h * given
+
+
+def returns_in_its_argument(_, h, given):
+    given[0] = h[0]
+    return h
+
+
+@pytest.mark.parametrize(
+    ("function", "stop_gradient"), [(masks_its_argument, False), (returns_in_its_argument, True)]
+)
+def test_a_write_that_the_callers_autograd_would_miss_is_refused(client, function, stop_gradient):
+    x, given = rows()[0], rows()[0]
+    given.stop_gradient = stop_gradient
+    with pytest.raises(ValueError, match=r"changes more\.0 in place, where a gradient flows"):
+        shardplan.paddle.plan(client, Around(function), (x, given), mesh=MESH, training=True)
 
 
 def test_it_does_not_import_torch():

@@ -5,6 +5,7 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+from paddle.base.framework import EagerParamBase
 
 from shardplan.errors import InvalidArgumentError
 
@@ -22,14 +23,38 @@ def whole(tensor: Any) -> Any:
 
 
 @functools.cache
-def mend_norms() -> None:
+def mend_process() -> None:
+    """None of this changes what Paddle does with plain tensors."""
+    _mend_norms()
+    _mend_copies(paddle.Tensor)
+    _mend_copies(EagerParamBase)
+    _refuse_data_parallel()
+
+
+def _mend_norms() -> None:
     """Paddle's rule adds up the shards' norms, so `clip_grad_norm_` would clip too much."""
     p_norm = paddle._C_ops.p_norm
     paddle._C_ops.p_norm = lambda x, *args, **kwargs: p_norm(replicated(x), *args, **kwargs)
 
 
-@functools.cache
-def refuse_data_parallel() -> None:
+def _mend_copies(kind: Any) -> None:
+    """A deep copy would call its shard the whole tensor, and read past its end."""
+    copy_plain = kind.__deepcopy__
+
+    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+        if not self.is_dist():
+            return copy_plain(self, memo)
+        made = self.detach().clone()
+        if isinstance(self, EagerParamBase):
+            made = EagerParamBase.from_tensor(made, trainable=self.trainable)
+            mend_loading(made)
+        made.stop_gradient = self.stop_gradient
+        return made
+
+    kind.__deepcopy__ = deep_copy
+
+
+def _refuse_data_parallel() -> None:
     """It would crash as it broadcasts the parameters. `paddle.Model` wraps its layer in one."""
     initialize = paddle.DataParallel.__init__
 

@@ -88,6 +88,9 @@ class Program:
         map_leaves(self._output, [trace.result, *trace.assigned.values(), *put], "results")
         for name, variable in self._given.items():
             if variable.name != name or variable.is_stale:
+                # Only the new values reach the caller, and not their place in autograd's graph.
+                if variable.has_gradient or (training and not trace.tensors[name].stop_gradient):
+                    self._refuse(f"changes {name} in place, where a gradient flows")
                 self.writes[name] = self._read(variable, with_gradient=False)
         self.outputs = list(dict.fromkeys([*self.outputs, *self.writes.values()]))
 
@@ -96,12 +99,13 @@ class Program:
         """Equal for programs that have equal graphs."""
         ends = [*self.inputs, *self.outputs]
         lines = [(name, self.specs[name], name in self.trained) for name in ends]
-        return "\n".join(map(repr, [*lines, *self.nodes, self.specs]))
+        # The rule of a node without attributes is made from its arguments.
+        nodes = [(x, _arguments_text([x])) if x.attrs is None else x for x in self.nodes]
+        return "\n".join(map(repr, [*lines, *nodes, self.specs]))
 
     @property
     def arguments_text(self) -> str:
-        """The kernels' arguments, without the devices, of which each process has its own."""
-        return re.sub(r"Place\([^)]*\)", "", repr([x.arguments for x in self.nodes]))
+        return _arguments_text(self.nodes)
 
     def filled(self, tree: Any, results: Mapping[str, paddle.Tensor]) -> Any:
         """A part of the trace's results, with tensors for its values."""
@@ -160,6 +164,8 @@ class Program:
             # Paddle gives its target a new `stop_gradient`, even for those who read it before.
             if self._variable(values["output"]).is_trained:
                 self._refuse("overwrites a tensor that has a gradient")
+            if self._variable(values["x"]).has_gradient:
+                self._refuse("gives a tensor a gradient in place")
             name, values, written = "assign", {"x": values["x"]}, ()
         results = list(_results(op))
         kept = [x for x, is_returned in results if is_returned]
@@ -171,6 +177,10 @@ class Program:
             self._add_node(name, op, values, attrs, written, results)
         for index, target in targets.items():
             self._overwrite(self._variable(target), op.result(index))
+            if name.startswith(
+                "batch_norm"
+            ):  # The program says that its statistics have gradients.
+                self._variable(target).stops_gradient = True
         if op.name() in framework.stride_ops or name == "stop_gradient":
             views = operands[0].views
             for variable in map(self._variable, kept):
@@ -369,6 +379,11 @@ def program_of(
 
 def is_parameter(tensor: paddle.Tensor) -> bool:
     return isinstance(tensor, framework.EagerParamBase)
+
+
+def _arguments_text(nodes: Sequence[Node]) -> str:
+    """The kernels' arguments, without the devices, of which each process has its own."""
+    return re.sub(r"Place\([^)]*\)", "", repr([x.arguments for x in nodes]))
 
 
 def _flat(values: Any) -> list[Value]:

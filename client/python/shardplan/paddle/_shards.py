@@ -1,7 +1,8 @@
 """One process's shards, and their moves, which Paddle's `reshard` makes."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 
+from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh, MeshDim, Tensor
 
 
@@ -74,9 +76,38 @@ class Shards:
         """Each process's number, in the mesh's order."""
         return list(_copied(paddle.to_tensor([number], "int64"), self._all, dist.Shard(0)).tolist())
 
+    def refuse(self) -> None:
+        """Takes the place of `agree` on a process that cannot go on, so that all of them raise."""
+        self.of_all(-1)
+
+    def agree(self, what: str, text: str, tensors: Iterable[paddle.Tensor] = ()) -> None:
+        """A collective. Ranks that went on with other values would train a wrong model."""
+        of_text, of_values = zlib.crc32(text.encode()) >> 1, 0
+        for tensor in tensors:
+            of_values = zlib.crc32(tensor.numpy().tobytes(), of_values)
+        checksum = of_text << 32 | of_values
+        checksums = dict(zip(self._all.process_ids, self.of_all(checksum), strict=True))
+        if failed := [rank for rank, x in checksums.items() if x < 0]:
+            raise FailedPreconditionError(f"{what}: was refused on the ranks {failed}")
+        if others := [rank for rank, x in checksums.items() if x != checksum]:
+            if what == "call" and all(x >> 32 == of_text for x in checksums.values()):
+                raise FailedPreconditionError(
+                    f"call: differs from that of the ranks {others} in the values of its arguments "
+                    "or buffers, expected the same whole batch on every rank. Use no "
+                    "DistributedBatchSampler, and give numpy and Paddle the same seed on every "
+                    "rank before a DataLoader shuffles"
+                )
+            raise FailedPreconditionError(
+                f"{what}: differs from that of the ranks {others}, expected every rank to have the "
+                "same layer in the same mode, the same whole batch and the same loss"
+            )
+
 
 def _copied(shard: paddle.Tensor, line: dist.ProcessMesh, placement: Any) -> paddle.Tensor:
     if line.shape == [1] or (shard.size == 0 and placement.is_partial()):
         return shard
+    if shard.dtype in (paddle.float16, paddle.bfloat16) and shard.place.is_cpu_place():
+        # Paddle has no collectives for these on CPUs.
+        return _copied(shard.astype("float32"), line, placement).astype(shard.dtype)
     placed = dtensor_from_local(shard.contiguous(), line, [placement])
     return dist.reshard(placed, line, [dist.Replicate()])._local_value()

@@ -21,6 +21,7 @@ from paddle.pir.core import static_op_arg_cast_guard
 from paddle.tensor import creation
 
 from shardplan.errors import InvalidArgumentError
+from shardplan.paddle._convert import from_dtype
 from shardplan.paddle._state import Entries, Snapshot, entries, walk
 
 _LAYER_FIELDS = frozenset(vars(paddle.nn.Layer()))
@@ -33,6 +34,8 @@ _EAGER_METHODS = (
 )
 # A value has its own versions of these, which are not those of the tensor that it stands for.
 _LABELS = "name", "persistable", "trainable"
+# Static mode holds most Python numbers in float32, which has every integer only up to here.
+_MOST_EXACT_INTEGER = 2**24
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str) -> Any:
@@ -90,7 +93,8 @@ class Trace:
         self.reflagged: set[int] = set()
         self._values: dict[int, Value] = {}
         self._stands_for: dict[int, paddle.Tensor] = {}
-        self._activation = paddle.empty([0])
+        self._stand_ins: list[tuple[dict[str, Any], str, Value]] = []
+        self._activation, self._tracer = paddle.empty([0]), _dygraph_tracer()
         self._open_scopes = [""]
         if paddle.base.core._get_amp_attrs()._amp_level != paddle.base.core.AmpLevel.O0:
             raise InvalidArgumentError("layer: is called under auto_cast, which is not supported")
@@ -120,6 +124,11 @@ class Trace:
                     f"raised {type(error).__name__}: {cause}"
                 ) from error
             self._close_scope()
+            for held, name, value in self._stand_ins:
+                if held.get(name) is not value:
+                    raise InvalidArgumentError(
+                        f"layer: registers {name} anew, expected it to assign to that attribute"
+                    )
         for path, kept in _kept(layer, given):
             if isinstance(kept, Value):
                 raise InvalidArgumentError(
@@ -153,8 +162,8 @@ class Trace:
 
     def _act_as_in_dynamic_mode(self) -> None:
         """Where static mode would do something else with the same code."""
-        set_attribute, item, flag = paddle.nn.Layer.__setattr__, Value.item, Value.stop_gradient
-        to_tensor = creation._to_tensor_static
+        set_attribute, flag = paddle.nn.Layer.__setattr__, Value.stop_gradient
+        to_tensor, fill = creation._to_tensor_static, paddle._C_ops.full_like
 
         def assign(sublayer: paddle.nn.Layer, name: str, tree: Any) -> None:
             """Static mode would write to the tensor that the attribute held."""
@@ -177,16 +186,24 @@ class Trace:
                 data.detach().clone() if isinstance(data, Value) else data, *args, **kwargs
             )
 
+        def heeding_no_grad(op: Callable[..., Value]) -> Callable[..., Value]:
+            return lambda x, *args: op(x if paddle.is_grad_enabled() else x.detach(), *args)
+
+        def full_like(x: Value, number: Any, *args: Any) -> Value:
+            return fill(x, 0, *args) + number if _is_rounded(number) else fill(x, number, *args)
+
+        for name in "assign", "assign_out_":  # All other ops do.
+            self._replace(paddle._C_ops, name, heeding_no_grad(getattr(paddle._C_ops, name)))
+        self._replace(paddle._C_ops, "full_like", full_like)
         self._replace(paddle.nn.Layer, "__setattr__", assign)
         self._replace(Value, "stop_gradient", property(flag.__get__, set_flag))
         self._replace(creation, "_to_tensor_static", copied)
-        self._replace(Value, "item", lambda *args: item(*args).detach())
         self._replace(Value, "view", Value.reshape)
         self._replace(Value, "__len__", lambda value: value.shape[0])
         self._replace(Value, "register_hook", _refuse_hook)
-        self._replace(paddle, "shape", lambda input: input.shape)  # So that all sizes are known.
+        self._replace(paddle, "shape", lambda input: list(map(_Size, input.shape)))
         for name in _EAGER_METHODS:
-            method = self._on_values(getattr(Value, name))
+            method = self._on_values(name)
             self._replace(Value, name, method)
             self._replace(paddle.Tensor, name, method)
 
@@ -211,7 +228,8 @@ class Trace:
                 tensor = tensor_of(value)
                 if name in _LABELS or not hasattr(type(tensor), name):
                     return self._value("captured", getattr(tensor, name))
-                if not hasattr(Value, name):  # `hasattr` would swallow an AttributeError.
+                # A value's `item` gives no number. `hasattr` would swallow an AttributeError.
+                if name == "item" or not hasattr(Value, name):
                     raise NotImplementedError(f"a tensor has no `{name}` in static mode")
             return object.__getattribute__(value, name)
 
@@ -240,15 +258,26 @@ class Trace:
 
         self._set(owner, name, either if callable(replacement) else replacement)
 
-    def _on_values(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """For a tensor that is no argument, parameter or buffer, such as a global one."""
-        return lambda *args: method(*map_leaves(lambda _, x: self._value("captured", x), args, ""))
+    def _on_values(self, name: str) -> Callable[..., Any]:
+        """Takes tensors that are no argument, parameter or buffer, such as global ones."""
+        method, is_scale = getattr(Value, name), name.endswith(("add__", "sub__", "mul__"))
+
+        def call(x: Any, *others: Any) -> Any:
+            if any(map(_is_rounded, others)) and "int" in from_dtype(x.dtype):
+                # Dynamic mode holds the numbers of `scale` in float64, and the others exactly.
+                number = int(float(others[0])) if is_scale else others[0]
+                with _dygraph_guard(self._tracer):
+                    others = (paddle.to_tensor(number).astype(x.dtype),)
+            return method(*map_leaves(lambda _, x: self._value("captured", x), (x, *others), ""))
+
+        return call
 
     def _stand_in(self, path: str, sublayer: paddle.nn.Layer) -> None:
         for held in sublayer._parameters, sublayer._buffers:
             for name, tensor in list(held.items()):
                 value = self._value(f"{path}.{name}".lstrip("."), tensor)
                 self._undo.enter_context(_patched(held, name, value))
+                self._stand_ins.append((held, name, value))
 
         def enter(*_: object) -> None:
             self._close_scope()
@@ -275,6 +304,18 @@ class Trace:
             self.tensors[name], self._values[id(tensor)] = tensor, value
             self._stands_for[value.hash()] = tensor
         return self._values[id(tensor)]
+
+
+class _Size(int):
+    """An entry of `paddle.shape`. It is a number, so that all the program's sizes are known."""
+
+    def item(self) -> int:
+        return int(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(paddle.full([], int(self), "int64"), name)
 
 
 def _kept(layer: paddle.nn.Layer, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -313,6 +354,10 @@ def _pairs(original: Any, stand_in: Any) -> Iterator[tuple[Any, Any]]:
         yield original, stand_in
         for (_, x), (_, y) in zip(entries(original), entries(stand_in), strict=True):
             yield from _pairs(x, y)
+
+
+def _is_rounded(number: object) -> bool:
+    return type(number) is int and abs(number) > _MOST_EXACT_INTEGER
 
 
 def _refuse_hook(*_: object) -> None:
