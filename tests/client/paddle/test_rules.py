@@ -146,6 +146,7 @@ SUM_X, SUM_Y = {"x": "sum"}, {"y": "sum"}
         ("multiply", "infer_forward", [spec([4], partial=SUM_X), spec([2, 4], partial=SUM_Y)]),
         ("multiply", "infer_forward", [spec([4], partial=SUM_X), spec([2, 4])]),
         ("multiply", "infer_forward", [spec([4], partial=SUM_X | SUM_Y), spec([4], ["y"])]),
+        ("multiply", "infer_forward", [spec([4], partial=SUM_X), spec([1], ["x"])]),
         ("min", "infer_forward", [spec([4, 1], [None, "x"], {"y": "min"}), [0], True]),
         ("min", "infer_backward", [spec([4, 1]), spec([1], ["x"]), [-2], False]),
         ("gelu", "infer_backward", [spec([1, 4]), spec([1, 4], ["x", None], SUM_Y), True]),

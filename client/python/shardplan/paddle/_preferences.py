@@ -36,7 +36,8 @@ def _product(query: Query, leaders: list[Tensor]) -> Query:
     """The partial factor of the higher rank stays so, unless a cut wants one of its mesh dims."""
     kept = _first_come(leaders, query.mesh)
     i, x = max(enumerate(leaders), key=lambda item: (bool(item[1].partial), len(item[1].shape)))
-    if not any(dim in cuts for dim, _ in x.partial for other in kept for cuts in other.cuts):
+    cut = [cuts for y in kept for n, cuts in zip(y.shape, y.cuts, strict=True) if n != 1]
+    if not any(dim in cuts for dim, _ in x.partial for cuts in cut):
         kept[i] = replace(kept[i], partial=x.partial)
     return _led_by(query, kept)
 
