@@ -10,7 +10,7 @@ import math
 
 import pytest
 
-from shardplan import Client, InvalidArgumentError, Mesh, Tensor
+from shardplan import InvalidArgumentError, Mesh, Tensor
 from shardplan.v1.graph_pb2 import PlanGraphRequest
 from tests.client.paddle import built_ops
 from tests.client.paddle.built_ops import BuiltOp, declarations
@@ -46,12 +46,6 @@ SCRATCH = {"inner_cache", "xshape", "InnerCache", "XShape"}
 def rules(server_address):
     with connect(server_address) as server:
         return server.rules
-
-
-@pytest.fixture(scope="module")
-def client(server_address):
-    with Client(server_address) as connected:
-        yield connected
 
 
 def calls(op, rules):

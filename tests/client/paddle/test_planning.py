@@ -19,12 +19,6 @@ MESH = {"dp": 2, "tp": 2}
 GLOBAL = paddle.ones([16])
 
 
-@pytest.fixture(scope="module")
-def client(server_address):
-    with shardplan.Client(server_address) as client:
-        yield client
-
-
 def plan_of(client, function, **options):
     options = {"mesh": MESH, "training": True} | options
     return shardplan.paddle.plan(client, Around(function), rows()[0], **options)

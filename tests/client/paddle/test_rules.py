@@ -9,7 +9,7 @@ import pytest
 from paddle.base import core
 
 import shardplan.paddle as sp
-from shardplan import Client, InvalidArgumentError, Mesh, NotFoundError, Tensor
+from shardplan import InvalidArgumentError, Mesh, NotFoundError, Tensor
 
 MESH = Mesh([2, 2], ["x", "y"], [3, 2, 1, 0])
 ABSENT = core.DistTensorSpec()
@@ -20,12 +20,6 @@ ACTIVATIONS = """
 BINARY = (
     "add divide elementwise_pow fmax fmin heaviside maximum minimum multiply remainder subtract"
 )
-
-
-@pytest.fixture(scope="module")
-def client(server_address):
-    with Client(server_address) as connected:
-        yield connected
 
 
 def spec(shape, cuts=None, partial=()):

@@ -6,6 +6,7 @@ import paddle
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 
 from shardplan.errors import FailedPreconditionError
+from shardplan.paddle._agreement import agree, refuse
 from shardplan.paddle._mends import whole
 from shardplan.paddle._program import Program
 from shardplan.paddle._shards import Shards
@@ -90,10 +91,10 @@ class _Call(paddle.autograd.PyLayer):  # type: ignore[misc]
         if changed:
             refusal = f"needs {changed[0]} as the forward pass read it, but it has changed since"
         if changed or paddle.is_grad_enabled():
-            ctx.peers.refuse()
+            refuse(ctx.peers)
             raise FailedPreconditionError(f"backward: {refusal}")
         present = [x for x in gradients if x is not None]
-        ctx.peers.agree("backward", repr([x is None for x in gradients]), present)
+        agree(ctx.peers, "backward", repr([x is None for x in gradients]), present)
         ctx.gradients.update(ctx.step.backward(dict(zip(ctx.outputs, gradients, strict=True))))
         return paddle.zeros([])
 

@@ -142,6 +142,11 @@ def from_spec(spec: core.DistTensorSpec, dtype: str = "float32", field: str = "s
         raise type(error)(f"{field}.{error}") from None
 
 
+def batch_dim_of(spec: core.DistTensorSpec) -> int:
+    """Only its text shows this too."""
+    return int(str(spec).rpartition("batch_dim: ")[2].partition(",")[0])
+
+
 def to_spec(tensor: Tensor, mesh: Mesh) -> core.DistTensorSpec:
     return core.DistTensorSpec(list(tensor.shape), to_dist_attr(tensor, mesh))
 

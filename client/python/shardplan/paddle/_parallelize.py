@@ -9,6 +9,7 @@ import paddle.distributed as dist
 
 from shardplan import _checks
 from shardplan.errors import FailedPreconditionError, InvalidArgumentError
+from shardplan.paddle._agreement import agree, refuse
 from shardplan.paddle._autograd import run_as_one_op
 from shardplan.paddle._convert import from_dtype, to_placements
 from shardplan.paddle._kernels import seeded
@@ -44,7 +45,7 @@ def parallelize(layer: paddle.nn.Layer, plan: LayerPlan, mesh: dist.ProcessMesh)
     forward = _Forward(layer, plan, mesh)
     parameters = dict(layer.named_parameters())
     _check_parameters(parameters, forward.stored, {})
-    forward.shards.agree("plan", plan.fingerprint)
+    agree(forward.shards, "plan", plan.fingerprint)
     with paddle.no_grad():
         for name, parameter in parameters.items():
             if not parameter._is_initialized():  # It was made under a LazyGuard.
@@ -81,10 +82,10 @@ class _Forward:
         try:
             program, fingerprint, schedule = self._prepare(args, kwargs, seed)
         except Exception:
-            self.shards.refuse()
+            refuse(self.shards)
             raise
         given = [x for name, x in program.inputs.items() if name not in self.stored]
-        self.shards.agree("call", fingerprint + program.arguments_text, given)
+        agree(self.shards, "call", fingerprint + program.arguments_text, given)
         step = Step(schedule, program.nodes, seed)
         results = run_as_one_op(program, step, self._plan.training, self.shards)
         for name, output in program.writes.items():

@@ -177,9 +177,8 @@ class Program:
             self._add_node(name, op, values, attrs, written, results)
         for index, target in targets.items():
             self._overwrite(self._variable(target), op.result(index))
-            if name.startswith(
-                "batch_norm"
-            ):  # The program says that its statistics have gradients.
+            # The program wrongly says that the running statistics have gradients.
+            if name.startswith("batch_norm"):
                 self._variable(target).stops_gradient = True
         if op.name() in framework.stride_ops or name == "stop_gradient":
             views = operands[0].views

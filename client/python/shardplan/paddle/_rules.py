@@ -205,7 +205,7 @@ def _dist_attrs(tensors: Iterable[Tensor | None], mesh: Mesh, sources: list[Any]
     made = [_convert.to_dist_attr(x, mesh) if x else core.TensorDistAttr() for x in tensors]
     for dist_attr, spec in zip(made, sources, strict=False):
         if dist_attr.process_mesh:
-            dist_attr.batch_dim = int(str(spec).rpartition("batch_dim: ")[2].partition(",")[0])
+            dist_attr.batch_dim = _convert.batch_dim_of(spec)
     return made
 
 

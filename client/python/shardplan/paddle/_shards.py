@@ -1,8 +1,7 @@
 """One process's shards, and their moves, which Paddle's `reshard` makes."""
 
 import math
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local
 
-from shardplan.errors import FailedPreconditionError
 from shardplan.placement import Mesh, MeshDim, Tensor
 
 
@@ -24,7 +22,8 @@ class Shards:
     def __init__(self, mesh: Mesh, process_mesh: dist.ProcessMesh) -> None:
         ids = np.reshape(process_mesh.process_ids, mesh.shape)
         own = np.argwhere(ids == dist.get_rank())[0].tolist()
-        self._all = dist.ProcessMesh(process_mesh.process_ids)
+        self.process_ids: list[int] = process_mesh.process_ids
+        self._all = dist.ProcessMesh(self.process_ids)
         self._coordinates = {mesh.dim_label(d): index for d, index in enumerate(own)}
         self._sizes = dict(zip(self._coordinates, mesh.shape, strict=True))
         self._lines = {
@@ -75,32 +74,6 @@ class Shards:
     def of_all(self, number: int) -> list[int]:
         """Each process's number, in the mesh's order."""
         return list(_copied(paddle.to_tensor([number], "int64"), self._all, dist.Shard(0)).tolist())
-
-    def refuse(self) -> None:
-        """Takes the place of `agree` on a process that cannot go on, so that all of them raise."""
-        self.of_all(-1)
-
-    def agree(self, what: str, text: str, tensors: Iterable[paddle.Tensor] = ()) -> None:
-        """A collective. Ranks that went on with other values would train a wrong model."""
-        of_text, of_values = zlib.crc32(text.encode()) >> 1, 0
-        for tensor in tensors:
-            of_values = zlib.crc32(tensor.numpy().tobytes(), of_values)
-        checksum = of_text << 32 | of_values
-        checksums = dict(zip(self._all.process_ids, self.of_all(checksum), strict=True))
-        if failed := [rank for rank, x in checksums.items() if x < 0]:
-            raise FailedPreconditionError(f"{what}: was refused on the ranks {failed}")
-        if others := [rank for rank, x in checksums.items() if x != checksum]:
-            if what == "call" and all(x >> 32 == of_text for x in checksums.values()):
-                raise FailedPreconditionError(
-                    f"call: differs from that of the ranks {others} in the values of its arguments "
-                    "or buffers, expected the same whole batch on every rank. Use no "
-                    "DistributedBatchSampler, and give numpy and Paddle the same seed on every "
-                    "rank before a DataLoader shuffles"
-                )
-            raise FailedPreconditionError(
-                f"{what}: differs from that of the ranks {others}, expected every rank to have the "
-                "same layer in the same mode, the same whole batch and the same loss"
-            )
 
 
 def _copied(shard: paddle.Tensor, line: dist.ProcessMesh, placement: Any) -> paddle.Tensor:
